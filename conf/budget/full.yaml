@@ -1,0 +1,5 @@
+# The real run.
+name: full
+max_steps: null
+max_problems: null
+rehearsal: false

@@ -1,0 +1,5 @@
+# Miniature random-weight models and generated data, offline.
+name: rehearsal
+max_steps: 2
+max_problems: 8
+rehearsal: true

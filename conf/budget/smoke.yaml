@@ -1,0 +1,5 @@
+# Real weights, a few steps.
+name: smoke
+max_steps: 2
+max_problems: 8
+rehearsal: false

@@ -1,0 +1,1 @@
+"""Runs sweeps of ordinary commands on Ray. It knows nothing of training."""

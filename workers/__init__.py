@@ -1,0 +1,1 @@
+"""The built-in stages. Each is a command: `python -m workers.sft --help`."""

@@ -1,0 +1,1 @@
+"""Raw data in, problems out."""
