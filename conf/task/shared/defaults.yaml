@@ -1,0 +1,29 @@
+# @package _global_
+# Every task includes this file. docs/data.md and docs/rewards.md explain each setting.
+task:
+  name: custom
+  train: null            # a file, a glob, a source mapping, or a list of them
+  validation: null       # null: carved out of train
+  test: null             # null: carved out of train
+  splits: null           # further held-out splits, by name
+  prompt: null           # a column or a template; null recognises the usual formats
+  answer: null
+  demonstration: null    # what SFT imitates, if not the answer
+  answer_pattern: null   # cuts the answer out of a worked solution
+  system: null
+  reward: null           # exact, numeric, regex, json, my_rewards.py:score, or a rubric; null for chat data
+  reward_args: null
+  reward_modes: null
+  reward_mode: null
+  check: null            # what decides accuracy; null compares with the answer
+  rehearsal: arithmetic  # the generator that stands in under budget=rehearsal; null keeps the task's own data
+
+task_env:
+  reward: ${task.reward}
+  reward_args: ${task.reward_args}
+  reward_modes: ${task.reward_modes}
+  reward_mode: ${task.reward_mode}
+  check: ${task.check}
+
+# With no reward there is nothing for RL to maximise.
+training_mode: ${if:${eq:${task.reward},null},sft-baseline,full}

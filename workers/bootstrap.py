@@ -1,0 +1,89 @@
+"""Gets a task's rows from its sources, and stores each source as problems."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from workers.command import StageError, main
+from workers.data.generators import GeneratorName
+from workers.data.settings import Columns, Source, Sources, SplitName
+from workers.data.sources import SourceReader
+from workers.files import write_jsonl, write_result
+
+REHEARSAL_ROWS = 32
+
+
+class Settings(Columns):
+    output_dir: Path
+    train: list[Source] = []
+    """Files, globs, or JSON mappings with one of path, hub, generator and reasoning_gym."""
+    validation: list[Source] = []
+    """Sources of validation rows. With none, the corpus carves them out of the training rows."""
+    test: list[Source] = []
+    """Sources of test rows. With none, the corpus carves them out of the training rows."""
+    splits: dict[SplitName, Sources] = {}
+    """Further held-out splits: a JSON mapping of names to sources."""
+    rehearsal: GeneratorName | None = None
+    """A generator that stands in for every source."""
+    skip_bad_rows: bool = False
+    """Count and skip broken rows, where the default is to stop at the first."""
+    seed: int = 0
+    """Seeds the generators."""
+
+    @model_validator(mode="after")
+    def _has_training_data(self) -> Self:
+        if not self.train and self.rehearsal is None:
+            raise ValueError("the task has no training data. Give it some: task.train=train.csv")
+        return self
+
+    def sources(self) -> dict[str, list[Source]]:
+        given = {"train": self.train, "validation": self.validation, "test": self.test, **self.splits}
+        if self.rehearsal is not None:
+            return {split: [Source(generator=self.rehearsal, rows=REHEARSAL_ROWS)] for split in given}
+        return given
+
+
+def run(settings: Settings) -> None:
+    stored = [
+        _store(settings, split, source, f"{split}-{index}.jsonl")
+        for split, sources in settings.sources().items()
+        for index, source in enumerate(sources)
+    ]
+    rows = sum(source["rows"] for source in stored)
+    write_result(settings.output_dir, {"rows": rows, "rehearsal": settings.rehearsal is not None, "sources": stored})
+
+
+def _store(settings: Settings, split: str, source: Source, file: str) -> dict[str, Any]:
+    reader = SourceReader(source, split, settings, settings.seed, settings.skip_bad_rows)
+    rows = 0
+
+    def lines() -> Iterator[dict[str, Any]]:
+        nonlocal rows
+        for place, problem in reader:
+            rows += 1
+            yield {**vars(problem), "id": place}
+
+    write_jsonl(settings.output_dir / file, lines())
+    dropped = "".join(
+        f"\n  {count:,} left out as {reason}, first at {reader.dropped.places[reason][0]}"
+        for reason, count in reader.dropped.counts.items()
+    )
+    if not rows:
+        raise StageError(f"{source.label} has no usable rows{dropped}")
+    print(f"{split}: {rows:,} rows from {source.label}{dropped}")
+    return {
+        "split": split,
+        "source": source.label,
+        "revision": reader.revision,
+        "weight": source.weight,
+        "file": file,
+        "rows": rows,
+        "dropped": reader.dropped.counts,
+        "dropped_at": reader.dropped.places,
+    }
+
+
+if __name__ == "__main__":
+    main(Settings, run, __doc__)

@@ -1,0 +1,69 @@
+"""Cleans the bootstrapped rows and splits them into SFT rows, RL prompts, validation and a held-out test."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from workers.command import Options, StageError, main
+from workers.files import read_result, write_jsonl, write_result
+
+SPLITS = ("sft", "rl", "validation", "test")
+SIZES = {
+    "small": (128, 1024, 64, 128),
+    "medium": (2048, 8192, 256, 512),
+    "large": (32768, 131072, 1000, 2000),
+    "all": (None, None, None, None),
+}
+
+
+class Settings(Options):
+    data: Path
+    """The folder of the bootstrap stage."""
+    output_dir: Path
+    system: str | None = None
+    """The system message of every row that has none of its own."""
+    size: Literal["small", "medium", "large", "all"] = "all"
+    """A profile of the most rows in each split."""
+    sft_rows: PositiveInt | None = None
+    """The most SFT rows, in place of the profile's."""
+    rl_rows: PositiveInt | None = None
+    """The most RL prompts, in place of the profile's."""
+    validation_rows: PositiveInt | None = None
+    """The most validation rows, in place of the profile's."""
+    test_rows: PositiveInt | None = None
+    """The most rows in the test split and in each named split, in place of the profile's."""
+    seed: int = 0
+    """Seeds the shuffle, and so the splits."""
+
+    def sizes(self) -> dict[str, int | None]:
+        return {
+            name: getattr(self, f"{name}_rows") or size for name, size in zip(SPLITS, SIZES[self.size], strict=True)
+        }
+
+
+def run(settings: Settings) -> None:
+    from workers.data.index import Store
+    from workers.data.report import corpus_report, describe
+    from workers.data.splitting import Origin, divide
+
+    if not (settings.data / "result.json").is_file():
+        raise StageError(f"{settings.data} is not the folder of a finished bootstrap stage")
+    sources = read_result(settings.data)["sources"]
+    store = Store([settings.data / source["file"] for source in sources], settings.system, settings.seed)
+    division = divide(store.index(), [Origin(s["split"], s["weight"]) for s in sources], settings.sizes())
+    report = corpus_report(division, sources, store)
+    print(describe(report))
+    for split, rows in division.splits.items():
+        if not len(rows) and split != "sft":
+            raise StageError(
+                f"no rows are left for {'training' if split == 'rl' else split}. Training, validation and test each "
+                "need prompts of their own: check that task.train and task.test differ, or add rows."
+            )
+    for split, rows in division.splits.items():
+        write_jsonl(settings.output_dir / f"{split}.jsonl", store.problems(rows))
+    write_result(settings.output_dir, report)
+
+
+if __name__ == "__main__":
+    main(Settings, run, __doc__)

@@ -1,0 +1,173 @@
+"""A row in any of the usual layouts becomes a `Problem`."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from workers.data.chats import read_chat
+from workers.data.problem import Message, Problem
+from workers.data.records import Unusable, plain_name
+from workers.data.settings import Columns
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem")
+REPLY_COLUMNS = ("completion", "output", "response", "answer", "solution")
+# Only `{name}` is a field, so a template may show JSON without doubling its braces. `{{name}}` is left as `{name}`.
+FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
+
+
+def to_problem(row: dict[str, Any], columns: Columns) -> Problem:
+    """The problem has no id yet: the corpus derives one from its content."""
+    names = _plain_names(tuple(row))
+    chat_column = next((names[name] for name in CHAT_COLUMNS if name in names), None)
+    if columns.prompt is None and chat_column is not None:
+        prompt, prompt_column = row[chat_column], chat_column
+    else:
+        prompt, prompt_column = _prompt(row, names, columns.prompt)
+
+    if isinstance(prompt, list) or (prompt_column is not None and prompt_column == chat_column):
+        turns = read_chat(prompt)
+        row = {name: value for name, value in row.items() if name != prompt_column}
+    else:
+        turns = [*_history(row, names), {"role": "user", "content": _required(prompt, "empty_prompt")}]
+    if "system" in names and turns[0]["role"] != "system" and (system := _text(row.get(names["system"]))):
+        turns = [{"role": "system", "content": system}, *turns]
+
+    answer, reply = _answer_and_reply(row, names, columns, has_reply=turns[-1]["role"] == "assistant")
+    messages, demonstration = _divide(turns, reply, has_answer=answer is not None)
+    return Problem("", messages, answer, demonstration, _storable(row))
+
+
+def header_names(columns: Columns) -> set[str]:
+    """Names by which a table's header can be told from a title above it."""
+    given = [spec for spec in (columns.prompt, columns.answer, columns.demonstration) if spec is not None]
+    names = {plain_name(name) for spec in given for name in (spec, *(field for _, field in FIELD.findall(spec)))}
+    return names - {""} if columns.prompt else names | {*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS}
+
+
+def _prompt(row: dict[str, Any], names: dict[str, str], spec: str | None) -> tuple[Any, str | None]:
+    if spec is not None:
+        return _value(row, names, spec, "task.prompt"), names.get(plain_name(spec))
+    found = next((name for name in PROMPT_COLUMNS if name in names), None)
+    if found is None:
+        raise Unusable(
+            "missing_column",
+            f"no known format has the columns {', '.join(row) or '(none)'}. "
+            "Name them: task.prompt=COLUMN task.answer=COLUMN",
+        )
+    prompt = row[names[found]]
+    if found == "instruction":
+        context = next((row[names[name]] for name in ("input", "context") if name in names), None)
+        prompt = "\n\n".join(filter(None, (_text(prompt), _text(context))))
+    return prompt, names[found]
+
+
+def _history(row: dict[str, Any], names: dict[str, str]) -> list[Message]:
+    """The earlier exchanges of an Alpaca row."""
+    pairs = row[names["history"]] if "history" in names and "instruction" in names else None
+    if not pairs:
+        return []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise Unusable("bad_chat", "history is not a list of [instruction, reply] pairs")
+    return [
+        {"role": r, "content": _text(t)} for pair in pairs for r, t in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _answer_and_reply(
+    row: dict[str, Any], names: dict[str, str], columns: Columns, has_reply: bool
+) -> tuple[str | None, list[Message]]:
+    shown = None
+    if columns.answer is not None:
+        answer = _required(_value(row, names, columns.answer, "task.answer"), "empty_answer")
+    else:
+        found = [name for name in REPLY_COLUMNS if name in names and names[name] in row]
+        answer = _text(row[names["answer"]]) or None if "answer" in found else None
+        if found and not has_reply and columns.demonstration is None:
+            shown = row[names[found[0]]]
+            if isinstance(shown, list) and shown and isinstance(shown[0], dict):
+                return answer, read_chat(shown, whole=False)
+            shown = _required(shown, "empty_answer")
+            answer = answer or (None if "instruction" in names else shown)
+    if columns.demonstration is not None:
+        shown = _text(_value(row, names, columns.demonstration, "task.demonstration"))
+    elif shown is None and not has_reply:
+        shown = answer
+    if answer is not None and columns.answer_pattern is not None:
+        match = re.search(columns.answer_pattern, answer)
+        if match is None:
+            raise Unusable("no_answer_match", f"task.answer_pattern does not match the answer ending {answer[-60:]!r}")
+        answer = _required(match[1] if match.re.groups else match[0], "empty_answer")
+    return answer, [{"role": "assistant", "content": shown}] if shown else []
+
+
+def _divide(turns: list[Message], reply: list[Message], has_answer: bool) -> tuple[list[Message], list[Message]]:
+    """An answer belongs to the last question. Without one, every reply of a chat is a demonstration."""
+    if turns[-1]["role"] == "assistant":
+        turns, reply = turns[:-1], reply or turns[-1:]
+    if has_answer:
+        return turns, reply
+    asked = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
+    start = next((i for i in range(asked, len(turns)) if turns[i]["role"] == "assistant"), len(turns))
+    return turns[:start], turns[start:] + reply
+
+
+def _value(row: dict[str, Any], names: dict[str, str], spec: str, setting: str) -> Any:
+    def column(name: str) -> Any:
+        if name in row:
+            return row[name]
+        if names.get(plain_name(name)) not in row:
+            raise Unusable("missing_column", _no_such_column(setting, name, row))
+        return row[names[plain_name(name)]]
+
+    if "{" not in spec or plain_name(spec) in names:
+        return column(spec)
+    if not FIELD.search(spec):
+        raise Unusable("missing_column", f"{setting} is neither a column nor a template with a {{column}} in it")
+    fields = {name: _text(column(name)) for _, name in FIELD.findall(spec) if name}
+    if fields and not any(fields.values()):
+        return None
+    return FIELD.sub(lambda match: f"{{{match[1]}}}" if match[1] else fields[match[2]], spec)
+
+
+def _no_such_column(setting: str, name: str, columns: Collection[str]) -> str:
+    near = difflib.get_close_matches(name, list(columns), n=1)
+    hint = f" Did you mean {near[0]}?" if near else ""
+    return f"{setting} names the column {name!r}, but the columns are {', '.join(columns)}.{hint}"
+
+
+@lru_cache(maxsize=256)
+def _plain_names(columns: tuple[str, ...]) -> dict[str, str]:
+    return {plain_name(name): name for name in reversed(columns)}
+
+
+def _required(value: Any, reason: str) -> str:
+    if not (text := _text(value)):
+        raise Unusable(reason)
+    return text
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").strip()
+    if isinstance(value, float) and value == value:
+        return str(value)
+    value = _storable(value)
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _storable(value: Any) -> Any:
+    """Parquet and the Hub also yield dates, decimals, bytes and NaN, which JSON cannot hold."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {str(name): _storable(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return None if isinstance(value, bytes) else str(value)

@@ -1,0 +1,15 @@
+"""The project's own tasks. Each is a module here with a `generate` function."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Literal
+
+from workers.data.problem import Problem
+
+GeneratorName = Literal["arithmetic", "rewriting", "support"]
+Role = Literal["train", "validation", "test"]
+
+
+def generate(name: GeneratorName, split: Role, rows: int, seed: int) -> Iterator[Problem]:
+    problems: Iterator[Problem] = importlib.import_module(f"{__name__}.{name}").generate(split, rows, seed)
+    return problems

@@ -1,0 +1,87 @@
+"""A compact index of the bootstrapped rows, so that a corpus is planned without holding their text."""
+
+import json
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.data.problem import Message
+
+Rows = NDArray[np.void]
+ROW = np.dtype(
+    [
+        ("source", "u4"),
+        ("offset", "u8"),
+        ("prompt", "u8"),  # a seeded hash: equal for matching prompts, and the order of the shuffle
+        ("content", "u8"),  # equal for duplicates
+        ("answer", "u8"),  # 0 without an answer
+        ("demonstrated", "?"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    """The files of the sources, in order."""
+
+    files: Sequence[Path]
+    system: str | None
+    seed: int
+
+    def index(self) -> Rows:
+        return np.fromiter(self._entries(), dtype=ROW)
+
+    def read(self, rows: Rows) -> Iterator[dict[str, Any]]:
+        """Their `id` is the place that they came from."""
+        with ExitStack() as stack:
+            files = [stack.enter_context(path.open("rb", buffering=1024)) for path in self.files]
+            for source, offset in zip(rows["source"], rows["offset"], strict=True):
+                files[source].seek(int(offset))
+                yield self._problem(files[source].readline())
+
+    def problems(self, rows: Rows) -> Iterator[dict[str, Any]]:
+        for problem, content in zip(self.read(rows), rows["content"], strict=True):
+            yield {**problem, "id": f"{int(content):016x}"}
+
+    def _entries(self) -> Iterator[tuple[int, int, int, int, int, bool]]:
+        for source, path in enumerate(self.files):
+            offset = 0
+            with path.open("rb") as file:
+                for line in file:
+                    problem = self._problem(line)
+                    prompt, answer, shown = (
+                        _matching_form(problem["messages"]),
+                        problem["answer"],
+                        problem["demonstration"],
+                    )
+                    yield (
+                        source,
+                        offset,
+                        _hash(f"{self.seed}\0{prompt}"),
+                        _hash(f"{prompt}\0{answer}\0{json.dumps(shown)}"),
+                        0 if answer is None else _hash(answer),
+                        any(turn["role"] == "assistant" for turn in shown),
+                    )
+                    offset += len(line)
+
+    def _problem(self, line: bytes) -> dict[str, Any]:
+        problem: dict[str, Any] = json.loads(line.decode())
+        if self.system and problem["messages"][0]["role"] != "system":
+            problem["messages"].insert(0, {"role": "system", "content": self.system})
+        return problem
+
+
+def _matching_form(messages: list[Message]) -> str:
+    """Prompts match whatever their letter case, spacing and Unicode form."""
+    return "\0".join(" ".join(unicodedata.normalize("NFKC", turn["content"]).casefold().split()) for turn in messages)
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())

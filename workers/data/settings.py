@@ -1,0 +1,116 @@
+"""Where a task's rows come from, and which of their columns mean what."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from workers.command import Options
+from workers.data.generators import GeneratorName, Role
+
+KINDS = ("path", "hub", "generator", "reasoning_gym")
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _free_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or name in (
+        "train",
+        "sft",
+        "rl",
+        "validation",
+        "test",
+        "metrics",
+    ):
+        raise ValueError(f"{name!r} cannot name a split. Use lower-case letters, digits, _ and -, and no built-in name")
+    return name
+
+
+Pattern = Annotated[str, AfterValidator(_compiles)]
+SplitName = Annotated[str, AfterValidator(_free_name)]
+
+
+class Columns(Options):
+    """Each is a column's name or a template over columns. With none, the format is recognised from the columns."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    prompt: str | None = None
+    """The column, or a template such as 'Translate {text}', that makes the user's message."""
+    answer: str | None = None
+    """The column or template that a reward compares replies with."""
+    demonstration: str | None = None
+    """The column or template that SFT imitates, if not the answer."""
+    answer_pattern: Pattern | None = None
+    """A regular expression whose first group cuts the answer out of a worked solution."""
+
+
+class Source(Columns):
+    """One of `path`, `hub`, `generator` and `reasoning_gym`. Its column settings win over the task's."""
+
+    path: str | None = None
+    hub: str | None = None
+    generator: GeneratorName | None = None
+    reasoning_gym: str | None = None
+    weight: PositiveFloat | None = None
+    rows: PositiveInt | None = None
+    """How many rows to generate, or to read from the start."""
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    encoding: str | None = None
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    args: dict[str, Any] = {}
+    """The settings of a reasoning-gym task."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(f"a source has exactly one of {', '.join(KINDS)}; this has {', '.join(kinds) or 'none'}")
+        owners = {
+            "split": ("hub", "generator"),
+            "config": ("hub",),
+            "revision": ("hub",),
+            "encoding": ("path",),
+            "delimiter": ("path",),
+            "args": ("reasoning_gym",),
+        }
+        for setting, allowed in owners.items():
+            if getattr(self, setting) and kinds[0] not in allowed:
+                raise ValueError(f"{setting} belongs to a {' or '.join(allowed)} source, not to a {kinds[0]} source")
+        if self.generator and self.split not in (None, "train", "validation", "test"):
+            raise ValueError(f"a generator's split is train, validation or test, not {self.split!r}")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.path or next(f"{kind} {getattr(self, kind)}" for kind in KINDS if getattr(self, kind))
+
+    def columns_over(self, task: Columns) -> Columns:
+        own = {name: getattr(self, name) for name in Columns.model_fields}
+        return Columns(**{name: getattr(task, name) if value is None else value for name, value in own.items()})
+
+    def role_in(self, split: str) -> Role:
+        """Which of a generator's or a data set's splits serves `split`. Named splits are held out, like the test."""
+        wanted = self.split or split
+        return "train" if wanted == "train" else "validation" if wanted == "validation" else "test"
+
+
+Sources = Annotated[list[Source], BeforeValidator(_as_list)]

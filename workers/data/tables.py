@@ -1,0 +1,122 @@
+"""CSV and TSV files. Every cell stays the text that was typed."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from workers.command import StageError
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
+from workers.data.text_files import TextFile
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 100
+QUOTING = 'A cell that holds a delimiter, a line end or a quote goes in quotes, and its own quotes are doubled ("")'
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    """Empty for a column with no name."""
+
+
+def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: str) -> Iterator[Record]:
+    """`wanted` are names that the header may hold. `usual` is the delimiter that the file's name suggests."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    header = _find_header(list(islice(file.lines(), HEADER_WITHIN_LINES)), wanted, delimiter or usual + DELIMITERS)
+    if header is None:
+        return
+    for name, count in Counter(header.names).items():
+        if count > 1 and name in wanted:
+            raise StageError(f"{file.path}, line {header.line}: {count} columns are named {name}. Rename all but one")
+    for line, text in enumerate(islice(file.lines(), header.line - 1), 1):
+        yield Record(
+            f"{file.path}, line {line}", Unusable("above_header" if text.strip(f"{DELIMITERS} \n") else "blank")
+        )
+
+    names, width = header.names, len(header.names)
+    needed = max((index + 1 for index, name in enumerate(names) if name in wanted), default=0)
+    for line, cells in _rows(file, header, quoted=header.delimiter != "\t" or _is_quoted(file, header)):
+        place, cells = f"{file.path}, line {line}", [cell.strip() for cell in cells]
+        if not any(cells):
+            yield Record(place, Unusable("blank"))
+        elif len(cells) < needed or any(cells[width:]):
+            cause = f"the row has {len(cells)} cell(s), but the header on line {header.line} has {width}. {QUOTING}"
+            yield Record(place, Unusable("wrong_cell_count", cause))
+        elif len(cells[0]) < 200 and cells[0][:1].casefold() == names[0][:1] and _names(cells) == names:
+            yield Record(place, Unusable("repeated_header"))
+        else:
+            cells += [""] * (width - len(cells))
+            yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+def _find_header(head: list[str], wanted: set[str], delimiters: str) -> Header | None:
+    """The first line that holds the most wanted names. If none holds any, the first of the commonest width."""
+    if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):  # Excel's own note
+        delimiters = declared[1]
+    candidates = [
+        Header(line, delimiter, names)
+        for delimiter in dict.fromkeys(delimiters)
+        for line, text in enumerate(head, 1)
+        if len(text) < 100_000 and any(names := _names(_first_row(head[line - 1 : line + 3], delimiter)))
+    ]
+    if not candidates:
+        return None
+    best = max(candidates, key=lambda header: (len(wanted.intersection(header.names)), -header.line))
+    if wanted.intersection(best.names):
+        return best
+    shapes = Counter((header.delimiter, len(header.names)) for header in candidates if len(header.names) > 1)
+    return max(candidates, key=lambda header: shapes[header.delimiter, len(header.names)])
+
+
+def _first_row(lines: list[str], delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    names = [plain_name(cell[:200]) for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _is_quoted(file: TextFile, header: Header) -> bool:
+    """Spreadsheets quote the cells of a TSV file. Most scripts do not, and then a quote is an ordinary character."""
+    try:
+        for _ in csv.reader(islice(file.lines(), header.line - 1, None), delimiter="\t", strict=True):
+            pass
+    except csv.Error:
+        print(f"{file.path}: its quotes do not enclose whole cells, so they are read as ordinary characters")
+        return False
+    return True
+
+
+def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, each with the line on which it starts."""
+    reader = csv.reader(
+        islice(file.lines(), header.line - 1, None),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,  # or a stray quote would swallow the rows after it
+    )
+    line = header.line
+    try:
+        for cells in reader:
+            if line > header.line:
+                yield line, cells
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        cause = (
+            f"{TOO_LARGE}, or a quote is never closed"
+            if "limit" in str(error)
+            else "a quote is out of place or never closed"
+        )
+        raise StageError(f"{file.path}, line {line}: {cause} ({error}). {QUOTING}") from None
