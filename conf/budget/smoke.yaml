@@ -2,4 +2,5 @@
 name: smoke
 max_steps: 2
 max_problems: 8
+max_tokens: 32
 rehearsal: false

@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 name: support
-train: [{generator: support}]
-validation: [{generator: support}]
-test: [{generator: support}]
+train: [{generator: support, rows: 1024}]
+validation: [{generator: support, rows: 128}]
+test: [{generator: support, rows: 192}]
 reward: exact
 rehearsal: support

@@ -1,7 +1,7 @@
 """Routing an online shop's support messages to the team that handles them.
 
-Each split has sentence patterns, openings and closings of its own, so no held-out message is worded like a
-training one. The words that fill the patterns are shared, as a shop's vocabulary would be.
+Each split has sentence patterns of its own, so no held-out message is worded like a training one.
+The words that fill the patterns are shared, as a shop's vocabulary would be.
 """
 
 import random
@@ -34,8 +34,8 @@ _WORDS = {
 
 # For each team: eight patterns for training, then four for validation and four for the test.
 _PATTERNS = {
-    "billing": """There is a {charge} on my card that I don't recognise. | My {bill} shows the wrong total.
-        | You took the same {charge} twice. | Please send the {bill} for my {item}. | Why is there a ${number} {charge}?
+    "billing": """I don't recognise a {charge} on my card. | My {bill} shows the wrong total.
+        | You took the same {charge} twice. | Please send the {bill} for my {item}. | Why the ${number} {charge}?
         | The tax on my {bill} looks too high. | My bank declined the {charge}. | I paid ${number} more than the {bill}.
         | What is this extra {charge} from {day}? | I can't make sense of the latest {bill}.
         | A second {charge} appeared for one {item}. | Could you correct the amount on the {bill}?
@@ -62,8 +62,8 @@ _PATTERNS = {
         | It keeps saying my {secret} is wrong. | Help me {sign_in} again.
         | Is there a way to recover a lost {secret}? | Since {day} I have not managed to {sign_in}.
         | Too many tries with the {secret} blocked me. | What should I do to {sign_in} after a lockout?""",
-    "bug": """The {software} {fails}. | Your {software} {fails} when I tap a photo. | The {software} will not load.
-        | After the update the {software} {fails}. | Buttons on the {software} do nothing. | My screen {fails} in Chrome.
+    "bug": """The {software} {fails}. | Your {software} {fails} on photos. | The {software} will not load.
+        | After the update the {software} {fails}. | Buttons on the {software} do nothing. | Chrome {fails} here.
         | The {software} is broken on my tablet. | It {fails} whenever I scroll.
         | Each time I open the {software} it {fails}. | Something is off with the {software} today.
         | Clicking on a {item} {fails} every time. | Half of the {software} does not display.
@@ -92,11 +92,8 @@ _PATTERNS = {
         | Was my {data} exposed in a leak? | Never pass my {data} to {outsiders}.""",
 }
 
-_STYLES = {
-    "train": (slice(0, 8), ["", "", "Hi. ", "Hello, ", "Help! "], ["", "", " Thanks.", " Please help."]),
-    "validation": (slice(8, 12), ["", "Hey. ", "Good morning. "], ["", " Cheers.", " Regards."]),
-    "test": (slice(12, 16), ["", "Dear team, ", "Hi there. "], ["", " Thank you.", " Best wishes."]),
-}
+_PATTERNS_OF = {"train": slice(0, 8), "validation": slice(8, 12), "test": slice(12, 16)}
+_GREETINGS = ["", "", "", "Hi. ", "Hello. ", "Hey. "]
 
 _SYSTEM = f"Route the message to one team: {', '.join(_PATTERNS)}. Reply with the team only."
 
@@ -120,7 +117,6 @@ def generate(split: Literal["train", "validation", "test"], rows: int, seed: int
 
 
 def _message(team: str, split: str, draw: random.Random) -> str:
-    share, openings, closings = _STYLES[split]
-    pattern = draw.choice(_PATTERNS[team].split("|")[share]).strip()
+    pattern = draw.choice(_PATTERNS[team].split("|")[_PATTERNS_OF[split]]).strip()
     words = {slot: draw.choice(choices.split(", ")) for slot, choices in _WORDS.items()}
-    return draw.choice(openings) + pattern.format(**words) + draw.choice(closings)
+    return draw.choice(_GREETINGS) + pattern.format(**words)

@@ -1,0 +1,13 @@
+# @package _global_
+stages:
+  fetch:
+    cmd: [python, -m, workers.fetch]
+    check: [python, -m, workers.validate]
+    version: 1
+    args:
+      id: ${model.id}
+      revision: ${if:${budget.rehearsal},null,${model.revision}}
+      miniature: ${if:${budget.rehearsal},${model.architecture},null}
+      output_dir: "${out:}"
+    inputs:
+      - ${local_paths:${model.id}}

@@ -1,0 +1,38 @@
+# @package _global_
+sft:
+  epochs: 1
+  batch_size: 16
+  learning_rate: 2e-4
+  schedule: linear           # constant, linear or cosine
+  warmup_ratio: 0.0
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  lora_rank: 16
+  lora_alpha: 32
+  max_length: 2048           # longer rows are counted and left out
+  seed: 0
+  # These change how the stage runs, not its result.
+  micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
+  checkpoint_seconds: 300
+  checkpoint_steps: null
+  keep_checkpoints: 2
+
+stages:
+  sft:
+    cmd: [python, -m, workers.sft]
+    check: [python, -m, workers.validate]
+    version: 1
+    settings: ${sft}
+    args:
+      model: "${out:fetch}"
+      corpus: "${out:corpus}"
+      chat_template_kwargs: ${model.chat_template_kwargs}
+      step_cap: ${budget.max_steps}
+      device: ${device}
+      gpus: ${stages.sft.resources.gpus}
+      output_dir: "${out:}"
+    unkeyed: [device, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints]
+    grace: 60s
+    resources:
+      gpus: ${if:${eq:${device},cuda},1,0}
+      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

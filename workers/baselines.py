@@ -1,0 +1,18 @@
+"""Measure the untrained model on the held-out problems."""
+
+from workers.command import main
+from workers.evaluation.settings import EvaluationSettings
+
+
+class Settings(EvaluationSettings):
+    pass
+
+
+def run(settings: Settings) -> None:
+    from workers.evaluation.held_out import measure_held_out
+
+    measure_held_out(settings, adapter=None)
+
+
+if __name__ == "__main__":
+    main(Settings, run, __doc__)

@@ -1,0 +1,50 @@
+"""Measures a policy by its loss on demonstrations, for data with no answers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from workers.command import StageError
+from workers.data.problem import Problem
+from workers.models.logprobs import target_logprobs
+from workers.models.policy import Policy
+
+
+def demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[dict[str, Any]]:
+    """For each problem, the mean loss over the tokens of its replies. None for one that is too long or has none."""
+    rendered = [policy.renderer.demonstrate(problem.messages, problem.demonstration) for problem in problems]
+    too_long = [any(len(sample.tokens) > policy.max_length for sample in samples) for samples in rendered]
+    kept = [[] if long else samples for samples, long in zip(rendered, too_long, strict=True)]
+    summed: dict[int, float] = {}
+    with torch.no_grad():
+        for members, logprobs in target_logprobs(policy, [sample for samples in kept for sample in samples]):
+            for sample, own in zip(members, logprobs.split([len(m.targets) for m in members]), strict=True):
+                summed[id(sample)] = -own.sum().item()
+    if not all(map(math.isfinite, summed.values())):
+        raise StageError("non-finite loss on held-out data. If the model was trained, lower the learning rate.")
+    rows = []
+    for problem, samples, long in zip(problems, kept, too_long, strict=True):
+        tokens = sum(len(sample.targets) for sample in samples)
+        loss = sum(summed[id(sample)] for sample in samples) / tokens if tokens else None
+        rows.append({"id": problem.id, "loss": loss, "tokens": tokens, "too_long": long})
+    return rows
+
+
+def loss_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    scored = [row for row in rows if row["loss"] is not None]
+    too_long = sum(row["too_long"] for row in rows)
+    if rows and not scored:
+        advice = "They are too long: raise evaluate.max_length" if too_long else "They have no replies: set task.reward"
+        raise StageError(f"none of {len(rows)} held-out rows could be measured. {advice}.")
+    tokens = sum(row["tokens"] for row in scored)
+    return {
+        "accuracy": None,
+        "mean_reward": None,
+        "loss": sum(row["loss"] * row["tokens"] for row in scored) / tokens if scored else None,
+        "problems": len(rows),
+        "unscored": len(rows) - len(scored),
+        "too_long": too_long,
+        "truncated": 0,
+    }

@@ -1,0 +1,54 @@
+"""Get a model and fix its revision, so that every later stage loads the same weights."""
+
+import re
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from workers.command import Options, StageError, main
+from workers.files import write_result
+from workers.models import weights
+
+
+class Settings(Options):
+    id: str
+    """A Hub id, or a local folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    miniature: Literal["llama", "qwen2", "qwen3", "qwen3_5"] | None = None
+    """Build a tiny random model of this architecture in place of the real one, offline."""
+    output_dir: Path
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if not self.id.strip():
+            raise ValueError("model.id is empty: give a Hub id or a local folder")
+        return self
+
+
+def run(settings: Settings) -> None:
+    target = settings.output_dir / "model"
+    local = Path(settings.id).expanduser()
+    revision = None
+    if settings.miniature:
+        from workers.models.miniature import build_miniature
+
+        build_miniature(settings.miniature, target)
+        source, files = "miniature", weights.files_in(target, settings.id)
+        print(f"Built a miniature random-weight {settings.miniature} model in place of {settings.id}")
+    elif local.is_dir():
+        source, files = "folder", weights.take_in(local, target)
+        print(f"Took the model in {local}")
+    elif re.fullmatch(r"\w([\w.-]*\w)?(/\w([\w.-]*\w)?)?", settings.id):
+        revision, files = weights.resolve(settings.id, settings.revision)
+        weights.download(settings.id, revision, files)
+        source = "hub"
+        print(f"Fetched {settings.id} at {revision}")
+    else:
+        raise StageError(f"model.id {settings.id!r} is neither a folder nor a Hub id. {weights.WAYS_OUT}")
+    write_result(settings.output_dir, {"model": settings.id, "source": source, "revision": revision, "files": files})
+
+
+if __name__ == "__main__":
+    main(Settings, run, __doc__)

@@ -1,0 +1,1 @@
+"""Getting, loading and running a model, and turning chats into its tokens."""

@@ -1,0 +1,61 @@
+"""The log-probabilities of the tokens that carry loss."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from workers.models.packing import pack
+from workers.models.policy import Policy
+from workers.models.sample import Sample
+
+# The most logits that exist at once: 128 MB in fp32.
+CHUNK_LOGITS = 2**25
+
+
+def target_logprobs(
+    policy: Policy, samples: Sequence[Sample], temperature: float = 1.0
+) -> Iterator[tuple[list[Sample], torch.Tensor]]:
+    """For each micro-batch, its samples and the log-probabilities of their targets, end to end in that order."""
+    model = policy.model
+    # Nothing from the last target on helps to predict a target.
+    contexts = [sample.tokens[: sample.targets[-1]] for sample in samples]
+    for batch in pack(contexts, policy.micro_batch_tokens, model.config.hidden_size if policy.takes_trees else None):
+        paths = batch.paths()
+        members = [samples[index] for index in paths]
+        nodes = [path[target - 1] for index, path in paths.items() for target in samples[index].targets]
+        tokens = [sample.tokens[target] for sample in members for target in sample.targets]
+        with policy.autocast():
+            inputs = batch.inputs(policy.device)
+            if policy.has_bare_head:
+                states, head = model.model(**inputs, use_cache=False).last_hidden_state, model.lm_head
+            else:
+                states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
+            chunk = max(1, CHUNK_LOGITS // model.config.get_text_config().vocab_size)
+            logprobs = _in_chunks(head, states.flatten(0, 1), nodes, tokens, temperature, chunk)
+        del states
+        yield members, logprobs
+
+
+def _in_chunks(
+    head: Callable[[torch.Tensor], torch.Tensor],
+    states_nh: torch.Tensor,
+    nodes: list[int],
+    tokens: list[int],
+    temperature: float,
+    chunk: int,
+) -> torch.Tensor:
+    def pick(states_ch: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor) -> torch.Tensor:
+        return (head(states_ch).float() / temperature).log_softmax(-1)[rows_t, tokens_t]
+
+    # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
+    distinct, rows = torch.tensor(nodes, device=states_nh.device).unique(return_inverse=True)
+    wanted = torch.tensor(tokens, device=states_nh.device)
+    if len(distinct) <= chunk:
+        return pick(states_nh[distinct], rows, wanted)
+    logprobs = torch.zeros(len(tokens), device=states_nh.device)
+    for number, states_ch in enumerate(states_nh[distinct].split(chunk)):
+        inside = rows // chunk == number
+        # Recomputed in the backward pass, or the logits of all chunks would be kept until then.
+        logprobs[inside] = checkpoint(pick, states_ch, rows[inside] % chunk, wanted[inside], use_reentrant=False)
+    return logprobs

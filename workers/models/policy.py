@@ -1,0 +1,145 @@
+"""A loaded model, with its adapter and its renderer."""
+
+import copy
+import hashlib
+import inspect
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from workers.command import StageError
+from workers.files import replacing_folder
+from workers.models.renderer import Renderer
+from workers.models.settings import ModelStageSettings
+from workers.models.source import ModelSource, find_adapter, find_model
+
+# Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
+_ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
+_BARE_HEAD = {*_ATTENTION_ONLY, "qwen3_5_text"}
+
+
+@dataclass
+class Policy:
+    model: Any
+    """The Transformers model. An adapter's layers live inside it."""
+    renderer: Renderer
+    source: ModelSource
+    max_length: int
+    micro_batch_tokens: int
+    adapter: Any = None
+    """The PEFT wrapper of `model`, if it has an adapter."""
+    adapter_digest: str | None = None
+    """Stands for the weights that the adapter was loaded with."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.model.device)
+
+    @property
+    def takes_trees(self) -> bool:
+        """Whether an attention mask alone decides what a token sees: no recurrent layers, no sliding windows."""
+        kinds = set(getattr(self.model.config, "layer_types", None) or ["full_attention"])
+        return self.model.config.model_type in _ATTENTION_ONLY and kinds == {"full_attention"}
+
+    @property
+    def has_bare_head(self) -> bool:
+        """Whether the logits are just the head's output, neither scaled nor capped."""
+        return self.model.config.model_type in _BARE_HEAD
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """An adapter's weights stay in fp32, and this lets them multiply in the base model's bf16."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
+
+    def add_lora(self, rank: int, alpha: int, seed: int) -> None:
+        torch.manual_seed(seed)
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+        self.adapter = get_peft_model(self.model, config).eval()
+
+    def load_adapter(self, folder: Path, *, trainable: bool) -> None:
+        found = find_adapter(folder)
+        try:
+            self.adapter = PeftModel.from_pretrained(
+                self.model, str(found), is_trainable=trainable, torch_device=str(self.device)
+            ).eval()
+        except (ValueError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            cause = " ".join(str(error).split())[:300]
+            raise StageError(f"the adapter in {found} does not fit {self.source.id}: {cause}") from None
+        with max(found.glob("adapter_model.*")).open("rb") as file:
+            self.adapter_digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    def save_adapter(self, folder: Path) -> None:
+        config = copy.copy(self.adapter.peft_config["default"])
+        config.base_model_name_or_path, config.revision = self.source.id, self.source.revision
+        config.inference_mode = True
+        state = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)
+        with replacing_folder(folder) as partial:
+            config.save_pretrained(str(partial))
+            save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def load_policy(settings: ModelStageSettings) -> Policy:
+    """The base model, in evaluation mode for good: dropout would make training and sampling disagree."""
+    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    source = find_model(settings.model)
+    device = _choose_device(settings.device)
+    on_gpu = device.type == "cuda"
+    dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
+    model = _load_model(source, device, dtype)
+    stop_ids = model.generation_config.eos_token_id
+    renderer = Renderer(
+        AutoTokenizer.from_pretrained(source.folder, local_files_only=True),
+        settings.chat_template_kwargs,
+        [stop_ids] if isinstance(stop_ids, int) else stop_ids or [],
+    )
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
+    micro_batch_tokens = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
+    return Policy(model, renderer, source, min(settings.max_length, context), micro_batch_tokens)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise StageError(
+            f"device is cuda, but torch {torch.__version__} cannot use GPU {index} (CUDA_VISIBLE_DEVICES={visible}). "
+            "Check nvidia-smi and that this is a CUDA build of torch, or set device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+        # The default attention kernel leaves out a cap on attention scores without saying so.
+        attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            trust_remote_code=False,
+            **attention,
+        )
+    except ValueError as error:
+        cause = str(error).splitlines()[0]
+        raise StageError(f"Transformers cannot load {source.id} as a causal language model: {cause}") from None
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise StageError(f"{source.id} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
+    if "past_key_values" not in inspect.signature(model.forward).parameters:
+        raise StageError(f"{source.id} is a {config.model_type} model, which has no key-value cache to sample with.")
+    return model.eval().requires_grad_(False)

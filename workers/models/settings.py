@@ -1,0 +1,36 @@
+"""The settings of every stage that runs a model."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from workers.command import Options
+
+
+class ModelStageSettings(Options):
+    model: Path
+    """The folder of the fetch stage, or of a Transformers model."""
+    corpus: Path
+    """The folder of the corpus stage."""
+    output_dir: Path
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Passed to the chat template, such as {"enable_thinking": false}."""
+    max_length: PositiveInt = 2048
+    """The most tokens in a prompt and its replies. Longer rows are counted and left out, never cut."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass: lower it to save memory. Unset, 8192 on a GPU and 1024 on a CPU."""
+
+
+class SamplingSettings(Options):
+    max_tokens: PositiveInt = 512
+    """The most tokens in one reply."""
+    token_cap: PositiveInt | None = None
+    """The budget's limit on max_tokens."""
+    sample_batch_size: PositiveInt | None = None
+    """Replies generated at once: lower it to save memory. Unset, 128 on a GPU and 64 on a CPU."""
+
+    @property
+    def reply_tokens(self) -> int:
+        return min(self.max_tokens, self.token_cap or self.max_tokens)

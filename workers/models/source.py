@@ -1,0 +1,53 @@
+"""Finds the weights, the adapter and the problems that a stage's folder arguments stand for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workers.command import StageError
+from workers.data.problem import Problem, Split, read_split
+from workers.files import read_result
+from workers.models.weights import download
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    id: str
+    folder: Path
+    revision: str | None = None
+    miniature: bool = False
+
+    def figures(self) -> dict[str, Any]:
+        """What a result says about the model that it was measured on."""
+        return {"model": self.id, "revision": self.revision, "miniature": self.miniature}
+
+
+def find_model(folder: Path) -> ModelSource:
+    """`folder` is the result of `fetch`, or a Transformers model itself."""
+    if (folder / "config.json").is_file():
+        return ModelSource(str(folder), folder)
+    fetched = read_result(folder) if (folder / "result.json").is_file() else {}
+    if "source" not in fetched:
+        raise StageError(
+            f"{folder} holds no model. Get one with: python -m workers.fetch --id ID --output-dir {folder}"
+        )
+    if fetched["source"] == "hub":
+        # A node whose cache lacks the commit downloads it.
+        weights = download(fetched["model"], fetched["revision"], fetched["files"])
+    else:
+        weights = folder / "model"
+    return ModelSource(fetched["model"], weights, fetched["revision"], fetched["source"] == "miniature")
+
+
+def find_adapter(folder: Path) -> Path:
+    """`folder` is the result of `sft` or `rl`, or a PEFT adapter itself."""
+    for candidate in (folder / "adapter", folder):
+        if (candidate / "adapter_config.json").is_file() and any(candidate.glob("adapter_model.*")):
+            return candidate
+    raise StageError(f"{folder} holds no adapter. Name the folder of a finished sft or rl stage, or of a PEFT adapter.")
+
+
+def read_problems(corpus: Path, split: Split) -> list[Problem]:
+    if not (corpus / f"{split}.jsonl").is_file():
+        raise StageError(f"{corpus} has no {split}.jsonl. Name the folder of a finished corpus stage.")
+    return read_split(corpus, split)

@@ -1,0 +1,114 @@
+"""Which files make up a model, and how they are got from the Hub or from a folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from workers.command import StageError
+
+WAYS_OUT = (
+    "Point model.id at a local folder that holds the model, try the config on miniature models with "
+    "budget=rehearsal, or start with +sweep=quickstart."
+)
+HUB_TIMEOUT_SECONDS = 10
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+)
+# In order of preference: a repository often holds the same weights in several formats.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def needed_files(model_id: str, present: Collection[str], get: Callable[[str], Path]) -> list[str]:
+    """The files that Transformers reads, out of those `present`. `get` gives the local path of one."""
+    weights = next((name for name in _WEIGHTS if name in present), None)
+    if "config.json" not in present or weights is None:
+        lacking = "config.json" if weights else "weights (model.safetensors or pytorch_model.bin)"
+        raise StageError(f"{model_id} is not a Transformers model: it has no {lacking}. {WAYS_OUT}")
+    small = [name for name in _SMALL_FILES if name in present]
+    if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in small):
+        raise StageError(f"{model_id} has no tokenizer files. Save the tokenizer beside the weights.")
+    shards: set[str] = set()
+    if weights.endswith(".json"):
+        shards = set(json.loads(get(weights).read_text(encoding="utf-8"))["weight_map"].values())
+    if absent := sorted(shards.difference(present)):
+        raise StageError(f"{model_id} is incomplete: it has no {absent[0]}. {WAYS_OUT}")
+    return [*small, weights, *sorted(shards)]
+
+
+def files_in(folder: Path, model_id: str) -> list[str]:
+    return needed_files(model_id, [path.name for path in folder.iterdir() if path.is_file()], folder.joinpath)
+
+
+def take_in(folder: Path, target: Path) -> list[str]:
+    """Fix a local model as it is now. Weights are hard links where they can be, and so take no space."""
+    names = files_in(folder, str(folder))
+    shutil.rmtree(target, ignore_errors=True)
+    target.mkdir(parents=True)
+    for name in names:
+        if name.endswith((".safetensors", ".bin")):
+            try:
+                os.link((folder / name).resolve(), target / name)
+                continue
+            except OSError:
+                pass  # Another filesystem, or one without links.
+        shutil.copyfile(folder / name, target / name)
+    return names
+
+
+def resolve(model_id: str, revision: str | None) -> tuple[str, list[str]]:
+    """The commit that a Hub revision stands for now, and the files that are needed from it."""
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    try:
+        info = HfApi().model_info(model_id, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # The client's transport errors share no base class across its releases.
+        config = try_to_load_from_cache(model_id, "config.json", revision=revision)
+        if not isinstance(config, str):
+            raise _cannot_download(model_id, error) from None
+        snapshot = Path(config).parent
+        print(f"The Hub did not answer ({type(error).__name__}): using the cached commit {snapshot.name}", flush=True)
+        return snapshot.name, files_in(snapshot, f"The cached copy of {model_id}")
+    commit = str(info.sha)
+    present = [file.rfilename for file in info.siblings or []]
+    return commit, needed_files(model_id, present, lambda name: download(model_id, commit, [name]) / name)
+
+
+def download(model_id: str, commit: str, names: list[str]) -> Path:
+    """The folder of a commit in the Hub cache. Files that are there already cost no request."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    def get(name: str) -> str:
+        cached = try_to_load_from_cache(model_id, name, revision=commit)
+        return cached if isinstance(cached, str) else str(hf_hub_download(model_id, name, revision=commit))
+
+    try:
+        # One file first, so that a gated model fails once and at once.
+        first = get(names[0])
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(get, names[1:]))
+    except Exception as error:
+        raise _cannot_download(model_id, error) from None
+    return Path(first).parent
+
+
+def _cannot_download(model_id: str, error: Exception) -> StageError:
+    cause = " ".join(str(error).split())
+    return StageError(
+        f"cannot download the model {model_id}: {type(error).__name__}: {cause}\n"
+        f"Check the id, the network and, for a gated or private model, HF_TOKEN. {WAYS_OUT}"
+    )

@@ -1,0 +1,127 @@
+"""Sampling from the model in this process, with the weights that it has now.
+
+It does not go through `generate`, so a model's generation config has no say, and equal sequences are one row of
+the batch: the samples of a prompt are computed once for as long as they agree.
+"""
+
+import inspect
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from workers.command import StageError
+from workers.models.packing import pack
+from workers.models.policy import Policy
+from workers.sampling.sampler import Completion, Request
+
+
+class TransformersSampler:
+    def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
+        self._policy = policy
+        self._batch_size = batch_size or (128 if policy.device.type == "cuda" else 64)
+        self._accepted = inspect.signature(policy.model.forward).parameters
+
+    def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
+        # Like lengths need little padding, and equal prompts stay together.
+        order = sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt))
+        completions: dict[int, Completion] = {}
+        with torch.no_grad(), self._policy.autocast():
+            for start in range(0, len(order), self._batch_size):
+                batch = order[start : start + self._batch_size]
+                completions.update(zip(batch, self._generate([requests[at] for at in batch], temperature), strict=True))
+        return [completions[at] for at in range(len(requests))]
+
+    def _generate(self, requests: list[Request], temperature: float) -> list[Completion]:
+        device, stop_ids = self._policy.device, self._policy.renderer.stop_ids
+        distinct: dict[tuple[int, ...], int] = {}
+        row_of = {at: distinct.setdefault(tuple(request.prompt), len(distinct)) for at, request in enumerate(requests)}
+        prompts = [list(prompt) for prompt in distinct]
+        mask_bl = _left_padded([[1] * len(prompt) for prompt in prompts], device)
+        if self._policy.takes_trees:
+            logits_bv, cache = self._prefill_trees(prompts)
+        else:
+            logits_bv, cache = self._forward(_left_padded(prompts, device), mask_bl, None)
+
+        draws = [random.Random(request.seed) for request in requests]
+        tokens: list[list[int]] = [[] for _ in requests]
+        logprobs: list[list[float]] = [[] for _ in requests]
+        while True:
+            chosen = _choose(logits_bv, list(row_of.values()), [draws[at].random() for at in row_of], temperature)
+            branches: dict[tuple[int, int], int] = {}
+            for (at, row), (token, logprob) in zip(list(row_of.items()), chosen, strict=True):
+                tokens[at].append(token)
+                logprobs[at].append(logprob)
+                if token in stop_ids or len(tokens[at]) == requests[at].max_tokens:
+                    del row_of[at]
+                else:
+                    row_of[at] = branches.setdefault((row, token), len(branches))
+            if not branches:
+                break
+            parents = [row for row, _ in branches]
+            if parents != list(range(len(mask_bl))):
+                cache.reorder_cache(torch.tensor(parents, device=device))
+            mask_bl = torch.nn.functional.pad(mask_bl[parents], (0, 1), value=1)
+            logits_bv, cache = self._forward(
+                torch.tensor([[new] for _, new in branches], device=device), mask_bl, cache
+            )
+        return [
+            Completion(reply, scores, "stop" if reply[-1] in stop_ids else "length")
+            for reply, scores in zip(tokens, logprobs, strict=True)
+        ]
+
+    def _forward(self, tokens_bt: torch.Tensor, mask_bl: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        positions = (mask_bl.cumsum(-1) - 1).clamp(min=0)[:, -tokens_bt.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        output = self._policy.model(
+            input_ids=tokens_bt,
+            attention_mask=mask_bl,
+            past_key_values=cache,
+            use_cache=True,
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        )
+        return output.logits[:, -1], output.past_key_values
+
+    def _prefill_trees(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
+        """Run the prompts as prefix trees, then lay their keys and values out as a left-padded batch."""
+        model, device = self._policy.model, self._policy.device
+        paths: dict[int, list[int]] = {}
+        states, caches, offset = [], [], 0
+        for batch in pack(prompts, self._policy.micro_batch_tokens, model.config.hidden_size):
+            output = model.model(**batch.inputs(device), use_cache=True)
+            paths |= {index: [offset + node for node in path] for index, path in batch.paths().items()}
+            states.append(output.last_hidden_state.flatten(0, 1))
+            caches.append(output.past_key_values.layers)
+            offset += len(states[-1])
+        nodes_bl = _left_padded([paths[index] for index in range(len(prompts))], device)
+
+        def laid_out(parts_bhtd: list[torch.Tensor]) -> torch.Tensor:
+            return torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts_bhtd])[nodes_bl].transpose(1, 2)
+
+        cache = DynamicCache(config=model.config)
+        for number, layers in enumerate(zip(*caches, strict=True)):
+            cache.update(laid_out([part.keys for part in layers]), laid_out([part.values for part in layers]), number)
+        return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), cache
+
+
+def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+
+
+def _choose(
+    logits_bv: torch.Tensor, rows: list[int], uniforms: list[float], temperature: float
+) -> list[tuple[int, float]]:
+    """A token and its log-probability for each entry of `rows`, by inverting the distribution at its uniform draw."""
+    logprobs_bv = (logits_bv.float() / (temperature or 1.0)).log_softmax(-1)
+    if logprobs_bv.isnan().any():
+        raise StageError("the model gave non-finite logits. If it was being trained, lower the learning rate.")
+    if temperature == 0:
+        tokens = logprobs_bv.argmax(-1)[rows]
+    else:
+        cumulative_nv = logprobs_bv.exp().cumsum(-1, dtype=torch.float64)[rows]
+        points_n1 = cumulative_nv.new_tensor(uniforms)[:, None] * cumulative_nv[:, -1:]
+        tokens = torch.searchsorted(cumulative_nv, points_n1, right=True)[:, 0].clamp(max=logits_bv.shape[1] - 1)
+    return list(zip(tokens.tolist(), logprobs_bv[rows, tokens].tolist(), strict=True))

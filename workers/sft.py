@@ -1,0 +1,43 @@
+"""Supervised fine-tuning of a new LoRA adapter on the corpus's demonstrations."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from workers.command import main
+from workers.models.source import read_problems
+from workers.training.launch import data_parallel
+from workers.training.settings import TrainingSettings
+
+
+class Settings(TrainingSettings):
+    learning_rate: PositiveFloat = 2e-4
+    """The peak learning rate of AdamW."""
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    epochs: NonNegativeFloat = 1
+    """Passes over the data, whole or not. With 0 the adapter changes nothing, and RL starts from the base model."""
+    batch_size: PositiveInt = 16
+    """Rows in one update, over all GPUs."""
+    lora_rank: PositiveInt = 16
+    lora_alpha: PositiveInt = 32
+
+
+def run(settings: Settings) -> None:
+    problems = read_problems(settings.corpus, "sft")
+
+    from workers.models.policy import load_policy
+    from workers.training.fit import fit
+    from workers.training.learner import Learner
+    from workers.training.ranks import joined_ranks
+    from workers.training.supervised import Supervised
+
+    policy = load_policy(settings)
+    policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+    method = Supervised(policy, problems, settings.epochs, settings.batch_size, settings.seed)
+    with joined_ranks(policy.device) as ranks:
+        fit(Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm), method, settings)
+
+
+if __name__ == "__main__":
+    main(Settings, data_parallel(run, "workers.sft"), __doc__)

@@ -1,0 +1,56 @@
+"""The processes that train one model together. Without torchrun there is one, and all of this does nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes files."""
+        return self.index == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part. The parts are consecutive, so `gather` restores the order."""
+        return items[len(items) * self.index // self.count : len(items) * (self.index + 1) // self.count]
+
+    def gather(self, items: list[T]) -> list[T]:
+        if self.count == 1:
+            return items
+        parts: list[Any] = [None] * self.count
+        distributed.all_gather_object(parts, items)
+        return [item for part in parts for item in part]
+
+    def add_up(self, tensors: list[torch.Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        if self.count == 1:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        distributed.all_reduce(flat)
+        for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(total.view_as(tensor))
+
+
+@contextmanager
+def joined_ranks(device: torch.device) -> Iterator[Ranks]:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield Ranks()
+        return
+    # A rank waits while another samples long replies or calls a slow reward. A stage's `timeout` guards against hangs.
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+    yield Ranks(distributed.get_rank(), distributed.get_world_size())
+    # Not after a failure, when the other ranks may never come to it.
+    distributed.destroy_process_group()

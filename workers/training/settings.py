@@ -1,0 +1,45 @@
+"""The settings that every training stage has."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+
+from workers.models.settings import ModelStageSettings
+
+# Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
+_CIRCUMSTANCES = {
+    *("model", "corpus", "adapter", "output_dir", "device", "gpus", "micro_batch_tokens", "sample_batch_size"),
+    *("checkpoint_seconds", "checkpoint_steps", "keep_checkpoints"),
+}
+
+
+class TrainingSettings(ModelStageSettings):
+    learning_rate: PositiveFloat
+    """The peak learning rate of AdamW."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the steps over which the learning rate rises."""
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    seed: int = 0
+    step_cap: PositiveInt | None = None
+    """The budget's limit on the number of steps."""
+    gpus: NonNegativeFloat = 1
+    """Above 1, train data-parallel in this many processes."""
+    checkpoint_seconds: PositiveFloat = 300
+    """Save a checkpoint once this long has passed since the last."""
+    checkpoint_steps: PositiveInt | None = None
+    """Also save one after every this many steps."""
+    keep_checkpoints: PositiveInt = 2
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_above_one(cls, gpus: float) -> float:
+        if gpus > 1 and not float(gpus).is_integer():
+            raise ValueError(f"more than one GPU must be a whole number of them, not {gpus}")
+        return gpus
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        return self.model_dump(mode="json", exclude=_CIRCUMSTANCES)
