@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import re
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -75,6 +76,8 @@ def _parser(settings_type: type[Options], description: str | None) -> argparse.A
         default = "required" if field.is_required() else f"default: {field.get_default(call_default_factory=True)}"
         text = f"{field.description or ''} ({default})".replace("%", "%%")
         parser.add_argument("--" + name.replace("_", "-"), help=text, **_reading_of(field.annotation))
+    # Only a word with two dashes is a flag. argparse alone takes values such as -1e-06 for flags.
+    parser._negative_number_matcher = re.compile(r"-[^-]")
     return parser
 
 

@@ -41,8 +41,7 @@ def run(settings: Settings) -> None:
         source, files = "folder", weights.take_in(local, target)
         print(f"Took the model in {local}")
     elif re.fullmatch(r"\w([\w.-]*\w)?(/\w([\w.-]*\w)?)?", settings.id):
-        revision, files = weights.resolve(settings.id, settings.revision)
-        weights.download(settings.id, revision, files)
+        revision, files = weights.fetch_from_hub(settings.id, settings.revision)
         source = "hub"
         print(f"Fetched {settings.id} at {revision}")
     else:

@@ -20,7 +20,7 @@ def demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[di
     summed: dict[int, float] = {}
     with torch.no_grad():
         for members, logprobs in target_logprobs(policy, [sample for samples in kept for sample in samples]):
-            for sample, own in zip(members, logprobs.split([len(m.targets) for m in members]), strict=True):
+            for sample, own in zip(members, torch.split(logprobs, [len(m.targets) for m in members]), strict=True):
                 summed[id(sample)] = -own.sum().item()
     if not all(map(math.isfinite, summed.values())):
         raise StageError("non-finite loss on held-out data. If the model was trained, lower the learning rate.")

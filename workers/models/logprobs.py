@@ -49,12 +49,12 @@ def _in_chunks(
         return (head(states_ch).float() / temperature).log_softmax(-1)[rows_t, tokens_t]
 
     # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
-    distinct, rows = torch.tensor(nodes, device=states_nh.device).unique(return_inverse=True)
+    distinct, rows = torch.unique(torch.tensor(nodes, device=states_nh.device), return_inverse=True)
     wanted = torch.tensor(tokens, device=states_nh.device)
     if len(distinct) <= chunk:
         return pick(states_nh[distinct], rows, wanted)
     logprobs = torch.zeros(len(tokens), device=states_nh.device)
-    for number, states_ch in enumerate(states_nh[distinct].split(chunk)):
+    for number, states_ch in enumerate(torch.split(states_nh[distinct], chunk)):
         inside = rows // chunk == number
         # Recomputed in the backward pass, or the logits of all chunks would be kept until then.
         logprobs[inside] = checkpoint(pick, states_ch, rows[inside] % chunk, wanted[inside], use_reentrant=False)

@@ -76,7 +76,7 @@ def pack(sequences: Sequence[Sequence[int]], budget: int, hidden_size: int | Non
     """
     trees: list[Tree] = []
     previous: Sequence[int] = ()
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+    for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index])):
         sequence = sequences[index]
         shared = _shared_length(previous, sequence) if hidden_size else 0
         if not (hidden_size and shared and _worth_joining(trees[-1], len(sequence), shared, budget, hidden_size)):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from workers.command import StageError
@@ -68,8 +69,8 @@ def take_in(folder: Path, target: Path) -> list[str]:
     return names
 
 
-def resolve(model_id: str, revision: str | None) -> tuple[str, list[str]]:
-    """The commit that a Hub revision stands for now, and the files that are needed from it."""
+def fetch_from_hub(model_id: str, revision: str | None) -> tuple[str, list[str]]:
+    """Download the commit that a revision stands for now. Returns it, and the files that were needed."""
     from huggingface_hub import HfApi, try_to_load_from_cache
 
     try:
@@ -83,7 +84,15 @@ def resolve(model_id: str, revision: str | None) -> tuple[str, list[str]]:
         return snapshot.name, files_in(snapshot, f"The cached copy of {model_id}")
     commit = str(info.sha)
     present = [file.rfilename for file in info.siblings or []]
-    return commit, needed_files(model_id, present, lambda name: download(model_id, commit, [name]) / name)
+    names = needed_files(model_id, present, lambda name: download(model_id, commit, [name]) / name)
+    snapshot = download(model_id, commit, names)
+    # Downloading by commit does not tell the cache what the branch stands for, which an offline run has to know.
+    reference = snapshot.parents[1] / "refs" / (revision or "main")
+    with suppress(OSError):  # A read-only cache.
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        if revision != commit and not (reference.exists() and reference.read_text() == commit):
+            reference.write_text(commit)
+    return commit, names
 
 
 def download(model_id: str, commit: str, names: list[str]) -> Path:

@@ -58,7 +58,7 @@ def fit(learner: Learner, method: Method, settings: TrainingSettings) -> None:
     totals, last = _train(learner, method, settings, checkpoints, total_steps)
     if learner.ranks.leads:
         policy.save_adapter(folder / "adapter")
-        figures = {name: last.get(name) for name in ("loss", "reward/all/mean") if name in last}
+        figures: dict[str, Any] = {name: last[name] for name in ("loss", "reward/all/mean") if name in last}
         figures |= {"steps": total_steps, "totals": totals, "device": policy.device.type, "recipe": recipe}
         write_result(folder, policy.source.figures() | method.figures | figures)
         checkpoints.remove()
@@ -70,6 +70,7 @@ def _train(
     """Returns the run's totals and its last row of metrics."""
     ranks = learner.ranks
     done, totals = _resume(learner, checkpoints)
+    ranks.wait()  # No rank may still be reading checkpoints when the leader removes some.
     log = None
     if ranks.leads:
         (settings.output_dir / "result.json").unlink(missing_ok=True)
@@ -105,7 +106,7 @@ def _train(
                 checkpoints.save(Checkpoint(done, totals, learner.state()))
                 saved_step, saved_at = done, time.monotonic()
             if stopping:
-                ranks.gather([None])  # torchrun ends all ranks when one exits, so none may before the save.
+                ranks.wait()  # torchrun ends all ranks when one exits, so none may before the save.
                 print(f"Stopped after step {done} of {total_steps}. The same command goes on from there.", flush=True)
                 raise SystemExit(128 + signal.SIGTERM)
     return totals, log.last if log else {}

@@ -34,13 +34,17 @@ class Ranks:
         distributed.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
+    def wait(self) -> None:
+        """Return once every rank has come here."""
+        self.gather([None])
+
     def add_up(self, tensors: list[torch.Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
         if self.count == 1:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         distributed.all_reduce(flat)
-        for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        for tensor, total in zip(tensors, torch.split(flat, [tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view_as(tensor))
 
 

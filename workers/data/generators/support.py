@@ -50,7 +50,7 @@ _PATTERNS = {
         | Any idea what day the {parcel} gets here? | Nobody was home when the {courier} knocked.""",
     "returns": """I want to {give_back} the {item}. | The {item} is {unfit}. | How do I {give_back} a {item}?
         | This {item} is {unfit}, can I {give_back} it? | I need a label to {give_back} my {item}.
-        | My new {item} turned out {unfit}. | Is it too late to {give_back} a gift? | Take the {item} back, it's {unfit}.
+        | My new {item} turned out {unfit}. | Is it too late to {give_back} a gift? | Take it back, it's {unfit}.
         | May I {give_back} an unused {item}? | Sadly the {item} I got is {unfit}.
         | What are the steps to {give_back} something? | I unpacked the {item} and found it {unfit}.
         | I'd rather {give_back} this {item} than keep it. | You sold me a {item} that is {unfit}.

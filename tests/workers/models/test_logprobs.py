@@ -1,0 +1,117 @@
+"""The packed paths against a naive forward pass of each sequence alone."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from workers.models import logprobs
+from workers.models.packing import pack
+from workers.models.sample import Sample
+from workers.training import learner as learner_module
+from workers.training.learner import Learner
+from workers.training.losses import cross_entropy
+from workers.training.ranks import Ranks
+
+
+def branching_samples():
+    """A shared system prefix, two prompts, and replies that agree in part, in whole, and not at all."""
+    draw = random.Random(0)
+
+    def words(count):
+        return [draw.randrange(256) for _ in range(count)]
+
+    system, samples = words(12), []
+    for prompt in (system + words(5), system + words(9), words(7)):
+        start = words(3)
+        for reply in (start + words(4), start + words(1), start, start, words(6), words(1)):
+            targets = [at for at in range(len(prompt), len(prompt + reply)) if at != len(prompt) + 1]
+            samples.append(Sample(prompt + reply, targets, [draw.uniform(-1, 1) for _ in targets]))
+    return samples
+
+
+def naive(policy, samples):
+    total = 0
+    for sample in samples:
+        scores = policy.model(input_ids=torch.tensor([sample.tokens])).logits[0].log_softmax(-1)
+        total -= sum(
+            w * scores[at - 1, sample.tokens[at]] for at, w in zip(sample.targets, sample.weights, strict=True)
+        )
+    loss = total / sum(len(sample.targets) for sample in samples)
+    return loss.item(), torch.autograd.grad(loss, [p for p in policy.model.parameters() if p.requires_grad])
+
+
+def assert_matches_naive(policy, samples):
+    loss, gradients = naive(policy, samples)
+    learner = Learner(policy, Ranks(), max_grad_norm=1e9)
+    assert learner.backward(samples, cross_entropy)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert max(gradient.abs().max() for gradient in gradients) > 1e-3
+    for parameter, gradient in zip(learner.parameters.values(), gradients, strict=True):
+        torch.testing.assert_close(parameter.grad, gradient, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("budget", [1, 40, 4096])
+def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * 7 if budget > 40 else 2**25)
+    policy = make_policy(variant, micro_batch_tokens=budget)
+    assert policy.takes_trees == (variant in ("llama", "qwen2", "qwen3"))
+    assert_matches_naive(policy, branching_samples())
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3_5"])
+def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(make_policy, variant, monkeypatch):
+    policy, samples = make_policy(variant), branching_samples()
+    calls = []
+    policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    Learner(policy, Ranks()).backward(samples, cross_entropy)
+    plain_calls = len(calls)
+    monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
+    Learner(policy, Ranks()).backward(samples, cross_entropy)
+    assert len(calls) == 3 * plain_calls
+    assert_matches_naive(policy, samples)
+    assert not any(module.training for module in policy.model.modules())
+
+
+def test_bf16_weights_with_an_fp32_adapter_stay_close(make_policy):
+    policy, samples = make_policy(), branching_samples()
+    loss, _ = naive(policy, samples)
+    for parameter in policy.model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+    assert Learner(policy, Ranks()).backward(samples, cross_entropy)["loss"] == pytest.approx(loss, abs=0.02)
+
+
+def test_a_cap_on_attention_scores_is_applied(make_policy, miniature):
+    tokens = torch.arange(20)[None]
+    reference = AutoModelForCausalLM.from_pretrained(miniature("capped_gemma2"), attn_implementation="eager")
+    policy = make_policy("capped_gemma2")
+    with policy.adapter.disable_adapter():
+        torch.testing.assert_close(policy.model(tokens).logits, reference(tokens).logits)
+
+
+def test_shared_prefixes_run_once_and_the_head_only_where_there_is_a_loss(make_policy):
+    policy, seen = make_policy(), {}
+    policy.model.model.embed_tokens.register_forward_pre_hook(lambda _, args: seen.update(body=args[0].numel()))
+    policy.model.lm_head.register_forward_pre_hook(lambda _, args: seen.update(head=len(args[0])))
+    prompt = list(range(50))
+    list(logprobs.target_logprobs(policy, [Sample([*prompt, n, 9], [50, 51], [1, 1]) for n in range(8)]))
+    assert seen == {"body": 50 + 8, "head": 1 + 8}
+
+
+@pytest.mark.parametrize("hidden_size", [None, 64])
+@pytest.mark.parametrize("budget", [10, 30, 100])
+def test_micro_batches_keep_to_the_budget_and_hold_every_sequence_once(budget, hidden_size):
+    sequences = [sample.tokens for sample in branching_samples()]
+    found = []
+    for batch in pack(sequences, budget, hidden_size):
+        tokens = batch.inputs(torch.device("cpu"))["input_ids"].flatten()
+        assert len(tokens) <= max(budget, *(len(sequences[index]) for index in batch.paths()))
+        found += [(index, tokens[path].tolist()) for index, path in batch.paths().items()]
+    assert sorted(found) == list(enumerate(sequences))
+
+
+def test_sequences_too_long_for_a_dense_mask_take_plain_rows():
+    prompt = [1] * 5000
+    batches = pack([[*prompt, 2], [*prompt, 3]], 100_000, hidden_size=4096)
+    assert [list(batch.inputs(torch.device("cpu"))) for batch in batches] == [["input_ids"]]

@@ -1,0 +1,73 @@
+import math
+
+import pytest
+
+from workers.data.problem import Problem
+from workers.envs.env import Env, Reward
+from workers.sampling.rollout import Limits, rollout
+from workers.sampling.transformers_sampler import TransformersSampler
+from workers.training.learner import Learner
+from workers.training.losses import clipped_policy_loss
+from workers.training.ranks import Ranks
+
+PROBLEM = Problem("p", [{"role": "user", "content": "Go"}])
+
+
+class Again(Env):
+    def __init__(self, turns, value=1.0):
+        self.turns, self.value = turns, value
+
+    def step(self, problem, conversation):
+        if len(conversation) < 2 * self.turns:
+            return [{"role": "user", "content": "Again"}]
+        return Reward(self.value)
+
+
+def play(policy, env, limits, temperature=1.0, group_size=4):
+    sampler, how = TransformersSampler(policy), {"group_size": group_size, "temperature": temperature}
+    return rollout([PROBLEM], env, sampler, policy.renderer, limits, seeds=["0"], **how)[0]
+
+
+def test_the_sampled_ids_are_kept_across_turns_although_they_would_encode_differently(make_policy):
+    policy = make_policy()
+    tokenizer = policy.renderer.tokenizer
+    episodes = play(policy, Again(turns=2), Limits(max_tokens=40, max_length=500), group_size=24)
+    assert {episode.replies[0].stop_reason for episode in episodes} == {"stop", "length"}
+    for episode in episodes:
+        first, second = (reply.tokens for reply in episode.replies)
+        ending = "<|im_end|>" if episode.replies[0].stop_reason == "length" else ""
+        between = tokenizer.encode(ending + "\n<|im_start|>user\nAgain<|im_end|>\n<|im_start|>assistant\n")
+        sample = episode.as_sample(1.0)
+        assert sample.tokens == policy.renderer.prompt(PROBLEM.messages) + first + between + second
+        assert [sample.tokens[at] for at in sample.targets] == first + second
+    # Random bytes are not UTF-8, so the text of a reply does not give its tokens back.
+    assert any(tokenizer.encode(tokenizer.decode(e.replies[0].tokens)) != e.replies[0].tokens for e in episodes)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_5", "dropout_gpt2"])
+def test_the_first_importance_ratio_is_one_at_any_temperature(make_policy, variant):
+    policy = make_policy(variant)
+    samples = [episode.as_sample(1.0) for episode in play(policy, Again(2), Limits(6, 500), temperature=0.6)]
+    figures = Learner(policy, Ranks()).backward(samples, clipped_policy_loss, temperature=0.6)
+    assert figures["loss"] == pytest.approx(-1, abs=1e-4)
+    assert figures["logprob_mismatch"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason", "correct"),
+    [
+        (Limits(2, 500, max_turns=3), "max_turns", False),
+        (Limits(2, 60), "max_length", False),
+        (Limits(2, 5), "max_length", None),
+    ],
+)
+def test_a_limit_ends_an_episode_with_its_reason_and_no_reward(make_policy, limits, reason, correct):
+    for episode in play(make_policy(), Again(turns=99), limits):
+        assert (episode.stop_reason, episode.reward.value, episode.reward.correct) == (reason, None, correct)
+        assert len(episode.replies) <= limits.max_turns
+        assert all(at < limits.max_length for at in episode.sampled)
+
+
+def test_a_reward_that_is_not_a_number_is_no_reward(make_policy):
+    (episode,) = play(make_policy(), Again(1, math.nan), Limits(2, 500), group_size=1)
+    assert episode.reward == Reward(None, error="the reward was nan")

@@ -1,0 +1,55 @@
+import collections
+import json
+import shutil
+
+import pytest
+import torch
+
+from workers.sampling.sampler import Request
+from workers.sampling.transformers_sampler import TransformersSampler
+
+SYSTEM = list(range(40, 52))
+PROMPTS = [[*SYSTEM, 1, 2, 3], [*SYSTEM, 4], SYSTEM, [7, 8, 9]]
+REQUESTS = [Request(prompt, 3 + 2 * seed, 10 * n + seed) for n, prompt in enumerate(PROMPTS) for seed in range(4)]
+
+
+@torch.no_grad()
+def naive_logprobs(policy, prompt, reply, temperature):
+    logits = policy.model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_logprobs_match_a_naive_pass(make_policy, variant, temperature):
+    policy = make_policy(variant, micro_batch_tokens=16)
+    for request, completion in zip(REQUESTS, TransformersSampler(policy).sample(REQUESTS, temperature), strict=True):
+        expected = naive_logprobs(policy, request.prompt, completion.tokens, temperature or 1)
+        assert completion.logprobs == pytest.approx(expected[range(len(expected)), completion.tokens], abs=2e-4)
+        assert len(completion.tokens) == request.max_tokens or completion.stop_reason == "stop"
+        if temperature == 0:
+            assert completion.tokens == expected.argmax(-1).tolist()
+
+
+def test_a_reply_does_not_depend_on_its_batch(make_policy):
+    policy = make_policy()
+    together, alone = (TransformersSampler(policy, size).sample(REQUESTS, 1.0) for size in (64, 1))
+    assert [completion.tokens for completion in together] == [completion.tokens for completion in alone]
+
+
+def test_draws_follow_the_distribution_whatever_the_generation_config_says(make_policy, miniature, tmp_path):
+    folder = shutil.copytree(miniature(), tmp_path / "model")
+    config = {"do_sample": True, "top_k": 1, "temperature": 0.01, "repetition_penalty": 5.0}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    policy = make_policy(model=folder)
+    completions = TransformersSampler(policy, 4000).sample([Request(SYSTEM, 1, seed) for seed in range(4000)], 0.6)
+    counts = collections.Counter(completion.tokens[0] for completion in completions)
+    expected = naive_logprobs(policy, SYSTEM, [0], 0.6)[0].exp()
+    assert expected.max() < 0.8
+    assert [counts[token] / 4000 for token in range(len(expected))] == pytest.approx(expected, abs=0.025)
+
+
+def test_a_shared_prefix_and_equal_replies_are_computed_once(make_policy):
+    policy, widths = make_policy(), []
+    policy.model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].numel()))
+    TransformersSampler(policy).sample([Request(prompt, 2, 0) for prompt in PROMPTS[:2] * 8], 0)
+    assert widths == [len(SYSTEM) + 3 + 1, 2]

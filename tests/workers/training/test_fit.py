@@ -1,0 +1,195 @@
+"""Stopping, resuming and data-parallel training, through the stages themselves."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from workers import rl, sft
+from workers.command import StageError, parse
+from workers.files import read_jsonl, read_result
+from workers.training.learner import Learner
+
+# Runs a stage, and is killed while it writes its second checkpoint.
+KILLED_IN_A_SAVE = """
+import os, runpy, signal, sys, torch
+def save(state, file, real=torch.save):
+    if state["step"] == 4:
+        file.write(b"half a checkpoint")
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(state, file)
+torch.save = save
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.fixture
+def argv(miniature, echo_corpus, echo_sft):
+    """The flags of a six-step run."""
+
+    def make(stage, folder, *more):
+        words = ["--model", miniature(), "--corpus", echo_corpus, "--output-dir", folder, "--device", "cpu"]
+        words += ["--learning-rate", "1e-3", "--schedule", "linear"]
+        if stage is sft:
+            words += ["--epochs", 2.5, "--batch-size", 5]
+        else:
+            words += ["--adapter", echo_sft, "--env", '{"reward": "exact"}', "--max-tokens", 3]
+            words += ["--max-steps", 6, "--batch-size", 24]
+        return [str(word) for word in (*words, *more)]
+
+    return make
+
+
+@pytest.fixture
+def run(argv):
+    return lambda stage, folder, *more: stage.run(parse(stage.Settings, argv(stage, folder, *more)))
+
+
+@pytest.fixture
+def stop_at_step_4(run, monkeypatch):
+    """Run until SIGTERM arrives in the middle of the fourth step."""
+
+    def stop(stage, folder, *more):
+        calls, backward = [], Learner.backward
+
+        def signalling(*args):
+            calls.append(backward(*args))
+            if len(calls) == 4:
+                signal.raise_signal(signal.SIGTERM)
+            return calls[-1]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Learner, "backward", signalling)
+            with pytest.raises(SystemExit, match="143"):
+                run(stage, folder, *more)
+
+    return stop
+
+
+def weights(folder):
+    return torch.cat([w.flatten() for _, w in sorted(load_file(folder / "adapter/adapter_model.safetensors").items())])
+
+
+def metrics(folder):
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_jsonl(folder / "metrics.jsonl")]
+
+
+def assert_same_run(folder, unbroken):
+    assert [row["step"] for row in metrics(folder)] == [1, 2, 3, 4, 5, 6]
+    assert all(row["grad_norm"] > 0 for row in metrics(unbroken))
+    assert metrics(folder) == metrics(unbroken)
+    assert torch.equal(weights(folder), weights(unbroken))
+    assert read_result(folder) == read_result(unbroken)
+    assert not (folder / "checkpoints").exists()
+
+
+def checkpoint_names(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def start(command):
+    return subprocess.Popen(
+        [sys.executable, *command],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("stage", [sft, rl])
+def test_sigterm_saves_and_the_moved_folder_resumes_to_the_same_weights(stage, run, stop_at_step_4, tmp_path, capsys):
+    run(stage, tmp_path / "unbroken")
+    stop_at_step_4(stage, tmp_path / "stopped")
+    assert checkpoint_names(tmp_path / "stopped") == ["step-00000003.pt"]
+    assert not (tmp_path / "stopped/result.json").exists()
+    run(stage, shutil.move(tmp_path / "stopped", tmp_path / "moved"))
+    assert "Resuming after step 3" in capsys.readouterr().out
+    assert_same_run(tmp_path / "moved", tmp_path / "unbroken")
+
+
+def test_sigkill_in_the_middle_of_a_save_resumes_to_the_same_weights(argv, run, tmp_path, capsys):
+    killed = tmp_path / "killed"
+    process = start(["-c", KILLED_IN_A_SAVE, "workers.rl", *argv(rl, killed, "--checkpoint-steps", 2)])
+    run(rl, tmp_path / "unbroken")
+    output = process.communicate()[0]
+    assert process.returncode == -signal.SIGKILL, output
+    with (killed / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "lo')
+    run(rl, killed)
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert_same_run(killed, tmp_path / "unbroken")
+
+
+def test_the_last_few_checkpoints_are_kept_and_a_damaged_one_is_passed_over(run, stop_at_step_4, tmp_path, capsys):
+    stop_at_step_4(sft, tmp_path, "--checkpoint-seconds", 1e-9)
+    assert checkpoint_names(tmp_path) == ["step-00000002.pt", "step-00000003.pt"]
+    os.truncate(tmp_path / "checkpoints/step-00000003.pt", 1000)
+    run(sft, tmp_path, "--micro-batch-tokens", 32)
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_checkpoint_of_another_run_or_of_a_newer_release_is_refused(run, stop_at_step_4, tmp_path):
+    stop_at_step_4(sft, tmp_path)
+    with pytest.raises(StageError, match="another seed"):
+        run(sft, tmp_path, "--seed", 1)
+    torch.save({"schema_version": 99}, tmp_path / "checkpoints/step-00000004.pt")
+    with pytest.raises(StageError, match="newer release"):
+        run(sft, tmp_path)
+
+
+def test_a_finished_run_is_not_trained_again(run, tmp_path):
+    run(sft, tmp_path)
+    rows = (tmp_path / "metrics.jsonl").read_text()
+    run(sft, tmp_path)
+    assert (tmp_path / "metrics.jsonl").read_text() == rows
+    run(sft, tmp_path, "--step-cap", 2)
+    assert [row["total_steps"] for row in metrics(tmp_path)] == [2, 2]
+
+
+def test_two_ranks_give_the_sft_update_of_one_process(argv, run, tmp_path):
+    process = start(["-m", "workers.sft", *argv(sft, tmp_path / "two", "--gpus", 2)])
+    run(sft, tmp_path / "one")
+    run(sft, tmp_path / "none", "--epochs", 0)
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert output.count("Loading") == 2
+    assert_close_runs(tmp_path / "two", tmp_path / "one", tmp_path / "none")
+
+
+def test_two_ranks_save_on_sigterm_and_give_the_rl_update_of_one_process(argv, run, echo_sft, tmp_path):
+    two = tmp_path / "two"
+    endless = ["--schedule", "constant", "--max-steps", 1_000_000]
+    with start(["-m", "workers.rl", *argv(rl, two, *endless, "--gpus", 2)]) as process:
+        assert any(line.startswith("step 3/") for line in process.stdout)
+        process.terminate()
+        output = process.stdout.read()
+    assert process.returncode == 143
+    assert "Traceback" not in output
+    (path,) = (two / "checkpoints").iterdir()
+    saved = torch.load(path)
+    assert saved["step"] == len(metrics(two)) >= 3
+
+    run(rl, tmp_path / "one", *endless, "--step-cap", saved["step"])
+    expected = load_file(tmp_path / "one/adapter/adapter_model.safetensors")
+    found = torch.cat([weight.flatten() for _, weight in sorted(saved["learner"]["weights"].items())])
+    assert len(expected) == len(saved["learner"]["weights"])
+    assert (found - weights(tmp_path / "one")).norm() < 1e-2 * (found - weights(echo_sft)).norm()
+    assert_close_metrics(two, tmp_path / "one")
+
+
+def assert_close_runs(folder, expected, untrained):
+    assert (weights(folder) - weights(expected)).norm() < 1e-2 * (weights(expected) - weights(untrained)).norm()
+    assert_close_metrics(folder, expected)
+
+
+def assert_close_metrics(folder, expected):
+    for row, expected_row in zip(metrics(folder), metrics(expected), strict=True):
+        assert row | {"total_steps": 0} == pytest.approx(expected_row | {"total_steps": 0}, abs=1e-4, rel=1e-3)
