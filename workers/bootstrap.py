@@ -1,15 +1,16 @@
 """Gets a task's rows from its sources, and stores each source as problems."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from pydantic import model_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from workers.command import StageError, main
 from workers.data.generators import GeneratorName
 from workers.data.settings import Columns, Source, Sources, SplitName
-from workers.data.sources import SourceReader
+from workers.data.sources import SourceReader, check_available
 from workers.files import write_jsonl, write_result
 
 REHEARSAL_ROWS = 32
@@ -17,26 +18,34 @@ REHEARSAL_ROWS = 32
 
 class Settings(Columns):
     output_dir: Path
-    train: list[Source] = []
-    """Files, globs, or JSON mappings with one of path, hub, generator and reasoning_gym."""
-    validation: list[Source] = []
-    """Sources of validation rows. With none, the corpus carves them out of the training rows."""
-    test: list[Source] = []
-    """Sources of test rows. With none, the corpus carves them out of the training rows."""
-    splits: dict[SplitName, Sources] = {}
-    """Further held-out splits: a JSON mapping of names to sources."""
     rehearsal: GeneratorName | None = None
     """A generator that stands in for every source."""
+    train: list[Source] = Field(default_factory=list, validate_default=True)
+    """Files, globs, or JSON mappings with one of path, hub, generator and reasoning_gym."""
+    validation: list[Source] = Field(default_factory=list)
+    """Sources of validation rows. With none, the corpus carves them out of the training rows."""
+    test: list[Source] = Field(default_factory=list)
+    """Sources of test rows. With none, the corpus carves them out of the training rows."""
+    splits: dict[SplitName, Sources] = Field(default_factory=dict)
+    """Further held-out splits: a JSON mapping of names to sources."""
     skip_bad_rows: bool = False
     """Count and skip broken rows, where the default is to stop at the first."""
     seed: int = 0
     """Seeds the generators."""
 
-    @model_validator(mode="after")
-    def _has_training_data(self) -> Self:
-        if not self.train and self.rehearsal is None:
+    @field_validator("train", "validation", "test", "splits")
+    @classmethod
+    def _can_be_read(cls, given: list[Source] | dict[str, list[Source]], info: ValidationInfo) -> Any:
+        if info.data.get("rehearsal") is not None:
+            return given
+        if info.field_name == "train" and not given:
             raise ValueError("the task has no training data. Give it some: task.train=train.csv")
-        return self
+        for source in chain(*given.values()) if isinstance(given, dict) else given:
+            try:
+                check_available(source)
+            except StageError as error:
+                raise ValueError(str(error)) from None
+        return given
 
     def sources(self) -> dict[str, list[Source]]:
         given = {"train": self.train, "validation": self.validation, "test": self.test, **self.splits}

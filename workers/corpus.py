@@ -58,7 +58,7 @@ def run(settings: Settings) -> None:
         if not len(rows) and split != "sft":
             raise StageError(
                 f"no rows are left for {'training' if split == 'rl' else split}. Training, validation and test each "
-                "need prompts of their own: check that task.train and task.test differ, or add rows."
+                "need prompts of their own: give each different files, or add rows."
             )
     for split, rows in division.splits.items():
         write_jsonl(settings.output_dir / f"{split}.jsonl", store.problems(rows))

@@ -14,32 +14,36 @@ from workers.data.records import Unusable, plain_name
 from workers.data.settings import Columns
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem")
-REPLY_COLUMNS = ("completion", "output", "response", "answer", "solution")
+PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "input")
+REPLY_COLUMNS = ("completion", "output", "response", "solution", "answer")
 # Only `{name}` is a field, so a template may show JSON without doubling its braces. `{{name}}` is left as `{name}`.
 FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
 
 
 def to_problem(row: dict[str, Any], columns: Columns) -> Problem:
     """The problem has no id yet: the corpus derives one from its content."""
+    row = storable(row)
     names = _plain_names(tuple(row))
     chat_column = next((names[name] for name in CHAT_COLUMNS if name in names), None)
+    prompt_column: str | None
     if columns.prompt is None and chat_column is not None:
         prompt, prompt_column = row[chat_column], chat_column
     else:
         prompt, prompt_column = _prompt(row, names, columns.prompt)
 
-    if isinstance(prompt, list) or (prompt_column is not None and prompt_column == chat_column):
+    is_chat = prompt_column is not None and prompt_column == chat_column
+    if is_chat or isinstance(prompt, list):
         turns = read_chat(prompt)
         row = {name: value for name, value in row.items() if name != prompt_column}
     else:
-        turns = [*_history(row, names), {"role": "user", "content": _required(prompt, "empty_prompt")}]
-    if "system" in names and turns[0]["role"] != "system" and (system := _text(row.get(names["system"]))):
-        turns = [{"role": "system", "content": system}, *turns]
+        turns = [{"role": "user", "content": _required(prompt, "empty_prompt")}]
+    # Among columns that the user names, one called `system` may mean anything.
+    if columns.prompt is None and turns[0]["role"] != "system":
+        turns = [*_preamble(row, names), *turns]
 
     answer, reply = _answer_and_reply(row, names, columns, has_reply=turns[-1]["role"] == "assistant")
-    messages, demonstration = _divide(turns, reply, has_answer=answer is not None)
-    return Problem("", messages, answer, demonstration, _storable(row))
+    messages, demonstration = _divide(turns, reply, only_last=answer is not None or not is_chat)
+    return Problem("", messages, answer, demonstration, row)
 
 
 def header_names(columns: Columns) -> set[str]:
@@ -66,14 +70,16 @@ def _prompt(row: dict[str, Any], names: dict[str, str], spec: str | None) -> tup
     return prompt, names[found]
 
 
-def _history(row: dict[str, Any], names: dict[str, str]) -> list[Message]:
-    """The earlier exchanges of an Alpaca row."""
+def _preamble(row: dict[str, Any], names: dict[str, str]) -> list[Message]:
+    """The `system` column, and the earlier exchanges in an Alpaca row's `history`."""
+    system = _text(row[names["system"]]) if "system" in names else ""
+    opening = [{"role": "system", "content": system}] if system else []
     pairs = row[names["history"]] if "history" in names and "instruction" in names else None
-    if not pairs:
-        return []
+    if not pairs or pairs == "[]":
+        return opening
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise Unusable("bad_chat", "history is not a list of [instruction, reply] pairs")
-    return [
+    return opening + [
         {"role": r, "content": _text(t)} for pair in pairs for r, t in zip(("user", "assistant"), pair, strict=True)
     ]
 
@@ -82,6 +88,7 @@ def _answer_and_reply(
     row: dict[str, Any], names: dict[str, str], columns: Columns, has_reply: bool
 ) -> tuple[str | None, list[Message]]:
     shown = None
+    answer: str | None
     if columns.answer is not None:
         answer = _required(_value(row, names, columns.answer, "task.answer"), "empty_answer")
     else:
@@ -105,11 +112,11 @@ def _answer_and_reply(
     return answer, [{"role": "assistant", "content": shown}] if shown else []
 
 
-def _divide(turns: list[Message], reply: list[Message], has_answer: bool) -> tuple[list[Message], list[Message]]:
-    """An answer belongs to the last question. Without one, every reply of a chat is a demonstration."""
+def _divide(turns: list[Message], reply: list[Message], only_last: bool) -> tuple[list[Message], list[Message]]:
+    """The prompt and the demonstration. An answer belongs to the last question; a plain chat shows every reply."""
     if turns[-1]["role"] == "assistant":
         turns, reply = turns[:-1], reply or turns[-1:]
-    if has_answer:
+    if only_last:
         return turns, reply
     asked = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
     start = next((i for i in range(asked, len(turns)) if turns[i]["role"] == "assistant"), len(turns))
@@ -154,20 +161,19 @@ def _required(value: Any, reason: str) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return value.replace("\r\n", "\n").strip()
-    if isinstance(value, float) and value == value:
+    if isinstance(value, float):
         return str(value)
-    value = _storable(value)
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """Parquet and the Hub also yield dates, decimals, bytes and NaN, which JSON cannot hold."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
-        return {str(name): _storable(item) for name, item in value.items()}
+        return {str(name): storable(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_storable(item) for item in value]
+        return [storable(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return None if isinstance(value, bytes) else str(value)

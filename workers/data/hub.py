@@ -1,5 +1,6 @@
 """Data sets of the Hugging Face Hub, or folders laid out like one, through `datasets`."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,12 +50,15 @@ class HubData:
             raise StageError(f"cannot read the data set {self.id}: {_first_line(error)}\n{WAYS_OUT}") from None
 
     def _load(self, source: Source, offline: bool) -> Any:
+        os.environ.setdefault("USE_TORCH", "0")  # or `datasets` spends seconds on importing it
         import datasets
         from huggingface_hub import constants
 
         if offline and source.revision:
             raise LookupError("a cached copy may be of another revision")
         datasets.disable_progress_bars()
+        # Its download counter and its viewer service are other hosts, and stall a machine that reaches only a mirror.
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
         before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
         if offline:
             datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True

@@ -20,8 +20,9 @@ class Problem:
     demonstration: list[Message] = field(default_factory=list)
     """The turns that follow the prompt in a good episode. SFT imitates the assistant's."""
     info: dict[str, Any] = field(default_factory=dict)
-    """The row's other columns, for rewards."""
+    """The row's columns, for rewards."""
 
 
-def read_split(corpus: Path, split: Split) -> list[Problem]:
+def read_split(corpus: Path, split: Split | str) -> list[Problem]:
+    """`split` may also be one of the task's named splits."""
     return [Problem(**row) for row in read_jsonl(corpus / f"{split}.jsonl")]

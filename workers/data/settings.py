@@ -20,6 +20,14 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding. Examples: utf-8, cp1252, shift_jis") from None
+    return name
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
@@ -69,9 +77,9 @@ class Source(Columns):
     split: str | None = None
     config: str | None = None
     revision: str | None = None
-    encoding: str | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     """The settings of a reasoning-gym task."""
 
     @model_validator(mode="before")

@@ -4,14 +4,24 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from workers.command import StageError
-from workers.data import generators
+from workers.data import generators, gym
 from workers.data.formats import header_names, to_problem
 from workers.data.hub import HubData
 from workers.data.problem import Problem
-from workers.data.records import Dropped, Record, Unusable
+from workers.data.readers import find_files, read_files
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Dropped, Record, Unusable
 from workers.data.settings import Columns, Source
 
+SKIP_HINT = " (bootstrap.skip_bad_rows=true counts and skips such rows)"
 GENERATED_ROWS = {"train": 4096, "validation": 256, "test": 512}
+
+
+def check_available(source: Source) -> None:
+    """Finds what is missing at planning time, when another stage's folder is still written `${out:NAME}`."""
+    if source.path is not None and "${" not in source.path:
+        find_files(source.path)
+    if source.reasoning_gym is not None:
+        gym.require_library()
 
 
 class SourceReader:
@@ -20,6 +30,7 @@ class SourceReader:
     def __init__(self, source: Source, split: str, columns: Columns, seed: int, skip_bad_rows: bool) -> None:
         self._source, self._split, self._seed, self._skip_bad_rows = source, split, seed, skip_bad_rows
         self._columns = source.columns_over(columns)
+        self._any_row_fits = False
         self.dropped = Dropped()
         self.revision: str | None = None
 
@@ -30,15 +41,11 @@ class SourceReader:
         if source.generator is not None:
             return self._numbered(generators.generate(source.generator, role, rows, self._seed))
         if source.reasoning_gym is not None:
-            from workers.data import gym
-
             return self._numbered(gym.generate(source.reasoning_gym, source.args, role, rows, self._seed))
         if source.hub is not None:
             data = HubData(source, self._split)
             self.revision = data.revision
             return islice(self._converted(data.records()), source.rows)
-        from workers.data.readers import read_files
-
         return islice(self._converted(read_files(source, header_names(self._columns))), source.rows)
 
     def _numbered(self, problems: Iterable[Problem]) -> Iterator[tuple[str, Problem]]:
@@ -50,7 +57,8 @@ class SourceReader:
             try:
                 if isinstance(row, Unusable):
                     raise row
-                yield place, to_problem(row, self._columns)
+                yield place, _within_limit(to_problem(row, self._columns))
+                self._any_row_fits = True
             except RecursionError:
                 self._leave_out(place, Unusable("bad_json", "the row is nested too deeply"))
             except Unusable as fault:
@@ -58,7 +66,12 @@ class SourceReader:
 
     def _leave_out(self, place: str, fault: Unusable) -> None:
         if fault.broken and not self._skip_bad_rows:
-            raise StageError(
-                f"{place}: {fault}\nIf only some rows are like this, bootstrap.skip_bad_rows=true counts and skips them."
-            )
+            hint = "" if fault.reason == "missing_column" and not self._any_row_fits else SKIP_HINT
+            raise StageError(f"{place}: {fault}{hint}")
         self.dropped.add(fault.reason, f"{place}: {fault}" if fault.broken else place)
+
+
+def _within_limit(problem: Problem) -> Problem:
+    if sum(len(turn["content"]) for turn in (*problem.messages, *problem.demonstration)) > MAX_ROW_CHARACTERS:
+        raise Unusable("too_large", TOO_LARGE)
+    return problem

@@ -2,13 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from workers.command import Options
+from pydantic import Field
+
+from workers.command import Options, StageError
 from workers.data.problem import Problem
 from workers.data.settings import Pattern
-from workers.envs.env import Reward
+from workers.envs.env import Reward, Turn
+from workers.envs.user_code import explain
 
 NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212]\\?[$€£]?)?"
@@ -31,8 +35,24 @@ ANSWER_MARKERS = [
 class Rule(Options):
     """A built-in part of a reward. Its fields are the part's `args`."""
 
+    @property
+    def judges(self) -> bool:
+        """Whether it tells right from wrong, and so can serve as the task's check."""
+        return True
+
     def score(self, problem: Problem, reply: str) -> Reward:
         raise NotImplementedError
+
+    def __call__(self, turns: Sequence[Turn]) -> list[Reward]:
+        rewards = []
+        for problem, conversation in turns:
+            try:
+                rewards.append(self.score(problem, conversation[-1]["content"]))
+            except StageError:
+                raise
+            except Exception as error:
+                rewards.append(Reward(None, error=explain(error)))
+        return rewards
 
 
 class Exact(Rule):
@@ -60,9 +80,13 @@ class Regex(Rule):
 
     pattern: Pattern
 
+    @property
+    def judges(self) -> bool:
+        return re.compile(self.pattern).groups > 0
+
     def score(self, problem: Problem, reply: str) -> Reward:
         matches = list(re.finditer(self.pattern, reply.strip()))
-        if not re.compile(self.pattern).groups:
+        if not self.judges:
             return Reward(float(bool(matches)), valid=bool(matches))
         return _verdict(bool(matches) and (matches[-1][1] or "").strip() == reference(problem), valid=bool(matches))
 
@@ -70,7 +94,7 @@ class Regex(Rule):
 class JsonFields(Rule):
     """The share of fields that are right. Fields that the answer lacks count as wrong, unless `fields` is given."""
 
-    fields: list[str] = []
+    fields: list[str] = Field(default_factory=list)
 
     def score(self, problem: Problem, reply: str) -> Reward:
         given, wanted = json_object(visible(reply)), json_object(reference(problem))

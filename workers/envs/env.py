@@ -1,7 +1,7 @@
 """The interface between a policy and a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from workers.data.problem import Message, Problem
@@ -21,6 +21,12 @@ class Reward:
     """Why scoring failed."""
 
 
+Turn = tuple[Problem, list[Message]]
+"""A problem, and a conversation that ends with the policy's reply."""
+Scorer = Callable[[Sequence[Turn]], list[Reward]]
+"""One part of a reward. A value of None with no error means that the part returned None."""
+
+
 class Env(ABC):
     """Single-turn tasks return a `Reward` from their first step."""
 
@@ -31,6 +37,6 @@ class Env(ABC):
     def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
         """Answer a conversation that ends with the policy's reply: with the next messages, or with the reward."""
 
-    def step_all(self, turns: Sequence[tuple[Problem, list[Message]]]) -> list[list[Message] | Reward]:
+    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         """One step of many episodes. Override it where scoring in bulk is cheaper."""
         return [self.step(problem, conversation) for problem, conversation in turns]

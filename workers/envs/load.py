@@ -1,23 +1,59 @@
 """Builds the environment that a task's settings describe."""
 
+from typing import Any
+
 from workers.command import StageError
-from workers.envs.env import Env
-from workers.envs.rubric import RubricEnv, RubricPart, Scorer, rule_scorer
+from workers.envs import checks
+from workers.envs.env import Env, Scorer
+from workers.envs.functions import FunctionScorer
+from workers.envs.guarded import GuardedEnv
+from workers.envs.rubric import RubricEnv, RubricPart
 from workers.envs.rules import RULES
 from workers.envs.settings import EnvSettings, Part
+from workers.envs.user_code import explain, load_reference
 
 
 def load_env(settings: EnvSettings) -> Env:
     if settings.reward is None:
         raise StageError("the task has no reward. Set one (task.reward=exact), or use training_mode=sft-baseline")
-    check = _scorer(settings.check) if settings.check else None
-    weights = settings.weights()
-    parts = [
-        RubricPart(name, _scorer(part), weights[name], part.optional, built_in=part.use in RULES)
-        for name, part in settings.reward.items()
-    ]
+    weights, check = settings.weights(), _check(settings)
+    built = {name: _build(part) for name, part in settings.reward.items()}
+    parts = []
+    for name, scorer in built.items():
+        if isinstance(scorer, Env):
+            if len(built) > 1:
+                raise StageError(
+                    f"{settings.reward[name].use} is an Env, which is a whole reward and not a part of one"
+                )
+            return GuardedEnv(scorer, weights[name], check)
+        parts.append(RubricPart(name, scorer, weights[name], settings.reward[name].optional))
     return RubricEnv(parts, check)
 
 
-def _scorer(part: Part) -> Scorer:
-    return rule_scorer(RULES[part.use](**part.args))
+def _check(settings: EnvSettings) -> checks.Check:
+    if settings.trusts_reward:
+        return checks.by_reward
+    judges = (part for part in (settings.reward or {}).values() if part.use in RULES)
+    part = settings.check or next((part for part in judges if RULES[part.use](**part.args).judges), None)
+    if part is None:
+        return checks.by_answers
+    if isinstance(scorer := _build(part), Env):
+        raise StageError(f"task.check is a rule or a function, and {part.use} is an Env")
+    return checks.by_scorer(scorer)
+
+
+def _build(part: Part) -> Scorer | Env:
+    if part.use in RULES:
+        return RULES[part.use](**part.args)
+    target: Any = load_reference(part.use)
+    args = part.args
+    if isinstance(target, type):
+        try:
+            target, args = target(**args), {}
+        except Exception as error:
+            raise StageError(f"cannot create {part.use}: {explain(error)}") from None
+    if isinstance(target, Env):
+        return target
+    if not callable(target):
+        raise StageError(f"{part.use} is neither a function nor a subclass of workers.envs.env.Env")
+    return FunctionScorer(part.use, target, args, part.conversational)

@@ -1,10 +1,11 @@
 """How a task's replies are scored."""
 
 import difflib
+import glob
 from collections.abc import Collection
 from typing import Any, Self
 
-from pydantic import ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from workers.command import Options
 from workers.envs.rules import RULES
@@ -15,7 +16,7 @@ class Part(Options):
     use: str
     """A built-in rule, `file.py:name` or `package.module:name`."""
     weight: float = 1.0
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     optional: bool = False
     """None from this part means that it does not apply, and the other parts score the episode."""
     conversational: bool = False
@@ -35,11 +36,15 @@ class Part(Options):
 class EnvSettings(Options):
     reward: dict[str, Part] | None = None
     """A rubric of named parts. One name stands for a rubric of one part. None for data with no answers."""
-    reward_modes: dict[str, dict[str, float]] = {}
+    reward_modes: dict[str, dict[str, float]] = Field(default_factory=dict)
     """For each mode, the weights that it changes."""
     reward_mode: str | None = None
     check: Part | None = None
     """What decides `Reward.correct`. By default the answers do, never a function of the user's."""
+    reward_files: list[str] = Field(default_factory=list)
+    """What the user's code imports or reads. Naming them here puts their content in the key."""
+    trusts_reward: bool = False
+    """Written `check: reward`: the reward's own verdict decides."""
 
     @model_validator(mode="before")
     @classmethod
@@ -47,6 +52,10 @@ class EnvSettings(Options):
         if not isinstance(value, dict):
             return value
         value = dict(value)
+        if value.get("check") == "reward":
+            value |= {"check": None, "trusts_reward": True}
+        if isinstance(value.get("reward_files"), str):
+            value["reward_files"] = [value["reward_files"]]
         reward, args = value.get("reward"), value.pop("reward_args", None)
         if args and not isinstance(reward, str):
             raise ValueError("task.reward_args goes with a reward of one name. In a rubric, give each part its args")
@@ -65,6 +74,14 @@ class EnvSettings(Options):
         if reward == {}:
             raise ValueError("a rubric needs at least one part")
         return reward
+
+    @field_validator("reward_files")
+    @classmethod
+    def _exist(cls, patterns: list[str]) -> list[str]:
+        for pattern in patterns:
+            if not glob.glob(pattern, recursive=True):  # noqa: PTH207
+                raise ValueError(f"there is no file {pattern}")
+        return patterns
 
     @model_validator(mode="after")
     def _mode_fits_the_rubric(self) -> Self:

@@ -25,6 +25,8 @@ def check_reference(reference: str) -> None:
         if local is None or importlib.util.find_spec(place.split(".")[0]) is None:
             raise ValueError(f"{place!r} is neither a .py file nor an installed module")
         return
+    if "${" in place:  # another stage will write it
+        return
     if not Path(place).is_file():
         raise ValueError(f"there is no file {place}")
     try:

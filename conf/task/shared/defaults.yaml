@@ -13,6 +13,7 @@ task:
   system: null
   reward: null           # exact, numeric, regex, json, my_rewards.py:score, or a rubric; null for chat data
   reward_args: null
+  reward_files: null     # what your reward imports or reads, so that it is in the key too
   reward_modes: null
   reward_mode: null
   check: null            # what decides accuracy; null compares with the answer
@@ -21,6 +22,7 @@ task:
 task_env:
   reward: ${task.reward}
   reward_args: ${task.reward_args}
+  reward_files: ${task.reward_files}
   reward_modes: ${task.reward_modes}
   reward_mode: ${task.reward_mode}
   check: ${task.check}

@@ -1,0 +1,70 @@
+"""Time and peak memory of the bootstrap and corpus stages, on generated files of growing size."""
+
+import argparse
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+WORDS = [f"word{number}" for number in range(5000)]
+
+
+def rows(count: int) -> Iterator[dict[str, str]]:
+    """About 280 characters each. One in fifty repeats the row before it."""
+    draw, row = random.Random(0), {}
+    for number in range(count):
+        if number % 50 != 1:
+            row = {"prompt": " ".join(draw.choices(WORDS, k=30)), "completion": f"label_{number % 77}"}
+        yield row
+
+
+def write(path: Path, count: int) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".csv":
+            writer = csv.DictWriter(file, ["prompt", "completion"])
+            writer.writeheader()
+            writer.writerows(rows(count))
+        elif path.suffix == ".json":
+            file.writelines(("," if number else "[") + json.dumps(row) for number, row in enumerate(rows(count)))
+            file.write("]")
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows(count))
+
+
+def measure(stage: str, *argv: str | Path) -> tuple[float, float]:
+    """Seconds, and the peak resident megabytes."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", f"workers.{stage}", *argv], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{stage} failed")
+    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--format", choices=["csv", "jsonl", "json"], default="csv")
+    options = parser.parse_args()
+    print("| rows | file | bootstrap | corpus | both | peak memory |\n| --- | --- | --- | --- | --- | --- |")
+    for count in options.rows:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            data = folder / f"rows.{options.format}"
+            write(data, count)
+            first, first_peak = measure("bootstrap", "--train", data, "--output-dir", folder / "raw")
+            second, second_peak = measure("corpus", "--data", folder / "raw", "--output-dir", folder / "corpus")
+            print(
+                f"| {count:,} | {data.stat().st_size / 1e6:.0f} MB | {first:.1f} s | {second:.1f} s "
+                f"| {first + second:.1f} s | {max(first_peak, second_peak):.0f} MB |"
+            )
+
+
+if __name__ == "__main__":
+    main()

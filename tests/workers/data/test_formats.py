@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from workers.command import StageError
+from workers.data.formats import to_problem
+from workers.data.settings import Columns, Source
+from workers.data.sources import SourceReader
+
+SHARED = Path(__file__).parents[4] / "shared" / "data"
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def problems_in(path, **columns):
+    return [problem for _, problem in SourceReader(Source(path=str(path)), "train", Columns(**columns), 0, False)]
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+MESSAGES = [SYSTEM, *chat("Hi", "Hello", "Bye", "Goodbye")]
+SHAREGPT = [
+    {"from": {"user": "human", "assistant": "gpt"}.get(turn["role"], "system"), "value": turn["content"]}
+    for turn in MESSAGES
+]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": MESSAGES},
+        {"conversations": SHAREGPT},
+        {"conversations": SHAREGPT[1:], "system": "Be brief."},
+        {"messages": json.dumps(MESSAGES)},
+        {"messages": [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in MESSAGES]},
+    ],
+)
+def test_t14_a_chat_in_any_layout_is_the_same_messages(row):
+    problem = to_problem(row, Columns())
+    assert (problem.messages, problem.demonstration, problem.answer) == (MESSAGES[:2], MESSAGES[2:], None)
+
+
+@pytest.mark.parametrize(("suffix", "line"), [("jsonl", 2), ("json", 3)])
+def test_t14_a_bad_chat_is_named_by_its_line(tmp_path, suffix, line):
+    rows = [json.dumps({"conversations": turns}) for turns in (SHAREGPT, [{"from": "robot", "value": "Beep"}])]
+    path = tmp_path / f"chats.{suffix}"
+    path.write_text("\n".join(rows) if suffix == "jsonl" else "[\n" + ",\n".join(rows) + "\n]")
+    with pytest.raises(StageError, match=f"chats.{suffix}, line {line}: message 1 has the unknown role 'robot'"):
+        problems_in(path)
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "prompt", "answer", "shown"),
+    [
+        ({"instruction": "Add", "input": "1 2", "output": "3"}, {}, chat("Add\n\n1 2"), None, "3"),
+        ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, {}, chat("a", "b", "c"), None, "d"),
+        ({"prompt": "a", "completion": "b"}, {}, chat("a"), "b", "b"),
+        ({"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]}, {}, chat("a", "b", "c"), None, "d"),
+        ({"prompt": chat("a", "b", "c")}, {}, chat("a", "b", "c"), None, None),
+        ({"problem": "a", "solution": "so b", "answer": "b"}, {}, chat("a"), "b", "so b"),
+        ({"messages": chat("a", "b", "c", "so 4"), "answer": 4}, {}, chat("a", "b", "c"), "4", "so 4"),
+        ({"q": "a", "y": 0, "system": "Linux"}, {"prompt": "q", "answer": "y"}, chat("a"), "0", "0"),
+        (
+            {"q": "a", "y": "b", "w": "so b"},
+            {"prompt": "q", "answer": "y", "demonstration": "w"},
+            chat("a"),
+            "b",
+            "so b",
+        ),
+        ({"question": "a", "answer": "so\n#### 4"}, {"answer_pattern": "#### (.+)"}, chat("a"), "4", "so\n#### 4"),
+        (
+            {"First Name": "Ada", "age": 36},
+            {"prompt": "Fill {{age}} for {first_name}", "answer": '{"age": {age}}'},
+            chat("Fill {age} for Ada"),
+            '{"age": 36}',
+            '{"age": 36}',
+        ),
+    ],
+)
+def test_a_layout_gives_its_prompt_answer_and_demonstration(row, columns, prompt, answer, shown):
+    problem = to_problem(row, Columns(**columns))
+    assert (problem.messages, problem.answer) == (prompt, answer)
+    assert problem.demonstration == ([{"role": "assistant", "content": shown}] if shown else [])
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data sets")
+@pytest.mark.parametrize(
+    ("name", "rows"), [("chat/sharegpt.json", 500), ("chat/alpaca.json", 91), ("gsm8k/test.jsonl", 1319)]
+)
+def test_public_data_loads_with_no_conversion(name, rows):
+    problems = problems_in(SHARED / name)
+    assert len(problems) == rows
+    assert all(p.messages[-1]["role"] == "user" and p.demonstration[-1]["role"] == "assistant" for p in problems)

@@ -1,0 +1,118 @@
+"""The real `datasets` library, on a local folder and on a loopback stand-in for the Hub."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from workers.files import read_jsonl, read_result
+
+COMMIT = "c0ffee" * 6 + "abcd"
+CONFIGS = [{"config_name": "main", "data_files": [{"split": "extra", "path": "extra.jsonl"}]}]
+FILES = {
+    "README.md": f"---\n{json.dumps({'configs': CONFIGS})}\n---\n",
+    "extra.jsonl": "".join(json.dumps({"question": f"{n} + 1?", "answer": f"{n + 1}"}) + "\n" for n in range(5)),
+}
+BOOTSTRAP = """
+import os, runpy, sys
+
+def stay_on_loopback(event, args):
+    if event == "socket.getaddrinfo" and args[0] != "127.0.0.1":
+        print("looked up", args[0], file=sys.stderr)
+        os._exit(3)
+
+sys.addaudithook(stay_on_loopback)
+runpy.run_module("workers.bootstrap", run_name="__main__")
+assert "torch" not in sys.modules
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, body = urlsplit(self.path).path, None
+        listing = [{"type": "file", "path": name, "size": len(text), "oid": "0" * 40} for name, text in FILES.items()]
+        if self.server.refusing:
+            pass
+        elif path.startswith(f"/datasets/acme/sums/resolve/{COMMIT}/"):
+            body = FILES.get(path.rpartition("/")[2])
+        elif path == f"/api/datasets/acme/sums/tree/{COMMIT}":
+            body = json.dumps(listing)
+        elif path in (f"/api/datasets/acme/sums{end}" for end in ("", "/revision/v1", f"/revision/{COMMIT}")):
+            body = json.dumps({"id": "acme/sums", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]})
+        self.send_response(403 if self.server.refusing else 404 if body is None else 200)
+        self.send_header(*(("X-Error-Code", "EntryNotFound") if body is None else ("ETag", f'"{len(body)}"')))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("Content-Length", str(len(body or "")))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write((body or "").encode())
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.refusing = False
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def bootstrap(hub, tmp_path):
+    def bootstrap(source):
+        env = {name: value for name, value in os.environ.items() if not re.match("(?i)HF_|.*_PROXY", name)}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        argv = [sys.executable, "-c", BOOTSTRAP, "--output-dir", tmp_path / "out", "--train", json.dumps(source)]
+        return subprocess.run(argv, env=env, capture_output=True, text=True)
+
+    return bootstrap
+
+
+def answers(tmp_path):
+    return [row["answer"] for row in read_jsonl(tmp_path / "out" / "train-0.jsonl")]
+
+
+def test_a_data_set_is_read_at_its_revision_and_later_from_the_cache(bootstrap, hub, tmp_path):
+    source = {"hub": "acme/sums", "config": "main", "split": "extra"}
+    done = bootstrap({**source, "revision": "v1"})
+    assert done.returncode == 0, done.stderr
+    assert answers(tmp_path) == ["1", "2", "3", "4", "5"]
+    assert read_result(tmp_path / "out")["sources"][0]["revision"] == COMMIT
+
+    hub.refusing = True
+    done = bootstrap({**source, "rows": 2})
+    assert "reading the copy in the local cache" in done.stdout
+    assert answers(tmp_path) == ["1", "2"]
+
+
+def test_a_refused_download_names_the_ways_out(bootstrap, hub):
+    hub.refusing = True
+    done = bootstrap({"hub": "acme/sums"})
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert all(way in done.stderr for way in ("403", "task.train=", "budget=rehearsal", "+sweep=quickstart"))
+
+
+def test_a_folder_is_streamed_with_class_labels_as_their_names(bootstrap, tmp_path):
+    import pyarrow.parquet
+
+    features = {"text": {"dtype": "string", "_type": "Value"}, "label": {"names": ["no", "yes"], "_type": "ClassLabel"}}
+    table = pyarrow.table({"text": ["a", "b", "c"], "label": [1, 0, 1]})
+    (tmp_path / "set").mkdir()
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, tmp_path / "set" / "train.parquet")
+    done = bootstrap({"hub": str(tmp_path / "set"), "rows": 2, "prompt": "text", "answer": "label"})
+    assert done.returncode == 0, done.stderr
+    assert answers(tmp_path) == ["yes", "no"]

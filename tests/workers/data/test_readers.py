@@ -1,0 +1,157 @@
+import gzip
+import json
+import re
+
+import pytest
+
+from workers.command import StageError
+from workers.data.problem import Problem
+from workers.data.records import MAX_ROW_CHARACTERS
+from workers.data.settings import Columns, Source
+from workers.data.sources import SourceReader
+
+NAMED = Columns(prompt="customer_text", answer="label")
+ROWS = [("Café “twice”; why?", "007"), ('He said "no"\nand left', "NA"), ("How much, in €?", "1,000")]
+BODY = 'Café “twice”; why?,007\n"He said ""no""\nand left",NA\n"How much, in €?","1,000"\n'
+CSV = f"customer_text,label\n{BODY}"
+SEMICOLONS = 'customer_text;label\n"Café “twice”; why?";007\n"He said ""no""\nand left";NA\nHow much, in €?;1,000\n'
+TSV = 'customer_text\tlabel\nCafé “twice”; why?\t007\n"He said ""no""\nand left"\tNA\nHow much, in €?\t1,000\n'
+OBJECTS = [{"customer_text": text, "label": label} for text, label in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+RUSSIAN = b"customer_text,label\n" + "Привет".encode("cp1251") + b",x\n"
+EXPECTED = [
+    Problem("", [{"role": "user", "content": text}], label, [{"role": "assistant", "content": label}], row)
+    for (text, label), row in zip(ROWS, OBJECTS, strict=True)
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, columns=NAMED, skip=False, **source):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        reader = SourceReader(Source(path=str(tmp_path / name), **source), "train", columns, 0, skip)
+        return [problem for _, problem in reader], reader.dropped
+
+    return read
+
+
+SAVED_AS = {
+    "clean.csv": CSV,
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "cr.csv": CSV.replace("\n", "\r"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "utf16_without_mark.csv": CSV.encode("utf-16-be"),
+    "windows.csv": CSV.encode("cp1252"),
+    "semicolons.csv": SEMICOLONS,
+    "excel_note.csv": f"sep=;\n{SEMICOLONS}",
+    "blank_rows.csv": f"\ncustomer_text,label\n\n,\n{BODY} , \n",
+    "title.csv": f"Tickets, exported in March\nlabel\n\n{CSV}",
+    "headers.csv": f" Customer Text , LABEL\n{BODY}",
+    "UPPER.CSV": CSV,
+    "packed.csv.gz": gzip.compress(SEMICOLONS.encode("utf-16")),
+    "clean.tsv": TSV,
+    "unicode_text.txt": TSV.replace("\n", "\r\n").encode("utf-16"),
+    "clean.jsonl": JSONL,
+    "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "lines.json": JSONL,
+    "list.json": json.dumps(OBJECTS, indent=2).encode("utf-16"),
+    "list.jsonl": json.dumps(OBJECTS),
+    "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}, indent=2),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_file_as_people_save_it_gives_the_problems_of_the_clean_file(read, name):
+    assert read(name, SAVED_AS[name])[0] == EXPECTED
+
+
+def test_parquet_gives_the_same_problems(read, tmp_path):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS), tmp_path / "made")
+    assert read("rows.parquet", (tmp_path / "made").read_bytes())[0] == EXPECTED
+
+
+BROKEN = {
+    "comma.csv": (f"{CSV}Hello, you,greeting\n", r"line 6: the row has 3 cell\(s\), but the header on line 1 has 2"),
+    "short.csv": (f"{CSV}Total: 3\n", r"line 6: the row has 1 cell"),
+    "quote.csv": (f'customer_text,label\na,b\n"open,c\n{BODY}', "line 3: a quote is out of place or never closed"),
+    "twice.csv": ("customer_text,label,Label\na,b,c\n", "line 1: 2 columns are named label"),
+    "typo.csv": ("Report\ncustomer_txt;lable\na;b\n", "line 3: task.prompt names .* Did you mean customer_txt"),
+    "mixed.csv": (CSV.encode() + "Caf\xe9,x\n".encode("cp1252"), "line 6: it is not valid UTF-8"),
+    "russian.csv": (RUSSIAN, "line 2: .* name its encoding"),
+    "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], "cut short"),
+    "sheet.csv": (b"PK\x03\x04....", "Save the table as CSV"),
+    "sheet.xlsx": (b"PK\x03\x04....", "not of a known format"),
+    "text.parquet": (CSV, "not a readable Parquet file"),
+    "cut.jsonl": (f'{JSONL}{{"customer_text": "a\n', "line 4: not valid JSON"),
+    "number.jsonl": (f"{JSONL}7\n", "line 4: a row is a JSON object, not 7"),
+    "key_twice.jsonl": ('{"customer_text": "a", "label": "b", "label": "c"}', "line 1: the key 'label' has two"),
+    "half_emoji.jsonl": (r'{"customer_text": "\ud83d", "label": "b"}', "line 1: .* half of a character"),
+    "deep.jsonl": ('{"label": ' + "[" * 200_000, "line 1: the row is nested too deeply"),
+    "comma.json": (
+        '[\n{"customer_text": "a", "label": "b"},\n{"customer_text": "a"\n "label": 1}]',
+        "line 4: not valid",
+    ),
+    "cut.json": ('[\n{"customer_text": "a", "label": "b"},\n', "line 3: the list is never closed"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_its_name_line_and_cause(read, name):
+    content, message = BROKEN[name]
+    with pytest.raises(StageError, match=f"{re.escape(name)}.*{message}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [("a.csv", "customer_text,label\n"), ("a.jsonl", '\n{"label": "'), ("a.json", '[\n{"label": "')],
+)
+def test_a_row_beyond_the_limit_is_refused(read, name, opening):
+    with pytest.raises(StageError, match="line 2: the row is longer than the limit"):
+        read(name, opening + "x" * (MAX_ROW_CHARACTERS + 2_000_000))
+
+
+def test_a_long_cell_within_the_limit_is_whole(read):
+    assert len(read("a.csv", f"customer_text,label\n{'x' * 500_000},y\n")[0][0].messages[0]["content"]) == 500_000
+
+
+def test_a_json_list_larger_than_the_read_buffer_loses_no_row(read):
+    rows = [{"customer_text": f"{number} é " + "x" * 997, "label": number} for number in range(2500)]
+    assert [problem.answer for problem in read("a.json", json.dumps(rows))[0]] == [str(n) for n in range(2500)]
+
+
+def test_every_line_that_is_left_out_is_counted_by_reason(read):
+    text = "Export\ncustomer_text,label\na,b\n\n,c\nd,\ncustomer_text,label\ne,f,g\n"
+    problems, dropped = read("a.csv", text, skip=True)
+    assert len(problems) == 1
+    reasons = ["above_header", "blank", "empty_prompt", "empty_answer", "repeated_header", "wrong_cell_count"]
+    assert dropped.counts == dict.fromkeys(reasons, 1)
+    assert dropped.places["empty_answer"][0].endswith("a.csv, line 6")
+
+
+def test_a_json_number_stays_as_typed(read):
+    assert read("a.jsonl", '{"customer_text": "a", "label": 1.50}')[0][0].answer == "1.50"
+
+
+def test_quotes_in_an_unquoted_tsv_are_text(read):
+    problems, _ = read("a.tsv", 'customer_text\tlabel\n"No" he said\tx\n"open\ty\n')
+    assert [problem.messages[0]["content"] for problem in problems] == ['"No" he said', '"open']
+
+
+def test_a_named_encoding_is_used(read):
+    problems, _ = read("a.csv", RUSSIAN, encoding="cp1251")
+    assert problems[0].messages[0]["content"] == "Привет"
+
+
+@pytest.mark.parametrize("pattern", ["**/*.csv", "."])
+def test_a_glob_or_a_folder_gives_all_its_files_in_order(tmp_path, pattern):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more" / "b.csv").write_text("customer_text,label\nb,2\n")
+    (tmp_path / "a.csv").write_text("label,customer_text\n1,a\n")
+    (tmp_path / "README.md").write_text("notes")
+    reader = SourceReader(Source(path=str(tmp_path / pattern)), "train", NAMED, 0, False)
+    assert [problem.answer for _, problem in reader] == ["1", "2"]

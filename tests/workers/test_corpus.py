@@ -1,0 +1,167 @@
+"""The bootstrap and corpus stages together, from files to splits."""
+
+import itertools
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from workers import bootstrap, corpus
+from workers.command import BadSettings, StageError, parse
+from workers.data.problem import read_split
+from workers.envs.load import load_env
+from workers.envs.settings import EnvSettings
+from workers.files import read_result
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+
+    def build(sources, **settings):
+        folder = tmp_path / f"run{next(numbers)}"
+        bootstrap.run(bootstrap.Settings(output_dir=folder / "raw", **sources))
+        corpus.run(corpus.Settings(data=folder / "raw", output_dir=folder, **settings))
+        return folder
+
+    return build
+
+
+@pytest.fixture
+def table(tmp_path):
+    def table(name, rows):
+        (tmp_path / name).write_text("prompt,answer\n" + "".join(f"{prompt},{answer}\n" for prompt, answer in rows))
+        return name
+
+    return table
+
+
+def numbered(word, count):
+    return [(f"{word} {number}", word) for number in range(count)]
+
+
+def prompts(folder, split):
+    return [problem.messages[-1]["content"] for problem in read_split(folder, split)]
+
+
+def test_duplicates_and_test_prompts_leave_the_training_rows_and_are_counted(build, table):
+    train = table("train.csv", [*numbered("a", 20), ("a 3", "a"), ("SECRET  question", "other"), ("", "a")])
+    folder = build({"train": [train], "test": [table("test.csv", [("secret question", "b")])]})
+    report = read_result(folder)
+    assert report["dropped"] == {"empty_prompt": 1, "duplicate": 1, "matches_test": 1}
+    assert report["dropped_at"]["matches_test"] == ["train.csv, line 23"]
+    assert (report["rows_read"], report["rows_kept"], report["carved"]) == (24, 21, ["validation"])
+    assert sorted(prompts(folder, "sft") + prompts(folder, "validation")) == sorted(p for p, _ in numbered("a", 20))
+
+
+def test_carved_splits_share_no_prompt_even_when_a_prompt_has_two_answers(build, table):
+    rows = [(f"q {number}", answer) for number in range(100) for answer in "xyz"]
+    folder = build({"train": [table("train.csv", rows)]}, test_rows=10)
+    train, validation, test = ({*prompts(folder, split)} for split in ("rl", "validation", "test"))
+    assert len(train) + len(validation) + len(test) == len(train | validation | test) == 100
+    assert read_result(folder)["conflicting_prompts"] == 99  # the cut to 10 test rows leaves one prompt one answer
+
+
+def test_splits_follow_the_seed_and_not_the_order_of_rows(build, table):
+    forward, backward = table("a.csv", numbered("a", 100)), table("b.csv", numbered("a", 100)[::-1])
+    first, second, other = (
+        build({"train": [forward]}),
+        build({"train": [backward]}),
+        build({"train": [forward]}, seed=1),
+    )
+    for split in ("sft", "rl", "validation", "test"):
+        assert read_split(first, split) == read_split(second, split) != read_split(other, split)
+
+
+def test_a_size_caps_each_split_and_rl_gets_the_rows_that_sft_did_not(build, table):
+    folder = build({"train": [table("a.csv", numbered("a", 2000))]}, size="small", rl_rows=500)
+    report = read_result(folder)
+    assert report["splits"] == {"sft": 128, "rl": 500, "validation": 64, "test": 128}
+    assert report["dropped"] == {"beyond_size": 2000 - 820}
+    assert not {*prompts(folder, "sft")} & {*prompts(folder, "rl")}
+
+
+def test_sources_are_mixed_by_weight(build, table):
+    mix = [{"path": table("a.csv", numbered("a", 300)), "weight": 3}, {"path": table("b.csv", numbered("b", 300))}]
+    held = {"validation": [table("v.csv", numbered("v", 2))], "test": [table("t.csv", numbered("t", 2))]}
+    folder = build({"train": mix, **held}, sft_rows=40)
+    assert Counter(problem.answer for problem in read_split(folder, "sft")) == {"a": 30, "b": 10}
+    assert Counter(problem.answer for problem in read_split(folder, "rl")) == {"a": 300, "b": 100}
+    assert read_result(folder)["sources"][1]["dropped"] == {"beyond_weight": 200}
+
+
+def test_files_and_generators_mix_and_keep_their_own_system_messages(build, table):
+    folder = build({"train": [table("a.csv", numbered("a", 20)), {"generator": "support", "rows": 20}]}, system="Hi.")
+    openings = {(p.answer == "a", p.messages[0]["content"] == "Hi.") for p in read_split(folder, "rl")}
+    assert openings == {(True, True), (False, False)}
+
+
+def test_a_named_split_is_written_and_held_out(build, table):
+    folder = build({"train": [table("a.csv", numbered("a", 30))], "splits": {"hard": table("h.csv", numbered("a", 5))}})
+    assert sorted(prompts(folder, "hard")) == [f"a {number}" for number in range(5)]
+    assert not {*prompts(folder, "hard")} & {*prompts(folder, "rl")}
+
+
+def test_one_file_for_training_and_test_is_refused(build, table):
+    name = table("a.csv", numbered("a", 30))
+    with pytest.raises(StageError, match="no rows are left for training"):
+        build({"train": [name], "test": [name]})
+
+
+def test_a_file_with_no_usable_row_is_refused_with_the_reason(build, table):
+    with pytest.raises(StageError, match=r"a\.csv has no usable rows\s+1 left out as empty_answer"):
+        build({"train": [table("a.csv", [("a", "")])]})
+
+
+@pytest.mark.parametrize(("generator", "reward"), [("arithmetic", "numeric"), ("rewriting", "rewrite_check")])
+def test_a_rehearsal_reads_no_source_and_its_demonstrations_are_correct(build, generator, reward):
+    folder = build({"train": [{"hub": "acme/sums"}], "rehearsal": generator})
+    env = load_env(EnvSettings(reward=reward))
+    for split in ("sft", "validation", "test"):
+        assert {env.step(p, p.messages + p.demonstration).correct for p in read_split(folder, split)} == {True}
+
+
+def test_reasoning_gym_tasks_are_scored_by_their_own_verifiers(build):
+    pytest.importorskip("reasoning_gym")
+    source = {"reasoning_gym": "chain_sum", "rows": 30, "args": {"min_terms": 4}}
+    folder = build({"train": [source, {"reasoning_gym": "countdown", "rows": 5}], "test": [source]})
+    assert read_result(folder)["dropped"] == {}
+    env = load_env(EnvSettings(reward="reasoning_gym"))
+    for problem in read_split(folder, "rl"):
+        replies = (problem.answer, f"So: <answer>{problem.answer}</answer>", "no idea")
+        verdicts = [env.step(problem, [{"role": "assistant", "content": reply}]).correct for reply in replies]
+        assert verdicts == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([], "task.train=train.csv"),
+        (["--train", "trian.csv"], "names no data file. Did you mean train.csv"),
+        (["--train", '{"generator": "suport"}'], "Did you mean support"),
+        (["--train", '{"path": "train.csv", "hub": "a/b"}'], "exactly one of"),
+        (["--train", '{"path": "train.csv", "revision": "v1"}'], "belongs to a hub source"),
+        (["--train", '{"path": "train.csv", "weight": 0}'], "greater than 0"),
+        (["--train", '{"path": "train.csv", "encoding": "ansi-ish"}'], "not a text encoding"),
+        (["--train", "train.csv", "--splits", '{"sft": "train.csv"}'], "cannot name a split"),
+        (["--train", "train.csv", "--answer-pattern", "("], "not a regular expression"),
+    ],
+)
+def test_bad_sources_are_found_before_anything_runs(build, table, argv, message):
+    table("train.csv", [])
+    with pytest.raises(BadSettings, match=message):
+        parse(bootstrap.Settings, ["--output-dir", "out", *argv])
+
+
+def test_a_file_that_another_stage_will_write_need_not_exist_yet():
+    settings = parse(bootstrap.Settings, ["--output-dir", "out", "--train", "${out:prepare}/rows.csv"])
+    assert settings.train[0].path == "${out:prepare}/rows.csv"
+
+
+def test_checking_the_settings_imports_nothing_heavy():
+    code = "import json, sys, workers.bootstrap, workers.corpus, workers.envs.load; print(json.dumps([*sys.modules]))"
+    loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+    assert not {"torch", "datasets", "pyarrow", "numpy", "huggingface_hub", "reasoning_gym"} & {*loaded}

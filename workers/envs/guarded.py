@@ -1,0 +1,51 @@
+"""Runs an `Env` of the user's, so that its failures cost an episode and not the run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from workers.command import StageError
+from workers.data.problem import Message, Problem
+from workers.envs.checks import Check
+from workers.envs.env import Env, Reward, Turn
+from workers.envs.functions import as_reward
+from workers.envs.user_code import explain
+
+
+class GuardedEnv(Env):
+    def __init__(self, env: Env, weight: float, check: Check) -> None:
+        self._env, self._weight, self._check = env, weight, check
+
+    def start(self, problem: Problem) -> list[Message]:
+        try:
+            return self._env.start(problem)
+        except Exception as error:
+            raise StageError(
+                f"{type(self._env).__name__} cannot start problem {problem.id}: {explain(error)}"
+            ) from None
+
+    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
+        return self.step_all([(problem, conversation)])[0]
+
+    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        # An env may keep state, so no episode is stepped twice: a failure in bulk fails the whole batch.
+        in_bulk = type(self._env).step_all is not Env.step_all
+        outcomes = self._attempt(turns) if in_bulk else [self._attempt([turn])[0] for turn in turns]
+        ended = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, Reward)}
+        verdicts = self._check([turns[index] for index in ended], list(ended.values()))
+        for (index, reward), verdict in zip(ended.items(), verdicts, strict=True):
+            if reward.value is None:
+                outcomes[index] = replace(reward, correct=verdict.correct, error=reward.error or "returned None")
+            else:
+                outcomes[index] = replace(reward, correct=verdict.correct, value=self._weight * reward.value)
+        return outcomes
+
+    def _attempt(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        try:
+            outcomes = list(self._env.step_all(turns))
+            if len(outcomes) != len(turns):
+                raise ValueError(f"step_all returned {len(outcomes)} outcomes for {len(turns)} episodes")
+        except StageError:
+            raise
+        except Exception as error:
+            return [Reward(None, error=explain(error))] * len(turns)
+        return [outcome if isinstance(outcome, list) else as_reward(outcome) for outcome in outcomes]

@@ -1,0 +1,29 @@
+"""Scores the tasks of the optional `reasoning-gym` package with their own verifiers."""
+
+from functools import cache
+from typing import Any
+
+from workers.data.gym import library
+from workers.data.problem import Problem
+from workers.envs.answers import ByAnswerKind, Rule, marked_answers, visible
+from workers.envs.env import Reward
+
+
+class ReasoningGym(Rule):
+    def score(self, problem: Problem, reply: str) -> Reward:
+        if "reasoning_gym" not in problem.info:  # a row of another source in the mix
+            return ByAnswerKind().score(problem, reply)
+        text = visible(reply)
+        given = (marked_answers(text)[0] if "</answer>" in text and marked_answers(text) else text).strip()
+        entry = {
+            "question": problem.messages[-1]["content"],
+            "answer": problem.answer,
+            "metadata": problem.info["metadata"],
+        }
+        value = float(_verifier(problem.info["reasoning_gym"])(given, entry))
+        return Reward(value, correct=value >= 1, valid=bool(given))
+
+
+@cache
+def _verifier(task: str) -> Any:
+    return library().get_score_answer_fn(task)
