@@ -11,3 +11,21 @@ sweep:
     rl.learning_rate: [1e-4, 2e-4]
   metric: evaluate.validation_accuracy
   goal: max
+
+model:
+  memory: 2GB   # enough at 512 tokens a micro-batch
+corpus:
+  sft_rows: 96
+  validation_rows: 128
+  test_rows: 192
+sft:
+  learning_rate: 1e-3
+  batch_size: 8
+  micro_batch_tokens: 512
+rl:
+  max_steps: 45
+  max_tokens: 12
+  schedule: linear
+  micro_batch_tokens: 512
+evaluate:
+  max_tokens: 12

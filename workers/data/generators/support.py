@@ -34,14 +34,14 @@ _WORDS = {
 
 # For each team: eight patterns for training, then four for validation and four for the test.
 _PATTERNS = {
-    "billing": """I don't recognise a {charge} on my card. | My {bill} shows the wrong total.
+    "payment": """I don't recognise a {charge} on my card. | My {bill} shows the wrong total.
         | You took the same {charge} twice. | Please send the {bill} for my {item}. | Why the ${number} {charge}?
         | The tax on my {bill} looks too high. | My bank declined the {charge}. | I paid ${number} more than the {bill}.
         | What is this extra {charge} from {day}? | I can't make sense of the latest {bill}.
         | A second {charge} appeared for one {item}. | Could you correct the amount on the {bill}?
         | An unexpected ${number} {charge} hit my card. | The {bill} from {day} doesn't add up.
         | Explain the double {charge} for the {item}. | Our accountant needs a copy of that {bill}.""",
-    "shipping": """My {parcel} has not arrived. | Where is the {parcel} with my {item}? | The {courier} never came.
+    "delivery": """My {parcel} has not arrived. | Where is the {parcel} with my {item}? | The {courier} never came.
         | Tracking for my {parcel} has not moved since {day}. | The {courier} left it at the wrong house.
         | When will the {courier} bring my {item}? | The {parcel} is late again. | Can you redirect my {parcel}?
         | Still no sign of the {parcel}. | I waited all day for the {courier}.
@@ -76,7 +76,7 @@ _PATTERNS = {
         | What notice do you need to {end} a {plan}? | Let my {plan} run out.
         | Consider this my request to {end} the {plan}. | I'm done with this {plan}.
         | We are moving abroad and must {end} the {plan}. | Get me out of the yearly {plan}.""",
-    "sales": """Can I get a {deal} for {number} units? | Our {firm} wants to buy {number} of the {item}.
+    "business": """Can I get a {deal} for {number} units? | Our {firm} wants to buy {number} of the {item}.
         | Do you have a {deal} for a {firm}? | Please send a {deal} for the {item}. | I purchase for a large {firm}.
         | What is your best {deal}? | We would like a demo for our {firm}. | Who can negotiate a {deal} with us?
         | Is a {deal} possible on big orders? | My {firm} is looking for a supplier.
