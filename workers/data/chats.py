@@ -45,6 +45,8 @@ def _message(turn: Any, number: int) -> Message:
     role = ROLES.get(str(speaker).strip().casefold())
     if role is None:
         raise Unusable("bad_chat", f"message {number} has the unknown role {speaker!r}. Known: {', '.join(ROLES)}")
+    if role == "assistant" and fields.get("weight") == 0:
+        raise Unusable("bad_chat", f"message {number} has weight 0, but every reply of a chat is trained on")
     content = fields.get("value") if fields.get("content") is None else fields["content"]
     extras = {name: fields[name] for name in TEMPLATE_FIELDS if fields.get(name)}
     return {"role": role, "content": _content(content, number), **extras}

@@ -1,4 +1,4 @@
-"""JSON lines, a JSON list of rows, or an object that wraps such a list. The content decides, not the file's name."""
+"""JSON lines, a JSON list of rows, or an object that holds such a list or columns. The content decides which."""
 
 import json
 import re
@@ -44,7 +44,10 @@ def read_json(file: TextFile, wanted: set[str], named_as_lines: bool) -> Iterato
         first = text.read(BLOCK).lstrip("\ufeff \t\n").partition("\n")[0].rstrip()
     spans_lines = first.startswith("[") or first == "{" or not (named_as_lines or first.endswith("}"))
     for place, value in _values(file) if spans_lines else _lines(file):
-        if isinstance(value, dict) and (rows := _wrapped_rows(value, wanted)) is not None:
+        rows = _wrapped_rows(value, wanted) if isinstance(value, dict) else None
+        if rows is None and isinstance(value, dict) and not named_as_lines:
+            rows = _rows_of_columns(value)
+        if rows is not None:
             yield from (_record(f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
         else:
             yield _record(place, value)
@@ -63,6 +66,18 @@ def _wrapped_rows(value: dict[str, Any], wanted: set[str]) -> list[Any] | None:
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     lists = [rows for rows in lists if any(plain_name(name) in wanted for name in rows[0])]
     return lists[0] if len(lists) == 1 else None
+
+
+def _rows_of_columns(value: dict[str, Any]) -> list[Any] | None:
+    """`{"text": ["a", "b"], ...}`, or `{"text": {"0": "a", "1": "b"}, ...}` as pandas writes by default."""
+    columns = list(value.values())
+    if columns and all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
+        if columns[0] and all(map(str.isdigit, columns[0])):
+            return [{name: column[key] for name, column in value.items()} for key in columns[0]]
+    elif columns and all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns):
+        is_chat = any(isinstance(column[0], dict) for column in columns)
+        return None if is_chat else [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return None
 
 
 def _lines(file: TextFile) -> Iterator[tuple[str, Any]]:

@@ -27,7 +27,8 @@ class Header:
 def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: str) -> Iterator[Record]:
     """`wanted` are names that the header may hold. `usual` is the delimiter that the file's name suggests."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    header = _find_header(list(islice(file.lines(), HEADER_WITHIN_LINES)), wanted, delimiter or usual + DELIMITERS)
+    head = list(islice(file.lines(), HEADER_WITHIN_LINES))
+    header = _find_header(head, wanted, delimiter or usual + DELIMITERS)
     if header is None:
         return
     for name, count in Counter(header.names).items():
@@ -40,11 +41,14 @@ def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: s
 
     names, width = header.names, len(header.names)
     needed = max((index + 1 for index, name in enumerate(names) if name in wanted), default=0)
+    # Some programs end every row with a delimiter. One row alone with an empty cell too many has been shifted.
+    widths = [len(_first_row([text], header.delimiter)) for text in head[header.line - 1 :] if text.strip()]
+    most = max(width, widths[0], Counter(widths[1:] or widths).most_common(1)[0][0])
     for line, cells in _rows(file, header, quoted=header.delimiter != "\t" or _is_quoted(file, header)):
         place, cells = f"{file.path}, line {line}", [cell.strip() for cell in cells]
         if not any(cells):
             yield Record(place, Unusable("blank"))
-        elif len(cells) < needed or any(cells[width:]):
+        elif not needed <= len(cells) <= most or any(cells[width:]):
             cause = f"the row has {len(cells)} cell(s), but the header on line {header.line} has {width}. {QUOTING}"
             yield Record(place, Unusable("wrong_cell_count", cause))
         elif len(cells[0]) < 200 and cells[0][:1].casefold() == names[0][:1] and _names(cells) == names:

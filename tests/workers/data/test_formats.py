@@ -5,6 +5,7 @@ import pytest
 
 from workers.command import StageError
 from workers.data.formats import to_problem
+from workers.data.records import Unusable
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
 
@@ -83,6 +84,13 @@ def test_a_layout_gives_its_prompt_answer_and_demonstration(row, columns, prompt
     problem = to_problem(row, Columns(**columns))
     assert (problem.messages, problem.answer) == (prompt, answer)
     assert problem.demonstration == ([{"role": "assistant", "content": shown}] if shown else [])
+
+
+def test_a_reply_that_is_marked_as_not_for_training_is_refused():
+    turns = chat("a", "wrong", "b", "right")
+    turns[1]["weight"] = 0
+    with pytest.raises(Unusable, match="message 2 has weight 0"):
+        to_problem({"messages": turns}, Columns())
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data sets")

@@ -58,6 +58,9 @@ SAVED_AS = {
     "lines.json": JSONL,
     "list.json": json.dumps(OBJECTS, indent=2).encode("utf-16"),
     "list.jsonl": json.dumps(OBJECTS),
+    "columns.json": json.dumps({name: [row[name] for row in OBJECTS] for name in OBJECTS[0]}),
+    "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in OBJECTS)) for name in OBJECTS[0]}),
+    "trailing_delimiters.csv": "customer_text,label\n" + BODY.replace("7\n", "7,\n").replace("NA", "NA,")[:-1] + ",",
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}, indent=2),
 }
 
@@ -76,6 +79,7 @@ def test_parquet_gives_the_same_problems(read, tmp_path):
 
 BROKEN = {
     "comma.csv": (f"{CSV}Hello, you,greeting\n", r"line 6: the row has 3 cell\(s\), but the header on line 1 has 2"),
+    "shifted.csv": ("customer_text,label,note\na,b,\nc,d,\nHello, you,greeting,\n", "line 4: the row has 4 cell"),
     "short.csv": (f"{CSV}Total: 3\n", r"line 6: the row has 1 cell"),
     "quote.csv": (f'customer_text,label\na,b\n"open,c\n{BODY}', "line 3: a quote is out of place or never closed"),
     "twice.csv": ("customer_text,label,Label\na,b,c\n", "line 1: 2 columns are named label"),
