@@ -1,0 +1,2 @@
+# The cluster that `ray start` last started on this machine, or RAY_ADDRESS.
+address: auto

@@ -1,0 +1,24 @@
+# Every sweep starts from these settings. docs/sweeps.md explains them.
+root: outputs
+
+sweep:
+  name: null
+  params: {}
+  cases: []
+  without_gpus: {}
+  metric: null
+  goal: max
+  average_over: []
+  require: []
+
+cluster:
+  address: null
+  cpus: null
+  gpus: null
+  memory: null
+  dashboard: true
+  autoscale: auto
+
+stages: {}
+training_mode: null
+artifact_repo_id: null

@@ -1,0 +1,68 @@
+"""`logs`: the output of each stage's latest attempt, byte for byte."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from orchestrator.cli.words import stage_name
+from orchestrator.errors import UsageError, near_match
+from orchestrator.store.documents import Json
+from orchestrator.store.layout import Root
+from orchestrator.store.manifest import current_manifest
+from orchestrator.store.ranking import UNSETTLED, select_trials
+
+_FOLLOW_SECONDS = 0.25
+_CHUNK_BYTES = 1 << 20
+
+
+def main(arguments: argparse.Namespace) -> int:
+    root = Root.at(arguments.root)
+    sweep, printer = root.launched_sweep(arguments.name), _Printer()
+    while True:
+        manifest = current_manifest(root, sweep)
+        stages = _chosen(manifest, arguments.stage, arguments.trial)
+        for stage in stages:
+            if stage["log"]:
+                printer.print_new(Path(stage["log"]), stage_name(stage) if len(stages) > 1 else None)
+        unsettled = manifest["status"] == "running" and any(stage["state"] in UNSETTLED for stage in stages)
+        if not (arguments.follow and unsettled):
+            break
+        time.sleep(_FOLLOW_SECONDS)
+    if not any(stage["log"] for stage in stages):
+        print("None of these stages has run a command.", file=sys.stderr)
+    return 0
+
+
+def _chosen(manifest: Json, name: str | None, patterns: list[str]) -> list[Json]:
+    names = dict.fromkeys(stage["stage"] for stage in manifest["stages"])
+    if name is not None and name not in names:
+        raise UsageError(f"{manifest['sweep']} has no stage {name!r}.{near_match(name, names)}")
+    trials = set(select_trials(manifest["trials"], patterns))
+    return [
+        stage
+        for stage in manifest["stages"]
+        if name in (None, stage["stage"]) and (not patterns or trials.intersection(stage["run_ids"]))
+    ]
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._offsets: dict[Path, int] = {}
+        self._last: Path | None = None
+
+    def print_new(self, log: Path, title: str | None) -> None:
+        if not log.exists():
+            return
+        out = sys.stdout.buffer
+        # Only as far as it reaches now, so that a stage that never stops printing does not hide the others.
+        offset, end = self._offsets.get(log, 0), log.stat().st_size
+        if title and offset < end and log != self._last:
+            out.write(b"\n" * bool(self._last) + f"==> {title} <==\n".encode())
+            self._last = log
+        with log.open("rb") as file:
+            file.seek(offset)
+            while offset < end and (chunk := file.read(min(_CHUNK_BYTES, end - offset))):
+                offset += out.write(chunk)
+        self._offsets[log] = offset
+        out.flush()

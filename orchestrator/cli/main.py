@@ -1,0 +1,91 @@
+"""Parses the command line. Each verb's module is imported only when it is used, so that `status` answers at once."""
+
+import argparse
+import errno
+import importlib
+import os
+import signal
+import sys
+
+from orchestrator.errors import UsageError, near_match
+
+PROGRAM = "python -m orchestrator"
+VERBS = {
+    "plan": "show what would run or be reused, and why",
+    "rerun": "run what failed or never ran, from the last launch's config",
+    "status": "show a sweep, or list the sweeps",
+    "logs": "print stages' output",
+    "cancel": "stop a running sweep, or some of its trials",
+}
+_EPILOG = "other commands:\n" + "".join(f"  {verb:8}{words}\n" for verb, words in VERBS.items())
+
+
+def build_parser(verb: str) -> argparse.ArgumentParser:
+    """`run` is the command with no verb."""
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM if verb == "run" else f"{PROGRAM} {verb}",
+        description=VERBS.get(verb, f"run whatever of a sweep is not up to date: {PROGRAM} +sweep=quickstart"),
+        epilog=_EPILOG if verb == "run" else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    if verb in ("run", "plan"):
+        add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
+        add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
+    else:
+        add("name", nargs="?" if verb == "status" else None, metavar="NAME", help="the sweep")
+    if verb == "rerun":
+        add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, for the stages that this rerun runs")
+        add("--force", action="append", default=[], metavar="STAGE", help="run it anew, and all that follows it")
+    if verb in ("run", "rerun"):
+        add("--detach", action="store_true", help="go on in the background once the sweep has started")
+    if verb == "status":
+        add("--json", action="store_true", help="print the manifest")
+        add("--watch", action="store_true", help="keep showing it until the sweep ends")
+        add("--commands", action="store_true", help="also print the command that each stage really ran")
+    if verb == "logs":
+        add("stage", nargs="?", metavar="STAGE", help="default: all stages")
+        add("-f", "--follow", action="store_true", help="keep printing until the sweep ends")
+    if verb in ("rerun", "logs", "cancel"):
+        add("--trial", action="append", default=[], metavar="GLOB", help="only the trials whose ids match")
+    add("--root", metavar="FOLDER", help="where the results are (default: outputs)")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    verb = argv[0] if argv and argv[0] in VERBS else "run"
+    try:
+        arguments = _parse(verb, argv)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        exit_code: int = importlib.import_module(f"orchestrator.cli.{verb}").main(arguments)
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = "The disk is full. Free some space and run the same command: no finished result is lost."
+        print(f"error: {error}" + (f"\n{advice}" if full else ""), file=sys.stderr)
+        return 1
+    return exit_code
+
+
+def _parse(verb: str, argv: list[str]) -> argparse.Namespace:
+    words = argv if verb == "run" else argv[1:]
+    if verb == "run" and words and words[0].isidentifier():
+        hint = near_match(words[0], VERBS, list_all=False) or f" To run a sweep: {PROGRAM} +sweep={words[0]}"
+        raise UsageError(f"There is no command {words[0]!r}.{hint}")
+    # `root=` works on every verb, as it does on a launch.
+    roots = [word for word in words if word.startswith("root=") and verb not in ("run", "plan")]
+    arguments = build_parser(verb).parse_intermixed_args([f"--{w}" if w in roots else w for w in words])
+    arguments.command_line = argv
+    if verb not in ("run", "plan"):
+        arguments.root = arguments.root or "outputs"
+    return arguments

@@ -1,0 +1,81 @@
+"""How a sweep stands, in words: the ranking, the gates, what failed, and what to type next."""
+
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.cli.terminal import Terminal
+from orchestrator.cli.words import Place, counted, duration, figure, stage_name
+from orchestrator.store.documents import Json
+from orchestrator.store.manifest import BUILT_IN_GATES
+
+_MOST_ROWS = 10
+
+
+def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
+    _print_ranking(terminal, manifest)
+    _print_overrides(terminal, manifest)
+    failed = [stage for stage in manifest["stages"] if stage["state"] == "failed"]
+    for stage in failed[:_MOST_ROWS]:
+        terminal.line(f"Failed: {stage_name(stage)}: {stage['error_message']}", "bold red")
+        terminal.line(f"    {stage['failure_analysis']}")
+    if len(failed) > _MOST_ROWS:
+        terminal.line(f"Failed: {len(failed) - _MOST_ROWS} more.", "bold red")
+    if manifest["budget"] in ("smoke", "rehearsal"):
+        terminal.line(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
+    _print_savings(terminal, manifest)
+    terminal.line(f"Results: {place.path(f'sweeps/{place.sweep}')}")
+    _print_gates(terminal, manifest)
+    if manifest["status"] == "running":
+        terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
+    elif any(stage["state"] != "ok" for stage in manifest["stages"]):
+        terminal.line(f"To finish it: {place.command('rerun')}")
+
+
+def _print_ranking(terminal: Terminal, manifest: Json) -> None:
+    sign = -1 if manifest["goal"] == "max" else 1
+    ranked = sorted((t for t in manifest["trials"] if t["rank"]), key=lambda t: (t["rank"], sign * t["metric"]))
+    if not ranked:
+        return
+    table = Table("rank", box=None, pad_edge=False)
+    table.add_column("trial", overflow="fold")
+    table.add_column(Text(f"{manifest['metric']} ({manifest['goal']})"), overflow="fold")
+    for trial in ranked[:_MOST_ROWS]:
+        table.add_row(str(trial["rank"]), trial["id"], figure(trial["metric"]))
+    terminal.line()
+    terminal.show(table)
+    if len(ranked) > _MOST_ROWS:
+        terminal.line(f"and {len(ranked) - _MOST_ROWS} more in status.json", "dim")
+    terminal.line()
+
+
+def _print_overrides(terminal: Terminal, manifest: Json) -> None:
+    trials: dict[tuple[str, str], list[str]] = {}
+    for stage in manifest["stages"]:
+        if stage["overrides"]:
+            trials.setdefault((stage["stage"], " ".join(stage["overrides"])), []).extend(stage["run_ids"])
+    for (name, overrides), ids in trials.items():
+        more = f" and {len(ids) - _MOST_ROWS} more" if len(ids) > _MOST_ROWS else ""
+        terminal.line(f"{name} ran with {overrides} in: {', '.join(ids[:_MOST_ROWS])}{more}")
+
+
+def _print_savings(terminal: Terminal, manifest: Json) -> None:
+    timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["elapsed_seconds"]]
+    shared = sum(stage["elapsed_seconds"] * (len(stage["run_ids"]) - 1) for stage in timed if stage["scope"] == "trial")
+    reused = [stage["elapsed_seconds"] for stage in timed if stage["reused"]]
+    if shared:
+        terminal.line(f"Sharing stages between trials saved {duration(shared)}.")
+    if reused:
+        terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {duration(sum(reused))}.")
+
+
+def _print_gates(terminal: Terminal, manifest: Json) -> None:
+    required = manifest["required_gates"]
+    for name, value in {**{name: manifest[name] for name in BUILT_IN_GATES}, **required}.items():
+        if value:
+            terminal.line(f"Gate {name}: passed", "green")
+        elif value is False:
+            failing = [stage for stage in manifest["stages"] if (stage["result"] or {}).get(name) is False]
+            where = "".join(f"\n    {stage_name(stage)}: {stage['path']}" for stage in failing[:_MOST_ROWS])
+            terminal.line(f"GATE FAILED: {name}{' (required)' if name in required else ''}{where}", "bold red")
+        elif name in required and manifest["status"] != "running":
+            terminal.line(f"GATE FAILED: {name} is required, and nothing measured it", "bold red")

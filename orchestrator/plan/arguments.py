@@ -1,0 +1,75 @@
+"""From a stage's `cmd` and `args` to words."""
+
+import json
+import re
+import shlex
+from decimal import Decimal
+from typing import Any
+
+from orchestrator.errors import UsageError
+
+_SHELL_OPERATORS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}
+
+
+def split_command(place: str, command: str) -> list[str]:
+    """Split before values are filled in, so that a value with spaces or quotes stays one word."""
+    hidden: list[str] = []
+    text, depth = "", 0
+    for piece in re.split(r"(\$\{|[{}])", command):
+        if depth == 0 and piece == "${":
+            text += f"\0{len(hidden)}\0"
+            hidden.append("")
+        if depth or piece == "${":
+            hidden[-1] += piece
+            depth += {"${": 1, "{": 1, "}": -1}.get(piece, 0)
+        else:
+            text += piece
+    try:
+        words = shlex.split(text.replace("\\\n", " "))
+        operators = _SHELL_OPERATORS.intersection(re.sub(r"\\.|'[^']*'|\"(?:\\.|[^\"\\])*\"", "_", text).split())
+    except ValueError as error:
+        raise UsageError(f"{place}: {error}.") from None
+    if operators:
+        raise UsageError(f"{place}: no shell runs this, so {min(operators)!r} would be an argument. Use bash -c '...'.")
+    return [re.sub("\0(\\d+)\0", lambda match: hidden[int(match[1])], word) for word in words]
+
+
+def word(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and value < 0 and "e" in repr(value):
+        return f"{Decimal(repr(value)):f}"  # argparse takes -1e-06 for a flag
+    if isinstance(value, float):
+        return repr(value)
+    return json.dumps(_without_nulls(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def argument_words(name: str, value: Any, template: str | None) -> list[str]:
+    if value is None:
+        return []
+    if template is not None:
+        return _templated(name, value, template)
+    flag = name if name.startswith("-") else "--" + name.replace("_", "-")
+    if isinstance(value, bool):
+        return [flag if value else "--no-" + flag.lstrip("-")]
+    if isinstance(value, list):
+        return [flag, *map(word, value)]
+    if isinstance(value, str) and value.startswith("-") and flag.startswith("--"):
+        return [f"{flag}={value}"]
+    return [flag, word(value)]
+
+
+def _templated(name: str, value: Any, template: str) -> list[str]:
+    words: list[str] = []
+    for part in template.split():
+        if part == "{value}" and isinstance(value, list):
+            words += map(word, value)
+        else:
+            words.append(word(value).join(piece.replace("{name}", name) for piece in part.split("{value}")))
+    return words
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,154 @@
+"""Composes a sweep with Hydra, once for each combination of config groups."""
+
+import copy
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.object_type import ObjectType
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.config_files import BASE, ConfigFiles
+
+Config = dict[str, Any]
+"""A composed config as plain data, with its interpolations unresolved."""
+_PRIMARY = "_primary_"
+
+
+@dataclass(frozen=True)
+class Composition:
+    config: Config
+    choices: dict[str, Any]
+    """The option chosen in each config group."""
+
+
+class Composer:
+    def __init__(self, files: ConfigFiles, sweep: str) -> None:
+        if not files.exists(f"sweep/{sweep}"):
+            raise UsageError(
+                f"There is no sweep {sweep!r} in ./sweeps or among the shipped ones."
+                + near_match(sweep, files.options("sweep"))
+            )
+        self.files = files
+        self.sweep = sweep
+        self._chosen_twice: set[str] = set()
+        self._compositions: dict[tuple[tuple[str, str | None], ...], Composition] = {}
+
+    def compose(self, groups: dict[str, str | None]) -> Composition:
+        """`groups` are chosen in place of, or beside, those of the sweep's defaults list."""
+        key = tuple(sorted(groups.items()))
+        if key not in self._compositions:
+            for group, option in groups.items():
+                if option is not None and not self.files.exists(f"{group}/{option}"):
+                    raise self._no_such_config(f"{group}/{option}")
+            self._compositions[key] = self._compose(groups)
+        return self._compositions[key]
+
+    def _compose(self, groups: dict[str, str | None]) -> Composition:
+        added: list[str] = []
+        # Hydra wants `+` for a group that no defaults list names, and `override` for one that two of them name.
+        # Users should not have to know which is which, so each such complaint is met and the composition retried.
+        while True:
+            try:
+                return self._run_hydra(groups, added)
+            except MissingConfigException as error:
+                raise self._no_such_config(error.missing_cfg_file or "") from None
+            except HydraException as error:
+                unlisted = re.search(r"Could not override '([^'@]+)'", str(error))
+                twice = re.search(r"Multiple values for (\S+)\.|(\S+) appears more than once", str(error))
+                if unlisted and unlisted[1] in groups and unlisted[1] not in added:
+                    added.append(unlisted[1])
+                elif twice and (twice[1] or twice[2]) not in self._chosen_twice:
+                    self._chosen_twice.add(twice[1] or twice[2])
+                else:
+                    cause = str(error) or str(error.__cause__).splitlines()[0]
+                    raise UsageError(f"{self.files.describe(f'sweep/{self.sweep}')}: {cause}") from None
+            except (ValueError, TypeError, RecursionError) as error:
+                raise UsageError(f"{self.files.describe(f'sweep/{self.sweep}')}: defaults: {error}") from None
+
+    def _run_hydra(self, groups: dict[str, str | None], added: list[str]) -> Composition:
+        _Source.composer = self
+        _Source.primary = {"defaults": [BASE, *({group: groups[group]} for group in added), f"sweep/{self.sweep}"]}
+        loader = ConfigLoaderImpl(create_config_search_path(f"{_Source.scheme()}://"))
+        overrides = [f"{group}={option!r}" if option else f"~{group}" for group, option in groups.items()]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # As a multirun, so that a group left as ??? for an axis to fill is no error.
+            composed = loader.load_configuration(_PRIMARY, overrides, RunMode.MULTIRUN)
+        config: Any = OmegaConf.to_container(composed)
+        hydra = config.pop("hydra")
+        return Composition(config, {k: v for k, v in hydra["runtime"]["choices"].items() if not k.startswith("hydra/")})
+
+    def read(self, name: str) -> tuple[Config, dict[str, str | None]]:
+        """A config file as Hydra should see it, and its header."""
+        config, text = self.files.load(name)
+        if not name.startswith("sweep/"):
+            return config, {"package": "_global_"} if name == BASE else ConfigSource._get_header_dict(text[:512])
+        config = copy.deepcopy(config)
+        config["sweep"] = config.get("sweep") or {}
+        match config.pop("hydra", None), config["sweep"]:
+            case {"sweeper": {"params": dict(params)}}, dict(sweep) if isinstance(sweep.get("params") or {}, dict):
+                sweep["params"] = {**params, **(sweep.get("params") or {})}
+        if isinstance(defaults := config.get("defaults"), list):
+            entries = [self._absolute(entry) for entry in defaults if "hydra/" not in str(entry)]
+            config["defaults"] = sorted(entries, key=lambda entry: str(entry).startswith("{'override "))
+        return config, {"package": "_global_"}
+
+    def _absolute(self, entry: Any) -> Any:
+        """A sweep is itself a member of a group, but its defaults name top-level groups, with or without a slash."""
+        if not isinstance(entry, dict) or len(entry) != 1:
+            return entry
+        [(key, option)] = entry.items()
+        *keywords, group = str(key).split()
+        group = group.lstrip("/")
+        if group in self._chosen_twice and "override" not in keywords:
+            keywords.append("override")
+        return {" ".join([*keywords, f"/{group}"]): option}
+
+    def _no_such_config(self, name: str) -> UsageError:
+        group, _, option = name.rpartition("/")
+        if not self.files.is_group(group):
+            return UsageError(f"There is no config group {group!r}." + near_match(group, self.files.groups()))
+        return UsageError(f"There is no {group} config {option!r}." + near_match(option, self.files.options(group)))
+
+
+class _Source(ConfigSource):
+    """Hydra makes its sources itself, so what this one serves is set on the class."""
+
+    composer: ClassVar[Composer]
+    primary: ClassVar[Config]
+
+    @staticmethod
+    def scheme() -> str:
+        return "orchestrator"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = config_path.removesuffix(".yaml")
+        header: dict[str, str | None] = {"package": None}
+        config, header = (self.primary, header) if name == _PRIMARY else self.composer.read(name)
+        return ConfigResult(
+            provider=self.provider, path=self.full_path(), config=OmegaConf.create(config), header=header
+        )
+
+    def is_group(self, config_path: str) -> bool:
+        return self.composer.files.is_group(config_path)
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path == _PRIMARY or self.composer.files.exists(config_path.removesuffix(".yaml"))
+
+    def available(self) -> bool:
+        return True
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return self.composer.files.options(config_path)
+
+
+SourcesRegistry.instance().register(_Source)

@@ -1,0 +1,142 @@
+"""Finds and reads the YAML files that a sweep is composed from."""
+
+import codecs
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.errors import UsageError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+BASE = "_base_"
+"""Our config.yaml. The name keeps it apart from the config.yaml of a user's own Hydra project."""
+SUFFIXES = (".yaml", ".yml")
+
+MOST_BYTES = 1 << 20
+MOST_NESTING = 32
+MOST_VALUES = 100_000
+
+
+class ConfigFiles:
+    """Configs by name, such as `model/qwen2_5_3b`: first a saved launch's, then the user's, then the shipped ones."""
+
+    def __init__(self, saved: Mapping[str, str]) -> None:
+        self.used: dict[str, str] = {}
+        """The text of each file read, for a rerun to start from."""
+        self._saved = saved
+        self._parsed: dict[str, tuple[dict[str, Any], str]] = {}
+
+    def exists(self, name: str) -> bool:
+        return name in self._saved or self._find(name) is not None
+
+    def is_group(self, name: str) -> bool:
+        return bool(self.options(name)) or any(folder.is_dir() for folder in self._places(name))
+
+    def options(self, group: str) -> list[str]:
+        on_disk = {path.stem for folder in self._places(group) for path in folder.glob("*") if path.suffix in SUFFIXES}
+        return sorted(on_disk | {name.rpartition("/")[2] for name in self._saved if name.rpartition("/")[0] == group})
+
+    def groups(self) -> list[str]:
+        return sorted({path.name for folder in self._places("") for path in folder.glob("*/")})
+
+    def load(self, name: str) -> tuple[dict[str, Any], str]:
+        """The config, unresolved, and its text."""
+        if name not in self._parsed:
+            path = None if name in self._saved else self._find(name)
+            text = self._saved[name] if path is None else _read_text(path)
+            self._parsed[name] = (_parse(text, self.describe(name)), text)
+            # A built-in stage's file holds the version of its code, so the two are upgraded together.
+            if path is None or not path.is_relative_to(SHIPPED / "conf" / "stage"):
+                self.used[name] = text
+        return self._parsed[name]
+
+    def loaded(self) -> dict[str, tuple[dict[str, Any], str]]:
+        return self._parsed
+
+    def describe(self, name: str) -> str:
+        path = self._find(name)
+        if path is None:
+            return f"{name}.yaml"
+        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+    def _find(self, name: str) -> Path | None:
+        if name == BASE:
+            return SHIPPED / "conf" / "config.yaml"
+        for place in self._places(name):
+            found = [path for suffix in SUFFIXES if (path := Path(f"{place}{suffix}")).is_file()]
+            if len(found) > 1:
+                raise UsageError(f"Both {found[0]} and {found[1].name} exist. Keep one of them.")
+            if found:
+                return found[0]
+        return None
+
+    @staticmethod
+    def _places(name: str) -> list[Path]:
+        group, _, rest = name.partition("/")
+        return [base / "sweeps" / rest if group == "sweep" else base / "conf" / name for base in (Path.cwd(), SHIPPED)]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise UsageError(f"{path} is larger than {MOST_BYTES >> 20} MB, the limit for a config file.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    encodings = ["utf-16"] if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def _parse(text: str, where: str) -> dict[str, Any]:
+    try:
+        _refuse_oversized(text, where)
+        config = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(_yaml_complaint(error, text, where)) from None
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{where}: {error.full_key}: {str(error).splitlines()[0]}") from None
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        raise UsageError(f"{where} is not a YAML mapping: {str(error).splitlines()[0]}") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{where} must be a mapping of settings, not a list.")
+    return {str(key): value for key, value in config.items()}
+
+
+def _refuse_oversized(text: str, where: str) -> None:
+    """Measured on the event stream, before aliases can multiply anything."""
+    open_collections: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, int] = {}
+    values = 0
+    for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            anchored[anchor] = values - before
+        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > MOST_NESTING:
+            raise UsageError(f"{where} is nested more than {MOST_NESTING} levels deep, which is the limit.")
+        if values > MOST_VALUES:
+            raise UsageError(f"{where} expands to more than {MOST_VALUES:,} values, which is the limit.")
+
+
+def _yaml_complaint(error: yaml.MarkedYAMLError, text: str, where: str) -> str:
+    number = error.problem_mark.line if error.problem_mark else 0
+    line = [*text.split("\n"), ""][number]
+    hint = ""
+    if "\t" in line:
+        hint = " Indent with spaces, not tabs."
+    elif "${" in line:
+        hint = ' Inside [...] or {...}, put quotes around "${...}".'
+    return f"{where}, line {number + 1}: {error.problem}.{hint}\n    {line.strip()[:200]}"

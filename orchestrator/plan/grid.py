@@ -1,0 +1,84 @@
+"""Axes and cases: which trials a sweep has, and what is set in each."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orchestrator.errors import UsageError
+from orchestrator.plan.assignment import dotted
+from orchestrator.plan.fields import Fields
+from orchestrator.plan.overrides import MOST_TRIALS, Override, parse_override
+from orchestrator.plan.settings import is_sweep_wide
+
+
+@dataclass(frozen=True)
+class Case:
+    place: str
+    when: dict[str, Any]
+    overrides: list[Override]
+    skip: bool
+
+    def applies(self, value_of: Callable[[str], Any]) -> bool:
+        """A list in `when` matches any of its values."""
+        return all(
+            (actual := value_of(key)) == wanted or (isinstance(wanted, list) and actual in wanted)
+            for key, wanted in self.when.items()
+        )
+
+
+def read_axes(params: Any, command_line: list[Override], options: Callable[[str], list[str]]) -> list[Override]:
+    """The file's axes, replaced, narrowed or joined by those of the command line."""
+    axes: dict[str, Override] = {}
+    for key, value in dotted(Fields("sweep.params", params).values):
+        source = f"sweep.params.{key}"
+        if isinstance(value, str):
+            axis = parse_override(f"{key}={value}", options, source)
+        else:
+            values = tuple(value) if isinstance(value, list) else (value,)
+            axis = Override(key.lstrip("+"), values, source, adds=key.startswith("+"))
+        axes[axis.key] = axis
+    for override in command_line:
+        if override.deletes:
+            axes.pop(override.key, None)
+        elif override.is_axis or override.key in axes:
+            axes[override.key] = replace(override, adds=override.adds or axes.get(override.key, override).adds)
+    for axis in axes.values():
+        if not axis.values:
+            raise UsageError(f"{axis.source}: this axis has no values.")
+        if is_sweep_wide(axis.key):
+            raise UsageError(f"{axis.source}: {axis.key} is one for the whole sweep. For a list, write [a,b].")
+    distinct = [replace(a, values=tuple({json.dumps(v): v for v in a.values}.values())) for a in axes.values()]
+    if math.prod(len(axis.values) for axis in distinct) > MOST_TRIALS:
+        raise UsageError(f"sweep.params: these axes make more than {MOST_TRIALS:,} trials, which is the limit.")
+    return distinct
+
+
+def points(axes: list[Override]) -> Iterator[list[Override]]:
+    for values in itertools.product(*(axis.values for axis in axes)):
+        yield [replace(axis, values=(value,), is_axis=False) for axis, value in zip(axes, values, strict=True)]
+
+
+def read_cases(cases: Any) -> list[Case]:
+    if not isinstance(cases, list | None):
+        raise UsageError("sweep.cases: expected a list, each entry with `when` and `set`.")
+    return [_case(Fields(f"sweep.cases[{n}]", case, ("when", "set", "skip"))) for n, case in enumerate(cases or [])]
+
+
+def read_assignments(place: str, mapping: Any) -> list[Override]:
+    Fields(place, mapping)
+    overrides = [Override(k.lstrip("+"), (v,), place, adds=k.startswith("+")) for k, v in dotted(mapping or {})]
+    for override in overrides:
+        if is_sweep_wide(override.key):
+            raise UsageError(f"{place}: {override.key} is one for the whole sweep, and cannot be set here.")
+    return overrides
+
+
+def _case(fields: Fields) -> Case:
+    when = {o.key: o.value for o in read_assignments(f"{fields.place}.when", fields.values.get("when"))}
+    skip = fields.flag("skip", False)
+    if not when or ("set" in fields.values) == skip:
+        raise UsageError(f"{fields.place}: a case has `when`, and either `set` or `skip: true`.")
+    return Case(fields.place, when, read_assignments(f"{fields.place}.set", fields.values.get("set")), skip)

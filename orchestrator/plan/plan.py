@@ -1,0 +1,43 @@
+"""What planning produces."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.plan.settings import SweepSettings
+from orchestrator.plan.stage import StageSpec
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to plan a sweep again. Each segment saves its own, and a rerun starts from the last."""
+
+    sweep: str
+    overrides: list[str]
+    files: dict[str, str] = field(default_factory=dict)
+    axes: dict[str, list[Any]] = field(default_factory=dict)
+    """The values that the axes had, since a glob may match more by now."""
+    without_gpus: bool | None = None
+    """Whether `sweep.without_gpus` applied. None until the first planning decides."""
+    amendments: dict[str, list[str]] = field(default_factory=dict)
+    """The overrides of reruns, by trial."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: str
+    params: dict[str, Any]
+    stages: dict[str, StageSpec]
+    """Each after those that it needs. Sweep stages come last, as they would run if this trial were the best."""
+    labels: dict[str, str | None]
+    """The settings that the manifest records, such as `model_id` and `budget`."""
+    amended: dict[str, list[str]] = field(default_factory=dict)
+    """Which of the reruns' overrides changed each stage."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    settings: SweepSettings
+    trials: list[Trial]
+    config_yaml: str
+    notices: list[str]

@@ -1,0 +1,223 @@
+"""From a recipe to a plan."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.assignment import ABSENT, assigned, dotted, lookup
+from orchestrator.plan.checks import run_checks
+from orchestrator.plan.composer import Config
+from orchestrator.plan.fields import Fields
+from orchestrator.plan.grid import Case, points, read_assignments, read_axes, read_cases
+from orchestrator.plan.overrides import Override
+from orchestrator.plan.plan import Plan, Recipe, Trial
+from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
+from orchestrator.plan.settings import read_settings
+from orchestrator.plan.stage import StageSpec
+from orchestrator.plan.sweep_config import SweepConfig
+from orchestrator.plan.trial_ids import trial_ids
+from orchestrator.plan.typos import refuse_misspelt_keys
+from orchestrator.plan.wiring import overlap, refuse_colliding_outputs, wire
+
+_LABELS = {
+    "model_id": "model.id",
+    "budget": "budget.name",
+    "device": "device",
+    "training_mode": "training_mode",
+    "artifact_repo_id": "artifact_repo_id",
+}
+
+
+@dataclass(frozen=True)
+class _Point:
+    params: dict[str, Any]
+    overrides: list[Override]
+
+
+class Planner:
+    """`settings` is known at once. It says where the root and the cluster are, which `plan` depends on."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._sweep = SweepConfig(recipe.sweep, recipe.files)
+        given = [self._sweep.parse(text) for text in recipe.overrides]
+        wide = self._sweep.with_overrides(self._sweep.sweep_wide(given))
+        self.settings = read_settings(Resolved(wide), recipe.sweep)
+        axes = read_axes(wide["sweep"].get("params"), given, self._sweep.files.options)
+        self.axes = [replace(axis, values=tuple(recipe.axes.get(axis.key, axis.values))) for axis in axes]
+        self._cases = read_cases(wide["sweep"].get("cases"))
+        self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
+        self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
+        self._notices: dict[str, None] = {}
+
+    def plan(self, has_gpus: Callable[[], bool], earlier_ids: Mapping[str, str]) -> Plan:
+        fallback = self._fallback(has_gpus)
+        chosen = [point for axes in points(self.axes) if (point := self._point(fallback, axes))]
+        if not chosen:
+            raise UsageError("sweep.cases: every trial is skipped.")
+        ids = trial_ids([(point.params, self._model_id(point)) for point in chosen], earlier_ids)
+        trials, configs = [], []
+        for trial_id, point in zip(ids, chosen, strict=True):
+            with _blaming(trial_id):
+                trial, config = self._amended_trial(trial_id, point, has_gpus)
+            trials.append(trial)
+            configs.append(config)
+        self._check(trials, configs, chosen)
+        recipe = replace(
+            self._recipe,
+            files=self._sweep.files.used,
+            axes={axis.key: list(axis.values) for axis in self.axes},
+            without_gpus=bool(fallback),
+        )
+        shown = OmegaConf.to_yaml(self._sweep.with_overrides([*fallback, *self._command_line]))
+        return Plan(recipe, self.settings, _with_overlaps(trials), shown, list(self._notices))
+
+    def _fallback(self, has_gpus: Callable[[], bool]) -> list[Override]:
+        given = {override.key for override in (*self._command_line, *self.axes)}
+        overrides = [override for override in self._without_gpus if override.key not in given]
+        applies = self._recipe.without_gpus
+        if applies is None:
+            applies = bool(overrides) and self.settings.cluster.address is None and not has_gpus()
+        if not applies:
+            return []
+        changes = " ".join(f"{override.key}={override.value}" for override in overrides)
+        self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
+        return overrides
+
+    def _point(self, fallback: list[Override], axes: list[Override]) -> _Point | None:
+        params = {axis.key: axis.value for axis in axes}
+        before_cases = [*fallback, *axes, *self._command_line]
+        cases = [c for c in self._cases if c.applies(lambda key, case=c: self._value(case, key, params, before_cases))]  # type: ignore[misc]
+        if any(case.skip for case in cases):
+            return None
+        return _Point(params, [*fallback, *axes, *(o for case in cases for o in case.overrides), *self._command_line])
+
+    def _value(self, case: Case, key: str, params: dict[str, Any], overrides: list[Override]) -> Any:
+        choices = self._sweep.composition(overrides).choices
+        if key in choices:
+            self._sweep.refuse_unknown_options(f"{case.place}.when", key, case.when[key])
+            return choices[key]
+        if key in params:
+            return params[key]
+        config = self._sweep.with_overrides(overrides)
+        if lookup(config, key) is ABSENT:
+            keys = [*params, *(name for name, _ in dotted(config))]
+            raise UsageError(f"{case.place}.when: there is no setting {key!r}.{near_match(key, keys, list_all=False)}")
+        return Resolved(config).value(key)
+
+    def _model_id(self, point: _Point) -> str | None:
+        if {"model", "model.id"}.isdisjoint(point.params):
+            return None
+        return _label(Resolved(self._sweep.with_overrides(point.overrides)), "model.id")
+
+    def _amended_trial(self, trial_id: str, point: _Point, has_gpus: Callable[[], bool]) -> tuple[Trial, Config]:
+        """Adds the reruns' overrides one at a time, to learn which stages each of them changes."""
+        overrides, unplaced = list(point.overrides), []
+        trial, config = self._trial(trial_id, point.params, overrides, has_gpus)
+        amendments = self._recipe.amendments.get(trial_id, [])
+        amended: dict[str, list[str]] = {}
+        for number, text in enumerate(amendments, 1):
+            overrides.append(self._sweep.parse(text))
+            unplaced.append(text)
+            before = trial.stages
+            try:
+                trial, config = self._trial(trial_id, point.params, overrides, has_gpus)
+            except UsageError:
+                if number == len(amendments):
+                    raise
+                continue  # It may only make sense together with the next one.
+            for name in {**before, **trial.stages}:
+                if before.get(name) != trial.stages.get(name):
+                    amended.setdefault(name, []).extend(unplaced)
+            unplaced = []
+        return replace(trial, amended=amended), config
+
+    def _trial(
+        self, trial_id: str, params: dict[str, Any], overrides: list[Override], has_gpus: Callable[[], bool]
+    ) -> tuple[Trial, Config]:
+        config = assigned(self._sweep.with_overrides(overrides), Override("trial.id", (trial_id,), "trial", adds=True))
+        if config.get("device") == "auto":
+            config["device"] = "cuda" if has_gpus() else "cpu"
+            reason = "the cluster has GPUs" if has_gpus() else "the cluster has no GPU"
+            self._notices[f"device=auto chose {config['device']}: {reason}."] = None
+        elif "budget" in config and "device" in config:
+            Fields("the config", config).choice("device", ("auto", "cuda", "cpu"))
+        config = with_commands_split(config)
+        resolved = Resolved(config)
+        enabled = resolved.switches()
+        stages = wire({name: resolved.stage(name, enabled) for name in enabled if enabled[name]}, enabled)
+        labels = {label: _label(resolved, key) for label, key in _LABELS.items()}
+        return Trial(trial_id, params, stages, labels), config
+
+    def _check(self, trials: list[Trial], configs: list[Config], chosen: list[_Point]) -> None:
+        refuse_misspelt_keys(self._sweep.composer, configs[0])
+        names = list(dict.fromkeys(name for trial in trials for name in trial.stages))
+        if not all(trial.stages for trial in trials):
+            raise UsageError("stages: the sweep has none. Add `stages:` to its file, or `- /pipeline: posttrain`.")
+        metric_stage = (self.settings.metric or "").partition(".")[0]
+        if metric_stage and metric_stage not in configs[0]["stages"] and metric_stage not in names:
+            raise UsageError(f"sweep.metric: there is no stage {metric_stage!r}.{near_match(metric_stage, names)}")
+        for key in self.settings.average_over:
+            if key not in trials[0].params:
+                raise UsageError(f"sweep.average_over: {key!r} is not an axis.{near_match(key, trials[0].params)}")
+        if sweep_stages := [name for name, stage in trials[0].stages.items() if stage.scope == "sweep"]:
+            swept = self._sweep.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
+            refuse_swept_values(configs[0], swept, sweep_stages)
+        refuse_colliding_outputs(_distinct_writers(trials))
+        run_checks(
+            (_trial_words(trial.id), config, stage)
+            for trial, config in zip(trials, configs, strict=True)
+            for stage in trial.stages.values()
+        )
+
+
+def _trial_words(trial_id: str) -> str:
+    return "" if trial_id == "default" else f" (in trial {trial_id})"
+
+
+@contextmanager
+def _blaming(trial_id: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{error}{_trial_words(trial_id)}") from None
+
+
+def _label(resolved: Resolved, key: str) -> str | None:
+    value = None if lookup(resolved.raw, key) is ABSENT else resolved.value(key)
+    return None if value is None else str(value)
+
+
+def _distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
+    if not any(stage.outputs for trial in trials for stage in trial.stages.values()):
+        return []
+    numbers: dict[str, int] = {}
+    writers: dict[int, tuple[str, StageSpec]] = {}
+    for trial in trials:
+        ours: dict[str, int] = {}
+        for name, stage in trial.stages.items():
+            makeup = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
+            signature = name if stage.scope == "sweep" else json.dumps(makeup, sort_keys=True)
+            ours[name] = numbers.setdefault(signature, len(numbers))
+            writers.setdefault(ours[name], (trial.id, stage))
+    return list(writers.values())
+
+
+def _with_overlaps(trials: list[Trial]) -> list[Trial]:
+    outputs = sorted({output for trial in trials for stage in trial.stages.values() for output in stage.outputs})
+    overlaps: dict[str, list[str]] = {}
+
+    def marked(stage: StageSpec) -> StageSpec:
+        for path in stage.inputs:
+            if path not in overlaps:
+                overlaps[path] = [output for output in outputs if "\0" not in output and overlap(path, output)]
+        return replace(stage, written_by_stages=tuple(output for path in stage.inputs for output in overlaps[path]))
+
+    if not outputs:
+        return trials
+    return [replace(trial, stages={name: marked(stage) for name, stage in trial.stages.items()}) for trial in trials]

@@ -1,0 +1,122 @@
+"""Resolves one trial's config."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.arguments import split_command
+from orchestrator.plan.assignment import ABSENT, assigned, dotted, lookup
+from orchestrator.plan.composer import Config
+from orchestrator.plan.fields import Fields
+from orchestrator.plan.overrides import Override
+from orchestrator.plan.resolvers import RESOLVER_NAMES, resolving
+from orchestrator.plan.stage import STAGE_FIELDS, StageSpec, parse_stage
+
+_REFERENCE = re.compile(r"\$\{\s*([\w.-]+)\s*\}")
+
+
+class MissingValue(UsageError):
+    """Something read a value that is `???`."""
+
+    def __init__(self, place: str, key: str) -> None:
+        super().__init__(f"{place}: {key} has no value. Give it one: {key}=VALUE")
+        self.key = key
+
+
+class Resolved:
+    def __init__(self, config: Config) -> None:
+        self.raw = config
+        try:
+            self._config = OmegaConf.create(config, flags={"no_deepcopy_set_nodes": True})
+        except OmegaConfBaseException as error:
+            raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+    def value(self, key: str) -> Any:
+        """None if there is no such key."""
+        try:
+            value = OmegaConf.select(self._config, key, throw_on_missing=True)
+            if isinstance(value, Container):
+                return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            raise self._explained(error, key) from None
+        except RecursionError:
+            raise UsageError(f"{key}: its interpolations refer to each other in a circle.") from None
+        return value
+
+    def switches(self) -> dict[str, bool]:
+        """Whether each stage is enabled."""
+        return {
+            name: Fields(f"stages.{name}", {"enabled": self._field(name, "enabled")}).flag("enabled", True)
+            for name in self.raw["stages"]
+        }
+
+    def stage(self, name: str, enabled: dict[str, bool]) -> StageSpec:
+        with resolving(enabled):
+            # A stand-in runs nothing, so what its command would have read need not exist.
+            wanted = ("from", "scope", "result") if self._field(name, "from") else STAGE_FIELDS
+            mapping = {field: self._field(name, field) for field in wanted if field != "env"}
+        with resolving(enabled, in_env=True):
+            mapping["env"] = self._field(name, "env") if "env" in wanted else None
+        return parse_stage(name, mapping)
+
+    def _field(self, stage: str, field: str) -> Any:
+        return self.value(f"stages.{stage}.{field}") if field in self.raw["stages"][stage] else None
+
+    def _explained(self, error: OmegaConfBaseException, key: str) -> UsageError:
+        place, message = error.full_key or key, str(error).splitlines()[0]
+        if "MissingMandatoryValue" in message or message.startswith("Missing mandatory"):
+            return MissingValue(place, message.rpartition(": ")[2])
+        if found := re.search(r"Interpolation key '(.+)' not found", message):
+            keys = [key for key, _ in dotted(self.raw) if not key.startswith("stages.")]
+            message = f"${{{found[1]}}} names no setting.{near_match(found[1], keys, list_all=False)}"
+        elif found := re.search(r"Unsupported interpolation type (\S+)", message):
+            message = f"there is no resolver {found[1]!r}.{near_match(found[1], RESOLVER_NAMES)}"
+        return UsageError(f"{place}: {re.sub('^.*UsageError raised while resolving interpolation: ', '', message)}")
+
+
+def with_commands_split(config: Config) -> Config:
+    stages = {}
+    for name, stage in Fields("stages", config.get("stages")).values.items():
+        fields = Fields(f"stages.{name}", stage, STAGE_FIELDS)
+        if "." in name:
+            raise UsageError(f"{fields.place}: a stage's name cannot have a dot.")
+        stages[name] = dict(stage)
+        for field in ("cmd", "check"):
+            if isinstance(command := lookup(config, origin(config, f"stages.{name}.{field}")), str):
+                stages[name][field] = split_command(f"{fields.place}.{field}", command)
+    return {**config, "stages": stages}
+
+
+def origin(config: Config, key: str) -> str:
+    """Where a value is really set: `stages.rl.settings.seed` is `rl.seed` if `settings` is `${rl}`."""
+    parts = key.split(".")
+    for _ in range(32):
+        for depth in range(1, len(parts) + 1):
+            value = lookup(config, ".".join(parts[:depth]))
+            found = isinstance(value, str) and _REFERENCE.fullmatch(value)
+            if found and lookup(config, found[1]) is not ABSENT:
+                parts = [*found[1].split("."), *parts[depth:]]
+                break
+        else:
+            break
+    return ".".join(parts)
+
+
+def refuse_swept_values(config: Config, swept: Iterable[str], stages: Iterable[str]) -> None:
+    """Resolves sweep stages with every value that differs between trials taken away."""
+    for key in ("trial.id", *sorted(swept, reverse=True)):
+        if lookup(config, key) is not ABSENT:
+            config = assigned(config, Override(key, ("???",), key))
+    resolved = Resolved(config)
+    for name in stages:
+        try:
+            resolved.stage(name, dict.fromkeys(config["stages"], True))
+        except MissingValue as error:
+            raise UsageError(
+                f"stages.{name} has scope: sweep, so it cannot use {error.key}, which differs between trials. "
+                "Read it from the file ${trials:}."
+            ) from None

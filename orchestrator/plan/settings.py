@@ -1,0 +1,79 @@
+"""The settings that belong to the whole sweep."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from orchestrator.errors import UsageError
+from orchestrator.plan.fields import Fields
+from orchestrator.plan.resolution import Resolved
+
+SWEEP_FIELDS = ("name", "params", "cases", "without_gpus", "metric", "goal", "average_over", "require")
+_CLUSTER_FIELDS = ("address", "cpus", "gpus", "memory", "dashboard", "autoscale")
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    address: str | None
+    """None for an embedded Ray."""
+    cpus: int | None
+    gpus: int | None
+    memory: int | None
+    dashboard: bool
+    autoscale: bool | None
+    """None to ask the cluster."""
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    name: str
+    root: str
+    metric: str | None
+    goal: str
+    average_over: tuple[str, ...]
+    require: tuple[str, ...]
+    cluster: ClusterSettings
+
+
+def is_sweep_wide(key: str) -> bool:
+    return key.partition(".")[0] in ("sweep", "cluster", "root")
+
+
+def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
+    Fields("sweep", resolved.raw.get("sweep"), SWEEP_FIELDS)
+    names = ("name", "metric", "goal", "average_over", "require")
+    sweep = Fields("sweep", {name: resolved.value(f"sweep.{name}") for name in names})
+    name = sweep.text("name") or file_name.rpartition("/")[2]
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise UsageError(f"sweep.name: {name!r} names a folder, so it may have only letters, digits, _ . + and -.")
+    if "." not in (sweep.text("metric") or "."):
+        raise sweep.error("metric", "STAGE.KEY, a key of that stage's result.json")
+    root = resolved.value("root")
+    if root is None or root == "" or isinstance(root, list | dict | bool):
+        raise UsageError(f"root: expected a folder, not {root!r}.")
+    return SweepSettings(
+        name=name,
+        root=str(root),
+        metric=sweep.text("metric"),
+        goal=sweep.choice("goal", ("max", "min")),
+        average_over=sweep.texts("average_over"),
+        require=sweep.texts("require"),
+        cluster=_cluster(Fields("cluster", resolved.value("cluster"), _CLUSTER_FIELDS)),
+    )
+
+
+def _cluster(fields: Fields) -> ClusterSettings:
+    address = fields.text("address") or os.environ.get("RAY_ADDRESS") or "local"
+    if "://" in address:
+        raise UsageError(
+            f"cluster.address: {address} is not a head node's HOST:PORT (6379 by default). The driver must see the "
+            "cluster's files, so run it on a node, or through `ray job submit`."
+        )
+    return ClusterSettings(
+        address=None if address == "local" else address,
+        cpus=fields.count("cpus", least=1),
+        gpus=fields.count("gpus"),
+        memory=fields.size("memory"),
+        dashboard=fields.flag("dashboard", True),
+        autoscale=None if fields.values.get("autoscale", "auto") == "auto" else fields.flag("autoscale", False),
+    )

@@ -1,0 +1,113 @@
+"""Works out what each stage needs, and refuses graphs that cannot run."""
+
+import fnmatch
+import glob
+import graphlib
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.scripts import named_scripts, required_script
+from orchestrator.plan.stage import StageSpec
+from orchestrator.plan.symbols import filled
+
+
+def wire(stages: dict[str, StageSpec], enabled: dict[str, bool]) -> dict[str, StageSpec]:
+    """The stages with all their needs spelt out, each after those that it needs."""
+    wired = {name: _wired(stage, stages, enabled) for name, stage in stages.items()}
+    try:
+        graphlib.TopologicalSorter({name: stage.needs for name, stage in wired.items()}).prepare()
+    except graphlib.CycleError as error:
+        raise UsageError(f"stages: these form a cycle: {' needs '.join(reversed(error.args[1]))}.") from None
+    ordered: dict[str, StageSpec] = {}
+
+    def place(name: str) -> None:
+        if name not in ordered:
+            for need in wired[name].needs:
+                place(need)
+            ordered[name] = wired[name]
+
+    for name in sorted(wired, key=lambda name: wired[name].scope == "sweep"):
+        place(name)
+    return ordered
+
+
+def overlap(pattern: str, output: str) -> bool:
+    """Whether a file, folder or glob reaches into an output."""
+    ours, theirs = _parts(pattern), _parts(output)
+    if "**" in ours:
+        ours = ours[: ours.index("**")]
+    return all(a == b or fnmatch.fnmatchcase(b, a) for a, b in zip(ours, theirs, strict=False))
+
+
+def refuse_colliding_outputs(writers: Iterable[tuple[str, StageSpec]]) -> None:
+    """`writers` are the sweep's distinct stages, each with the name of a trial that has it."""
+    claims = sorted(
+        (_parts(output), number, f"stages.{stage.name} of trial {trial}", output)
+        for number, (trial, stage) in enumerate(writers)
+        for output in stage.outputs
+    )
+    outer = None
+    for claim in claims:
+        if outer is None or claim[0][: len(outer[0])] != outer[0]:
+            outer = claim
+        elif claim[1] != outer[1]:
+            raise UsageError(
+                f"Outputs collide: {outer[2]} writes {filled(outer[3])}, and {claim[2]} writes {filled(claim[3])}. "
+                "Give each a path of its own, with ${trial.id} or ${out:}."
+            )
+
+
+def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bool]) -> StageSpec:
+    place = f"stages.{stage.name}"
+    if stage.stand_in:
+        if "\0" in stage.stand_in or not Path(stage.stand_in).is_dir():
+            raise _missing(f"{place}.from", filled(stage.stand_in), "folder")
+        return stage
+    symbols = stage.symbols()
+    folders = sorted(name for kind, name in symbols if kind == "out" and name not in ("", stage.name))
+    for name in (*stage.needs, *folders):
+        if name not in enabled:
+            raise UsageError(f"{place}: there is no stage {name!r}.{near_match(name, enabled)}")
+        if name in folders and not enabled[name]:
+            raise UsageError(f"{place}: it uses ${{out:{name}}}, but {name} is not enabled.")
+    if ("trials", "") in symbols and stage.scope != "sweep":
+        raise UsageError(f"{place}: only a stage with scope: sweep can use ${{trials:}}.")
+    if any("\0out:" in output for output in stage.outputs):
+        raise UsageError(f"{place}.outputs: these are paths outside stages' folders, so ${{out:}} cannot be in them.")
+
+    others = [other for other in stages.values() if other.name != stage.name]
+    writers = {other.name: other.outputs for other in others if other.outputs}
+    scripts = [path for path in dict.fromkeys(named_scripts(stage.cmd)) if not _written(path, stage.outputs)]
+    implied = [name for name, outputs in writers.items() for p in (*stage.inputs, *scripts) if _written(p, outputs)]
+    for field, path in [*(("inputs", path) for path in stage.inputs), ("cmd", required_script(stage.cmd))]:
+        if path and "\0" not in path and not _exists(path) and not any(_written(path, o) for o in writers.values()):
+            raise _missing(f"{place}.{field}", path, "file or folder")
+
+    needs = tuple(name for name in dict.fromkeys([*stage.needs, *folders, *implied]) if enabled[name])
+    for name in needs:
+        if stage.scope == "trial" and stages[name].scope == "sweep":
+            raise UsageError(f"{place}: it cannot need {name}, which has scope: sweep and so runs after all trials.")
+    own_code = [p for p in scripts if Path(p).is_file() and not any(_written(p, o) for o in writers.values())]
+    return replace(stage, needs=needs, scripts=() if stage.version is not None else tuple(own_code))
+
+
+def _written(pattern: str, outputs: Iterable[str]) -> bool:
+    return any(overlap(pattern, output) for output in outputs)
+
+
+def _parts(path: str) -> list[str]:
+    absolute = path if path.startswith(("/", "\0")) else os.path.normpath(f"{Path.cwd()}/{path}")
+    return absolute.split("/")
+
+
+def _exists(pattern: str) -> bool:
+    return Path(pattern).exists() or next(glob.iglob(pattern, recursive=True), None) is not None  # noqa: PTH207
+
+
+def _missing(place: str, path: str, kind: str) -> UsageError:
+    beside = [str(sibling) for sibling in Path(path).parent.glob("*")]
+    hint = near_match(path, beside, list_all=False) or " If another stage writes it, list it in that stage's outputs."
+    return UsageError(f"{place}: there is no {kind} {path!r} in {Path.cwd()}.{hint}")

@@ -1,0 +1,1 @@
+"""Runs a plan: the scheduler decides, the driver acts, Ray carries, and a guard runs each command."""

@@ -1,0 +1,156 @@
+"""The driver's handle on Ray."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.plan.settings import ClusterSettings
+from orchestrator.run.cluster.embedded import embedded_environment, make_scratch, visible_gpus
+from orchestrator.run.cluster.messages import (
+    PACKAGE_PARENT,
+    Connect,
+    Gone,
+    MachinesChanged,
+    News,
+    Ready,
+    Refused,
+    Request,
+)
+from orchestrator.run.diagnosis import last_lines
+from orchestrator.run.placement import Machine
+from orchestrator.store.layout import SweepPaths
+
+_REACH_SECONDS = 5
+_START_SECONDS = 180
+
+
+class Cluster:
+    """Nothing is started or joined until it is needed."""
+
+    def __init__(self, settings: ClusterSettings, sweep: SweepPaths) -> None:
+        self.settings = settings
+        self.machines: list[Machine] = []
+        self.node_types: list[Machine] | None = None
+        self.dashboard: str | None = None
+        self._log = sweep.ray_log
+        self._relay: Connection | None = None
+        self._keeper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    @property
+    def embedded(self) -> bool:
+        return self.settings.address is None
+
+    @property
+    def connected(self) -> bool:
+        return self._relay is not None
+
+    def local_gpus(self) -> list[str]:
+        return visible_gpus(self.settings.gpus) if self.embedded else []
+
+    def has_gpus(self) -> bool:
+        if self.embedded:
+            return bool(self.local_gpus())
+        self.connect()
+        return any(machine.amounts.get("GPU") for machine in (*self.machines, *(self.node_types or ())))
+
+    def connect(self) -> None:
+        if self.connected:
+            return
+        if self.settings.address not in (None, "auto"):
+            _refuse_unreachable(str(self.settings.address))
+        try:
+            answer = self._start()
+        except BaseException:
+            self.close()
+            raise
+        if not isinstance(answer, Ready):
+            self.close()
+            verb = "start the embedded Ray" if self.embedded else f"use the Ray cluster at {self.settings.address}"
+            raise UsageError(f"Cannot {verb}: {answer.message}")
+        self.dashboard, self.machines, self.node_types = answer.dashboard, answer.machines, answer.node_types
+
+    def send(self, request: Request) -> None:
+        if self._relay:
+            with contextlib.suppress(OSError):  # `receive` reports a dead relay.
+                self._relay.send(request)
+
+    def receive(self, seconds: float) -> list[News]:
+        if self._relay is None:
+            time.sleep(seconds)
+            return []
+        news: list[News] = []
+        try:
+            while self._relay.poll(0 if news else seconds):
+                news.append(self._relay.recv())
+                if isinstance(news[-1], MachinesChanged):
+                    self.machines = news[-1].machines
+        except (EOFError, OSError):
+            self._relay.close()
+            self._relay, self.machines = None, []
+            news.append(Gone())
+        return news
+
+    def close(self) -> None:
+        """Returns once no process of an embedded Ray, or of a command on it, is left."""
+        if self._relay:
+            self._relay.close()
+        if self._keeper:
+            process, lifeline = self._keeper
+            with lifeline, contextlib.suppress(OSError):
+                lifeline.shutdown(socket.SHUT_WR)
+                lifeline.recv(1)
+            process.wait()
+        self._relay, self._keeper, self.machines = None, None, []
+
+    def _start(self) -> Ready | Refused:
+        self.close()
+        gpus = self.local_gpus()
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        scratch = make_scratch() if self.embedded else None
+        environment = (
+            embedded_environment(scratch, gpus) if scratch else {"RAY_NUM_REDIS_GET_RETRIES": "3", **os.environ}
+        )
+        (lifeline, keeper_end), (channel, relay_end) = socket.socketpair(), socket.socketpair()
+        with keeper_end, relay_end, self._log.open("wb") as log:
+            descriptors = [keeper_end.fileno(), relay_end.fileno()]
+            process = subprocess.Popen(
+                [sys.executable, "-m", "orchestrator.run.cluster.keeper", *map(str, descriptors), str(scratch or "")],
+                cwd=PACKAGE_PARENT,
+                # Under `uv run`, Ray would upload the whole working folder.
+                env={**environment, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self._keeper, self._relay = (process, lifeline), Connection(channel.detach())
+        paths = {"the root": str(self._log), "the launch folder": str(Path.cwd())}
+        try:
+            self._relay.send(Connect(self.settings, len(gpus), scratch, sys.executable, paths))
+            if not self._relay.poll(_START_SECONDS):
+                return Refused(f"it did not answer in {_START_SECONDS} s. Ray's output is in {self._log}.")
+            answer: Ready | Refused = self._relay.recv()
+        except (EOFError, OSError):
+            return Refused(f"{(last_lines(self._log) or ['it ended.'])[-1]} Ray's output is in {self._log}.")
+        return answer
+
+
+def _refuse_unreachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdigit() or int(port) > 65535:
+        raise UsageError(f"cluster.address: expected HOST:PORT (Ray's default port is 6379) or auto, not {address!r}.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot reach a Ray cluster at {address}: {error.strerror or error}. "
+            "Check cluster.address and RAY_ADDRESS, or pass cluster=embedded to run on this machine."
+        ) from None

@@ -1,0 +1,99 @@
+"""Sets up a private Ray that listens on loopback and contacts nothing off the machine."""
+
+import contextlib
+import functools
+import os
+import secrets
+import shutil
+import site
+import subprocess
+import tempfile
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+
+# Ray puts its sockets about 65 characters below its folder, and a socket's path may have 107.
+_LONGEST_TEMP_FOLDER = 20
+
+
+def make_scratch() -> Path:
+    """Ray's files and its private home. The keeper removes it."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    scratch = Path(tempfile.mkdtemp(prefix="sweep-", dir=parent if len(parent) <= _LONGEST_TEMP_FOLDER else "/tmp"))
+    # Without this file in its home, Ray's dashboard asks cloud metadata services where it is.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return scratch
+
+
+def embedded_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
+    """For Ray's own processes. Stages get the launching environment, not this one."""
+    kept = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and k != "RAY_ADDRESS"}
+    return {
+        **kept,
+        **_token_setting(),
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "TMPDIR": str(scratch),
+        "RAY_TMPDIR": str(scratch),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this is what binds every listener to loopback.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",
+    }
+
+
+def _token_setting() -> dict[str, str]:
+    """The token stays in the user's real home, where Ray's own tools look for it."""
+    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}.intersection(os.environ) or not _wants_token():
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, contextlib.suppress(FileExistsError):
+                print(secrets.token_hex(32), end="", file=file, flush=True)
+                os.link(file.name, path)
+        except OSError as error:
+            raise UsageError(f"Cannot write Ray's token to {path}: {error.strerror}. Set RAY_AUTH_TOKEN.") from None
+    return {"RAY_AUTH_TOKEN_PATH": str(path)}
+
+
+def _wants_token() -> bool:
+    return os.environ.get("RAY_AUTH_MODE", "token").lower() == "token"
+
+
+def login_hint() -> str:
+    if not _wants_token():
+        return "no login: RAY_AUTH_MODE turns it off"
+    if "RAY_AUTH_TOKEN" in os.environ:
+        return "log in with the token in $RAY_AUTH_TOKEN"
+    return f"log in with the token from `cat {os.environ.get('RAY_AUTH_TOKEN_PATH', '~/.ray/auth_token')}`"
+
+
+def visible_gpus(count: int | None) -> list[str]:
+    """The embedded Ray's GPUs, as CUDA_VISIBLE_DEVICES names them. `count` is `cluster.gpus`."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return list(installed_gpus()) if count is None else [str(index) for index in range(count)]
+    named = [name for word in setting.split(",") if (name := word.strip()) not in ("", "-1", "NoDevFiles")]
+    if count is None:
+        return [name for name in named if name in installed_gpus() or (installed_gpus() and not name.isdigit())]
+    if count > len(named):
+        raise UsageError(f"cluster.gpus is {count}, but CUDA_VISIBLE_DEVICES={setting} allows {len(named)}.")
+    return named[:count]
+
+
+@functools.cache
+def installed_gpus() -> dict[str, str]:
+    """UUIDs by index."""
+    if not shutil.which("nvidia-smi"):
+        return {}
+    query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+    except subprocess.SubprocessError as error:
+        said = str(getattr(error, "stdout", "") or error).strip()
+        if "No devices were found" in said:
+            return {}
+        raise UsageError(f"nvidia-smi fails ({said}). Mend the driver, or pass cluster.gpus=0 to use none.") from None
+    return {index: uuid for index, _, uuid in (line.partition(", ") for line in listing.splitlines()) if uuid}

@@ -1,0 +1,93 @@
+"""What the driver and the relay say to each other."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.plan.resources import Resources
+from orchestrator.plan.settings import ClusterSettings
+from orchestrator.run.placement import Machine
+
+PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
+"""Helper processes start here, so that they import this very package and nothing of the user's."""
+
+
+@dataclass(frozen=True)
+class Connect:
+    settings: ClusterSettings
+    gpus: int
+    scratch: Path | None
+    python: str
+    paths: dict[str, str]
+    """What every node must see, by the words for it."""
+
+
+@dataclass(frozen=True)
+class Submit:
+    id: str
+    name: str
+    resources: Resources
+    machine: str
+    log: str
+    marker: str
+    payload: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Abort:
+    id: str
+
+
+@dataclass(frozen=True)
+class Demand:
+    """All that waits for room, for an autoscaler to see."""
+
+    requests: list[Resources]
+
+
+@dataclass(frozen=True)
+class Gauges:
+    sweep: str
+    stage_counts: dict[str, int]
+    metrics: dict[tuple[str, str, str], float]
+    """By trial, stage and name."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    dashboard: str | None
+    machines: list[Machine]
+    node_types: list[Machine] | None
+    """What an autoscaler can add. None if there is none, and empty if it does not say."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+
+
+@dataclass(frozen=True)
+class MachinesChanged:
+    machines: list[Machine]
+    complaints: list[str]
+
+
+@dataclass(frozen=True)
+class Returned:
+    id: str
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Lost:
+    id: str
+    detail: str
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Gone:
+    """The relay has ended, and with it every task."""
+
+
+Request = Submit | Abort | Demand | Gauges
+News = MachinesChanged | Returned | Lost | Gone

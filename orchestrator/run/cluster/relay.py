@@ -1,0 +1,186 @@
+"""The Ray driver: turns the requests of the sweep's driver into tasks, and tells it what comes of them."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from ray.util.metrics import Gauge
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.plan.resources import Resources
+from orchestrator.run.cluster import tasks
+from orchestrator.run.cluster.messages import (
+    PACKAGE_PARENT,
+    Abort,
+    Connect,
+    Demand,
+    Gauges,
+    Lost,
+    MachinesChanged,
+    News,
+    Ready,
+    Refused,
+    Returned,
+    Submit,
+)
+from orchestrator.run.cluster.nodes import Nodes
+from orchestrator.run.placement import Machine
+
+_SURVEY_SECONDS = 1.0
+# Tasks pass only a few kilobytes, and Ray would otherwise set aside 30% of the memory.
+_OBJECT_STORE_BYTES = 100_000_000
+
+
+class Relay:
+    def __init__(self, driver: Connection, connect: Connect) -> None:
+        self._driver = driver
+        self._connect = connect
+        self._sending = threading.Lock()
+        # By default Ray starts a new worker for each GPU task, but here only the command touches the GPU.
+        self._run_stage: Any = ray.remote(max_calls=0)(tasks.run_stage)
+        self._hold_a_place = ray.remote(tasks.hold_a_place)
+        self._references: dict[str, Any] = {}
+        self._places: dict[Any, Resources] = {}
+        self._stages = Gauge("orchestrator_stages", "Stages in each state.", ("sweep", "state"))
+        self._metric = Gauge("orchestrator_metric", "A stage's latest metrics.", ("sweep", "trial", "stage", "name"))
+
+    def serve(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                match request := self._driver.recv():
+                    case Submit():
+                        self._submit(request)
+                    case Abort(task) if reference := self._references.get(task):
+                        ray.cancel(reference, force=True)
+                    case Demand(requests):
+                        self._show_demand(requests)
+                    case Gauges():
+                        self._export(request)
+
+    def watch_nodes(self, nodes: Nodes, known: list[Machine]) -> None:
+        try:
+            while known or self._connect.settings.address is not None:
+                time.sleep(_SURVEY_SECONDS)
+                machines, complaints = nodes.survey()
+                if machines != known or complaints:
+                    self._tell(MachinesChanged(known := machines, complaints))
+        finally:
+            os._exit(1)  # Ray is past use. The driver starts or joins it anew.
+
+    def _submit(self, submit: Submit) -> None:
+        options = _options(submit.resources)
+        if self._connect.settings.address is not None:
+            # Soft, because other jobs may be using the node that the scheduler takes to be free.
+            strategy = NodeAffinitySchedulingStrategy(submit.machine, soft=True, _spill_on_unavailable=True)
+            options["scheduling_strategy"] = strategy
+        reference = self._run_stage.options(name=submit.name, **options).remote(
+            self._connect.python, PACKAGE_PARENT, submit.payload, submit.log, submit.marker
+        )
+        self._references[submit.id] = reference
+        reference.future().add_done_callback(functools.partial(self._finished, submit.id))
+
+    def _finished(self, task: str, future: Future[bytes]) -> None:
+        self._references.pop(task, None)
+        try:
+            self._tell(Returned(task, future.result()))
+        except BaseException as error:
+            cause = getattr(error, "cause", None) or error
+            if outcome := getattr(cause, "outcome", None):
+                self._tell(Returned(task, outcome))
+            else:
+                detail = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
+                self._tell(Lost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
+
+    def _show_demand(self, requests: list[Resources]) -> None:
+        """Waiting tasks vanish with this job, whereas `request_resources` would keep nodes up after a crash."""
+        _, waiting = (
+            ray.wait(list(self._places), num_returns=len(self._places), timeout=0) if self._places else ([], [])
+        )
+        wanted, places = Counter(requests), {}
+        for reference in waiting:
+            if wanted[self._places[reference]] > 0:
+                wanted[self._places[reference]] -= 1
+                places[reference] = self._places[reference]
+            else:
+                ray.cancel(reference)
+        for request in wanted.elements():
+            places[self._hold_a_place.options(name="ask for a node", **_options(request)).remote()] = request
+        self._places = places
+
+    def _export(self, gauges: Gauges) -> None:
+        for state, count in gauges.stage_counts.items():
+            self._stages.set(count, {"sweep": gauges.sweep, "state": state})
+        for (trial, stage, name), value in gauges.metrics.items():
+            self._metric.set(value, {"sweep": gauges.sweep, "trial": trial, "stage": stage, "name": name})
+
+    def _tell(self, news: News) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._driver.send(news)
+
+
+def _options(request: Resources) -> dict[str, Any]:
+    return {
+        "num_cpus": request.cpus,
+        "num_gpus": request.gpus,
+        "memory": request.memory or None,
+        "accelerator_type": request.accelerator,
+        "resources": dict(request.custom),
+        "max_retries": 0,  # The scheduler retries, and records each attempt.
+    }
+
+
+def _init(connect: Connect) -> str | None:
+    """Returns the dashboard's address."""
+    settings = connect.settings
+    if settings.address is not None:
+        context = ray.init(settings.address, log_to_driver=False)
+    else:
+        # ray.init has no arguments for these. The agent's fixed port would collide with another Ray's.
+        parameter: Any = ray._private.parameter
+        parameter.RayParams = functools.partial(
+            parameter.RayParams, dashboard_agent_listen_port=0, no_monitor=True, include_log_monitor=False
+        )
+        context = ray.init(
+            "local",
+            num_cpus=settings.cpus,
+            num_gpus=connect.gpus,
+            include_dashboard=settings.dashboard,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            _memory=settings.memory,
+            _temp_dir=str(connect.scratch),
+        )
+    return f"http://{context.dashboard_url}" if context.dashboard_url else None
+
+
+def main(driver: Connection) -> None:
+    connect: Connect = driver.recv()
+    ray.cloudpickle.register_pickle_by_value(tasks)  # type: ignore[no-untyped-call]
+    try:
+        dashboard = _init(connect)
+    except ray.exceptions.AuthenticationError:
+        hint = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
+        return driver.send(Refused(f"the authentication token is missing or wrong. {hint}"))
+    except Exception as error:
+        return driver.send(Refused(" ".join(str(error).split()) or type(error).__name__))
+    nodes = Nodes(connect)
+    machines, complaints = nodes.survey()
+    if complaints:
+        rule = "Every node needs the root, the launch folder and the interpreter at the same paths."
+        return driver.send(Refused(f"{'; '.join(complaints)}. {rule}"))
+    driver.send(Ready(dashboard, machines, nodes.node_types()))
+    relay = Relay(driver, connect)
+    threading.Thread(target=relay.watch_nodes, args=(nodes, machines), daemon=True).start()
+    return relay.serve()
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))

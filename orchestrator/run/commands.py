@@ -1,0 +1,66 @@
+"""Turns a bound stage into the command that a guard runs."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from orchestrator.plan.environment import dereference, secret_values
+from orchestrator.plan.stage import DEFAULT_RESULT
+from orchestrator.plan.symbols import filled
+from orchestrator.run.command import Command
+from orchestrator.run.gpu_claims import GpuClaims
+from orchestrator.run.graph import Graph, Node
+from orchestrator.run.placement import Placement
+from orchestrator.store.history import History
+from orchestrator.store.receipts import Attempt
+
+
+def build_command(
+    graph: Graph, node: Node, history: History, number: int, placement: Placement, claims: GpuClaims | None
+) -> Command:
+    """`claims` is None on a cluster, where Ray chooses the GPUs."""
+    spec, binding, segment = node.spec, node.bound, history.segments[-1].paths
+
+    def fill(kind: str, name: str) -> str:
+        return dereference(name) if kind == "oc.env" else graph.fill(node, kind, name)
+
+    attempt_id = f"{binding.result}-{number}"
+    passed_on = {name.partition(",")[0] for kind, name in spec.symbols() if kind == "oc.env"}
+    return Command(
+        attempt=Attempt(
+            id=attempt_id,
+            result=str(binding.result),
+            sweep=history.sweep.name,
+            segment=segment.number,
+            number=number,
+            run_ids=node.trials,
+            args=spec.argv(fill),
+            overrides=node.overrides,
+            log=history.root.relative(segment.log(attempt_id)),
+            started_at=time.time(),
+        ),
+        marker=os.urandom(8).hex(),
+        root=history.root,
+        segment=segment,
+        cwd=Path.cwd(),
+        python=sys.executable,
+        launch_env=dict(os.environ),
+        stage_env=filled(spec.env, fill),
+        secrets=secret_values(also=passed_on),
+        on_cluster=claims is None,
+        cpus=spec.resources.cpus,
+        gpus=[claims.devices[index] for index in placement.gpus] if claims else None,
+        gpu_locks=[claims.lock_path(index) for index in placement.gpus] if claims else [],
+        timeout=spec.timeout,
+        idle_timeout=spec.idle_timeout,
+        grace=spec.grace,
+        identity=binding.identity,
+        watched=binding.watched,
+        seed=binding.seed,
+        outputs=[Path(path) for path in filled(spec.outputs, fill)],
+        metrics=Path(filled(spec.metrics, fill)),
+        figures=Path(filled(spec.result, fill)),
+        figures_source=filled(spec.result),
+        figures_required=spec.result != DEFAULT_RESULT,
+    )

@@ -1,0 +1,107 @@
+"""Says why an attempt failed, and what to do about it."""
+
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.store.figures import read_tail
+from orchestrator.store.receipts import Reason
+
+_TAIL_BYTES = 1 << 14
+_MOST_CHARACTERS = 600
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SMALLER = "rerun with a smaller batch (in the built-in stages, micro_batch_tokens)"
+
+DISK_FULL = "The disk is full. Free some space and rerun; earlier results are not affected."
+HOST_MEMORY = f"Out of host memory. Set resources.memory so that fewer stages run at once, or {_SMALLER}."
+LOST = "The worker or its node was lost. The next attempt resumes from the stage's files."
+MISSING_PROGRAM = "The program is missing or cannot be run. Check the first word of cmd, its permissions, and PATH."
+
+# Within one line, the first pattern that matches wins.
+_CAUSES: list[tuple[str, Reason, str]] = [
+    (
+        r"(CUDA|HIP|GPU)\b.{0,30}out of memory|\b(torch|cuda)\.OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED",
+        "oom",
+        f"Out of GPU memory. Use a larger GPU, or {_SMALLER}.",
+    ),
+    (r"MemoryError\b|(can't|cannot) allocate memory|std::bad_alloc|out of memory", "oom", HOST_MEMORY),
+    (r"No space left on device|Disk quota exceeded", "exit", DISK_FULL),
+    (
+        r"No module named|ImportError",
+        "exit",
+        "A Python module is missing or broken. Install it for the orchestrator's interpreter, on every node.",
+    ),
+    (
+        r"GatedRepoError|gated repo|\bis gated\b|Access to .* is restricted",
+        "exit",
+        "The model or data set is gated. Accept its terms on the Hub, export HF_TOKEN, and rerun.",
+    ),
+    (
+        r"(RepositoryNotFound|LocalEntryNotFound|RevisionNotFound|HfHubHTTP)Error|OfflineModeIsEnabled"
+        r"|not a valid model identifier|(could ?n[o']t|can ?not|can't) (connect to .*huggingface|(be )?download)",
+        "exit",
+        "The model or data set is unreachable. Check its id, HF_TOKEN and the network, or use a local copy.",
+    ),
+    (
+        r"non-finite (loss|gradient)|loss\W{1,3}(is |became |was )?(nan|inf)\b|\bnan loss",
+        "exit",
+        "The loss became non-finite. Lower the learning rate, and check the data for broken rows.",
+    ),
+    (
+        r"Address already in use|EADDRINUSE",
+        "exit",
+        "A port is in use. Have the stage listen on $MASTER_PORT, which is free and its own.",
+    ),
+    (r"command not found|: \d+: .*: not found", "exit", MISSING_PROGRAM),
+    (
+        r"FileNotFoundError|No such file or directory",
+        "exit",
+        "A file is missing. Paths are relative to the launch folder; if another stage writes it, add that to needs.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    reason: Reason
+    error_message: str
+    failure_analysis: str
+
+
+def last_lines(log: Path) -> list[str]:
+    """Safe to print: no control characters, and of a progress bar only its last state."""
+    text = read_tail(log, _TAIL_BYTES).decode(errors="replace")
+    lines = (_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2]).rstrip() for line in text.split("\n"))
+    return [line for line in lines if line]
+
+
+def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_full: bool) -> Diagnosis:
+    ending = f"Exit code {returncode}" if returncode >= 0 else f"Killed by {_signal_name(-returncode)}"
+    if returncode in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_killed:
+        return Diagnosis("oom", f"{ending}: the kernel ran out of memory.", HOST_MEMORY)
+    if returncode == -signal.SIGKILL:
+        analysis = "Something outside the sweep killed it. Most often that is a limit on host memory."
+        return Diagnosis("exit", f"{ending}.", analysis)
+    for line in reversed(lines):
+        for pattern, reason, analysis in _CAUSES:
+            if re.search(pattern, line, re.IGNORECASE) and not re.search(r"\bwarn|\wWarning", line, re.IGNORECASE):
+                return Diagnosis(reason, _quoting(ending, line), analysis)
+    errors = [line for line in lines if re.match(r"\s*(\[rank\d+\]: )?([\w.]*(Error|Exception)|error):", line)]
+    message = _quoting(ending, (errors or lines or [""])[-1])
+    return Diagnosis("exit", message, DISK_FULL if disk_full else "The command failed. Its log has the details.")
+
+
+def redacted(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def _quoting(ending: str, line: str) -> str:
+    return f"{ending}: {line.strip()[:_MOST_CHARACTERS]}" if line else f"{ending}, with no output."
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -1,0 +1,148 @@
+"""The distinct stages of a plan: those that are equal, in any number of trials, are one node."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from orchestrator.plan.plan import Plan, Trial
+from orchestrator.plan.stage import StageSpec
+from orchestrator.plan.symbols import filled
+from orchestrator.run.binding import Binder, Binding
+from orchestrator.store.digests import digest_of
+from orchestrator.store.documents import Json
+from orchestrator.store.figures import read_figures
+from orchestrator.store.history import History, finished_entry
+from orchestrator.store.layout import ResultId
+
+
+@dataclass(frozen=True)
+class Rerun:
+    trials: Collection[str]
+    force: Collection[str]
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    spec: StageSpec
+    needs: dict[str, "Node"]
+    overrides: list[str]
+    previous: ResultId | None
+    force: bool
+    trials: list[str] = field(default_factory=list)
+    binding: Binding | None = None
+    """None until all that it needs has finished, because their results are in its key."""
+
+    @property
+    def finished(self) -> bool:
+        return self.binding is not None and self.binding.finished
+
+    @property
+    def bound(self) -> Binding:
+        assert self.binding is not None
+        return self.binding
+
+
+class Graph:
+    def __init__(self, plan: Plan, history: History, rerun: Rerun | None = None) -> None:
+        self.plan = plan
+        self.nodes: dict[str, Node] = {}
+        """Trial stages, each after those that it needs."""
+        self.by_trial: dict[str, dict[str, Node]] = {}
+        self.selected = {trial.id for trial in plan.trials} if rerun is None else set(rerun.trials)
+        self.history = history
+        self._force = rerun.force if rerun else ()
+        self._previous = history.results()
+        self._kept = history.results(last_segment_only=True) if rerun else {}
+        self._trials_digest = ""
+        generations = {(result.stage, result.key): result.generation for result in history.all_results()}
+        self.binder = Binder(history.root, plan.settings.name, generations)
+        # A shared stage takes its unkeyed settings from its first trial, which should be one that is being run.
+        for trial in sorted(plan.trials, key=lambda trial: trial.id not in self.selected):
+            self.by_trial[trial.id] = {}
+            for spec in trial.stages.values():
+                if spec.scope == "trial":
+                    self._add(trial, spec)
+        self.sweep_nodes = {
+            name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in self._force)
+            for name, spec in plan.trials[0].stages.items()
+            if spec.scope == "sweep"
+        }
+
+    def all_nodes(self) -> list[Node]:
+        return [*self.nodes.values(), *self.sweep_nodes.values()]
+
+    def to_run(self) -> list[Node]:
+        return [node for node in self.all_nodes() if not node.finished and self.is_selected(node)]
+
+    def is_selected(self, node: Node) -> bool:
+        return node.spec.scope == "sweep" or not self.selected.isdisjoint(node.trials)
+
+    def aim_sweep_stages(self, best: str, trials: list[Json]) -> None:
+        """Once the trials have ended, point the sweep stages at the best, and bind those that can be."""
+        trial = next(trial for trial in self.plan.trials if trial.id == best)
+        completed = [row["id"] for row in trials if row["state"] == "ok"]
+        results = [[str(node.bound.result) for node in self.by_trial[trial_id].values()] for trial_id in completed]
+        self._trials_digest = digest_of([best, trials, results])
+        known = {**self.by_trial[best], **self.sweep_nodes}
+        for name, node in self.sweep_nodes.items():
+            node.spec = trial.stages.get(name, node.spec)
+            node.needs = {need: known[need] for need in node.spec.needs if need in known}
+            node.trials, node.overrides = completed, trial.amended.get(name, [])
+            if all(need.finished for need in node.needs.values()):
+                self.bind(node)
+
+    def bind(self, node: Node, kept_if: dict[str, Node] | None = None) -> Binding:
+        """Look the node up afresh. `kept_if` holds its trial's stages, for a rerun to compare a result with."""
+        owner = node.trials[0] if node.spec.scope == "trial" else None
+        needs = self._results(node.needs, node)
+        kept = None if node.force or node.binding else self._kept.get((owner, node.spec.name))
+        binding = kept and self.binder.keep(node.spec, needs, kept, self._results(kept_if or node.needs, node))
+        node.binding = binding or self.binder.bind(node.spec, needs, node.previous, force=node.force)
+        node.previous, node.force = node.binding.result, False
+        return node.binding
+
+    def fill(self, node: Node, kind: str, name: str) -> str:
+        """The path that a symbol stands for."""
+        if kind == "out":
+            return str(node.needs.get(name, node).bound.folder)
+        sweep = self.history.sweep
+        return str(sweep.folder if kind == "sweep_dir" else self.history.segments[-1].paths.trials)
+
+    def entry(self, node: Node) -> Json:
+        """The node as the journal and the manifest describe it."""
+        root, binding = self.history.root, node.binding
+        entry: Json = {"stage": node.spec.name, "scope": node.spec.scope, "run_ids": node.trials, "state": "pending"}
+        if binding is None:
+            return entry
+        entry.update(result=str(binding.result), path=root.relative(binding.folder))
+        if binding.receipt:
+            entry.update(finished_entry(root, binding.receipt))
+        if binding.finished and (not binding.receipt or binding.receipt.figures_source != filled(node.spec.result)):
+            entry.update(state="ok", figures=self._figures(node))
+        return entry
+
+    def _figures(self, node: Node) -> Json | None:
+        try:
+            return read_figures(Path(filled(node.spec.result, lambda kind, name: self.fill(node, kind, name))))
+        except (OSError, ValueError):
+            return None
+
+    def _results(self, nodes: dict[str, Node], node: Node) -> Json:
+        results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
+        return {**results, "the trials": self._trials_digest} if node.spec.scope == "sweep" else results
+
+    def _add(self, trial: Trial, spec: StageSpec) -> None:
+        ours = self.by_trial[trial.id]
+        needs = {name: ours[name] for name in spec.needs}
+        force = spec.name in self._force and trial.id in self.selected
+        previous = self._previous.get((trial.id, spec.name))
+        node = Node("", spec, needs, trial.amended.get(spec.name, []), previous, force, [trial.id])
+        if all(need.finished for need in needs.values()):
+            node.id = str(self.bind(node, kept_if=ours).result)
+        else:
+            contents = [item.digest for item in self.binder.contents(spec)]
+            makeup = [spec.identity(), contents, {name: need.id for name, need in needs.items()}, force]
+            node.id = f"{spec.name}:{digest_of(makeup)}"
+        ours[spec.name] = self.nodes.setdefault(node.id, replace(node, trials=[]))
+        ours[spec.name].trials.append(trial.id)

@@ -1,0 +1,26 @@
+import contextlib
+import os
+import pickle
+import sys
+from multiprocessing.connection import Connection
+
+from orchestrator.run.guard.attempt import make_attempt
+from orchestrator.run.guard.supervision import Supervisor
+from orchestrator.store.receipts import Attempt
+
+
+def serve(worker: Connection) -> None:
+    supervisor = Supervisor(worker.fileno())
+    with contextlib.suppress(EOFError, ConnectionError):
+        while not supervisor.terminated:
+            if supervisor.wait(None):
+                payload, node, gpus = worker.recv()
+                outcome = make_attempt(pickle.loads(payload), node, gpus, supervisor)
+                worker.send((pickle.dumps(outcome), outcome.error_message if isinstance(outcome, Attempt) else None))
+
+
+# The fork takes the guard out of the worker's family, which Ray kills along with the worker.
+if os.fork() == 0:
+    serve(Connection(int(sys.argv[1])))
+else:
+    os._exit(0)

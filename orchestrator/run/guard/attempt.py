@@ -1,0 +1,151 @@
+"""One attempt, from taking the result's lock to writing its receipt."""
+
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from orchestrator.run.command import Command, Outcome
+from orchestrator.run.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
+from orchestrator.run.guard.environment import command_environment, reserved_port
+from orchestrator.run.guard.folders import missing_output, move_folder, prepare_folder, receipt_for
+from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
+from orchestrator.run.watched import EditWatch
+from orchestrator.store.digests import digest_of
+from orchestrator.store.documents import Json, replace_document
+from orchestrator.store.layout import ResultId
+from orchestrator.store.locks import Lock, read_note
+from orchestrator.store.receipts import Attempt, Receipt, write_receipt
+
+_HEARTBEAT_SECONDS = 1.0
+_FULL_BELOW_BYTES = 1 << 20
+
+
+def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervisor: Supervisor) -> Outcome:
+    gpus = assigned_gpus if command.gpus is None else command.gpus
+    attempt = _Run(command, supervisor, replace(command.attempt, host=socket.gethostname(), gpus=gpus))
+    lock_path = command.root.result_lock(command.result)
+    with contextlib.ExitStack() as held:
+        try:
+            os.chdir(command.cwd)
+            if (lock := Lock.acquire(lock_path, patience=0.1)) is None:
+                return "taken"
+            held.enter_context(lock)
+            # A note on a free lock is that of a guard that died. The driver must fence its attempt first.
+            if read_note(lock_path) or command.root.receipt(command.result).exists() or supervisor.stop_wanted(command):
+                return "taken"
+            watch = EditWatch(command.watched)
+            if watch.check():
+                return "edited"
+            holder = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
+            held.enter_context(_announced(lock, {**holder, "host": socket.gethostname(), "gpus": gpus}))
+            for path in command.gpu_locks:
+                if gpu_lock := Lock.acquire(path, shared=True, patience=1):
+                    held.enter_context(gpu_lock)
+            attempt.run(lock, watch)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error)
+            analysis = DISK_FULL if full else "The node could not use the stage's files. Check its mounts and rights."
+            attempt.fail(Diagnosis("exit", f"The stage's files could not be written or read: {error}", analysis))
+        # The driver also hears the outcome through Ray, so this copy may be lost to a full disk.
+        with contextlib.suppress(OSError):
+            replace_document(command.segment.attempt(command.attempt.id), asdict(attempt.record))
+    return attempt.receipt or attempt.record
+
+
+class _Run:
+    def __init__(self, command: Command, supervisor: Supervisor, record: Attempt) -> None:
+        self.record = record
+        self.receipt: Receipt | None = None
+        self._command = command
+        self._supervisor = supervisor
+
+    def run(self, lock: Lock, watch: EditWatch) -> None:
+        command = self._command
+        prepare_folder(command)
+        self.record = replace(self.record, started_at=time.time())
+        started = time.monotonic()
+        returncode, failure = self._execute(lock, watch)
+        elapsed = round(time.monotonic() - started, 3)
+        self.record = replace(self.record, returncode=returncode, elapsed_seconds=elapsed, finished_at=time.time())
+        failure = failure or missing_output(command)
+        result = command.result
+        if edited := watch.check():
+            # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
+            result = ResultId(result.stage, digest_of([result.key, command.marker]))
+            self.record = replace(self.record, result=str(result), edited=edited)
+        receipt = None if failure else receipt_for(command, self.record)
+        if edited:
+            move_folder(command, result)
+        if receipt and write_receipt(command.root, receipt):
+            self.receipt = receipt
+        else:
+            self.fail(failure or WORKER_LOST)
+
+    def fail(self, diagnosis: Diagnosis) -> None:
+        self.record = replace(self.record, finished_at=time.time(), **asdict(diagnosis))
+
+    def _execute(self, lock: Lock, watch: EditWatch) -> tuple[int, Diagnosis | None]:
+        command = self._command
+        program, *arguments = command.attempt.args
+        oom_kills = _count_oom_kills()
+        with reserved_port() as port, command.log.open("ab") as log:
+            try:
+                process = subprocess.Popen(
+                    [command.python if program == "python" else program, *arguments],
+                    env=command_environment(command, self.record.gpus, port),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    # Should this guard be killed, the lock stays taken for as long as the command lives.
+                    pass_fds=[lock.descriptor],
+                )
+            except OSError as error:
+                message = f"Cannot run {program}: {error.strerror}."
+                log.write(f"{message}\n".encode(errors="replace"))
+                return 127 if error.errno == errno.ENOENT else 126, Diagnosis("exit", message, MISSING_PROGRAM)
+            process.returncode, stop = self._supervisor.see_through(command, process.pid, watch.check_when_due)
+        if stop or process.returncode == 0:
+            return process.returncode, stop
+        return process.returncode, diagnose_exit(
+            process.returncode,
+            [redacted(line, command.secrets) for line in last_lines(command.log)],
+            oom_killed=_count_oom_kills() > oom_kills,
+            disk_full=shutil.disk_usage(command.root.folder).free < _FULL_BELOW_BYTES,
+        )
+
+
+@contextlib.contextmanager
+def _announced(lock: Lock, holder: Json) -> Iterator[None]:
+    """Keeps a changing note on the lock, by which others tell a slow attempt from a frozen one."""
+    over = threading.Event()
+
+    def beat() -> None:
+        while not over.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                lock.write_note({**holder, "heartbeat": int(time.time())})
+
+    lock.write_note({**holder, "heartbeat": int(time.time())})
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        over.set()
+        heart.join()
+        lock.write_note(None)
+
+
+def _count_oom_kills() -> int:
+    try:
+        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
+    except (OSError, IndexError):
+        return 0

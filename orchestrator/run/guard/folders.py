@@ -1,0 +1,67 @@
+"""Prepares a stage's folder before its command, and records it afterwards."""
+
+import os
+import shutil
+from pathlib import Path
+
+from orchestrator.run.command import Command
+from orchestrator.run.diagnosis import Diagnosis
+from orchestrator.store.figures import read_figures
+from orchestrator.store.layout import ResultId
+from orchestrator.store.receipts import Attempt, Receipt, record_files
+
+
+def prepare_folder(command: Command) -> None:
+    folder = command.root.result_folder(command.result)
+    if command.seed and not folder.exists():
+        # A copy, because the lost attempt may still have files of the old folder open.
+        source, partial = command.root.result_folder(command.seed), folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(source, partial, symlinks=True, copy_function=_copy_if_still_there)
+        partial.rename(folder)
+        shutil.rmtree(source, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def missing_output(command: Command) -> Diagnosis | None:
+    analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
+    for path in [*command.outputs, *([command.figures] if command.figures_required else [])]:
+        if not path.exists():
+            return Diagnosis("missing_output", f"It did not write {path}.", analysis)
+    if not command.root.result_folder(command.result).is_dir():
+        return Diagnosis("missing_output", "Its own folder is gone.", analysis)
+    try:
+        if command.figures_required:
+            read_figures(command.figures)
+    except ValueError as error:
+        return Diagnosis("missing_output", f"{command.figures} is not a JSON object: {error}.", analysis)
+    return None
+
+
+def receipt_for(command: Command, attempt: Attempt) -> Receipt:
+    """The files are still in the folder of `command.result`, whatever result the attempt names."""
+    folder = command.root.result_folder(command.result)
+    # Outputs inside the root are named from the folder, so that they move with it.
+    inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
+    try:
+        figures = read_figures(command.figures)
+    except ValueError:
+        figures = None
+    return Receipt(
+        attempt=attempt,
+        identity=command.identity,
+        files=record_files([Path(), *(Path(os.path.relpath(path, folder)) for path in inside)], folder),
+        outputs=record_files([path for path in command.outputs if path not in inside], command.cwd),
+        figures=figures,
+        figures_source=command.figures_source,
+    )
+
+
+def move_folder(command: Command, result: ResultId) -> None:
+    if (folder := command.root.result_folder(command.result)).exists():
+        folder.rename(command.root.result_folder(result))
+
+
+def _copy_if_still_there(source: str, target: str) -> None:
+    if Path(source).is_file():
+        shutil.copy2(source, target)

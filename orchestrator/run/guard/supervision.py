@@ -1,0 +1,103 @@
+"""Watches a running command, and ends it and all that it started."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+
+from orchestrator.run.command import Command
+from orchestrator.run.diagnosis import LOST, Diagnosis
+from orchestrator.run.processes import adopt_orphans, descendants, reap, signal_all
+from orchestrator.store.requests import stops_requested
+
+_POLL_SECONDS = 0.1
+_CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")
+WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver died.", LOST)
+
+
+class Supervisor:
+    def __init__(self, worker: int) -> None:
+        """`worker` is a descriptor that turns readable, while a command runs, only when the worker is gone."""
+        self.terminated = False
+        self._worker = worker
+        self._signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "terminated", True))
+        # Ray blocks SIGINT, and commands would inherit that.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        adopt_orphans()
+
+    def wait(self, seconds: float | None, *, for_worker: bool = True) -> bool:
+        """Until a signal comes or the worker's descriptor is readable. True in the latter case."""
+        readable, _, _ = select.select([self._signals, *([self._worker] if for_worker else [])], [], [], seconds)
+        if self._signals in readable:
+            os.read(self._signals, 4096)
+        return self._worker in readable
+
+    def stop_wanted(self, command: Command) -> Diagnosis | None:
+        requests = stops_requested(command.segment, command.attempt.id)
+        if requests & {"cancelled", "kill"}:
+            return _CANCELLED
+        return WORKER_LOST if requests or self.terminated or self.wait(0) else None
+
+    def see_through(self, command: Command, pid: int, meanwhile: Callable[[], None]) -> tuple[int, Diagnosis | None]:
+        """The return code, and why the command was stopped if it was. No process of it is left on return."""
+        clock = _Clock(command)
+        try:
+            while True:
+                stop = self.stop_wanted(command) or clock.overrun()
+                # Asked after the stop, so that a command that has already ended by itself keeps its outcome.
+                if (returncode := reap()[0].get(pid)) is not None:
+                    return returncode, None
+                if stop:
+                    return self._end_all(command, pid)[pid], stop
+                meanwhile()
+                self.wait(_POLL_SECONDS)
+        finally:
+            self._end_all(command, pid)
+
+    def _end_all(self, command: Command, pid: int) -> dict[int, int]:
+        returncodes, any_left = reap()
+        if any_left:
+            signal_all(descendants(), signal.SIGTERM, signal.SIGCONT)
+        deadline = time.monotonic() + command.grace
+        while any_left:
+            if time.monotonic() >= deadline or "kill" in stops_requested(command.segment, command.attempt.id):
+                signal_all(descendants(), signal.SIGKILL)
+            self.wait(_POLL_SECONDS, for_worker=False)
+            ended, any_left = reap()
+            returncodes.update(ended)
+        # Where orphans cannot be adopted, the process group is all that there is to go by.
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        return returncodes
+
+
+class _Clock:
+    def __init__(self, command: Command) -> None:
+        self._command = command
+        self._started = self._last_output = time.monotonic()
+        self._sizes: list[int] = []
+
+    def overrun(self) -> Diagnosis | None:
+        command, now = self._command, time.monotonic()
+        if command.timeout and now - self._started > command.timeout:
+            analysis = "It reached its timeout. A rerun resumes from its files; raise `timeout` if it needs longer."
+            return Diagnosis("timeout", f"It ran for more than {command.timeout:g} s.", analysis)
+        if not command.idle_timeout:
+            return None
+        sizes = []
+        for path in (command.log, command.metrics):
+            with contextlib.suppress(OSError):
+                sizes.append(path.stat().st_size)
+        if sizes != self._sizes:
+            self._sizes, self._last_output = sizes, now
+        if now - self._last_output > command.idle_timeout:
+            analysis = "It reached its idle_timeout, so it probably hangs. If it is only quiet, raise `idle_timeout`."
+            return Diagnosis("timeout", f"It printed nothing for {command.idle_timeout:g} s.", analysis)
+        return None

@@ -1,0 +1,70 @@
+"""Which node, and which of its GPUs, a stage can have."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from orchestrator.plan.resources import Resources
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Machine:
+    id: str
+    name: str
+    amounts: dict[str, float]
+    """Under Ray's names."""
+
+    def could_run(self, request: Resources) -> bool:
+        return all(self.amounts.get(name, 0) >= amount for name, amount in request.amounts().items())
+
+
+@dataclass(frozen=True)
+class Placement:
+    machine: str
+    gpus: tuple[int, ...]
+
+
+class Room:
+    """What is free on one machine. GPUs are counted one by one, since two halves on two cards are not a whole."""
+
+    def __init__(self, machine: Machine, foreign_gpus: Collection[int]) -> None:
+        self.machine = machine
+        self._free = dict(machine.amounts)
+        self._gpus = [0.0 if n in foreign_gpus else 1.0 for n in range(int(machine.amounts.get("GPU", 0)))]
+
+    def lacking(self, request: Resources) -> list[str]:
+        return [
+            name
+            for name, amount in request.amounts().items()
+            if (self.choose_gpus(request) is None if name == "GPU" else self._free.get(name, 0) + _ROUNDING < amount)
+        ]
+
+    def choose_gpus(self, request: Resources) -> tuple[int, ...] | None:
+        """The fullest cards that still fit, which keeps whole ones free."""
+        count, share = _gpu_shape(request)
+        fitting = sorted((free, n) for n, free in enumerate(self._gpus) if free + _ROUNDING >= share)
+        return tuple(n for _, n in fitting[:count]) if len(fitting) >= count else None
+
+    def take(self, request: Resources, gpus: Iterable[int]) -> None:
+        for name, amount in request.amounts().items():
+            self._free[name] = self._free.get(name, 0) - amount
+        for n in gpus:
+            self._gpus[n] -= _gpu_shape(request)[1]
+
+    def reserve(self, request: Resources) -> None:
+        """Keep smaller stages from taking what this one is waiting for, piece by piece, as it comes free."""
+        emptiest_first = sorted(range(len(self._gpus)), key=lambda n: -self._gpus[n])
+        self.take(request, emptiest_first[: _gpu_shape(request)[0]])
+
+    def readiness(self, request: Resources) -> float:
+        """The free share of whatever the request is shortest of."""
+        return min((self._free.get(name, 0) / amount for name, amount in request.amounts().items()), default=1)
+
+    def fit_order(self, request: Resources) -> tuple[float, float]:
+        """GPU stages fill one node before the next, and others stay off nodes with free GPUs where they can."""
+        return sum(self._gpus), -self.readiness(request)
+
+
+def _gpu_shape(request: Resources) -> tuple[int, float]:
+    return (1, request.gpus) if 0 < request.gpus < 1 else (int(request.gpus), 1.0)

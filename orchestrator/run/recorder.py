@@ -1,0 +1,172 @@
+"""Writes down what happens in a segment: in the journal at once, and in the manifest and database as time allows."""
+
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Protocol
+
+from orchestrator.run.graph import Graph, Node
+from orchestrator.store.database import index_sweep
+from orchestrator.store.documents import Json, replace_document
+from orchestrator.store.history import REUSE, Journal, attempt_entry
+from orchestrator.store.links import drop_links_except, link_result
+from orchestrator.store.manifest import project, write_manifest
+from orchestrator.store.ranking import stages_by_trial
+from orchestrator.store.receipts import Attempt
+
+_MANIFEST_SECONDS = 0.5
+_DATABASE_SECONDS = 2.0
+# A large sweep's manifest is rewritten less often, so that the driver spends little of its time on it.
+_SHARE_OF_TIME = 0.03
+_FAILED = ("failed", "blocked")
+
+
+class Observer(Protocol):
+    def notice(self, text: str) -> None: ...
+
+    def stage(self, happening: str, entry: Json) -> None:
+        """`happening` is started, waiting, retrying, reused, ok, failed, blocked or cancelled."""
+
+    def refresh(self, manifest: Json) -> None: ...
+
+
+class Recorder:
+    def __init__(self, graph: Graph, observer: Observer) -> None:
+        self.history = history = graph.history
+        self.segment = history.segments[-1]
+        self._graph = graph
+        self._observer = observer
+        self._journal = Journal(self.segment)
+        self._manifest_due = self._database_due = 0.0
+        self._indexed: object = None
+        self._told: set[str] = set()
+        earlier = history.attempts(last_is_live=True)
+        self._succeeded = {attempt.result for attempt in earlier if attempt.reason is None}
+        self._tried = Counter(_without_generation(attempt.result) for attempt in earlier)
+
+    def open(self) -> None:
+        """Enter every stage as it stands. Those of trials that a rerun leaves out stay as they ended."""
+        before = stages_by_trial(self.history.segments[-2].stages.values()) if len(self.history.segments) > 1 else {}
+        for node in self._graph.all_nodes():
+            self.update(node, **self._graph.entry(node))
+            if node.finished:
+                self.reused(node, quietly=True)
+            elif not self._graph.is_selected(node):
+                last = before.get(node.trials[0], {}).get(node.spec.name, {})
+                kept = {name: value for name, value in last.items() if name not in self._graph.entry(node)}
+                self.update(node, **kept, state=last["state"] if last.get("state") in _FAILED else "cancelled")
+        finished = [node for node in self._graph.nodes.values() if node.finished]
+        drop_links_except(self.history.sweep, {(t, node.spec.name) for node in finished for t in node.trials})
+        for text in self._graph.plan.notices:
+            self._journal.add({"event": "notice", "text": text})
+        # The header makes the segment exist, so it comes last: a rerun must find every finished stage entered.
+        self.segment.paths.journal.unlink(missing_ok=True)
+        self._journal.flush(durable=True)
+        replace_document(self.segment.paths.header, self.segment.header, durable=True, indent=2)
+
+    def update(self, node: Node, happening: str | None = None, **entry: object) -> None:
+        self._journal.add({"event": "stage", "id": node.id, "entry": entry})
+        if happening:
+            self.announce(node, happening)
+
+    def announce(self, node: Node, happening: str, **more: object) -> None:
+        self._observer.stage(happening, {**self.segment.stages[node.id], **more})
+
+    def notice(self, text: str) -> None:
+        """Said once, and kept in the manifest."""
+        if text not in self.segment.notices:
+            self._journal.add({"event": "notice", "text": text})
+            self._observer.notice(text)
+
+    def tell(self, text: str) -> None:
+        """Said once, and of no interest later."""
+        if text not in self._told:
+            self._told.add(text)
+            self._observer.notice(text)
+
+    def dashboard(self, address: str | None) -> None:
+        self._journal.add({"event": "dashboard", "address": address})
+
+    def next_attempt_number(self, node: Node) -> int:
+        self._tried[name := _without_generation(str(node.bound.result))] += 1
+        return self._tried[name]
+
+    def launched(self, node: Node, attempt: Attempt) -> None:
+        self._journal.add({"event": "launched", "id": node.id, "attempt": asdict(attempt)})
+        self.update(node, "started", **attempt_entry(attempt), state="running")
+        self._link(node)
+        self._journal.flush()  # Before it can start, so that the next driver knows to look for it.
+
+    def withdrawn(self, node: Node, attempt: Attempt) -> None:
+        self._journal.add({"event": "withdrawn", "attempt_id": attempt.id})
+        self._tried[_without_generation(attempt.result)] -= 1
+        self.update(node, state="queued", log=None, attempt=None, started_at=None)
+
+    def ended(self, node: Node, attempt: Attempt) -> None:
+        self._journal.add({"event": "ended", "attempt": asdict(attempt)})
+        self.update(node, **{**attempt_entry(attempt), **self._graph.entry(node)})
+        if attempt.reason is None:
+            self._succeeded.add(attempt.result)
+            self._link(node)
+
+    def reused(self, node: Node, *, quietly: bool = False) -> None:
+        """A result gets a row of its own only if no attempt of this sweep made it."""
+        result, now = str(node.bound.result), time.time()
+        if result not in self._succeeded:
+            self._succeeded.add(result)
+            args = [REUSE, node.spec.name, self.history.root.relative(node.bound.folder)]
+            row = Attempt(
+                result, result, self.history.sweep.name, self.segment.paths.number, 1, node.trials, args, None, now
+            )
+            ending = {"finished_at": now, "elapsed_seconds": 0.0, "returncode": 0}
+            self._journal.add({"event": "ended", "attempt": {**asdict(row), **ending}})
+        self.update(node, None if quietly else "reused", **{**self._graph.entry(node), "reused": True})
+        self._link(node)
+
+    def refresh(self, live: Callable[[], dict[str, Json]], *, now: bool = False) -> Json | None:
+        """The new manifest, if one was due."""
+        self._journal.flush()
+        if not now and time.monotonic() < self._manifest_due:
+            return None
+        started = time.monotonic()
+        manifest = project(self.history, live())
+        write_manifest(self.history.sweep, manifest)
+        self._observer.refresh(manifest)
+        self._manifest_due = _next_due(started, _MANIFEST_SECONDS)
+        news = (len(self.segment.ended), len(self.segment.open_attempts))
+        if time.monotonic() >= self._database_due and news != self._indexed:
+            started = time.monotonic()
+            self._indexed = news if self._index(manifest) else None
+            self._database_due = _next_due(started, _DATABASE_SECONDS)
+        return manifest
+
+    def close(self, status: str) -> Json:
+        self._journal.add({"event": "finished", "status": status, "at": time.time()})
+        self._journal.flush()
+        manifest = project(self.history)
+        write_manifest(self.history.sweep, manifest)
+        if not self._index(manifest):
+            self._observer.notice(f"{self.history.root.database} is busy or unwritable. The next launch updates it.")
+        return manifest
+
+    def _index(self, manifest: Json) -> bool:
+        try:
+            index_sweep(self.history.root, manifest)
+        except (sqlite3.Error, OSError):
+            return False
+        return True
+
+    def _link(self, node: Node) -> None:
+        for trial in node.trials if node.spec.scope == "trial" else ():
+            link_result(self.history.sweep, trial, node.spec.name, node.bound.folder)
+
+
+def _without_generation(result: str) -> str:
+    return result.partition(".")[0]
+
+
+def _next_due(started: float, least: float) -> float:
+    now = time.monotonic()
+    return now + max(least, (now - started) / _SHARE_OF_TIME)

@@ -1,0 +1,136 @@
+"""Starts from a sweep's last segment, to finish what failed or never ran."""
+
+import json
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.config_files import ConfigFiles
+from orchestrator.plan.overrides import Override, parse_override
+from orchestrator.plan.plan import Recipe
+from orchestrator.plan.settings import is_sweep_wide
+from orchestrator.run.graph import Graph, Rerun
+from orchestrator.run.launch import Launch
+from orchestrator.store.documents import Json
+from orchestrator.store.history import History
+from orchestrator.store.layout import Root
+from orchestrator.store.ranking import select_trials
+
+_FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.cases", "sweep.without_gpus")
+
+
+class RerunRequest:
+    def __init__(self, root: Root, name: str, overrides: list[str], trials: list[str], force: list[str]) -> None:
+        root.launched_sweep(name)
+        self._root = root
+        self._header = History.load(root, name).segments[-1].header
+        self._recipe = Recipe(**self._header["recipe"])
+        self._selected = select_trials(self._header["trials"], trials)
+        self._force = force
+        os.chdir(_launch_folder(self._header, root))
+        self._overrides = {text: parse_override(text, ConfigFiles({}).options) for text in overrides}
+        for override in self._overrides.values():
+            self._refuse_new_trials(override)
+        self._amendments = [text for text, override in self._overrides.items() if not is_sweep_wide(override.key)]
+
+    def launch(self) -> Launch:
+        wide = [text for text in self._overrides if text not in self._amendments]
+        recipe = replace(self._amended(self._selected), overrides=[*self._recipe.overrides, *wide])
+        return Launch(recipe, self._root)
+
+    def graph(self, launch: Launch) -> Graph:
+        plan = launch.plan()
+        stages = list(dict.fromkeys(name for trial in plan.trials for name in trial.stages))
+        for name in self._force:
+            if name not in stages:
+                raise UsageError(f"--force: there is no stage {name!r}.{near_match(name, stages)}")
+        graph = launch.graph(plan, Rerun(self._selected, self._force))
+        reached = {text: self._reach(graph, text) for text in self._amendments}
+        trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
+        recipe = replace(plan.recipe, amendments=self._amended(trials).amendments)
+        notices = [*plan.notices, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
+        graph.plan = replace(plan, recipe=recipe, notices=notices)
+        return graph
+
+    def _amended(self, trials: list[str]) -> Recipe:
+        amendments = dict(self._recipe.amendments)
+        for trial in trials if self._amendments else ():
+            amendments[trial] = [
+                *(t for t in amendments.get(trial, []) if t not in self._amendments),
+                *self._amendments,
+            ]
+        return replace(self._recipe, amendments=amendments)
+
+    def _refuse_new_trials(self, override: Override) -> None:
+        if override.is_axis or override.key in (*self._recipe.axes, "sweep") or override.key.startswith(_FIXED_KEYS):
+            raise UsageError(
+                f"{override.source} would change the sweep's axes or name, and `rerun` only finishes the trials that "
+                f"it has. Launch it instead, which reuses all that it can:\n    {self._launch_command(override.source)}"
+            )
+
+    def _reach(self, graph: Graph, text: str) -> set[str]:
+        """The trials in which the override changes something that is going to run."""
+        to_run, reached, finished = set(graph.to_run()), set(), set()
+        for trial in graph.plan.trials:
+            nodes = {**graph.by_trial[trial.id], **graph.sweep_nodes}
+            for stage, overrides in trial.amended.items() if trial.id in graph.selected else ():
+                if text in overrides and (stage not in nodes or nodes[stage] in to_run):
+                    reached.add(trial.id)
+                elif text in overrides:
+                    finished.add(stage)
+        if finished and not reached:
+            raise UsageError(
+                f"{text} would change only stages that have finished ({', '.join(sorted(finished))}). To run them "
+                f"again, add --force {min(finished)}, or launch the sweep with it:\n    {self._launch_command(text)}"
+            )
+        return reached
+
+    def _launch_command(self, extra: str) -> str:
+        key = extra.partition("=")[0]
+        kept = [text for text in self._recipe.overrides if text.partition("=")[0] != key]
+        return shlex.join(["python", "-m", "orchestrator", f"+sweep={self._recipe.sweep}", *kept, extra])
+
+    def _permanence_notices(self, graph: Graph, trials: list[str]) -> list[str]:
+        if not trials:
+            return [f"{' '.join(self._amendments)} changes no stage."] if self._amendments else []
+        overrides = [self._overrides[text] for text in self._amendments]
+        values = _flow({"+" * o.adds + o.key: None if o.deletes else o.value for o in overrides})
+        params = [trial.params for trial in graph.plan.trials]
+        chosen = [trial.params for trial in graph.plan.trials if trial.id in trials]
+        if len(chosen) == len(params):
+            return [f"To make this permanent, set it in the sweep's file: {values}"]
+        cases = "".join(f"\n    - when: {_flow(when)}\n      set: {values}" for when in _conditions(params, chosen))
+        return [f"To make this permanent, add to sweep.cases:{cases}"]
+
+
+def _conditions(everyone: list[Json], chosen: list[Json]) -> list[Json]:
+    """`when` mappings that match the chosen trials and no others: one if that is possible."""
+    when = {key: [v for v in _values(everyone, key) if v in _values(chosen, key)] for key in everyone[0]}
+    when = {key: values for key, values in when.items() if values != _values(everyone, key)}
+    if sum(all(params[key] in values for key, values in when.items()) for params in everyone) != len(chosen):
+        return chosen
+    return [{key: values[0] if len(values) == 1 else values for key, values in when.items()}]
+
+
+def _values(trials: list[Json], key: str) -> list[object]:
+    return list({json.dumps(params[key]): params[key] for params in trials}.values())
+
+
+def _flow(mapping: Json) -> str:
+    return yaml.safe_dump(mapping, default_flow_style=True, sort_keys=False, width=1 << 20).strip()
+
+
+def _kept_notices(graph: Graph) -> list[str]:
+    stale = {(node.spec.name, node.bound.why): None for node in graph.all_nodes() if node.finished and node.bound.why}
+    return [f"Keeping the finished results of {stage}, although {why} since." for stage, why in stale]
+
+
+def _launch_folder(header: Json, root: Root) -> Path:
+    """Where the sweep was launched, unless the whole project has moved and this is its new place."""
+    folder, old_root = Path(header["launch_folder"]), Path(header["root"])
+    moved_along = old_root != root.folder and os.path.relpath(old_root, folder) == os.path.relpath(root.folder)
+    return Path.cwd() if moved_along or not folder.is_dir() else folder

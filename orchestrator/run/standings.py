@@ -1,0 +1,50 @@
+"""What follows from the trials once they have ended: the sweep stages' inputs, and the sweep's status."""
+
+from orchestrator.errors import near_match
+from orchestrator.store.documents import Json, replace_document
+from orchestrator.store.history import History
+from orchestrator.store.manifest import project
+from orchestrator.store.ranking import best_trial, stages_by_trial
+
+
+def write_trials_file(history: History, trials: list[Json]) -> None:
+    """The file that `${trials:}` names."""
+    segment = history.segments[-1]
+    stages = stages_by_trial(segment.stages.values())
+
+    def described(entry: Json) -> Json:
+        path = str(history.root.folder / entry["path"]) if entry["state"] == "ok" else None
+        shown = {name: entry.get(name) for name in ("state", "args", "elapsed_seconds")}
+        return {**shown, "path": path, "result": entry.get("figures")}
+
+    document = {
+        "sweep": history.sweep.name,
+        "metric": segment.header["metric"],
+        "goal": segment.header["goal"],
+        "best": (best_trial(segment.header, trials) or {}).get("id"),
+        "trials": [{**t, "stages": {name: described(e) for name, e in stages[t["id"]].items()}} for t in trials],
+    }
+    replace_document(segment.paths.trials, document, indent=2)
+
+
+def unranked_complaint(history: History, trials: list[Json]) -> str | None:
+    segment = history.segments[-1]
+    unranked = [trial["id"] for trial in trials if trial["state"] == "ok" and trial["metric"] is None]
+    if not (metric := segment.header["metric"]) or not unranked:
+        return None
+    stage, _, figure = metric.partition(".")
+    figures = stages_by_trial(segment.stages.values())[unranked[0]].get(stage, {}).get("figures") or {}
+    others = f" and {len(unranked) - 1} more" if len(unranked) > 1 else ""
+    hint = "" if figure in figures else near_match(figure, figures)
+    return f"sweep.metric: the result of {stage} has no number {figure!r} in trial {unranked[0]}{others}.{hint}"
+
+
+def final_status(history: History, *, cancelled: bool, only: set[str] | None = None) -> str:
+    """Of the whole sweep, or of what was asked for: `only` these trials and the sweep stages."""
+    entries = history.segments[-1].stages.values()
+    states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}
+    if "failed" in states and not cancelled:
+        return "failed"
+    if states != {"ok"}:
+        return "cancelled"
+    return "ok" if all(project(history)["required_gates"].values()) else "failed"

@@ -1,0 +1,1 @@
+"""Everything on disk: paths, receipts, journals, the manifest and the database."""

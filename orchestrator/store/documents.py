@@ -1,0 +1,79 @@
+"""Versioned JSON files that a crash or a full disk leaves either whole or untouched."""
+
+import errno
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import UsageError
+
+SCHEMA_VERSION = 1
+Json = dict[str, Any]
+
+
+def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
+    partial = _write_partial(path, text, durable)
+    try:
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_document(path: Path, document: Json, *, durable: bool = False, indent: int | None = None) -> None:
+    replace_text(path, _encode(document, indent), durable=durable)
+
+
+def create_document(path: Path, document: Json) -> bool:
+    """Write a file that is written once. False if another writer was first."""
+    partial = _write_partial(path, _encode(document, None), durable=True)
+    try:
+        os.link(partial, path)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # A filesystem without hard links offers nothing better than to look first.
+        if path.exists():
+            return False
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return True
+
+
+def read_document(path: Path) -> Json | None:
+    """None if the file is missing or is not a JSON object."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if not isinstance(document, dict):
+        return None
+    refuse_newer(document.get("schema_version", SCHEMA_VERSION), path)
+    return document
+
+
+def refuse_newer(version: int, path: Path) -> None:
+    if version > SCHEMA_VERSION:
+        raise UsageError(f"{path} has format {version}, from a newer release of the orchestrator. Upgrade to open it.")
+
+
+def _encode(document: Json, indent: int | None) -> str:
+    return json.dumps({"schema_version": SCHEMA_VERSION, **document}, indent=indent) + "\n"
+
+
+def _write_partial(path: Path, text: str, durable: bool) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    return partial

@@ -1,0 +1,65 @@
+"""Reads the files in which a stage reports: its final figures and its metrics."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from orchestrator.store.documents import Json
+
+# Figures are copied into the manifest, which is rewritten often.
+_MOST_BYTES_A_FIGURE = 4096
+_METRICS_TAIL_BYTES = 1 << 16
+
+
+def read_figures(path: Path) -> Json | None:
+    """None if there is no such file. Raises ValueError if it is not a JSON object."""
+    if not path.is_file():
+        return None
+    figures = _loads(path.read_bytes())
+    if not isinstance(figures, dict):
+        raise ValueError("expected a JSON object")
+    return {name: value for name, value in figures.items() if len(json.dumps(value)) <= _MOST_BYTES_A_FIGURE}
+
+
+def latest_metrics(path: Path) -> Json | None:
+    """The last whole row that has a `step`."""
+    for line in reversed(read_tail(path, _METRICS_TAIL_BYTES).splitlines()):
+        try:
+            row = _loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and is_number(row.get("step")):
+            return row
+    return None
+
+
+def read_tail(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+def figure_at(figures: Json | None, name: str) -> Any:
+    """`a.b` is the key "a.b" if there is one, else `b` inside `a`."""
+    if not isinstance(figures, dict):
+        return None
+    head, _, rest = name.partition(".")
+    return figures[name] if name in figures else figure_at(figures.get(head), rest) if rest else None
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _loads(text: bytes) -> Any:
+    # NaN and Infinity are not JSON, and would make the manifest unreadable to other languages.
+    return json.loads(text, parse_constant=lambda _: None, parse_float=_finite)
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None

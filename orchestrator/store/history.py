@@ -1,0 +1,162 @@
+"""A sweep's record: for each segment, a header written once and a journal that the driver appends to."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.store.documents import Json, read_document
+from orchestrator.store.layout import ResultId, Root, SegmentPaths, SweepPaths
+from orchestrator.store.receipts import Attempt, Receipt, read_verdict
+
+REUSE = "reuse_artifact"
+
+
+@dataclass
+class Segment:
+    paths: SegmentPaths
+    header: Json
+    stages: dict[str, Json] = field(default_factory=dict)
+    """Each stage's entry, by its id in this segment."""
+    ended: list[Attempt] = field(default_factory=list)
+    open_attempts: dict[str, tuple[str, Attempt]] = field(default_factory=dict)
+    """The stage and attempt of each launch whose end has not been heard of."""
+    notices: list[str] = field(default_factory=list)
+    dashboard: str | None = None
+    status: str = "running"
+    finished_at: float | None = None
+
+    def apply(self, event: Json) -> None:
+        match event["event"]:
+            case "stage":
+                self.stages.setdefault(event["id"], {}).update(event["entry"])
+            case "launched":
+                self.open_attempts[event["attempt"]["id"]] = (event["id"], Attempt.from_json(event["attempt"]))
+            case "withdrawn":
+                self.open_attempts.pop(event["attempt_id"], None)
+            case "ended":
+                self.open_attempts.pop(event["attempt"]["id"], None)
+                self.ended.append(Attempt.from_json(event["attempt"]))
+            case "notice":
+                self.notices.append(event["text"])
+            case "dashboard":
+                self.dashboard = event["address"]
+            case "finished":
+                self.status, self.finished_at = event["status"], event["at"]
+
+
+class Journal:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self._unwritten: list[str] = []
+
+    def add(self, event: Json) -> None:
+        self.segment.apply(event)
+        self._unwritten.append(json.dumps(event) + "\n")
+
+    def flush(self, *, durable: bool = False) -> None:
+        if self._unwritten:
+            with self.segment.paths.journal.open("a", encoding="utf-8") as file:
+                file.write("".join(self._unwritten))
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            self._unwritten.clear()
+
+
+@dataclass
+class History:
+    root: Root
+    sweep: SweepPaths
+    segments: list[Segment]
+
+    @classmethod
+    def load(cls, root: Root, name: str) -> "History":
+        sweep = root.sweep(name)
+        return cls(root, sweep, [_load_segment(root, paths) for paths in sweep.segments()])
+
+    def attempts(self, *, last_is_live: bool = False) -> list[Attempt]:
+        """Every ended attempt, in order. One whose driver died is looked up in what its guard wrote."""
+        attempts = []
+        for segment in self.segments:
+            attempts += segment.ended
+            if not (last_is_live and segment is self.segments[-1]):
+                orphans = [attempt for _, attempt in segment.open_attempts.values()]
+                found = [recorded_end(self.root, segment.paths, a) or _vanished(self.root, a) for a in orphans]
+                attempts += sorted(filter(None, found), key=lambda a: a.finished_at or a.started_at)
+        return attempts
+
+    def all_results(self) -> Iterator[ResultId]:
+        entries = (entry for segment in self.segments for entry in segment.stages.values())
+        return (ResultId.parse(entry["result"]) for entry in entries if entry.get("result"))
+
+    def results(self, *, last_segment_only: bool = False) -> dict[tuple[str | None, str], ResultId]:
+        """The result that each (trial, stage) was last bound to. The trial of a sweep stage is None."""
+        return {
+            (trial, entry["stage"]): ResultId.parse(entry["result"])
+            for segment in (self.segments[-1:] if last_segment_only else self.segments)
+            for entry in segment.stages.values()
+            if entry.get("result")
+            for trial in (entry["run_ids"] if entry["scope"] == "trial" else [None])
+        }
+
+
+def recorded_end(root: Root, segment: SegmentPaths, launched: Attempt) -> Attempt | None:
+    if document := read_document(segment.attempt(launched.id)):
+        return Attempt.from_json(document)
+    verdict = read_verdict(root, ResultId.parse(launched.result))
+    if isinstance(verdict, Receipt) and _names(verdict.attempt) == _names(launched):
+        return verdict.attempt
+    return None
+
+
+def _names(attempt: Attempt) -> tuple[str, int, str]:
+    return attempt.sweep, attempt.segment, attempt.id
+
+
+def _vanished(root: Root, launched: Attempt) -> Attempt | None:
+    if not (launched.log and (root.folder / launched.log).exists()):
+        return None
+    return replace(launched, reason="worker_lost", error_message="The driver died while it ran.")
+
+
+def _load_segment(root: Root, paths: SegmentPaths) -> Segment:
+    header = read_document(paths.header)
+    if header is None:
+        raise UsageError(f"{paths.header} is damaged. Restore it, or move {paths.folder} away: no result is in it.")
+    segment = Segment(paths, header)
+    for event in _events(paths.journal):
+        segment.apply(event)
+    for stage_id, launched in segment.open_attempts.values():
+        ended = recorded_end(root, paths, launched)
+        if ended and isinstance(receipt := read_verdict(root, ResultId.parse(ended.result)), Receipt):
+            segment.stages[stage_id].update(finished_entry(root, receipt))
+    return segment
+
+
+def finished_entry(root: Root, receipt: Receipt) -> Json:
+    """What a stage's entry says once it has a result."""
+    return {
+        **attempt_entry(receipt.attempt),
+        "state": "ok",
+        "path": root.relative(root.result_folder(receipt.result)),
+        "figures": receipt.figures,
+    }
+
+
+def attempt_entry(attempt: Attempt) -> Json:
+    names = "result args overrides log host gpus started_at elapsed_seconds error_message failure_analysis"
+    return {"attempt": attempt.number, **{name: getattr(attempt, name) for name in names.split()}}
+
+
+def _events(journal: Path) -> Iterator[Json]:
+    if not journal.exists():
+        return
+    with journal.open("rb") as file:
+        for line in file:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                return  # A crash or a full disk cut the journal here. Receipts make up for the rest.

@@ -1,0 +1,150 @@
+"""Every path under an output root."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.errors import UsageError, near_match
+
+
+@dataclass(frozen=True)
+class ResultId:
+    stage: str
+    key: str
+    generation: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.stage}-{self.key}" + (f".{self.generation}" if self.generation > 1 else "")
+
+    @classmethod
+    def parse(cls, text: str) -> "ResultId":
+        stage, _, rest = text.rpartition("-")
+        key, _, generation = rest.partition(".")
+        return cls(stage, key, int(generation or 1))
+
+    def in_generation(self, generation: int) -> "ResultId":
+        return replace(self, generation=generation)
+
+
+@dataclass(frozen=True)
+class SegmentPaths:
+    folder: Path
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    @property
+    def header(self) -> Path:
+        return self.folder / "segment.json"
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "config.yaml"
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal.jsonl"
+
+    @property
+    def trials(self) -> Path:
+        return self.folder / "trials.json"
+
+    @property
+    def cancel_requests(self) -> Path:
+        return self.folder / "cancel"
+
+    @property
+    def stop_requests(self) -> Path:
+        return self.folder / "stop"
+
+    @property
+    def attempts(self) -> Path:
+        return self.folder / "attempts"
+
+    def log(self, attempt_id: str) -> Path:
+        return self.attempts / f"{attempt_id}.log"
+
+    def attempt(self, attempt_id: str) -> Path:
+        return self.attempts / f"{attempt_id}.json"
+
+
+@dataclass(frozen=True)
+class SweepPaths:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def manifest(self) -> Path:
+        return self.folder / "status.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.folder / ".lock"
+
+    @property
+    def trials(self) -> Path:
+        return self.folder / "trials"
+
+    @property
+    def ray_log(self) -> Path:
+        return self.folder / "ray.log"
+
+    @property
+    def driver_log(self) -> Path:
+        return self.folder / "driver.log"
+
+    def segment(self, number: int) -> SegmentPaths:
+        return SegmentPaths(self.folder / "segments" / str(number))
+
+    def segments(self) -> list[SegmentPaths]:
+        headers = self.folder.glob("segments/*/segment.json")
+        return [self.segment(n) for n in sorted(int(h.parent.name) for h in headers if h.parent.name.isdigit())]
+
+
+@dataclass(frozen=True)
+class Root:
+    folder: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> "Root":
+        return cls(Path(path).expanduser().resolve())
+
+    @property
+    def database(self) -> Path:
+        return self.folder / "orchestrator.db"
+
+    @property
+    def database_lock(self) -> Path:
+        return self.folder / "locks" / "database"
+
+    @property
+    def digest_cache(self) -> Path:
+        return self.folder / ".digests.json"
+
+    def result_folder(self, result: ResultId) -> Path:
+        return self.folder / "stages" / str(result)
+
+    def receipt(self, result: ResultId) -> Path:
+        return self.folder / "receipts" / f"{result}.json"
+
+    def result_lock(self, result: ResultId) -> Path:
+        return self.folder / "locks" / str(result)
+
+    def sweep(self, name: str) -> SweepPaths:
+        return SweepPaths(self.folder / "sweeps" / name)
+
+    def sweeps(self) -> list[SweepPaths]:
+        return [sweep for path in sorted(self.folder.glob("sweeps/*")) if (sweep := SweepPaths(path)).segments()]
+
+    def launched_sweep(self, name: str) -> SweepPaths:
+        if self.sweep(name).segments():
+            return self.sweep(name)
+        hint = near_match(name, [sweep.name for sweep in self.sweeps()]) or " Is --root right?"
+        raise UsageError(f"No sweep named {name!r} has been launched in {self.folder}.{hint}")
+
+    def relative(self, path: Path) -> str:
+        """How records name a path, so that the root can be moved. `root.folder / text` is the inverse."""
+        return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)

@@ -1,0 +1,73 @@
+"""File locks that the kernel frees when their holder dies, each with a note that says who holds it."""
+
+import fcntl
+import json
+import os
+import time
+from pathlib import Path
+from typing import Self
+
+from orchestrator.store.documents import Json
+
+
+class Lock:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    @classmethod
+    def acquire(cls, path: Path, *, patience: float = 0.0, shared: bool = False) -> Self | None:
+        """None if the lock is still taken after `patience` seconds."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        deadline = time.monotonic() + patience
+        while not _try_lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
+            if time.monotonic() >= deadline:
+                os.close(descriptor)
+                return None
+            time.sleep(0.02)
+        return cls(descriptor)
+
+    def share(self) -> None:
+        fcntl.flock(self.descriptor, fcntl.LOCK_SH)
+
+    def write_note(self, note: Json | None) -> None:
+        text = b"" if note is None else json.dumps(note).encode()
+        os.pwrite(self.descriptor, text, 0)
+        os.ftruncate(self.descriptor, len(text))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        os.close(self.descriptor)
+
+
+def is_held(path: Path) -> bool:
+    """Asking takes the lock for an instant, which is why those who want it wait with some patience."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return not _try_lock(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def read_note(path: Path) -> Json | None:
+    try:
+        note: Json = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return note
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

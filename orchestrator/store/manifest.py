@@ -1,0 +1,127 @@
+"""`status.json`: a projection of a sweep's history."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from orchestrator.store.documents import SCHEMA_VERSION, Json, read_document, replace_document
+from orchestrator.store.history import REUSE, History
+from orchestrator.store.layout import ResultId, Root, SweepPaths
+from orchestrator.store.locks import is_held
+from orchestrator.store.ranking import UNSETTLED, best_trial, gate, ranked_trials
+from orchestrator.store.receipts import Attempt
+
+BUILT_IN_GATES = ("improved", "anti_hacking_passed")
+# Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
+_MOST_STAGES_INDENTED = 300
+_STAGE_FIELDS = (
+    "attempt args overrides host gpus started_at elapsed_seconds progress "
+    "queue_reason runs_ahead error_message failure_analysis"
+)
+
+
+def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
+    """`live` holds what only a running driver knows about its stages, such as why they wait."""
+    root, segment = history.root, history.segments[-1]
+    header = segment.header
+    entries = [{**entry, **(live or {}).get(stage_id, {})} for stage_id, entry in segment.stages.items()]
+    trials = ranked_trials(header, entries)
+    completed = [trial["id"] for trial in trials if trial["state"] == "ok"]
+    gates = {name: gate(name, entries, set(completed)) for name in (*BUILT_IN_GATES, *header["require"])}
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "status": segment.status,
+        "started_at": history.segments[0].header["started_at"],
+        "finished_at": segment.finished_at,
+        "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
+        "artifact_repo_id": header["artifact_repo_id"],
+        "training_mode": header["training_mode"],
+        "model_sweep": _distinct(trial["model_id"] for trial in trials),
+        **{name: gates[name] for name in BUILT_IN_GATES},
+        "completed_run_ids": completed,
+        "sweep": history.sweep.name,
+        "root": str(root.folder),
+        "segment": segment.paths.number,
+        "segment_started_at": header["started_at"],
+        "budget": header["budget"],
+        "device": header["device"],
+        "dashboard": segment.dashboard if segment.status == "running" else None,
+        "metric": header["metric"],
+        "goal": header["goal"],
+        "best_run_id": (best_trial(header, trials) or {}).get("id"),
+        "required_gates": {name: gates[name] for name in header["require"]},
+        "notices": segment.notices,
+        "trials": trials,
+        "stages": [_stage(root, entry) for entry in entries],
+    }
+
+
+def write_manifest(sweep: SweepPaths, manifest: Json) -> None:
+    replace_document(sweep.manifest, manifest, indent=2 if len(manifest["stages"]) <= _MOST_STAGES_INDENTED else None)
+
+
+def current_manifest(root: Root, sweep: SweepPaths) -> Json:
+    """The manifest as of now: `interrupted` if the driver has died, and true to a root that has moved."""
+    # In this order, a driver that ends between the two reads is not taken for dead.
+    alive = is_held(sweep.lock)
+    manifest = read_document(sweep.manifest)
+    fresh = manifest and manifest["root"] == str(root.folder) and manifest["segment"] == sweep.segments()[-1].number
+    if manifest and fresh and (alive or manifest["status"] != "running"):
+        return manifest
+    history = History.load(root, sweep.name)
+    segment = history.segments[-1]
+    if segment.status == "running" and is_held(sweep.lock):
+        return project(history, live={})
+    if segment.status == "running":
+        segment.status = "interrupted"
+        for entry in segment.stages.values():
+            if entry["state"] in UNSETTLED:
+                entry["state"] = "pending"
+    return project(history)
+
+
+def _command(root: Root, attempt: Attempt) -> Json:
+    result = ResultId.parse(attempt.result)
+    args = attempt.args
+    if args[0] == REUSE:
+        args = [*args[:2], _absolute(root, args[2]) or ""]
+    return {
+        "args": args,
+        "returncode": attempt.returncode,
+        "elapsed_seconds": attempt.elapsed_seconds,
+        "stage": result.stage,
+        "key": result.key,
+        "generation": result.generation,
+        "run_ids": attempt.run_ids,
+        "segment": attempt.segment,
+        "attempt": attempt.number,
+        "reason": attempt.reason,
+        "log": _absolute(root, attempt.log),
+        "started_at": attempt.started_at,
+        "finished_at": attempt.finished_at,
+        "host": attempt.host,
+        "gpus": attempt.gpus,
+        "error_message": attempt.error_message,
+        "failure_analysis": attempt.failure_analysis,
+    }
+
+
+def _stage(root: Root, entry: Json) -> Json:
+    result = ResultId.parse(entry["result"]) if entry.get("result") else None
+    return {
+        **{name: entry[name] for name in ("stage", "scope", "run_ids", "state")},
+        "key": result and result.key,
+        "generation": result and result.generation,
+        "reused": entry.get("reused", False),
+        "path": _absolute(root, entry.get("path")),
+        "log": _absolute(root, entry.get("log")),
+        "result": entry.get("figures"),
+        **{name: entry.get(name) for name in _STAGE_FIELDS.split()},
+    }
+
+
+def _absolute(root: Root, path: str | None) -> str | None:
+    return path if path is None or path.startswith("/") else f"{root.folder}/{path}"
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return [value for value in dict.fromkeys(values) if value is not None]

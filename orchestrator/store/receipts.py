@@ -1,0 +1,114 @@
+"""What is written down about attempts and results.
+
+A generation of a result gets at most one verdict, ever: a receipt, or a fence that shuts out a lost attempt.
+Both take the same file, so a fenced attempt that wakes up cannot succeed.
+"""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.store.digests import Digests, file_digest, files_under
+from orchestrator.store.documents import Json, create_document, read_document
+from orchestrator.store.layout import ResultId, Root
+
+Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled"]
+FileRecords = dict[str, tuple[int, int, str]]
+"""Size, time of last change and SHA-256, by name."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    id: str
+    result: str
+    sweep: str
+    segment: int
+    number: int
+    run_ids: list[str]
+    args: list[str]
+    log: str | None
+    started_at: float
+    overrides: list[str] = field(default_factory=list)
+    finished_at: float | None = None
+    elapsed_seconds: float | None = None
+    returncode: int | None = None
+    reason: Reason | None = None
+    host: str | None = None
+    gpus: list[str] = field(default_factory=list)
+    error_message: str | None = None
+    failure_analysis: str | None = None
+    edited: list[str] = field(default_factory=list)
+    """Scripts and inputs that changed while it ran."""
+
+    @classmethod
+    def from_json(cls, document: Json) -> "Attempt":
+        return cls(**{item.name: document[item.name] for item in fields(cls) if item.name in document})
+
+
+@dataclass(frozen=True)
+class Receipt:
+    attempt: Attempt
+    identity: Json
+    """What the key was made from."""
+    files: FileRecords
+    outputs: FileRecords
+    figures: Json | None
+    figures_source: str
+
+    @property
+    def result(self) -> ResultId:
+        return ResultId.parse(self.attempt.result)
+
+
+Verdict = Receipt | Literal["fenced", "unreadable"] | None
+
+
+def read_verdict(root: Root, result: ResultId) -> Verdict:
+    if not root.receipt(result).exists():
+        return None
+    document = read_document(root.receipt(result)) or {}
+    if document.get("fenced"):
+        return "fenced"
+    try:
+        values = {item.name: document[item.name] for item in fields(Receipt)}
+        return Receipt(**{**values, "attempt": Attempt.from_json(values["attempt"])})
+    except (KeyError, TypeError):
+        return "unreadable"
+
+
+def write_receipt(root: Root, receipt: Receipt) -> bool:
+    """The moment of success. False if the attempt was fenced first."""
+    return create_document(root.receipt(receipt.result), asdict(receipt))
+
+
+def fence(root: Root, result: ResultId) -> None:
+    """Does nothing if the attempt succeeded first."""
+    create_document(root.receipt(result), {"fenced": True})
+
+
+def record_files(paths: list[Path], base: Path) -> FileRecords:
+    """Also flushes the files, so that a receipt never outlives them in a power cut."""
+    records = {}
+    for path in paths:
+        for file in files_under(base / path):
+            status = file.stat()
+            name = str(path / file.relative_to(base / path))
+            records[name] = (status.st_size, status.st_mtime_ns, file_digest(file, flush=True))
+    return records
+
+
+def first_damage(root: Root, receipt: Receipt, digests: Digests) -> str | None:
+    """Which recorded file is gone or changed, if any."""
+    folder = root.result_folder(receipt.result)
+    if not folder.is_dir():
+        return "its folder is gone"
+    for base, records in ((folder, receipt.files), (Path.cwd(), receipt.outputs)):
+        for name, (size, changed_at, digest) in records.items():
+            path = base / name
+            if not path.is_file():
+                return f"{name} is gone"
+            status = path.stat()
+            # A copy has new times, so only content can tell that a file has changed.
+            if status.st_size != size or (status.st_mtime_ns != changed_at and digests.of_file(path) != digest):
+                return f"{name} has changed"
+    return None
