@@ -31,7 +31,7 @@ def load_env(settings: EnvSettings) -> Env:
 
 
 def _check(settings: EnvSettings) -> checks.Check:
-    if settings.trusts_reward:
+    if settings.check is not None and settings.check.use == "reward":
         return checks.by_reward
     judges = (part for part in (settings.reward or {}).values() if part.use in RULES)
     part = settings.check or next((part for part in judges if RULES[part.use](**part.args).judges), None)

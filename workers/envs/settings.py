@@ -5,7 +5,7 @@ import glob
 from collections.abc import Collection
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from workers.command import Options
 from workers.envs.rules import RULES
@@ -33,67 +33,69 @@ class Part(Options):
         return self
 
 
+class Judge(Part):
+    """May also be `reward`, which trusts the reward's own verdict."""
+
+    @model_validator(mode="after")
+    def _exists(self) -> Self:
+        if self.use != "reward":
+            _check_scorer(self.use, self.args)
+        return self
+
+
 class EnvSettings(Options):
+    # Faults are found field by field, so that a message names the `task.` setting to change.
+    reward_args: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """The args of a reward that is one name. They move into its part."""
     reward: dict[str, Part] | None = None
-    """A rubric of named parts. One name stands for a rubric of one part. None for data with no answers."""
+    """A rubric of named parts, also written as one name or a list of names. None for data with no answers."""
     reward_modes: dict[str, dict[str, float]] = Field(default_factory=dict)
     """For each mode, the weights that it changes."""
     reward_mode: str | None = None
-    check: Part | None = None
-    """What decides `Reward.correct`. By default the answers do, never a function of the user's."""
     reward_files: list[str] = Field(default_factory=list)
     """What the user's code imports or reads. Naming them here puts their content in the key."""
-    trusts_reward: bool = False
-    """Written `check: reward`: the reward's own verdict decides."""
+    check: Judge | None = None
+    """What decides `Reward.correct`. By default the answers do, never a function of the user's."""
 
-    @model_validator(mode="before")
+    @field_validator("reward", mode="before")
     @classmethod
-    def _expand_short_forms(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        value = dict(value)
-        if value.get("check") == "reward":
-            value |= {"check": None, "trusts_reward": True}
-        if isinstance(value.get("reward_files"), str):
-            value["reward_files"] = [value["reward_files"]]
-        reward, args = value.get("reward"), value.pop("reward_args", None)
-        if args and not isinstance(reward, str):
-            raise ValueError("task.reward_args goes with a reward of one name. In a rubric, give each part its args")
+    def _as_rubric(cls, reward: Any, info: ValidationInfo) -> Any:
+        args = info.data.get("reward_args", {})
         if isinstance(reward, str):
-            _check_scorer(reward, args or {})
-            value["reward"] = {reward.rpartition(":")[2]: {"use": reward, "args": args or {}}}
-        elif isinstance(reward, list) and all(isinstance(use, str) for use in reward):
-            value["reward"] = {use.rpartition(":")[2]: use for use in reward}
-            if len(value["reward"]) < len(reward):
-                raise ValueError("two parts of the reward have the same name. Name them: {one: a.py:f, two: b.py:f}")
-        return value
-
-    @field_validator("reward")
-    @classmethod
-    def _has_parts(cls, reward: dict[str, Part] | None) -> dict[str, Part] | None:
-        if reward == {}:
+            _check_scorer(reward, args)
+            return {reward.rpartition(":")[2]: {"use": reward, "args": args}}
+        if args:
+            raise ValueError("task.reward_args goes with a reward of one name. In a rubric, give each part its args")
+        if reward in ([], {}):
             raise ValueError("a rubric needs at least one part")
+        if isinstance(reward, list) and all(isinstance(use, str) for use in reward):
+            rubric = {use.rpartition(":")[2]: use for use in reward}
+            if len(rubric) < len(reward):
+                raise ValueError("two parts have the same name. Name them: {one: a.py:f, two: b.py:f}")
+            return rubric
         return reward
 
-    @field_validator("reward_files")
+    @field_validator("reward_mode")
     @classmethod
-    def _exist(cls, patterns: list[str]) -> list[str]:
+    def _fits_the_rubric(cls, mode: str | None, info: ValidationInfo) -> str | None:
+        if mode is None or not {"reward", "reward_modes"} <= info.data.keys():
+            return mode
+        modes, parts = info.data["reward_modes"], info.data["reward"] or {}
+        if mode not in modes:
+            raise ValueError(_not_among("reward mode", mode, modes))
+        for name in modes[mode]:
+            if name not in parts:
+                raise ValueError(f"in {mode}, {_not_among('part', name, parts)} For no mode: task.reward_mode=null")
+        return mode
+
+    @field_validator("reward_files", mode="before")
+    @classmethod
+    def _exist(cls, given: Any) -> Any:
+        patterns = given if isinstance(given, list) else [given]
         for pattern in patterns:
-            if not glob.glob(pattern, recursive=True):  # noqa: PTH207
+            if not glob.glob(str(pattern), recursive=True):  # noqa: PTH207
                 raise ValueError(f"there is no file {pattern}")
         return patterns
-
-    @model_validator(mode="after")
-    def _mode_fits_the_rubric(self) -> Self:
-        if self.reward_mode is None:
-            return self
-        if self.reward_mode not in self.reward_modes:
-            raise ValueError(_not_among("reward mode", self.reward_mode, self.reward_modes))
-        for name in self.reward_modes[self.reward_mode]:
-            if name not in (self.reward or {}):
-                problem = _not_among("part", name, self.reward or {})
-                raise ValueError(f"in the reward mode {self.reward_mode}, {problem} For no mode: task.reward_mode=null")
-        return self
 
     def weights(self) -> dict[str, float]:
         changed = self.reward_modes[self.reward_mode] if self.reward_mode else {}

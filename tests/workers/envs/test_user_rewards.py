@@ -133,6 +133,13 @@ def test_the_check_can_be_replaced(check, correct):
     assert score(["5"], reward="mine.py:Flatterer", check=check)[0].correct is correct
 
 
+@pytest.mark.filterwarnings("error")
+def test_settings_survive_being_stored():
+    stored = EnvSettings(reward="regex", reward_args={"pattern": "a"}, check="exact").model_dump(mode="json")
+    assert EnvSettings(**stored).model_dump(mode="json") == stored
+    assert stored["reward"]["regex"]["args"] == {"pattern": "a"}
+
+
 def test_an_env_class_gets_its_args_and_may_take_several_turns():
     assert score(["4"], reward="mine.py:Flatterer", reward_args={"turns": 2}) == [
         [{"role": "user", "content": "Sure?"}]
