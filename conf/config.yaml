@@ -5,6 +5,7 @@ sweep:
   name: null
   params: {}
   cases: []
+  choices: {}
   without_gpus: {}
   metric: null
   goal: max

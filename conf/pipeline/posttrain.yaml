@@ -13,3 +13,8 @@ defaults:
 device: auto          # auto, cuda or cpu
 training_mode: full   # full, or sft-baseline to drop RL
 artifact_repo_id: null
+
+sweep:
+  choices:
+    device: [auto, cuda, cpu]
+    training_mode: [full, sft-baseline]

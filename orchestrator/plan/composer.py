@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import BASE, ConfigFiles
+from orchestrator.plan.fields import Fields
 
 Config = dict[str, Any]
 """A composed config as plain data, with its interpolations unresolved."""
@@ -93,10 +94,13 @@ class Composer:
         if not name.startswith("sweep/"):
             return config, {"package": "_global_"} if name == BASE else ConfigSource._get_header_dict(text[:512])
         config = copy.deepcopy(config)
-        config["sweep"] = config.get("sweep") or {}
-        match config.pop("hydra", None), config["sweep"]:
-            case {"sweeper": {"params": dict(params)}}, dict(sweep) if isinstance(sweep.get("params") or {}, dict):
-                sweep["params"] = {**params, **(sweep.get("params") or {})}
+        for section in ("sweep", "stages", "cluster"):
+            config[section] = Fields(f"{self.files.describe(name)}: {section}", config.get(section)).mapping
+        params = Fields("sweep.params", config["sweep"].get("params")).mapping
+        match config.pop("hydra", None):
+            case {"sweeper": {"params": dict(hydras)}}:
+                params = {**hydras, **params}
+        config["sweep"]["params"] = params
         if isinstance(defaults := config.get("defaults"), list):
             entries = [self._absolute(entry) for entry in defaults if "hydra/" not in str(entry)]
             config["defaults"] = sorted(entries, key=lambda entry: str(entry).startswith("{'override "))

@@ -118,7 +118,7 @@ def _refuse_oversized(text: str, where: str) -> None:
     open_collections: list[tuple[str | None, int]] = []
     anchored: dict[str | None, int] = {}
     values = 0
-    for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values))
         elif isinstance(event, yaml.CollectionEndEvent):

@@ -23,13 +23,15 @@ class Fields:
         if not isinstance(mapping, dict | None):
             raise UsageError(f"{place}: expected a mapping, not {mapping!r}.")
         self.place = place
-        self.values: dict[str, Any] = {str(k): v for k, v in (mapping or {}).items() if v is not None}
-        for name in mapping or {}:
+        self.mapping: dict[str, Any] = mapping or {}
+        self.values = {str(name): value for name, value in self.mapping.items() if value is not None}
+        for name in self.mapping:
             if known is not None and name not in known:
                 raise UsageError(f"{place}: unknown key {name!r}.{near_match(name, known)}")
 
     def error(self, name: str, expected: str, hint: str = "") -> UsageError:
-        return UsageError(f"{self.place}.{name}: expected {expected}, not {self.values.get(name)!r}.{hint}")
+        place = f"{self.place}.{name}".lstrip(".")
+        return UsageError(f"{place}: expected {expected}, not {self.values.get(name)!r}.{hint}")
 
     def text(self, name: str) -> str | None:
         value = self.values.get(name)

@@ -68,8 +68,8 @@ def read_cases(cases: Any) -> list[Case]:
 
 
 def read_assignments(place: str, mapping: Any) -> list[Override]:
-    Fields(place, mapping)
-    overrides = [Override(k.lstrip("+"), (v,), place, adds=k.startswith("+")) for k, v in dotted(mapping or {})]
+    mapping = Fields(place, mapping).mapping
+    overrides = [Override(k.lstrip("+"), (v,), place, adds=k.startswith("+")) for k, v in dotted(mapping)]
     for override in overrides:
         if is_sweep_wide(override.key):
             raise UsageError(f"{place}: {override.key} is one for the whole sweep, and cannot be set here.")

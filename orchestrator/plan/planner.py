@@ -145,10 +145,11 @@ class Planner:
             config["device"] = "cuda" if has_gpus() else "cpu"
             reason = "the cluster has GPUs" if has_gpus() else "the cluster has no GPU"
             self._notices[f"device=auto chose {config['device']}: {reason}."] = None
-        elif "budget" in config and "device" in config:
-            Fields("the config", config).choice("device", ("auto", "cuda", "cpu"))
         config = with_commands_split(config)
         resolved = Resolved(config)
+        allowed = Fields("sweep.choices", config["sweep"].get("choices"))
+        for key in allowed.values:
+            Fields("", {key: _label(resolved, key)}).choice(key, allowed.texts(key))
         enabled = resolved.switches()
         stages = wire({name: resolved.stage(name, enabled) for name in enabled if enabled[name]}, enabled)
         labels = {label: _label(resolved, key) for label, key in _LABELS.items()}

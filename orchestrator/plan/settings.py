@@ -8,7 +8,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.fields import Fields
 from orchestrator.plan.resolution import Resolved
 
-SWEEP_FIELDS = ("name", "params", "cases", "without_gpus", "metric", "goal", "average_over", "require")
+SWEEP_FIELDS = ("name", "params", "cases", "choices", "without_gpus", "metric", "goal", "average_over", "require")
 _CLUSTER_FIELDS = ("address", "cpus", "gpus", "memory", "dashboard", "autoscale")
 
 

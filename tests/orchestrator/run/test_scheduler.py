@@ -1,0 +1,175 @@
+from collections import Counter, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.plan.resources import Resources
+from orchestrator.run.placement import Machine
+from orchestrator.run.queue import MOST_OVERTAKES
+from orchestrator.run.scheduler import (
+    MOST_LOSSES,
+    Added,
+    BackOff,
+    Cancelled,
+    Deferred,
+    Failed,
+    Job,
+    Launch,
+    LookUp,
+    Missing,
+    Scheduler,
+    Settle,
+    Succeeded,
+    Tick,
+)
+
+BOX = Machine("box", "box", {"CPU": 4, "GPU": 2, "memory": 8})
+SMALL = Machine("small", "small", {"CPU": 2, "GPU": 1, "memory": 4})
+
+
+class World:
+    """Plays the driver, and checks each action against the rules."""
+
+    def __init__(self, jobs, machines=(BOX,), look_up=Missing):
+        self.scheduler = Scheduler()
+        self.jobs = {job.id: job for job in jobs}
+        self.machines, self.look_up, self.now = machines, look_up, 0
+        self.running, self.endings, self.launches, self.pauses = {}, {}, [], []
+        self.send(Added(jobs))
+
+    def send(self, event):
+        events = deque([event])
+        while events:
+            for action in self.scheduler.handle(events.popleft()):
+                if isinstance(action, LookUp | Launch):
+                    assert all(self.endings.get(need) == "ok" for need in self.jobs[action.job].needs)
+                    assert action.job not in self.endings
+                    assert action.job not in self.running
+                if isinstance(action, LookUp):
+                    events.append(self.look_up(action.job))
+                elif isinstance(action, Launch):
+                    self.running[action.job] = action.placement
+                    self.launches.append(action.job)
+                    self.check_resources()
+                elif isinstance(action, BackOff):
+                    self.pauses.append(action.seconds)
+                elif isinstance(action, Settle):
+                    assert action.job not in self.endings
+                    assert action.job not in self.running
+                    self.endings[action.job] = action.ending
+
+    def check_resources(self):
+        for machine in self.machines:
+            used, cards = Counter(), Counter()
+            for job, placement in self.running.items():
+                if placement.machine == machine.id:
+                    request = self.jobs[job].resources
+                    used.update(request.amounts())
+                    cards.update(dict.fromkeys(placement.gpus, min(request.gpus, 1)))
+                    assert len(placement.gpus) * min(request.gpus, 1) == request.gpus
+            assert all(amount <= machine.amounts[name] + 1e-6 for name, amount in used.items())
+            assert all(share <= 1 + 1e-6 and card < machine.amounts["GPU"] for card, share in cards.items())
+
+    def tick(self, seconds=1000, foreign=()):
+        for _ in range(2):  # The first wakes sleepers, and the second places them.
+            self.now += seconds / 2
+            self.send(Tick(self.now, self.machines, frozenset(foreign)))
+
+    def end(self, event):
+        del self.running[event.job]
+        self.send(event)
+
+    def succeed_one_by_one(self):
+        while not self.scheduler.idle:
+            self.tick()
+            self.end(Succeeded(next(iter(self.running))))
+        return self.launches
+
+
+@st.composite
+def graphs(draw):
+    jobs = []
+    for number in range(draw(st.integers(1, 14))):
+        needs = draw(st.sets(st.sampled_from([job.id for job in jobs]), max_size=3)) if jobs else ()
+        shape = [draw(st.sampled_from(amounts)) for amounts in ([0.5, 1, 4], [0, 0.3, 0.6, 1, 2], [0, 3, 8])]
+        jobs.append(
+            Job(str(number), tuple(sorted(needs)), Resources(*shape), draw(st.integers(0, 2)), draw(st.integers(1, 9)))
+        )
+    return jobs
+
+
+@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@given(graphs(), st.randoms(use_true_random=True))
+def test_over_random_graphs_and_failures_the_rules_hold_and_it_ends(jobs, random):
+    def look_up(job):
+        return random.choices([Missing(job), Succeeded(job), Deferred(job, 1)], [8, 1, 1])[0]
+
+    world = World(jobs, (BOX, SMALL), look_up)
+    cancelled = set()
+    for _ in range(2000):
+        world.tick()
+        if world.scheduler.idle:
+            break
+        if random.random() < 0.02:
+            cancelled.add(random.choice(jobs).id)
+            world.send(Cancelled(frozenset(cancelled)))
+        if world.running:
+            job = random.choice(sorted(world.running))
+            world.end(random.choices([Succeeded(job), Failed(job), Failed(job, lost=True)], [4, 2, 1])[0])
+    assert set(world.endings) == set(world.jobs)
+    assert not world.running
+    for job in jobs:
+        assert world.launches.count(job.id) <= 1 + job.retries + MOST_LOSSES
+        needs_held = all(world.endings[need] == "ok" for need in job.needs)
+        assert world.endings[job.id] in (("ok", "failed", "cancelled") if needs_held else ("blocked", "cancelled"))
+        assert world.endings[job.id] != "cancelled" or job.id in cancelled or not needs_held
+
+
+def test_retries_back_off_and_losses_are_retried_besides():
+    world = World([Job("a", (), Resources(), retries=2)])
+    for lost in (False, True, True, False, True, False):
+        world.tick()
+        world.end(Failed("a", lost))
+    assert (world.endings, world.pauses) == ({"a": "failed"}, [1, 0, 0, 2, 0])
+
+
+def test_a_retry_waits_out_its_pause():
+    world = World([Job("a", (), Resources(), retries=1)])
+    world.tick()
+    world.end(Failed("a"))
+    world.tick(0.5)
+    assert not world.running
+    world.tick(2)
+    assert list(world.running) == ["a"]
+
+
+def test_the_longest_remaining_path_goes_first():
+    whole = Resources(cpus=4)
+    jobs = [Job("lone", (), whole, 0, 50), Job("head", (), whole, 0, 1), Job("tail", ("head",), whole, 0, 60)]
+    assert World(jobs).succeed_one_by_one() == ["head", "tail", "lone"]
+
+
+def test_a_large_stage_does_not_starve_behind_small_ones_on_longer_paths():
+    small = [Job(f"small{n}", (), Resources(gpus=1), 0, 100) for n in range(40)]
+    order = World([*small, Job("large", (), Resources(gpus=2), 0, 1)]).succeed_one_by_one()
+    assert order.index("large") <= MOST_OVERTAKES
+
+
+def test_stages_that_take_nothing_from_a_waiting_one_go_ahead():
+    gpu = Resources(gpus=2)
+    world = World([Job("first", (), gpu, 0, 9), Job("second", (), gpu, 0, 8), Job("cpu", (), Resources(), 0, 1)])
+    world.tick()
+    assert set(world.running) == {"first", "cpu"}
+
+
+def test_fractions_share_a_card_and_leave_the_other_whole():
+    half = Resources(gpus=0.5)
+    world = World([Job("a", (), half, 0, 9), Job("b", (), half, 0, 8), Job("whole", (), Resources(gpus=1), 0, 1)])
+    world.tick()
+    assert {job: placement.gpus for job, placement in world.running.items()} == {"a": (0,), "b": (0,), "whole": (1,)}
+
+
+def test_a_gpu_that_another_sweep_holds_is_not_given_out():
+    world = World([Job(name, (), Resources(gpus=1)) for name in "ab"])
+    world.tick(foreign=[0])
+    assert [placement.gpus for placement in world.running.values()] == [(1,)]
