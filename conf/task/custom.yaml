@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 name: custom
+rehearsal: null   # a rehearsal on your own files finds a wrong column or a broken reward

@@ -77,7 +77,7 @@ def rollout(
             episode.tokens = episode.tokens + completion.tokens
             episode.logprobs += completion.logprobs
             episode.replies.append(completion)
-            episode.conversation.append(renderer.reply(completion.tokens))
+            episode.conversation.append(renderer.reply(completion.tokens) | {"token_ids": completion.tokens})
             episode.stop_reason = completion.stop_reason
         outcomes = env.step_all([(episode.problem, episode.conversation) for episode in playing])
         playing = [e for e, outcome in zip(playing, outcomes, strict=True) if _goes_on(e, outcome, renderer)]
