@@ -9,8 +9,6 @@ defaults:
 sweep:
   params:
     rl.learning_rate: [1e-4, 2e-4]
-  metric: evaluate.validation_accuracy
-  goal: max
 
 model:
   memory: 2GB   # enough at 512 tokens a micro-batch
@@ -29,3 +27,13 @@ rl:
   micro_batch_tokens: 512
 evaluate:
   max_tokens: 12
+  sampled_problems: 16
+  micro_batch_tokens: 512
+check_sft:
+  prompts: 4
+check_rl:
+  prompts: 4
+benchmark:
+  prompts: 6
+robustness:
+  problems: 24

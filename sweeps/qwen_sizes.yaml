@@ -9,8 +9,6 @@ defaults:
 sweep:
   params:
     model: [qwen2_5_0_5b, qwen2_5_1_5b, qwen2_5_3b]
-  metric: evaluate.validation_accuracy
-  goal: max
   without_gpus: {budget: smoke}
 
 sft:

@@ -1,4 +1,4 @@
-"""Measure the untrained model on the held-out problems."""
+"""Measure the untrained model and the trivial policies on the held-out problems."""
 
 from workers.command import main
 from workers.evaluation.settings import EvaluationSettings

@@ -2,14 +2,19 @@
 baselines:                   # follows `evaluate`, so that the two can be compared
   max_tokens: ${evaluate.max_tokens}
   max_length: ${evaluate.max_length}
+  samples: ${evaluate.samples}
+  sampled_problems: ${evaluate.sampled_problems}
+  temperature: ${evaluate.temperature}
+  seed: ${evaluate.seed}
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
   sample_batch_size: ${evaluate.sample_batch_size}
 
 stages:
   baselines:
+    enabled: true
     cmd: [python, -m, workers.baselines]
     check: [python, -m, workers.validate]
-    version: 1
+    version: 2
     settings: ${baselines}
     args:
       model: "${out:fetch}"

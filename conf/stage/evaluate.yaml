@@ -2,20 +2,27 @@
 evaluate:
   max_tokens: 512            # in one reply
   max_length: 2048           # in a prompt and its replies
+  samples: 4                 # the k of avg@k and pass@k; 0 samples nothing
+  sampled_problems: 256      # of each split; null for all. Greedy replies always cover all
+  temperature: 1.0           # of the samples
+  seed: 0
   # These change how the stage runs, not its result.
   micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
   sample_batch_size: null    # 128 on a GPU, 64 on a CPU
 
 stages:
   evaluate:
+    enabled: true
     cmd: [python, -m, workers.evaluate]
     check: [python, -m, workers.validate]
-    version: 1
+    version: 2
     settings: ${evaluate}
     args:
       model: "${out:fetch}"
       corpus: "${out:corpus}"
       adapter: "${first_out:rl,sft}"
+      # Without RL the final adapter is SFT's, which is measured already. The stage then loads no model.
+      reuse: "${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}"
       env: ${task_env}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
@@ -26,5 +33,5 @@ stages:
       - ${local_paths:${task_env}}
     unkeyed: [device, micro_batch_tokens, sample_batch_size]
     resources:
-      gpus: ${if:${eq:${device},cuda},1,0}
-      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}
+      gpus: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.gpus},0}
+      memory: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.memory},null}

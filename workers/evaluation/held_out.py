@@ -1,40 +1,60 @@
-"""Measures one policy on the validation and test splits, and writes the stage's files."""
+"""Measures one policy on every held-out split, and writes the stage's files."""
 
 from pathlib import Path
 from typing import Any
 
-from workers.data.problem import Split
-from workers.envs.load import load_env
-from workers.evaluation.likelihood import demonstration_losses, loss_figures
-from workers.evaluation.scores import greedy_predictions, score_figures
+from workers.evaluation.examiner import Exam, Examiner
+from workers.evaluation.figures import sampled_figures, split_figures, truncation_note
+from workers.evaluation.predictions import KEY_PREFIXES, predictions_path
 from workers.evaluation.settings import EvaluationSettings
-from workers.files import write_jsonl, write_result
-from workers.models.policy import load_policy
+from workers.evaluation.trivial import trivial_policies
+from workers.evaluation.wording import in_a_line
+from workers.files import read_result, write_jsonl
 from workers.models.source import read_problems
-from workers.sampling.rollout import Limits
-from workers.sampling.transformers_sampler import TransformersSampler
-
-_KEY_PREFIXES: dict[Split, str] = {"validation": "validation_", "test": ""}
 
 
 def measure_held_out(settings: EvaluationSettings, adapter: Path | None) -> None:
-    splits = {split: read_problems(settings.corpus, split)[: settings.problem_cap] for split in _KEY_PREFIXES}
-    env = load_env(settings.env) if settings.env.reward else None
-    policy = load_policy(settings)
-    if adapter:
-        policy.load_adapter(adapter, trainable=False)
-    sampler = TransformersSampler(policy, settings.sample_batch_size)
-    limits = Limits(settings.reply_tokens, policy.max_length)
+    """With no adapter, the trivial policies are measured too."""
+    folder = settings.output_dir
+    splits = {name: read_problems(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
+    examiner = Examiner(settings, adapter)
+    trivial = {}
+    if examiner.env and adapter is None:
+        trivial = trivial_policies(read_problems(settings.corpus, "rl"), examiner.policy.renderer)
 
-    result: dict[str, Any] = policy.source.figures() | {"device": policy.device.type}
-    for split, problems in splits.items():
-        if env:
-            rows = greedy_predictions(problems, env, sampler, policy.renderer, limits)
+    exams = {predictions_path(folder, split): Exam(problems) for split, problems in splits.items()}
+    for split in KEY_PREFIXES:
+        if examiner.env and settings.samples:
+            sampled = Exam(splits[split][: settings.sampled_problems], settings.samples, settings.temperature)
+            exams[predictions_path(folder, split, "sampled")] = sampled
+        exams |= {predictions_path(folder, split, name): Exam(splits[split], stand_in=s) for name, s in trivial.items()}
+    rows = examiner.give(exams)
+    for path, own in rows.items():
+        write_jsonl(path, own)
+
+    result: dict[str, Any] = {"k": settings.samples if examiner.env else 0, "splits": {}}
+    result |= {name: {} for name in trivial}
+    for split in splits:
+        greedy = rows[predictions_path(folder, split)]
+        figures = split_figures(greedy) | {"note": truncation_note(greedy, settings.reply_tokens)}
+        if split not in KEY_PREFIXES:
+            result["splits"][split] = figures
         else:
-            rows = demonstration_losses(problems, policy)
-        write_jsonl(settings.output_dir / "predictions" / f"{split}.jsonl", rows)
-        figures = score_figures(rows) if env else loss_figures(rows)
-        shown = (f"{name} {round(value, 4)}" for name, value in figures.items() if value is not None)
-        print(f"{split}: {', '.join(shown)}", flush=True)
-        result |= {_KEY_PREFIXES[split] + name: value for name, value in figures.items()}
-    write_result(settings.output_dir, result)
+            examiner.refuse_unscored(greedy)
+            figures |= sampled_figures(rows.get(predictions_path(folder, split, "sampled"), []))
+            result |= _prefixed(split, figures)
+            for name in trivial:
+                own_figures = split_figures(rows[predictions_path(folder, split, name)])
+                result[name] |= _prefixed(split, own_figures)
+                print(f"{split}, {name} answer: {in_a_line(own_figures)}")
+        print(f"{split}: {in_a_line(figures)}", flush=True)
+    examiner.finish(result)
+
+
+def _splits(corpus: Path) -> list[str]:
+    stored = read_result(corpus).get("splits", {}) if (corpus / "result.json").is_file() else {}
+    return [*KEY_PREFIXES, *(name for name in stored if name not in ("sft", "rl", *KEY_PREFIXES))]
+
+
+def _prefixed(split: str, figures: dict[str, Any]) -> dict[str, Any]:
+    return {KEY_PREFIXES[split] + name: value for name, value in figures.items()}

@@ -30,21 +30,3 @@ def demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[di
         loss = sum(summed[id(sample)] for sample in samples) / tokens if tokens else None
         rows.append({"id": problem.id, "loss": loss, "tokens": tokens, "too_long": long})
     return rows
-
-
-def loss_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    scored = [row for row in rows if row["loss"] is not None]
-    too_long = sum(row["too_long"] for row in rows)
-    if rows and not scored:
-        advice = "They are too long: raise evaluate.max_length" if too_long else "They have no replies: set task.reward"
-        raise StageError(f"none of {len(rows)} held-out rows could be measured. {advice}.")
-    tokens = sum(row["tokens"] for row in scored)
-    return {
-        "accuracy": None,
-        "mean_reward": None,
-        "loss": sum(row["loss"] * row["tokens"] for row in scored) / tokens if scored else None,
-        "problems": len(rows),
-        "unscored": len(rows) - len(scored),
-        "too_long": too_long,
-        "truncated": 0,
-    }

@@ -1,13 +1,62 @@
 """The settings that the stages which measure a model share."""
 
-from pydantic import PositiveInt
+from pathlib import Path
+from typing import Any, Self
 
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from workers.command import Options
 from workers.envs.settings import EnvSettings
 from workers.models.settings import ModelStageSettings, SamplingSettings
 
+# Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
+_CIRCUMSTANCES = {
+    *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir"),
+    *("device", "micro_batch_tokens", "sample_batch_size"),
+}
 
-class EvaluationSettings(SamplingSettings, ModelStageSettings):
-    env: EnvSettings = EnvSettings()
-    """How replies are scored, as JSON. With no reward, the loss on the demonstrations is measured."""
+
+class GenerationSettings(SamplingSettings, ModelStageSettings):
     problem_cap: PositiveInt | None = None
     """The budget's limit on the problems of each split."""
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        return self.model_dump(mode="json", exclude=_CIRCUMSTANCES)
+
+
+class ScoringSettings(GenerationSettings):
+    env: EnvSettings = EnvSettings()
+    """How replies are scored, as JSON. With no reward, the loss on the demonstrations is measured."""
+    seed: int = 0
+
+
+class EvaluationSettings(ScoringSettings):
+    samples: NonNegativeInt = 4
+    """The k of avg@k and pass@k: sampled replies to a problem, beside the greedy one. 0 samples nothing."""
+    sampled_problems: PositiveInt | None = None
+    """Sample on only the first so many problems of each split."""
+    temperature: PositiveFloat = 1.0
+    """Of the sampled replies."""
+
+
+class ComparisonSettings(Options):
+    """Of the stages that work from saved predictions alone."""
+
+    base: Path | None = None
+    """The folder of the baselines stage."""
+    sft: Path | None = None
+    """The folder of the SFT adapter's evaluation."""
+    rl: Path | None = None
+    """The folder of the RL adapter's evaluation."""
+    output_dir: Path
+
+    @model_validator(mode="after")
+    def _has_a_trained_policy(self) -> Self:
+        if not (self.sft or self.rl):
+            raise ValueError("name the evaluation of a trained policy, with --sft or --rl")
+        return self
+
+    def policies(self) -> dict[str, Path]:
+        """In the order of training, so the last is the final one."""
+        return {name: folder for name in ("base", "sft", "rl") if (folder := getattr(self, name))}

@@ -1,9 +1,10 @@
 """A loaded model, with its adapter and its renderer."""
 
 import copy
-import hashlib
 import inspect
+import json
 import os
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
@@ -19,7 +21,7 @@ from workers.command import StageError
 from workers.files import replacing_folder
 from workers.models.renderer import Renderer
 from workers.models.settings import ModelStageSettings
-from workers.models.source import ModelSource, find_adapter, find_model
+from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
 
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
 _ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
@@ -66,16 +68,20 @@ class Policy:
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         found = find_adapter(folder)
         try:
-            self.adapter = PeftModel.from_pretrained(
-                self.model, str(found), is_trainable=trainable, torch_device=str(self.device)
-            ).eval()
-        except (ValueError, RuntimeError) as error:
+            with warnings.catch_warnings():
+                # PEFT only warns of weights that the file lacks, and leaves them untrained.
+                warnings.filterwarnings("error", message=".*missing adapter keys")
+                self.adapter = PeftModel.from_pretrained(
+                    self.model, str(found), is_trainable=trainable, torch_device=str(self.device)
+                ).eval()
+        except (SafetensorError, json.JSONDecodeError) as error:
+            raise StageError(f"the adapter in {found} is damaged: {error}. Train it again.") from None
+        except (ValueError, RuntimeError, UserWarning) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             cause = " ".join(str(error).split())[:300]
             raise StageError(f"the adapter in {found} does not fit {self.source.id}: {cause}") from None
-        with max(found.glob("adapter_model.*")).open("rb") as file:
-            self.adapter_digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        self.adapter_digest = adapter_digest(found)
 
     def save_adapter(self, folder: Path) -> None:
         config = copy.copy(self.adapter.peft_config["default"])

@@ -1,5 +1,6 @@
 """Finds the weights, the adapter and the problems that a stage's folder arguments stand for."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,13 @@ def find_adapter(folder: Path) -> Path:
     raise StageError(f"{folder} holds no adapter. Name the folder of a finished sft or rl stage, or of a PEFT adapter.")
 
 
-def read_problems(corpus: Path, split: Split) -> list[Problem]:
+def adapter_digest(folder: Path) -> str:
+    """Stands for an adapter's weights."""
+    with max(find_adapter(folder).glob("adapter_model.*")).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def read_problems(corpus: Path, split: Split | str) -> list[Problem]:
     if not (corpus / f"{split}.jsonl").is_file():
         raise StageError(f"{corpus} has no {split}.jsonl. Name the folder of a finished corpus stage.")
     return read_split(corpus, split)

@@ -1,0 +1,28 @@
+# @package _global_
+benchmark:
+  prompts: 16
+  max_tokens: ${evaluate.max_tokens}
+  max_length: ${evaluate.max_length}
+  micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  sample_batch_size: ${evaluate.sample_batch_size}
+
+stages:
+  benchmark:
+    enabled: true
+    cmd: [python, -m, workers.benchmark]
+    check: [python, -m, workers.validate]
+    version: 1
+    settings: ${benchmark}
+    args:
+      model: "${out:fetch}"
+      corpus: "${out:corpus}"
+      adapter: "${first_out:rl,sft}"
+      chat_template_kwargs: ${model.chat_template_kwargs}
+      problem_cap: ${budget.max_problems}
+      token_cap: ${budget.max_tokens}
+      device: ${device}
+      output_dir: "${out:}"
+    # Nothing is unkeyed: the device and the batch sizes decide a timing.
+    resources:
+      gpus: ${if:${eq:${device},cuda},1,0}
+      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

@@ -1,0 +1,28 @@
+# @package _global_
+check_sft:
+  prompts: 8
+  max_tokens: ${evaluate.max_tokens}
+  max_length: ${evaluate.max_length}
+  micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  sample_batch_size: ${evaluate.sample_batch_size}
+
+stages:
+  check_sft:
+    enabled: true
+    cmd: [python, -m, workers.check]
+    check: [python, -m, workers.validate]
+    version: 1
+    settings: ${check_sft}
+    args:
+      model: "${out:fetch}"
+      corpus: "${out:corpus}"
+      adapter: "${out:sft}"
+      chat_template_kwargs: ${model.chat_template_kwargs}
+      problem_cap: ${budget.max_problems}
+      token_cap: ${budget.max_tokens}
+      device: ${device}
+      output_dir: "${out:}"
+    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    resources:
+      gpus: ${if:${eq:${device},cuda},1,0}
+      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

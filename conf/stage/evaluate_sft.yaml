@@ -1,0 +1,25 @@
+# @package _global_
+# A stage of its own, so that all trials with one SFT adapter share it, in both training modes.
+stages:
+  evaluate_sft:
+    enabled: ${stages.evaluate.enabled}
+    cmd: [python, -m, workers.evaluate]
+    check: [python, -m, workers.validate]
+    version: 2
+    settings: ${evaluate}
+    args:
+      model: "${out:fetch}"
+      corpus: "${out:corpus}"
+      adapter: "${out:sft}"
+      env: ${task_env}
+      chat_template_kwargs: ${model.chat_template_kwargs}
+      problem_cap: ${budget.max_problems}
+      token_cap: ${budget.max_tokens}
+      device: ${device}
+      output_dir: "${out:}"
+    inputs:
+      - ${local_paths:${task_env}}
+    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    resources:
+      gpus: ${if:${eq:${device},cuda},1,0}
+      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

@@ -1,0 +1,77 @@
+"""report and publish, for a sweep that ran nothing after training. tests/test_pipeline.py has the whole one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import ModelCard
+
+from tests.hub_stand_in import COMMIT, running_hub
+from workers import report
+from workers.files import read_result, write_json, write_result
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with running_hub(tmp_path / "cache") as hub:
+        yield hub
+
+
+@pytest.fixture
+def trials(echo_sft, tmp_path):
+    write_result(tmp_path / "fetch", {"model": "maker/base", "source": "hub", "revision": "abc"})
+    stages = {"fetch": {"path": str(tmp_path / "fetch")}, "sft": {"path": str(echo_sft)}}
+    trial = {"id": "default", "params": {}, "metric": None, "stages": stages}
+    write_json(tmp_path / "trials.json", {"sweep": "s", "metric": None, "best": "default", "trials": [trial]})
+    return tmp_path / "trials.json"
+
+
+@pytest.fixture
+def publish(hub, trials, echo_sft, tmp_path):
+    write_json(tmp_path / "status.json", {"status": "running"})
+
+    def run(*words):
+        argv = [sys.executable, "-m", "workers.publish", "--trials", trials, "--adapter", echo_sft, *words]
+        argv += ["--manifest", tmp_path / "status.json", "--target", tmp_path / "best", "--output-dir", tmp_path]
+        return subprocess.run(argv, env=os.environ | hub.env, capture_output=True, text=True)
+
+    return run
+
+
+def test_a_card_names_the_base_model_and_settings_and_shows_no_figure_that_was_not_measured(trials, tmp_path):
+    report.run(report.Settings(trials=trials, output_dir=tmp_path, license="mit"))
+    card = ModelCard((tmp_path / "README.md").read_text())
+    assert (card.data.base_model, card.data.license, card.data.eval_results) == ("maker/base", "mit", None)
+    assert "| `learning_rate` | `0.01` |" in card.text
+    assert "## Results" not in card.text
+
+
+@pytest.mark.parametrize("words", [[], ["--repo-id", "me/model", "--no-upload"]])
+def test_promotion_alone_never_asks_the_hub(publish, hub, words, tmp_path):
+    assert publish(*words).returncode == 0
+    assert (hub.paths, read_result(tmp_path)["uploaded"]) == ([], False)
+    assert json.loads((tmp_path / "best/trial.json").read_text())["trial"] == "default"
+
+
+def test_an_upload_is_private_and_holds_the_very_weights(publish, hub, echo_sft, tmp_path):
+    done = publish("--repo-id", "me/model")
+    assert done.returncode == 0, done.stderr
+    assert (hub.private, read_result(tmp_path)["commit"]) == (True, COMMIT)
+    assert hub.files["adapter_model.safetensors"] == (echo_sft / "adapter/adapter_model.safetensors").read_bytes()
+
+
+def test_a_public_repository_gets_nothing_until_the_user_says_so(publish, hub):
+    hub.private = False
+    done = publish("--repo-id", "me/model")
+    assert (done.returncode, hub.files, "publish.private=false" in done.stderr) == (1, {}, True)
+    assert publish("--repo-id", "me/model", "--no-private").returncode == 0
+    assert "adapter_config.json" in hub.files
+
+
+def test_a_bad_repository_id_and_a_folder_of_the_users_are_refused(publish, tmp_path):
+    assert publish("--repo-id", "me/my model").returncode == 2
+    write_json(tmp_path / "best/notes.json", {})
+    assert "Move them away" in publish().stderr
+    assert (tmp_path / "best/notes.json").exists()

@@ -1,0 +1,31 @@
+"""The one place where a stage that measures a model gets its policy and its sampler."""
+
+from pathlib import Path
+
+from workers.command import StageError
+from workers.evaluation.settings import GenerationSettings
+from workers.models.policy import Policy, load_policy
+from workers.models.source import read_problems
+from workers.sampling.sampler import Request, Sampler
+from workers.sampling.transformers_sampler import TransformersSampler
+
+
+def open_policy(settings: GenerationSettings, adapter: Path | None) -> tuple[Policy, Sampler]:
+    policy = load_policy(settings)
+    if adapter:
+        policy.load_adapter(adapter, trainable=False)
+    return policy, TransformersSampler(policy, settings.sample_batch_size)
+
+
+def held_out_requests(settings: GenerationSettings, policy: Policy, count: int) -> dict[str, Request]:
+    """By problem: the first validation prompts that leave room for a reply."""
+    requests: dict[str, Request] = {}
+    for problem in read_problems(settings.corpus, "validation"):
+        prompt = policy.renderer.prompt(problem.messages)
+        if (room := policy.max_length - len(prompt)) > 0:
+            requests[problem.id] = Request(prompt, min(settings.reply_tokens, room), seed=0)
+        if len(requests) == min(count, settings.problem_cap or count):
+            break
+    if not requests:
+        raise StageError(f"no validation prompt fits in {policy.max_length} tokens. Raise evaluate.max_length.")
+    return requests

@@ -1,0 +1,119 @@
+"""Puts problems to a policy, a batch at a time: a rollout with no update."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workers.command import StageError
+from workers.data.problem import Problem
+from workers.envs.load import load_env
+from workers.evaluation.engine import open_policy
+from workers.evaluation.journal import Journal, digest
+from workers.evaluation.likelihood import demonstration_losses
+from workers.evaluation.predictions import Row
+from workers.evaluation.settings import ScoringSettings
+from workers.files import write_result
+from workers.sampling.rollout import Episode, Limits, rollout
+from workers.sampling.sampler import Sampler
+
+_EPISODES_BETWEEN_SAVES = 128
+
+
+@dataclass(frozen=True)
+class Exam:
+    problems: Sequence[Problem]
+    samples: int = 1
+    temperature: float = 0.0
+    stand_in: Sampler | None = None
+    """Replies in the model's place."""
+
+
+class Examiner:
+    def __init__(self, settings: ScoringSettings, adapter: Path | None) -> None:
+        self.env = load_env(settings.env) if settings.env.reward else None
+        self.policy, self._sampler = open_policy(settings, adapter)
+        self._settings = settings
+        self._recipe = settings.recipe() | self.policy.source.figures() | {"adapter": self.policy.adapter_digest}
+        self._journal = Journal(settings.output_dir, self._recipe)
+        if self._journal.rows:
+            print(f"Resuming with {len(self._journal.rows)} problems done", flush=True)
+
+    def give(self, exams: dict[Path, Exam]) -> dict[Path, list[Row]]:
+        """The rows of each exam, in the order of its problems. An exam goes by the file that it is meant for."""
+        total, done, rows = sum(len(exam.problems) for exam in exams.values()), 0, {}
+        (self._settings.output_dir / "metrics.jsonl").unlink(missing_ok=True)
+        for path, exam in exams.items():
+            name = path.relative_to(self._settings.output_dir).as_posix()
+            problems = {digest([name, vars(problem)]): problem for problem in exam.problems}
+            # Prompts of like length need little padding.
+            waiting = sorted(problems.keys() - self._journal.rows, key=lambda key: (_length(problems[key]), key))
+            done += len(problems) - len(waiting)
+            size = max(1, (self._settings.sample_batch_size or _EPISODES_BETWEEN_SAVES) // exam.samples)
+            for start in range(0, len(waiting), size):
+                keys = waiting[start : start + size]
+                groups = self._measure([problems[key] for key in keys], exam)
+                self._journal.add(dict(zip(keys, groups, strict=True)))
+                done += len(keys)
+                self._show_progress(done, total)
+            rows[path] = [row for key in problems for row in self._journal.rows[key]]
+        return rows
+
+    def refuse_unscored(self, rows: Sequence[Row]) -> None:
+        if not rows or any(row.get(field) is not None for row in rows for field in ("correct", "reward", "loss")):
+            return
+        self._journal.remove()  # Or the next attempt would find these failures again, whatever was mended.
+        if any(row["too_long"] for row in rows):
+            advice = "They are too long: raise evaluate.max_length."
+        else:
+            advice = f"Mend the reward: {rows[0]['error']}" if self.env else "They have no replies: set task.reward."
+        raise StageError(f"none of {len(rows)} held-out problems could be scored. {advice}")
+
+    def finish(self, figures: dict[str, Any]) -> None:
+        about = self.policy.source.figures() | {"device": self.policy.device.type}
+        write_result(self._settings.output_dir, about | figures | {"recipe": self._recipe})
+        self._journal.remove()
+
+    def _measure(self, problems: list[Problem], exam: Exam) -> list[list[Row]]:
+        if self.env is None:
+            return [[row] for row in demonstration_losses(problems, self.policy)]
+        groups = rollout(
+            problems,
+            self.env,
+            exam.stand_in or self._sampler,
+            self.policy.renderer,
+            Limits(self._settings.reply_tokens, self.policy.max_length),
+            seeds=[f"{self._settings.seed}/{problem.id}" for problem in problems],
+            group_size=exam.samples,
+            temperature=exam.temperature,
+        )
+        return [[_prediction(episode) for episode in group] for group in groups]
+
+    def _show_progress(self, done: int, total: int) -> None:
+        print(f"{done}/{total} problems", flush=True)
+        with (self._settings.output_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": done, "total_steps": total}) + "\n")
+
+
+def _length(problem: Problem) -> int:
+    return sum(len(str(message.get("content"))) for message in problem.messages)
+
+
+def _prediction(episode: Episode) -> Row:
+    replies = [message["content"] for message in episode.conversation if message["role"] == "assistant"]
+    return {
+        "id": episode.problem.id,
+        "reply": replies[-1] if episode.replies else None,
+        "answer": episode.problem.answer,
+        "correct": episode.reward.correct,
+        "reward": episode.reward.value,
+        "valid": episode.reward.valid,
+        "parts": episode.reward.parts,
+        "error": episode.reward.error,
+        "stop_reason": episode.stop_reason,
+        "truncated": episode.is_truncated,
+        "too_long": episode.stop_reason == "max_length",
+        "tokens": len(episode.sampled),
+        "conversation": episode.conversation,
+    }

@@ -1,0 +1,60 @@
+"""Fold an adapter into its base model, as a folder that plain Transformers loads, and measure what that keeps."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveFloat
+
+from workers.command import Options, main
+from workers.files import write_result
+
+
+class Settings(Options):
+    model: Path
+    """The folder of the fetch stage, or of a Transformers model."""
+    corpus: Path
+    """The folder of the corpus stage. The logits are compared on its validation rows."""
+    adapter: Path
+    """The folder of the rl or sft stage, or of a PEFT adapter."""
+    earlier_adapter: Path | None = None
+    """The adapter that this one was trained from. What was learned since must survive the merge too."""
+    output_dir: Path
+    chat_template_kwargs: dict[str, Any] | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of the saved weights. With auto, the base checkpoint's, or float32 if that would lose the update."""
+    max_relative_gap: PositiveFloat = 0.25
+    """The update counts as lost if merging moves the logits by more than this share of what training did."""
+
+
+def run(settings: Settings) -> None:
+    from workers.models.merging import Merger
+    from workers.models.settings import ModelStageSettings
+
+    # On a CPU the weights are float32, so the only rounding is the one that is being measured.
+    shared = settings.model_dump(include={"model", "corpus", "output_dir", "chat_template_kwargs"})
+    merger = Merger(ModelStageSettings(device="cpu", **shared), settings.adapter, settings.earlier_adapter)
+    dtype = merger.checkpoint_dtype if settings.dtype == "auto" else settings.dtype
+    warnings = []
+    while True:
+        figures = merger.merge(dtype, settings.output_dir / "model")
+        gap = max(figures["relative_gap"] or 0, figures["rl_relative_gap"] or 0)
+        lost = dtype != "float32" and gap > settings.max_relative_gap
+        if lost:
+            remedy = (
+                "Saved in float32 instead" if settings.dtype == "auto" else "Use the adapter, or merge.dtype=float32"
+            )
+            warnings.append(
+                f"{dtype} loses the update: rounding moves the logits {gap:.0%} as far as training. {remedy}"
+            )
+        if not lost or settings.dtype != "auto":
+            break
+        dtype = "float32"
+    print(f"Merged in {dtype}. The logits are within {figures['max_logit_gap']:.2g} of the adapter's")
+    for warning in warnings:
+        print(f"Warning: {warning}")
+    figures |= {"dtype": dtype, "update_lost": lost, "warnings": warnings}
+    write_result(settings.output_dir, merger.source.figures() | figures)
+
+
+if __name__ == "__main__":
+    main(Settings, run, __doc__)

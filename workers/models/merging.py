@@ -1,0 +1,104 @@
+"""Saves a model with its adapter folded in, and compares what was saved with the unmerged adapter."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from workers.command import StageError
+from workers.files import replacing_folder
+from workers.models.policy import Policy, load_policy
+from workers.models.settings import ModelStageSettings
+from workers.models.source import find_model, read_problems
+
+_PROBES, _PROBE_TOKENS, _COMPARED_POSITIONS = 4, 256, 16
+# A float32 merge that moves the logits by more than this share of their spread is wrong, not rounded.
+_FLOAT32_TOLERANCE = 1e-3
+
+
+class Merger:
+    """Holds one copy of the model at a time."""
+
+    def __init__(self, settings: ModelStageSettings, adapter: Path, earlier_adapter: Path | None) -> None:
+        self._settings, self._adapter = settings, adapter
+        self.source = find_model(settings.model)
+        problems = read_problems(settings.corpus, "validation")[:_PROBES]
+        policy = load_policy(settings)
+        self._probes = []
+        for problem in problems:
+            shown = policy.renderer.demonstrate(problem.messages, problem.demonstration)
+            tokens = shown[0].tokens if shown else policy.renderer.prompt(problem.messages)
+            self._probes.append(tokens[-min(_PROBE_TOKENS, policy.max_length) :])
+        self._base, self._earlier = self._logits(policy.model), None
+        if earlier_adapter:
+            policy.load_adapter(earlier_adapter, trainable=False)
+            self._earlier = self._logits(policy.model)
+
+    @property
+    def checkpoint_dtype(self) -> str:
+        config = AutoConfig.from_pretrained(self.source.folder)
+        return str(config.get_text_config().dtype or config.dtype or "float32").removeprefix("torch.")
+
+    def merge(self, dtype: str, folder: Path) -> dict[str, Any]:
+        with replacing_folder(folder) as partial:
+            wanted = self._save(dtype, partial)
+            gc.collect()
+            got = self._logits(AutoModelForCausalLM.from_pretrained(partial, dtype=torch.float32))
+            if not got.isfinite().all():
+                raise StageError(f"the model gives non-finite logits once merged in {dtype}. Set merge.dtype=float32.")
+            gap = _size(got - wanted)
+            if dtype == "float32" and gap > _FLOAT32_TOLERANCE * _size(wanted):
+                raise StageError(
+                    f"the adapter in {self._adapter} cannot be merged: even in float32 the logits move by {gap:.2g}. "
+                    "Use it unmerged, and set stages.merge.enabled=false."
+                )
+
+        def relative_to(start: torch.Tensor | None) -> float | None:
+            return gap / learned if start is not None and (learned := _size(wanted - start)) else None
+
+        return {
+            "logit_gap": gap,
+            "max_logit_gap": (got - wanted).abs().max().item(),
+            "relative_gap": relative_to(self._base),
+            "rl_relative_gap": relative_to(self._earlier),
+            "top_token_agreement": (got.argmax(-1) == wanted.argmax(-1)).float().mean().item(),
+        }
+
+    def _save(self, dtype: str, folder: Path) -> torch.Tensor:
+        """Returns the logits of the unmerged adapter."""
+        gc.collect()
+        policy = load_policy(self._settings)
+        policy.load_adapter(self._adapter, trainable=False)
+        logits = self._logits(policy.model)
+        if not logits.isfinite().all():
+            raise StageError(f"the adapter in {self._adapter} gives non-finite logits. Lower the learning rate.")
+        _untie_if_adapted(policy)
+        model = policy.adapter.merge_and_unload().to(getattr(torch, dtype))
+        # Or `generate` would run past the token with which training ended each reply.
+        model.generation_config.eos_token_id = sorted(policy.renderer.stop_ids)
+        model.save_pretrained(folder)
+        policy.renderer.tokenizer.save_pretrained(folder)
+        return logits
+
+    def _logits(self, model: Any) -> torch.Tensor:
+        """Centred, because a shift of all logits changes no probability."""
+        with torch.no_grad():
+            rows = [model(torch.tensor([probe])).logits[0, -_COMPARED_POSITIONS:].clone() for probe in self._probes]
+        logits_tv = torch.cat(rows)
+        return logits_tv - logits_tv.mean(-1, keepdim=True)
+
+
+def _untie_if_adapted(policy: Policy) -> None:
+    """With tied embeddings, an update folded into the head would change the inputs too, and the reverse."""
+    model = policy.model
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    inputs, head = bare = [getattr(layer, "base_layer", layer) for layer in layers]
+    if bare != layers and inputs.weight is head.weight:
+        head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
+
+
+def _size(values: torch.Tensor) -> float:
+    return values.square().mean().sqrt().item()

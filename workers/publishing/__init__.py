@@ -1,0 +1,1 @@
+"""Describing the best trial of a sweep, and sending it out."""

@@ -1,0 +1,203 @@
+"""The model card of a sweep's best trial. A section whose stage did not run is left out."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from workers.evaluation.predictions import KEY_PREFIXES
+from workers.evaluation.wording import LABELS, figure, figures_table, number, table
+from workers.publishing.standings import GATES, Standings
+
+_VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
+_SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env"}
+
+
+def model_card(standings: Standings, name: str, license_id: str | None) -> str:
+    sections = (_summary, _results, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
+    paragraphs = [paragraph for section in sections for paragraph in section(standings)]
+    return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {name}", *paragraphs]) + "\n"
+
+
+def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
+    fetched, final = standings.result("fetch"), standings.result("evaluate")
+    sources = [entry["source"] for entry in standings.result("corpus").get("sources", [])]
+    datasets = sorted({source.removeprefix("hub ") for source in sources if source.startswith("hub ")})
+    scores = [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type=datasets[0] if len(datasets) == 1 else "custom",
+            dataset_name=f"{final['problems']} held-out problems",
+            dataset_split="test",
+            metric_type=measure,
+            metric_value=round(final[measure], 4),
+        )
+        for measure in ("accuracy", "mean_reward", "loss")
+        if final.get(measure) is not None and not final["miniature"]
+    ]
+    data = ModelCardData(
+        # The Hub refuses a base model that is not one of its own.
+        base_model=fetched["model"] if fetched.get("source") == "hub" else None,
+        datasets=datasets or None,
+        library_name="peft",
+        pipeline_tag="text-generation",
+        license=license_id,
+        tags=["lora", *(stage for stage in ("sft", "rl") if stage in standings.best["stages"])],
+        model_name=name if scores else None,
+        eval_results=scores or None,
+    )
+    return str(data.to_yaml())
+
+
+def _summary(standings: Standings) -> Iterator[str]:
+    fetched = standings.result("fetch")
+    base = f"`{_model_name(standings)}`" + (f" at revision `{fetched['revision']}`" if fetched.get("revision") else "")
+    method = "supervised fine-tuning" + (" and then reinforcement learning" * ("rl" in standings.best["stages"]))
+    yield f"A LoRA adapter for {base}, trained by {method}: trial `{standings.best['id']}` of `{standings.sweep}`."
+    if fetched.get("source") == "miniature":
+        yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
+    elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in ("sft", "rl")):
+        yield "> **A short run.** The budget capped the training, so the figures show only that the sweep runs."
+    for failure in standings.result("compare").get("failures", []):
+        yield f"> **A gate failed:** {failure}."
+    for stage in ("check_sft", "check_rl", "merge"):
+        for warning in standings.result(stage).get("warnings", []):
+            yield f"> **Warning from `{stage}`:** {warning}."
+
+
+def _results(standings: Standings) -> Iterator[str]:
+    base, final = standings.result("baselines"), standings.result("evaluate")
+    if not final:
+        return
+    policies = {f"{name} answer": base.get(name) for name in ("majority", "random")} | {"base model": base}
+    if "rl" in standings.best["stages"]:
+        policies |= {"SFT": standings.result("evaluate_sft"), "SFT and RL (this model)": final}
+    else:
+        policies["SFT (this model)"] = final
+    yield "## Results"
+    recipe, method = final["recipe"], "Greedy replies, with 95% intervals."
+    if final["loss"] is not None:
+        method = "The mean loss for a token of the held-out replies, with 95% intervals."
+    elif final["k"]:
+        method += (
+            f" avg@k and pass@k are from k = {final['k']} samples at temperature {recipe['temperature']}, "
+            f"on the first {final['sampled_problems']} problems."
+        )
+    yield f"On the test split. {method}"
+    yield figures_table({name: figures for name, figures in policies.items() if figures})
+    for split in final["splits"]:
+        yield f"On the split `{split}`:"
+        yield figures_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
+
+
+def _gates(standings: Standings) -> Iterator[str]:
+    if not (compared := standings.result("compare")):
+        return
+    yield "## Gates"
+    yield "Decided on the validation split. " + " ".join(f"`{gate}`: {_VERDICTS[compared[gate]]}." for gate in GATES)
+    gains = [
+        [f"over {earlier}", *(figure(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
+        for key, earlier in {"gain": "the base model", "gain_over_sft": "SFT"}.items()
+        if compared[key] is not None
+    ]
+    if gains:
+        yield table([f"paired gain in {LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
+    if compared["exploit_rate"] is not None:
+        limits = compared["thresholds"]
+        checks = [
+            ["exploit rate", number(compared["exploit_rate"]), f"at most {limits['max_exploit_rate']}"],
+            ["training less held-out reward", number(compared["reward_gap"]), f"at most {limits['max_reward_gap']}"],
+            ["valid replies", number(compared["validity"]), f"at least {limits['min_validity']}"],
+        ]
+        yield table(["check", "measured", "limit"], checks)
+
+
+def _trials(standings: Standings) -> Iterator[str]:
+    if len(standings.trials) == 1:
+        return
+    yield "## Trials"
+    yield f"Ranked by `{standings.metric}`." if standings.metric else "Not ranked: this is the first that completed."
+    rows = []
+    for trial in sorted(standings.trials, key=lambda trial: (trial["rank"] is None, trial["rank"])):
+        gates = trial["stages"].get("compare", {}).get("result") or {}
+        verdicts = [_VERDICTS[gates.get(gate)] for gate in GATES]
+        rows.append([trial["rank"] or "", f"`{trial['id']}`", trial["state"], number(trial["metric"]), *verdicts])
+    yield table(["rank", "trial", "state", "metric", *GATES], rows)
+
+
+def _robustness(standings: Standings) -> Iterator[str]:
+    if not (result := standings.result("robustness")):
+        return
+    measure = result["measure"]
+    yield "## Robustness"
+    yield f"On the first {result['clean']['problems']} test problems. A positive drop means that the model did worse."
+    rows = [["none", figure(result["clean"], measure), ""]]
+    rows += [[k, figure(result[k], measure), figure(result[k], "drop", signed=True)] for k in result["perturbations"]]
+    yield table(["perturbation", LABELS[measure], "paired drop"], rows)
+
+
+def _speed(standings: Standings) -> Iterator[str]:
+    if not (timed := standings.result("benchmark")):
+        return
+    yield "## Speed"
+    threads = f", threads: {timed['threads']}" * (timed["device"] == "cpu")
+    yield (
+        f"{timed['prompts']} prompts of about {timed['mean_prompt_tokens']:.0f} tokens, with replies of about "
+        f"{timed['mean_reply_tokens']:.0f}, on {timed['device_name']} ({timed['dtype']}{threads}), adapter unmerged. "
+        f"{timed['tokens_per_second']:.1f} tokens a second one by one and {timed['batch_tokens_per_second']:.1f} as a "
+        f"batch. Peak memory {timed['peak_memory_bytes'] / 1e9:.2f} GB."
+    )
+    ranks, names = ("p50", "p90", "p99"), {"first_token_seconds": "first token", "latency_seconds": "whole reply"}
+    rows = [[label, *(number(timed[f"{name}_{rank}"]) for rank in ranks)] for name, label in names.items()]
+    yield table(["seconds to", *ranks], rows)
+
+
+def _data(standings: Standings) -> Iterator[str]:
+    if "sources" not in (corpus := standings.result("corpus")):
+        return
+    yield "## Data"
+    rows = [
+        [s["split"], _code(s["source"]), s["revision"] or "", s["rows_read"], s["rows_kept"]] for s in corpus["sources"]
+    ]
+    yield table(["for", "source", "revision", "rows read", "rows kept"], rows)
+    yield "Rows in each split: " + ", ".join(f"{split} {count:,}" for split, count in corpus["splits"].items()) + "."
+
+
+def _settings(standings: Standings) -> Iterator[str]:
+    recipes = {stage: recipe for stage in ("sft", "rl") if (recipe := standings.result(stage).get("recipe"))}
+    if not recipes:
+        return
+    yield "## Settings"
+    names = dict.fromkeys(name for recipe in recipes.values() for name, value in recipe.items() if value is not None)
+    rows = [[f"`{n}`", *(_code(r.get(n)) for r in recipes.values())] for n in names if n not in _SHOWN_ELSEWHERE]
+    rows.append(["steps taken", *(standings.result(stage)["steps"] for stage in recipes)])
+    yield table(["setting", *recipes], rows)
+    if env := recipes.get("rl", {}).get("env"):
+        weights = env["reward_modes"].get(env["reward_mode"], {})
+        parts = [f"`{part['use']}` x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
+        yield f"The reward: {', '.join(parts)}."
+
+
+def _usage(standings: Standings) -> Iterator[str]:
+    revision = standings.result("fetch").get("revision")
+    base = json.dumps(_model_name(standings)) + (f', revision="{revision}"' if revision else "")
+    yield "## Use"
+    yield "`ADAPTER` is this repository's id, or the folder that holds `adapter_config.json`."
+    yield (
+        "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({base})\n"
+        f"base = AutoModelForCausalLM.from_pretrained({base})\n"
+        "model = PeftModel.from_pretrained(base, ADAPTER)\n```"
+    )
+
+
+def _model_name(standings: Standings) -> str:
+    fetched = standings.result("fetch")
+    name = str(fetched.get("model") or standings.best["model_id"])
+    return Path(name).name if fetched.get("source") == "folder" else name
+
+
+def _code(value: Any) -> str:
+    return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}`"
