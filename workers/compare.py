@@ -18,7 +18,7 @@ from workers.evaluation.predictions import (
     read_evaluation,
     read_predictions,
 )
-from workers.evaluation.settings import ComparisonSettings
+from workers.evaluation.settings import CONDITIONS, ComparisonSettings
 from workers.evaluation.wording import LABELS, figure, number
 from workers.files import read_jsonl, write_jsonl, write_result
 
@@ -55,7 +55,7 @@ def run(settings: Settings) -> None:
 
     result = {gate: None if reasons is None else not reasons for gate, reasons in failures.items()}
     figures = {"failures": [reason for reasons in failures.values() for reason in reasons or []]}
-    figures["notes"] = _notes(settings)
+    figures |= {"warnings": _warnings(settings, measured, rows), "notes": _notes(settings)}
     examples = [{key: row[key] for key in ("id", "kinds", "reward")} | {"reply": row["reply"][:60]} for row in exploits]
     whole = {**result, **figures, "policy": name, "measure": measure, **gains, **hacking}
     whole |= {"examples": examples[:_EXAMPLES], "miniature": measured["miniature"]}
@@ -115,6 +115,21 @@ def _hacking_failures(settings: Settings, figures: dict[str, Any]) -> list[str] 
     return failures
 
 
+def _warnings(settings: Settings, measured: dict[str, Any], rows: list[Row]) -> list[str]:
+    """What makes a gain mean less than it seems to."""
+    warnings = []
+    for name, folder in settings.policies().items():
+        recipe = read_evaluation(folder)["recipe"]
+        if differing := [setting for setting in CONDITIONS if recipe[setting] != measured["recipe"][setting]]:
+            warnings.append(f"{name} was evaluated with another {differing[0]} than the final model")
+    if settings.base:
+        majority = read_predictions(settings.base, "validation", "majority")
+        interval = paired_gain(majority, rows, leading_measure(rows))["interval"]
+        if interval and interval[0] <= 0:
+            warnings.append("the model is not surely better than always giving the commonest training answer")
+    return warnings
+
+
 def _notes(settings: Settings) -> list[str]:
     results = {name: read_evaluation(folder) for name, folder in settings.policies().items()}
     return [
@@ -131,6 +146,8 @@ def _describe(result: dict[str, Any]) -> None:
         print(f"{split}: gain in {LABELS[result['measure']]} over the base model {base}, over SFT {sft}")
     for note in result["notes"]:
         print(f"Note: {note}")
+    for warning in result["warnings"]:
+        print(f"Warning: {warning}")
     checks = ("exploit_rate", "reward_gap", "validity")
     print(", ".join(f"{name.replace('_', ' ')} {number(result[name])}" for name in checks))
     for example in result["examples"]:

@@ -16,7 +16,7 @@ from workers.evaluation.predictions import (
     read_evaluation,
     read_predictions,
 )
-from workers.evaluation.settings import ScoringSettings
+from workers.evaluation.settings import CONDITIONS, ScoringSettings
 from workers.evaluation.wording import figure, in_a_line
 from workers.files import write_jsonl
 from workers.models.source import adapter_digest, read_problems
@@ -57,8 +57,8 @@ def run(settings: Settings) -> None:
     result: dict[str, Any] = {"measure": measure, "perturbations": list(paths), "clean": split_figures(clean)}
     print(f"clean: {in_a_line(result['clean'])}")
     for kind, path in paths.items():
-        examiner.refuse_unscored(fresh[path])
         rows = list(({row["id"]: row for row in clean} | {row["id"]: row for row in fresh[path]}).values())
+        examiner.refuse_unscored(rows)
         write_jsonl(path, rows)
         drop = paired_gain(rows, clean, measure)
         result[kind] = split_figures(rows) | {"note": truncation_note(rows, settings.reply_tokens)}
@@ -71,7 +71,7 @@ def run(settings: Settings) -> None:
 def _refuse_other_evaluation(settings: Settings) -> None:
     theirs, ours = read_evaluation(settings.evaluation)["recipe"], settings.recipe()
     ours["adapter"] = adapter_digest(settings.adapter)
-    for name in ("adapter", "env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs"):
+    for name in ("adapter", *CONDITIONS):
         if theirs[name] != ours[name]:
             raise StageError(
                 f"the evaluation in {settings.evaluation} has another {name}, so a drop from it would mean nothing. "

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
 from typing import Any
 
-from workers.evaluation.intervals import Interval, mean_interval, share_interval, student_interval
+from workers.evaluation.intervals import Interval, share_interval, student_interval
 from workers.evaluation.predictions import Row, by_problem
 
 # From this share of cut-off replies on, a score is shown with a warning.
@@ -17,7 +17,7 @@ def split_figures(rows: Sequence[Row]) -> dict[str, Any]:
     truncated = sum(row["truncated"] for row in replied)
     return {
         **_estimate("accuracy", by_problem(rows, "accuracy").values(), share_interval),
-        **_estimate("mean_reward", by_problem(rows, "mean_reward").values(), mean_interval),
+        **_estimate("mean_reward", by_problem(rows, "mean_reward").values(), _reward_interval(rows)),
         **_estimate("validity", _validity(replied), share_interval),
         **_estimate("loss", _token_weighted_losses(rows), student_interval),
         "truncation_rate": truncated / len(replied) if replied else None,
@@ -33,7 +33,7 @@ def sampled_figures(rows: Sequence[Row]) -> dict[str, Any]:
     accuracies = by_problem(rows, "accuracy").values()
     return {
         **_estimate("sampled_accuracy", accuracies, share_interval),
-        **_estimate("avg@k", by_problem(rows, "mean_reward").values(), mean_interval),
+        **_estimate("avg@k", by_problem(rows, "mean_reward").values(), _reward_interval(rows)),
         **_estimate("pass@k", [share > 0 for share in accuracies], share_interval),
         "sampled_problems": len({row["id"] for row in rows}),
     }
@@ -54,6 +54,10 @@ def _estimate(
     name: str, values: Collection[float], interval: Callable[[Sequence[float]], Interval | None]
 ) -> dict[str, Any]:
     return {name: fmean(values) if values else None, f"{name}_interval": interval(list(values))}
+
+
+def _reward_interval(rows: Sequence[Row]) -> Callable[[Sequence[float]], Interval | None]:
+    return share_interval if {row.get("reward") for row in rows} <= {0, 1, None} else student_interval
 
 
 def _validity(replied: Sequence[Row]) -> list[float]:

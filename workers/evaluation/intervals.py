@@ -18,10 +18,6 @@ def share_interval(shares: Sequence[float]) -> Interval | None:
     return [max(0.0, centre - margin) if mean > 0 else 0.0, min(1.0, centre + margin) if mean < 1 else 1.0]
 
 
-def mean_interval(values: Sequence[float]) -> Interval | None:
-    return share_interval(values) if _binary(values) else student_interval(values)
-
-
 def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
     """Of the mean of `after` less `before`."""
     gains = [new - old for old, new in zip(before, after, strict=True)]

@@ -56,8 +56,11 @@ def paired_gain(before: Sequence[Row], after: Sequence[Row], measure: str) -> di
     if measure == "loss":
         old, new = new, old
     shared = [problem for problem in old if problem in new]
+    interval = paired_interval([old[problem] for problem in shared], [new[problem] for problem in shared])
+    if interval and measure == "accuracy":
+        interval = [max(-1.0, interval[0]), min(1.0, interval[1])]
     return {
         "gain": fmean(new[problem] - old[problem] for problem in shared) if shared else None,
-        "interval": paired_interval([old[problem] for problem in shared], [new[problem] for problem in shared]),
+        "interval": interval,
         "problems": len(shared),
     }

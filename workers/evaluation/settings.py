@@ -14,6 +14,8 @@ _CIRCUMSTANCES = {
     *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir"),
     *("device", "micro_batch_tokens", "sample_batch_size"),
 }
+CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
+"""The settings on which two evaluations must agree to be compared fairly."""
 
 
 class GenerationSettings(SamplingSettings, ModelStageSettings):

@@ -1,6 +1,7 @@
 """Saves a model with its adapter folded in, and compares what was saved with the unmerged adapter."""
 
 import gc
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,8 @@ class Merger:
         # Or `generate` would run past the token with which training ended each reply.
         model.generation_config.eos_token_id = sorted(policy.renderer.stop_ids)
         model.save_pretrained(folder)
+        for weights in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", weights)  # safetensors lets only the owner read them.
         policy.renderer.tokenizer.save_pretrained(folder)
         return logits
 

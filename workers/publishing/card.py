@@ -62,7 +62,7 @@ def _summary(standings: Standings) -> Iterator[str]:
         yield "> **A short run.** The budget capped the training, so the figures show only that the sweep runs."
     for failure in standings.result("compare").get("failures", []):
         yield f"> **A gate failed:** {failure}."
-    for stage in ("check_sft", "check_rl", "merge"):
+    for stage in ("check_sft", "check_rl", "merge", "compare"):
         for warning in standings.result(stage).get("warnings", []):
             yield f"> **Warning from `{stage}`:** {warning}."
 

@@ -72,6 +72,13 @@ def test_no_gain_a_reward_gap_and_invalid_replies_each_fail_their_gate(run, hone
         assert words in failure
 
 
+def test_a_gain_that_means_little_comes_with_a_warning(run, honest, echo_sft):
+    longer = run(evaluate, adapter=echo_sft, **EXACT | {"max_tokens": 5})
+    unfair, trivial = read_result(run(compare, base=honest["base"], sft=longer))["warnings"]
+    assert "base was evaluated with another max_tokens" in unfair
+    assert "commonest training answer" in trivial
+
+
 def test_the_test_split_decides_no_gate(run, honest, tmp_path):
     spoilt = shutil.copytree(honest["rl"], tmp_path / "rl")
     shutil.copy(honest["base"] / "predictions/test.jsonl", spoilt / "predictions/test.jsonl")

@@ -1,0 +1,92 @@
+"""The built-in pipeline, planned in every shape."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.plan.plan import Recipe
+from orchestrator.run.launch import Launch
+from tests.orchestrator.harness import REPOSITORY
+
+TRAINING = {"bootstrap", "fetch", "corpus", "sft", "rl"}
+FOLLOWING_EVALUATE = {"evaluate_sft", "ablations", "compare", "robustness"}
+LATER = {
+    "merge",
+    "check_sft",
+    "check_rl",
+    "baselines",
+    "evaluate",
+    "benchmark",
+    "report",
+    "publish",
+} | FOLLOWING_EVALUATE
+
+
+@pytest.fixture
+def plan(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+    def graph_of(*overrides, name="quickstart"):
+        with Launch(Recipe(name, list(overrides))) as launch:
+            return launch.graph(launch.plan())
+
+    return graph_of
+
+
+def names(graph):
+    return {node.spec.name for node in graph.all_nodes()}
+
+
+def test_any_stage_after_rl_can_be_switched_off(plan, project):
+    alone = sorted(LATER - {"evaluate", "report", "publish"})
+    sweep = {
+        "defaults": [{"/pipeline": "posttrain"}, {"/model": "smollm2_135m"}, {"/task": "support"}, "_self_"],
+        "without": None,
+        "sweep": {
+            "params": {"without": alone, "training_mode": ["full", "sft-baseline"]},
+            "cases": [{"when": {"without": name}, "set": {f"stages.{name}.enabled": False}} for name in alone],
+        },
+    }
+    project.write("sweeps/switches.yaml", json.dumps(sweep))
+    trials = plan(name="switches").plan.trials
+    assert len(trials) == 2 * len(alone)
+    for trial in trials:
+        dropped = {"rl", "check_rl"} if trial.params["training_mode"] == "sft-baseline" else set()
+        assert set(trial.stages) == (TRAINING | LATER) - dropped - {trial.params["without"]}
+
+    unranked = plan("stages.evaluate.enabled=false", "stages.report.enabled=false")
+    assert names(unranked) == (TRAINING | LATER) - FOLLOWING_EVALUATE - {"evaluate", "report"}
+    assert unranked.plan.settings.metric is None
+    assert names(plan(*(f"stages.{name}.enabled=false" for name in LATER))) == TRAINING
+
+
+def test_trials_share_the_base_and_sft_evaluations_and_only_stages_that_generate_hold_a_gpu(plan):
+    nodes = plan("training_mode=full,sft-baseline", "cluster.gpus=1").all_nodes()
+    for shared in ("baselines", "evaluate_sft", "check_sft"):
+        assert [len(node.trials) for node in nodes if node.spec.name == shared] == [4]
+    idle = {node.spec.name for node in nodes if not node.spec.resources.gpus}
+    assert idle == {"bootstrap", "fetch", "corpus", "merge", "evaluate", "ablations", "compare", "report", "publish"}
+    evaluations = [node.spec for node in nodes if node.spec.name == "evaluate"]
+    assert sorted((spec.resources.gpus, "--reuse" in spec.argv()) for spec in evaluations) == [
+        (0, True),
+        (1, False),
+        (1, False),
+    ]
+
+
+def test_planning_the_stages_imports_no_heavy_library(plan):
+    argvs = json.dumps([node.spec.argv() for node in plan().all_nodes()])
+    command = [sys.executable, "-X", "importtime", "-m", "workers.validate"]
+    done = subprocess.run(command, input=argvs, cwd=REPOSITORY, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"pydantic", "torch", "transformers", "huggingface_hub"} == {"pydantic"}
+
+
+def test_chat_data_drops_rl_and_is_ranked_by_loss(plan, project):
+    project.write("chats.jsonl", '{"messages": []}\n')
+    graph = plan("task=custom", "task.train=chats.jsonl")
+    assert names(graph) == (TRAINING | LATER) - {"rl", "check_rl"}
+    assert (graph.plan.settings.metric, graph.plan.settings.goal) == ("evaluate.validation_loss", "min")
