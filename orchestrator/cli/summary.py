@@ -62,7 +62,7 @@ def _print_savings(terminal: Terminal, manifest: Json) -> None:
     timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["elapsed_seconds"]]
     shared = sum(stage["elapsed_seconds"] * (len(stage["run_ids"]) - 1) for stage in timed if stage["scope"] == "trial")
     reused = [stage["elapsed_seconds"] for stage in timed if stage["reused"]]
-    if shared:
+    if shared >= 0.1:
         terminal.line(f"Sharing stages between trials saved {duration(shared)}.")
     if reused:
         terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {duration(sum(reused))}.")

@@ -195,7 +195,7 @@ def _label(resolved: Resolved, key: str) -> str | None:
 
 
 def _distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
-    if not any(stage.outputs for trial in trials for stage in trial.stages.values()):
+    if not any(s.outputs or "\0" not in s.result for trial in trials for s in trial.stages.values()):
         return []
     numbers: dict[str, int] = {}
     writers: dict[int, tuple[str, StageSpec]] = {}

@@ -87,6 +87,8 @@ def with_commands_split(config: Config) -> Config:
         stages[name] = dict(stage)
         for field in ("cmd", "check"):
             if isinstance(command := lookup(config, origin(config, f"stages.{name}.{field}")), str):
+                # As words of a list, relative references are one level deeper than they were written.
+                command = re.sub(r"(\$\{\s*)\.", r"\1..", command)
                 stages[name][field] = split_command(f"{fields.place}.{field}", command)
     return {**config, "stages": stages}
 

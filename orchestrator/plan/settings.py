@@ -9,7 +9,7 @@ from orchestrator.plan.fields import Fields
 from orchestrator.plan.resolution import Resolved
 
 SWEEP_FIELDS = ("name", "params", "cases", "choices", "without_gpus", "metric", "goal", "average_over", "require")
-_CLUSTER_FIELDS = ("address", "cpus", "gpus", "memory", "dashboard", "autoscale")
+CLUSTER_FIELDS = ("address", "cpus", "gpus", "memory", "dashboard", "autoscale")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
         goal=sweep.choice("goal", ("max", "min")),
         average_over=sweep.texts("average_over"),
         require=sweep.texts("require"),
-        cluster=_cluster(Fields("cluster", resolved.value("cluster"), _CLUSTER_FIELDS)),
+        cluster=_cluster(Fields("cluster", resolved.value("cluster"), CLUSTER_FIELDS)),
     )
 
 

@@ -42,8 +42,13 @@ def overlap(pattern: str, output: str) -> bool:
     return all(a == b or fnmatch.fnmatchcase(b, a) for a, b in zip(ours, theirs, strict=False))
 
 
-def refuse_colliding_outputs(writers: Iterable[tuple[str, StageSpec]]) -> None:
+def refuse_colliding_outputs(writers: list[tuple[str, StageSpec]]) -> None:
     """`writers` are the sweep's distinct stages, each with the name of a trial that has it."""
+    readers: dict[str, str] = {}
+    for trial, stage in writers:
+        ours = f"stages.{stage.name} of trial {trial}"
+        if "\0" not in stage.result and not stage.stand_in and readers.setdefault(stage.result, ours) != ours:
+            raise UsageError(f"Outputs collide: {readers[stage.result]} and {ours} have one result, {stage.result}.")
     claims = sorted(
         (_parts(output), number, f"stages.{stage.name} of trial {trial}", output)
         for number, (trial, stage) in enumerate(writers)

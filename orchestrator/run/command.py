@@ -50,5 +50,5 @@ class Command:
         return self.segment.log(self.attempt.id)
 
 
-Outcome = Receipt | Attempt | Literal["taken", "edited"]
-"""A success, a failure, or why nothing ran: another got to the result first, or its inputs are not those keyed."""
+Outcome = Receipt | Attempt | Literal["withdrawn", "edited"]
+"""A success, a failure, or why nothing ran: it should be looked up again, or its inputs are not those keyed."""

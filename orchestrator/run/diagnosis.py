@@ -90,7 +90,7 @@ def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_f
                 return Diagnosis(reason, _quoting(ending, line), analysis)
     errors = [line for line in lines if re.match(r"\s*(\[rank\d+\]: )?([\w.]*(Error|Exception)|error):", line)]
     message = _quoting(ending, (errors or lines or [""])[-1])
-    return Diagnosis("exit", message, DISK_FULL if disk_full else "The command failed. Its log has the details.")
+    return Diagnosis("exit", message, DISK_FULL if disk_full else "The command itself failed. See its log.")
 
 
 def redacted(text: str, secrets: Iterable[str]) -> str:

@@ -152,7 +152,7 @@ class Driver:
         for shape in self._scheduler.queue.shapes():
             nowhere = self._cluster.connected and not any(m.could_run(shape) for m in self._cluster.machines)
             if nowhere or (foreign and shape.gpus):
-                self._recorder.tell(f"A stage is waiting: {self._live.why_waiting(shape)}.")
+                self._recorder.tell(f"Queued: {self._live.why_waiting(shape)}.")
 
     def _hear_cancellations(self) -> None:
         requests = take_cancel_requests(self._recorder.segment.paths)
@@ -206,7 +206,7 @@ class Driver:
     def _conclude(self, node: Node, command: Command, outcome: Outcome) -> Event:
         if isinstance(outcome, str):
             self._recorder.withdrawn(node, command.attempt)
-            return self._rekey(node) if outcome == "edited" else Deferred(node.id, 0)
+            return self._rekey(node) if outcome == "edited" else Deferred(node.id, _LOOK_AGAIN_SECONDS)
         self._edits.pop(node.id, None)
         receipt, attempt = (outcome, outcome.attempt) if isinstance(outcome, Receipt) else (None, outcome)
         if attempt.edited:

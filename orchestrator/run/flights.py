@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
@@ -20,6 +21,7 @@ from orchestrator.store.receipts import Receipt, read_verdict
 from orchestrator.store.requests import request_stop
 
 _ABORT_AFTER_SECONDS = 1.0
+_MOST_FALSE_STARTS = 3
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Flights:
     def __init__(self, cluster: Cluster, occupancy: Occupancy) -> None:
         self.by_job: dict[str, Flight] = {}
         self._jobs: dict[str, str] = {}
+        self._false_starts: Counter[ResultId] = Counter()
         self._cluster = cluster
         self._occupancy = occupancy
 
@@ -53,7 +56,7 @@ class Flights:
         flight = self.by_job[job]
         flight.stopped_at = time.monotonic()
         try:
-            request_stop(flight.command.segment, flight.command.attempt.id, kind)
+            request_stop(flight.command.segment, flight.command.marker, kind)
         except OSError:
             self._cluster.send(Abort(flight.command.marker))  # Its guard stops it when the worker dies.
 
@@ -89,7 +92,7 @@ class Flights:
         if flight.lost is None:
             flight.lost = diagnosis
             with contextlib.suppress(OSError):
-                request_stop(flight.command.segment, flight.command.attempt.id, "worker_lost")
+                request_stop(flight.command.segment, flight.command.marker, "worker_lost")
             self._cluster.send(Abort(flight.command.marker))
 
     def _end_of_lost(self, flight: Flight, lost: Diagnosis) -> Outcome | None:
@@ -104,8 +107,11 @@ class Flights:
             return verdict
         if ended and ended.reason:
             return replace(ended, **asdict(lost)) if ended.reason == "worker_lost" else ended
-        if flight.stopped_at and not command.log.exists():
-            return "taken"
+        if not command.log.exists():
+            # It never started, so it costs no retry, unless nothing ever starts.
+            self._false_starts[command.result] += 1
+            if flight.stopped_at or self._false_starts[command.result] <= _MOST_FALSE_STARTS:
+                return "withdrawn"
         host = (flight.guard_note() or {}).get("host")
         return replace(command.attempt, finished_at=time.time(), host=host, **asdict(lost))
 

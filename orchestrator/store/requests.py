@@ -20,15 +20,15 @@ def take_cancel_requests(segment: SegmentPaths) -> list[list[str] | None]:
     return requests
 
 
-def request_stop(segment: SegmentPaths, attempt_id: str, kind: str) -> None:
+def request_stop(segment: SegmentPaths, marker: str, kind: str) -> None:
     """`kind` is the reason to record, or "kill" to cut the grace short."""
-    (segment.stop_requests / f"{attempt_id}.{kind}").touch()
+    (segment.stop_requests / f"{marker}.{kind}").touch()
 
 
-def stops_requested(segment: SegmentPaths, attempt_id: str) -> set[str]:
+def stops_requested(segment: SegmentPaths, marker: str) -> set[str]:
     # Listing the folder gets past a network filesystem's memory that a name did not exist.
     try:
         names = [path.name for path in segment.stop_requests.iterdir()]
     except OSError:
         return set()
-    return {kind for name, _, kind in (name.rpartition(".") for name in names) if name == attempt_id}
+    return {kind for name, _, kind in (name.rpartition(".") for name in names) if name == marker}

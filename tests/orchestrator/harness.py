@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # For `bash -c`: note that the stage ran, and hold it until a test lets it go.
@@ -19,7 +21,7 @@ hold() { touch "$PROJECT/$1.held"; until [ -e "$PROJECT/$1.go" ]; do sleep 0.05;
 """
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -149,3 +151,8 @@ class Project:
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def needs_namespaces(flags):
+    if not shutil.which("unshare") or subprocess.run(["unshare", flags, "true"], check=False).returncode:
+        pytest.skip(f"needs Linux namespaces (unshare {flags})")

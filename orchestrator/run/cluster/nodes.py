@@ -1,13 +1,13 @@
 """The cluster's nodes: those that can run stages now, and those that an autoscaler can add."""
 
+import math
 from typing import Any
 
 import ray
-from ray._private.state import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.run.cluster.messages import PACKAGE_PARENT, Connect
-from orchestrator.run.cluster.tasks import inspect_node
+from orchestrator.run.cluster.tasks import inspect_autoscaler, inspect_node
 from orchestrator.run.placement import Machine
 
 _INSPECTION_SECONDS = 60
@@ -41,10 +41,18 @@ class Nodes:
         wanted = self._connect.settings.autoscale
         if wanted is False or self._connect.settings.address is None:
             return None
-        groups = getattr(state.get_cluster_config(), "node_group_configs", [])
-        # Without an autoscaler, Ray lists each present node as a group named "node_<id>".
-        growing = [group for group in groups if group.max_count != 0 and not group.name.startswith("node_")]
-        return [Machine("", group.name, dict(group.resources)) for group in growing] or ([] if wanted else None)
+        port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
+        ask: Any = ray.remote(inspect_autoscaler).options(
+            name="check for an autoscaler", num_cpus=0, resources={"node:__internal_head__": 0.001}, max_retries=0
+        )
+        try:
+            types = ray.get(ask.remote(port), timeout=_INSPECTION_SECONDS)
+        except ray.exceptions.RayError:
+            types = None
+        if types is None:
+            return [] if wanted else None
+        # A node type seldom says how much memory it has.
+        return [Machine("", name, {"memory": math.inf, **amounts}) for name, amounts in types.items()]
 
     def _ask(self, machine: Machine) -> Any:
         return self._inspect.options(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 import ray
 from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -96,7 +98,7 @@ class Relay:
             if outcome := getattr(cause, "outcome", None):
                 self._tell(Returned(task, outcome))
             else:
-                detail = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
+                detail = re.split(r"(?<=\.) |\n", str(cause).strip() or type(cause).__name__)[0]
                 self._tell(Lost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
 
     def _show_demand(self, requests: list[Resources]) -> None:
@@ -161,6 +163,12 @@ def _init(connect: Connect) -> str | None:
     return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 
+def _exit_with(process: psutil.Process) -> None:
+    """Ray takes 15 s or more to notice that its own raylet or control store has died."""
+    process.wait()
+    os._exit(1)
+
+
 def main(driver: Connection) -> None:
     connect: Connect = driver.recv()
     ray.cloudpickle.register_pickle_by_value(tasks)  # type: ignore[no-untyped-call]
@@ -179,6 +187,9 @@ def main(driver: Connection) -> None:
     driver.send(Ready(dashboard, machines, nodes.node_types()))
     relay = Relay(driver, connect)
     threading.Thread(target=relay.watch_nodes, args=(nodes, machines), daemon=True).start()
+    for child in psutil.Process().children():
+        if child.name() in ("raylet", "gcs_server"):
+            threading.Thread(target=_exit_with, args=(child,), daemon=True).start()
     return relay.serve()
 
 

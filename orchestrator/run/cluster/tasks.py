@@ -12,7 +12,9 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
 import ray
+import yaml
 
 _POLL_SECONDS = 0.25
 # The dashboard keeps its copy of the output on the node's own disk. The log file always has all of it.
@@ -55,6 +57,24 @@ def inspect_node(python: str, package_parent: str, paths: dict[str, str]) -> str
     check = [python, "-c", "import orchestrator.run.guard.attempt"]
     process = subprocess.run(check, cwd=package_parent, capture_output=True, text=True, check=False)
     return f"cannot run the orchestrator with {python}: {process.stderr.strip()[-200:]}" if process.returncode else None
+
+
+def inspect_autoscaler(gcs_port: str) -> dict[str, dict[str, float]] | None:
+    """On the head: the resources of each node type that can be added. Ray has no call that tells this."""
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        flags = dict(word.partition("=")[::2] for word in words)
+        is_monitor = any(word.endswith("/monitor.py") and "/autoscaler/" in word for word in words)
+        if not (is_monitor and flags.get("--gcs-address", "").endswith(f":{gcs_port}")):
+            continue
+        if "--autoscaling-config" not in flags:
+            return None
+        path = Path(process.cwd(), Path(flags["--autoscaling-config"]).expanduser())
+        types = yaml.safe_load(path.read_text()).get("available_node_types", {})
+        growing = {name: kind.get("resources") for name, kind in types.items() if kind.get("max_workers") != 0}
+        return (growing if all(growing.values()) else {}) if growing else None
+    # KubeRay starts the head without a monitor when its autoscaler runs in a container beside it.
+    return {} if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ else None
 
 
 def hold_a_place() -> None:

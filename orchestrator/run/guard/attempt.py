@@ -36,11 +36,11 @@ def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervis
         try:
             os.chdir(command.cwd)
             if (lock := Lock.acquire(lock_path, patience=0.1)) is None:
-                return "taken"
+                return "withdrawn"
             held.enter_context(lock)
             # A note on a free lock is that of a guard that died. The driver must fence its attempt first.
             if read_note(lock_path) or command.root.receipt(command.result).exists() or supervisor.stop_wanted(command):
-                return "taken"
+                return "withdrawn"
             watch = EditWatch(command.watched)
             if watch.check():
                 return "edited"

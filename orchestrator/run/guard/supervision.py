@@ -40,7 +40,7 @@ class Supervisor:
         return self._worker in readable
 
     def stop_wanted(self, command: Command) -> Diagnosis | None:
-        requests = stops_requested(command.segment, command.attempt.id)
+        requests = stops_requested(command.segment, command.marker)
         if requests & {"cancelled", "kill"}:
             return _CANCELLED
         return WORKER_LOST if requests or self.terminated or self.wait(0) else None
@@ -67,7 +67,7 @@ class Supervisor:
             signal_all(descendants(), signal.SIGTERM, signal.SIGCONT)
         deadline = time.monotonic() + command.grace
         while any_left:
-            if time.monotonic() >= deadline or "kill" in stops_requested(command.segment, command.attempt.id):
+            if time.monotonic() >= deadline or "kill" in stops_requested(command.segment, command.marker):
                 signal_all(descendants(), signal.SIGKILL)
             self.wait(_POLL_SECONDS, for_worker=False)
             ended, any_left = reap()

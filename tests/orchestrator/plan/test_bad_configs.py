@@ -53,6 +53,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
         ("stages: {a: {from: nowhere}}", [], "stages.a.from"),
         ("stages: {a: {cmd: [x], outputs: [o]}, b: {cmd: [x], outputs: [o/p]}}", [], "Outputs collide"),
         (LR + "stages: {a: {cmd: [x, '${lr}'], outputs: [o]}}", [], "stages.a of trial lr-2 writes o"),
+        (LR + "stages: {a: {cmd: [x, '${lr}'], result: r.json}}", [], "have one result, r.json"),
         (LR + "stages: {a: {cmd: [x]}, r: {cmd: [x, '${lr}'], scope: sweep}}", ["lr=1"], "cannot use lr"),
         ("stages: {a: {cmd: [x], needs: [r]}, r: {cmd: [x], scope: sweep}}", [], "runs after all trials"),
         ("stages: {a: {cmd: [x, '${trials:}']}}", [], "only a stage with scope: sweep"),

@@ -19,7 +19,7 @@ from orchestrator.run.diagnosis import diagnose_exit, last_lines
         ("error: non-finite loss at step 3", "exit", "non-finite"),
         ("ValueError: loss is NaN", "exit", "non-finite"),
         ("DistNetworkError: The server socket has failed to listen. EADDRINUSE", "exit", "port is in use"),
-        ("KeyError: 'label'", "exit", "Its log has the details"),
+        ("KeyError: 'label'", "exit", "See its log"),
     ],
 )
 def test_the_cause_is_found_between_noise(line, reason, analysis):

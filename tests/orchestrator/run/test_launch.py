@@ -32,7 +32,7 @@ stages:
     retries: 1
   report:
     scope: sweep
-    cmd: [bash, -c, 'cp "$1" "$0/trials.json"; cp "$2/seen.json" "$0/best.json"', "${out:}", "${trials:}", "${out:echo}"]
+    cmd: bash -c 'cp "$1" "$0/trials.json"; cp "$2/seen.json" "$0/best.json"' ${out:} ${trials:} ${out:echo}
 """
 ECHO = """
 import hashlib, json, os, pathlib, signal, sys

@@ -1,13 +1,9 @@
-import shutil
 import signal
 import sqlite3
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
-import pytest
-
-from tests.orchestrator.harness import is_alive, until
+from tests.orchestrator.harness import is_alive, needs_namespaces, until
 
 HALFWAY = """
 stages:
@@ -116,8 +112,7 @@ run "$@"
 
 
 def test_a_full_disk_gives_a_clear_error_and_damages_no_earlier_result(project):
-    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
-        pytest.skip("needs a private mount namespace, for a small disk")
+    needs_namespaces("-rm")
     project.sweep("""
     stages:
       early: {cmd: [bash, -c, 'ran early; echo kept > "$0/weights"', "${out:}"]}

@@ -86,8 +86,9 @@ def test_a_detached_sweep_is_watched_and_cancelled_from_another_terminal(project
     stages:
       shared: {cmd: [bash, -c, hold shared]}
       a:
-        cmd: [bash, -c, 'echo "{\\"step\\": 3, \\"total_steps\\": 9, \\"loss\\": 0.25}" > $1/metrics.jsonl; echo hello $0; hold a$0; echo bye $0', "${x}", "${out:}"]
-    """)  # noqa: E501
+        cmd: [bash, -c, 'cp metrics.jsonl $1; echo hello $0; hold a$0; echo bye $0', "${x}", "${out:}"]
+    """)
+    project.write("metrics.jsonl", '{"step": 3, "total_steps": 9, "loss": 0.25}\n{"step": 4, "half a ro')
     terminal = project.start("+sweep=s", "--detach")
     assert "status s --watch" in terminal.expect(0)
     with pytest.raises(ProcessLookupError):

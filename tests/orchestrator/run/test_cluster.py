@@ -1,0 +1,157 @@
+"""A real two-node Ray cluster on loopback, with logical GPUs."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from orchestrator.run.processes import signal_all
+from tests.orchestrator.harness import needs_namespaces, until
+from tests.orchestrator.loopback_cluster import LoopbackCluster, free_port
+
+METRICS_PORT = free_port()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    cluster = LoopbackCluster()
+    try:
+        cluster.add_node("head", num_cpus=2, num_gpus=1, include_dashboard=True, metrics_export_port=METRICS_PORT)
+        cluster.add_node("big", num_cpus=2, num_gpus=2, resources={"accelerator_type:H100": 1, "licence": 1})
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def joined(project, cluster):
+    project.env |= cluster.client_env | {"RAY_ADDRESS": cluster.address}
+    return project
+
+
+def test_stages_get_their_nodes_and_gpus_and_show_in_the_dashboard(joined, cluster):
+    joined.sweep("""
+    say: 'ran $0 $NODE gpus=$CUDA_VISIBLE_DEVICES $FROM_LAUNCH'
+    stages:
+      pair: {cmd: [bash, -c, "${say}", pair], resources: {gpus: 2, accelerator: H100, memory: 100MB}}
+      licensed: {cmd: [bash, -c, "${say}", licensed], resources: {custom: {licence: 1}}}
+      half:
+        cmd: [bash, half.sh, "${out:}"]
+        resources: {gpus: 0.5}
+      broken: {cmd: [bash, -c, "echo oops; exit 3"]}
+    """)
+    joined.write("half.sh", """echo '{"step": 1, "loss": 0.25}' > $1/metrics.jsonl; echo live words; hold half""")
+    running = joined.start("+sweep=s", env={"FROM_LAUNCH": "passed"})
+    joined.wait_held("half")
+
+    def task(name):
+        tasks = json.loads(cluster.get("/api/v0/tasks?limit=1000&detail=1"))["data"]["result"]["result"]
+        return next((task for task in tasks if task["name"] == f"s/default/{name}"), {})
+
+    until(lambda: task("half").get("state") == "RUNNING")
+    until(lambda: task("half")["task_log_info"])
+    until(lambda: "live words" in cluster.get(f"/api/v0/logs/file?task_id={task('half')['task_id']}&suffix=out"))
+    until(lambda: (task("broken").get("state"), task("pair").get("state")) == ("FAILED", "FINISHED"))
+    assert until(lambda: joined.stage("half")["gpus"]) == ["0"]
+
+    def exported(name, *labels):
+        lines = cluster.get("/metrics", base=f"http://127.0.0.1:{METRICS_PORT}").splitlines()
+        return [float(line.split()[-1]) for line in lines if all(text in line for text in (f"{name}{{", *labels))]
+
+    until(lambda: exported("orchestrator_metric", 'name="loss"', 'stage="half"') == [0.25])
+    until(lambda: exported("orchestrator_stages", 'state="failed"', 'sweep="s"') == [1])
+    joined.release("half")
+    assert cluster.dashboard in running.expect(1)
+    assert joined.ran() == ["licensed big gpus= passed", "pair big gpus=0,1 passed"]
+
+
+def test_an_impossible_request_is_refused_at_once(joined):
+    joined.sweep("stages: {small: {cmd: [bash, -c, ran small]}, huge: {cmd: [x], resources: {gpus: 3}}}")
+    output = joined.run("+sweep=s", code=2)
+    assert "stages.huge.resources: it asks for 1 CPU, 3 GPUs, but the most on any node is 2 GPUs" in output
+    assert (joined.ran(), joined.manifest()["status"]) == ([], None)
+
+
+def test_a_wrong_token_or_address_is_refused(joined):
+    joined.sweep("stages: {a: {cmd: ['true']}}")
+    assert "token" in joined.run("+sweep=s", code=2, env={"RAY_AUTH_TOKEN": "0" * 64})
+    assert "Cannot reach" in joined.run("+sweep=s", f"cluster.address=127.0.0.1:{free_port()}", code=2)
+
+
+def test_it_is_the_entry_point_of_a_ray_job(joined, cluster):
+    joined.sweep("stages: {a: {cmd: [touch, made], resources: {custom: {licence: 1}}}}")
+    entry_point = f"cd {joined.folder} && {sys.executable} -m orchestrator +sweep=s"
+    submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--", "bash", "-c", entry_point]
+    env = joined.env | {"RAY_ADDRESS": cluster.dashboard, "no_proxy": "*"}
+    job = subprocess.run(submit, env=env, capture_output=True, text=True, check=False)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert (joined.folder / "made").exists()
+
+
+def test_a_killed_driver_leaves_no_command_on_the_cluster(joined):
+    joined.sweep("stages: {a: {cmd: [bash, -c, \"trap 'ran saved; exit' TERM; setsid sleep 600 & hold a\"]}}")
+    running = joined.start("+sweep=s")
+    joined.wait_held("a")
+    running.process.kill()
+    until(lambda: not joined.processes())
+    assert joined.ran() == ["saved"]
+
+
+def test_the_rehearsal_runs_on_logical_gpus_with_two_ranks(joined):
+    joined.run(
+        *("+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "device=cpu"),
+        *("stages.sft.resources.gpus=1", "stages.rl.resources.gpus=2"),
+        env={"HF_HUB_OFFLINE": "1"},
+    )
+    assert joined.manifest("qwen_sizes")["completed_run_ids"] == ["qwen-qwen2-5-0-5b-instruct"]
+    assert joined.stage("rl", name="qwen_sizes")["gpus"] == ["0", "1"]
+
+
+RESUMING = """
+exec 3>> "$1/work"
+echo "$NODE found: $(ls "$1" | xargs)" >&3
+touch "$1/checkpoint"
+if [ "$NODE" = doomed ]; then trap '' TERM; hold doomed; echo late >&3; echo late > "$1/late"; else hold heir; fi
+"""
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_stage_on_a_dead_or_frozen_node_resumes_elsewhere_and_the_old_attempt_is_shut_out(joined, cluster, fate):
+    joined.sweep('stages: {a: {cmd: [bash, resuming.sh, "${out:}"], resources: {custom: {spot: 1}}}}')
+    joined.write("resuming.sh", RESUMING)
+    doomed = cluster.add_node("doomed", num_cpus=1, resources={"spot": 1})
+    running = joined.start("+sweep=s")
+    joined.wait_held("doomed")
+    on_node = doomed.children(recursive=True)
+    signal_all(on_node, signal.SIGSTOP)
+    signal_all(on_node, fate)
+    until(lambda: "waits for the return of a node" in (joined.stage("a")["queue_reason"] or ""))
+
+    heir = cluster.add_node("heir", num_cpus=1, resources={"spot": 1})
+    joined.wait_held("heir")
+    joined.release("doomed")
+    signal_all(on_node, signal.SIGCONT)
+    until(lambda: len(list(joined.root.glob("sweeps/s/segments/1/attempts/*.json"))) == (fate == signal.SIGSTOP))
+    joined.release("heir")
+    running.expect(0)
+    signal_all([*on_node, *heir.children(recursive=True)], signal.SIGKILL)
+
+    assert [row["reason"] for row in joined.rows()] == ["worker_lost", None]
+    folder = Path(joined.stage("a")["path"])
+    assert (folder / "work").read_text() == "doomed found: work\nheir found: checkpoint work\n"
+    assert not (folder / "late").exists()
+    assert "0 to run" in joined.run("+sweep=s")
+    until(lambda: cluster.count_alive() == 2)
+
+
+def test_a_node_that_does_not_see_the_files_is_named(joined, cluster):
+    needs_namespaces("-rm")
+    joined.sweep("stages: {a: {cmd: [bash, -c, ran a]}}")
+    hide = ["unshare", "-rm", "bash", "-c", f'mount -t tmpfs none {joined.folder} && exec "$@"', "_"]
+    cluster.add_node("blind", wrapper=hide, num_cpus=1)
+    until(lambda: cluster.count_alive() == 3)
+    assert "node blind (127.0.0.1) does not see the root" in joined.run("+sweep=s", code=2)
+    assert joined.ran() == []

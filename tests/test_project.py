@@ -1,0 +1,82 @@
+"""Rules that hold for the project as a whole."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from orchestrator.cli.main import VERBS, build_parser
+from orchestrator.plan.resolvers import RESOLVER_NAMES
+from orchestrator.plan.settings import CLUSTER_FIELDS, SWEEP_FIELDS
+from orchestrator.plan.stage import STAGE_FIELDS
+from tests.orchestrator.harness import REPOSITORY
+
+TRAINING = ("torch", "transformers", "peft", "vllm", "workers")
+HYDRA = ("hydra", "omegaconf")
+FORBIDDEN_IMPORTS = {
+    "workers": ("orchestrator", "ray", *HYDRA),
+    "workers/envs": ("torch", "transformers"),
+    "orchestrator": TRAINING,
+    "orchestrator/cli": ("ray", *HYDRA),
+    "orchestrator/run": ("orchestrator.cli", *HYDRA),
+    "orchestrator/plan": ("orchestrator.cli", "orchestrator.run", "orchestrator.store", "ray"),
+    "orchestrator/store": ("orchestrator.cli", "orchestrator.run", "orchestrator.plan", "ray", *HYDRA),
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", FORBIDDEN_IMPORTS)
+def test_imports_run_one_way(package):
+    found = [(path, name) for path in (REPOSITORY / package).rglob("*.py") for name in imports_of(path)]
+    assert found
+    forbidden = tuple(f"{name}." for name in FORBIDDEN_IMPORTS[package])
+    assert [(path, name) for path, name in found if f"{name}.".startswith(forbidden)] == []
+
+
+def test_every_command_flag_field_and_resolver_is_in_the_docs():
+    docs = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
+    flags = {flag for verb in ("run", *VERBS) for flag in re.findall(r"--\w+", build_parser(verb).format_help())}
+    names = [*flags, *(f"orchestrator {verb}" for verb in VERBS), *(f"${{{name}:" for name in RESOLVER_NAMES)]
+    names += [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)] + [f"`cluster.{n}`" for n in CLUSTER_FIELDS]
+    assert [name for name in names if name not in docs] == []
+
+
+def test_links_between_the_docs_lead_somewhere():
+    pages = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "sweeps").glob("*.yaml")))
+def test_every_shipped_sweep_can_be_planned(project, name):
+    assert "0 up to date" in project.run("plan", f"+sweep={name}", "cluster.gpus=0")
+
+
+def test_the_wheel_runs_a_shipped_sweep_and_a_users_sweep_from_an_empty_folder(project, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    project.env["PYTHONPATH"] = str(tmp_path / "site")
+    where = [sys.executable, "-c", "from orchestrator.plan.config_files import SHIPPED; print(SHIPPED)"]
+    shipped = subprocess.check_output(where, cwd=project.folder, env=project.env)
+    assert os.fsdecode(shipped).startswith(str(tmp_path / "site"))
+
+    assert "workers.sft" in project.run("plan", "+sweep=quickstart")
+    project.sweep("defaults: [plain_commands, _self_]\nstages: {mine: {cmd: [bash, -c, ran mine]}}")
+    project.run("+sweep=s")
+    assert (project.ran(), project.manifest()["best_run_id"]) == (["mine"], "lr-0.1")
+    assert "4 up to date" in project.run("+sweep=plain_commands")
