@@ -7,7 +7,7 @@ from workers.command import main
 from workers.evaluation.figures import sampled_figures, split_figures, truncation_note
 from workers.evaluation.predictions import KEY_PREFIXES, leading_measure, paired_gain, read_evaluation, read_predictions
 from workers.evaluation.settings import ComparisonSettings
-from workers.evaluation.wording import LABELS, figures_table, number, table
+from workers.evaluation.wording import GAIN_LABELS, figures_table, number, table
 from workers.files import replacing, write_result
 
 
@@ -59,7 +59,7 @@ def _tables(ablation: dict[str, Any]) -> str:
         for name, gain in ablation["gains"].items()
     ]
     policies = figures_table({name.replace("_", " "): own for name, own in ablation["policies"].items()})
-    header = ["comparison", "problems", f"gain in {LABELS[ablation['measure']]}"]
+    header = ["comparison", "problems", GAIN_LABELS[ablation["measure"]]]
     return f"{policies}\n\n{table(header, gains)}" if gains else policies
 
 

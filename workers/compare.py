@@ -19,7 +19,7 @@ from workers.evaluation.predictions import (
     read_predictions,
 )
 from workers.evaluation.settings import CONDITIONS, ComparisonSettings
-from workers.evaluation.wording import LABELS, figure, number
+from workers.evaluation.wording import GAIN_LABELS, figure, number
 from workers.files import read_jsonl, write_jsonl, write_result
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -48,7 +48,7 @@ def run(settings: Settings) -> None:
     failures = {"improved": None, "anti_hacking_passed": _hacking_failures(settings, hacking)}
     if settings.base:
         interval = gains["validation_gain_interval"]
-        shown = f"the gain in {LABELS[measure]} over the base model, {figure(gains, 'validation_gain', signed=True)}"
+        shown = f"the {GAIN_LABELS[measure]} over the base model, {figure(gains, 'validation_gain', signed=True)}"
         failures["improved"] = [] if interval and interval[0] > 0 else [f"{shown}, is not surely above zero"]
     if measured["miniature"]:
         failures = dict.fromkeys(failures)  # Random weights prove nothing, either way.
@@ -143,7 +143,7 @@ def _notes(settings: Settings) -> list[str]:
 def _describe(result: dict[str, Any]) -> None:
     for split, prefix in KEY_PREFIXES.items():
         base, sft = (figure(result, prefix + name, signed=True) for name in ("gain", "gain_over_sft"))
-        print(f"{split}: gain in {LABELS[result['measure']]} over the base model {base}, over SFT {sft}")
+        print(f"{split}: {GAIN_LABELS[result['measure']]} over the base model {base}, over SFT {sft}")
     for note in result["notes"]:
         print(f"Note: {note}")
     for warning in result["warnings"]:

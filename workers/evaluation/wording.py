@@ -12,6 +12,7 @@ LABELS = {
     "avg@k": "avg@k",
     "pass@k": "pass@k",
 }
+GAIN_LABELS = {"accuracy": "gain in accuracy", "mean_reward": "gain in mean reward", "loss": "fall in loss"}
 
 
 def number(value: float | None, interval: Sequence[float] | None = None, *, signed: bool = False) -> str:

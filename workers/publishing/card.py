@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from workers.evaluation.predictions import KEY_PREFIXES
-from workers.evaluation.wording import LABELS, figure, figures_table, number, table
+from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, figures_table, number, table
 from workers.publishing.standings import GATES, Standings
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
@@ -103,7 +103,7 @@ def _gates(standings: Standings) -> Iterator[str]:
         if compared[key] is not None
     ]
     if gains:
-        yield table([f"paired gain in {LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
+        yield table([f"paired {GAIN_LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
     if compared["exploit_rate"] is not None:
         limits = compared["thresholds"]
         checks = [
