@@ -57,6 +57,23 @@ def test_duplicates_and_test_prompts_leave_the_training_rows_and_are_counted(bui
     assert sorted(prompts(folder, "sft") + prompts(folder, "validation")) == sorted(p for p, _ in numbered("a", 20))
 
 
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_a_system_message_on_one_side_does_not_hide_a_test_prompt(build, tmp_path, system):
+    others = "".join(f"Story {number},Who?,a\n" for number in range(9))
+    (tmp_path / "train.csv").write_text(f"system,prompt,answer\nHelp.,one,a\n,two,a\n{others}")
+    (tmp_path / "test.csv").write_text("system,prompt,answer\n,one,a\nHelp.,two,a\nAnother story,Who?,a\n")
+    folder = build({"train": ["train.csv"], "test": ["test.csv"]}, system=system)
+    assert read_result(folder)["dropped"] == {"matches_test": 2}
+    assert prompts(folder, "rl") == ["Who?"] * 8
+
+
+def test_a_carved_prompt_is_not_trained_on_under_a_system_message(build, tmp_path):
+    rows = "".join(f"{system},q {number},a\n" for number in range(50) for system in ("", "Help."))
+    (tmp_path / "train.csv").write_text(f"system,prompt,answer\n{rows}")
+    folder = build({"train": ["train.csv"]})
+    assert not {*prompts(folder, "rl")} & {*prompts(folder, "test"), *prompts(folder, "validation")}
+
+
 def test_carved_splits_share_no_prompt_even_when_a_prompt_has_two_answers(build, table):
     rows = [(f"q {number}", answer) for number in range(100) for answer in "xyz"]
     folder = build({"train": [table("train.csv", rows)]}, test_rows=10)

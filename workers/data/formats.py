@@ -16,8 +16,12 @@ from workers.data.settings import Columns
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "input")
 REPLY_COLUMNS = ("completion", "output", "response", "solution", "answer")
+SYSTEM_COLUMNS = ("system", "system_prompt")
+# A question cannot be answered without these, and no layout says how to join them to it.
+MATERIAL_COLUMNS = ("context", "passage", "input", "choices", "options")
 # Only `{name}` is a field, so a template may show JSON without doubling its braces. `{{name}}` is left as `{name}`.
-FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
+FIELD = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
+NAME = re.compile(r"\w[\w .-]*")
 
 
 def to_problem(row: dict[str, Any], columns: Columns) -> Problem:
@@ -34,6 +38,8 @@ def to_problem(row: dict[str, Any], columns: Columns) -> Problem:
     is_chat = prompt_column is not None and prompt_column == chat_column
     if is_chat or isinstance(prompt, list):
         turns = read_chat(prompt)
+        if not is_chat and turns[-1]["role"] == "assistant" and row.get(names.get("completion", "")):
+            raise Unusable("bad_chat", "the prompt ends with a reply, so the completion answers nothing")
         row = {name: value for name, value in row.items() if name != prompt_column}
     else:
         turns = [{"role": "user", "content": _required(prompt, "empty_prompt")}]
@@ -64,6 +70,12 @@ def _prompt(row: dict[str, Any], names: dict[str, str], spec: str | None) -> tup
             "Name them: task.prompt=COLUMN task.answer=COLUMN",
         )
     prompt = row[names[found]]
+    if found in ("question", "problem") and (beside := [n for n in MATERIAL_COLUMNS if row.get(names.get(n, ""))]):
+        raise Unusable(
+            "missing_column",
+            f"the column {beside[0]} may belong in the prompt. Say what does: "
+            f"\"task.prompt='{{{beside[0]}}} {{{found}}}'\", or task.prompt={found}",
+        )
     if found == "instruction":
         context = next((row[names[name]] for name in ("input", "context") if name in names), None)
         prompt = "\n\n".join(filter(None, (_text(prompt), _text(context))))
@@ -72,7 +84,7 @@ def _prompt(row: dict[str, Any], names: dict[str, str], spec: str | None) -> tup
 
 def _preamble(row: dict[str, Any], names: dict[str, str]) -> list[Message]:
     """The `system` column, and the earlier exchanges in an Alpaca row's `history`."""
-    system = _text(row[names["system"]]) if "system" in names else ""
+    system = next((_text(row[names[name]]) for name in SYSTEM_COLUMNS if name in names), "")
     opening = [{"role": "system", "content": system}] if system else []
     pairs = row[names["history"]] if "history" in names and "instruction" in names else None
     if not pairs or pairs == "[]":
@@ -133,12 +145,19 @@ def _value(row: dict[str, Any], names: dict[str, str], spec: str, setting: str) 
 
     if "{" not in spec or plain_name(spec) in names:
         return column(spec)
-    if not FIELD.search(spec):
+    found = [match for match in FIELD.finditer(spec) if _is_field(match[1] or match[2], names)]
+    if not found:
         raise Unusable("missing_column", f"{setting} is neither a column nor a template with a {{column}} in it")
-    fields = {name: _text(column(name)) for _, name in FIELD.findall(spec) if name}
-    if fields and not any(fields.values()):
+    filled = {match[0]: f"{{{match[1]}}}" if match[1] else _text(column(match[2])) for match in found}
+    fields = [filled[match[0]] for match in found if match[2]]
+    if fields and not any(fields):
         return None
-    return FIELD.sub(lambda match: f"{{{match[1]}}}" if match[1] else fields[match[2]], spec)
+    return FIELD.sub(lambda match: filled.get(match[0], match[0]), spec)
+
+
+def _is_field(text: str, names: dict[str, str]) -> bool:
+    """`{choices[0]}` counts, so that it is refused as no column and not sent to the model as it stands."""
+    return bool(NAME.fullmatch(text)) or plain_name(text) in names or plain_name(text.partition("[")[0]) in names
 
 
 def _no_such_column(setting: str, name: str, columns: Collection[str]) -> str:

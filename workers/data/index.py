@@ -20,6 +20,7 @@ ROW = np.dtype(
         ("source", "u4"),
         ("offset", "u8"),
         ("prompt", "u8"),  # a seeded hash: equal for matching prompts, and the order of the shuffle
+        ("bare", "u8"),  # what `prompt` would be if the row had no system message of its own
         ("content", "u8"),  # equal for duplicates
         ("answer", "u8"),  # 0 without an answer
         ("demonstrated", "?"),
@@ -44,38 +45,38 @@ class Store:
             files = [stack.enter_context(path.open("rb", buffering=1024)) for path in self.files]
             for source, offset in zip(rows["source"], rows["offset"], strict=True):
                 files[source].seek(int(offset))
-                yield self._problem(files[source].readline())
+                problem = json.loads(files[source].readline().decode())
+                yield {**problem, "messages": self._instructed(problem["messages"])}
 
     def problems(self, rows: Rows) -> Iterator[dict[str, Any]]:
         for problem, content in zip(self.read(rows), rows["content"], strict=True):
             yield {**problem, "id": f"{int(content):016x}"}
 
-    def _entries(self) -> Iterator[tuple[int, int, int, int, int, bool]]:
+    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool]]:
         for source, path in enumerate(self.files):
             offset = 0
             with path.open("rb") as file:
                 for line in file:
-                    problem = self._problem(line)
-                    prompt, answer, shown = (
-                        _matching_form(problem["messages"]),
-                        problem["answer"],
-                        problem["demonstration"],
-                    )
+                    problem = json.loads(line.decode())
+                    messages, answer, shown = problem["messages"], problem["answer"], problem["demonstration"]
+                    prompt = bare = _matching_form(self._instructed(messages))
+                    if messages[0]["role"] == "system":
+                        bare = _matching_form(self._instructed(messages[1:]))
                     yield (
                         source,
                         offset,
                         _hash(f"{self.seed}\0{prompt}"),
+                        _hash(f"{self.seed}\0{bare}"),
                         _hash(f"{prompt}\0{answer}\0{json.dumps(shown)}"),
                         0 if answer is None else _hash(answer),
                         any(turn["role"] == "assistant" for turn in shown),
                     )
                     offset += len(line)
 
-    def _problem(self, line: bytes) -> dict[str, Any]:
-        problem: dict[str, Any] = json.loads(line.decode())
-        if self.system and problem["messages"][0]["role"] != "system":
-            problem["messages"].insert(0, {"role": "system", "content": self.system})
-        return problem
+    def _instructed(self, messages: list[Message]) -> list[Message]:
+        if self.system and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.system}, *messages]
+        return messages
 
 
 def _matching_form(messages: list[Message]) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Self, TextIO
 
 from workers.command import StageError
@@ -43,10 +44,13 @@ def read_json(file: TextFile, wanted: set[str], named_as_lines: bool) -> Iterato
     with file.open() as text:
         first = text.read(BLOCK).lstrip("\ufeff \t\n").partition("\n")[0].rstrip()
     spans_lines = first.startswith("[") or first == "{" or not (named_as_lines or first.endswith("}"))
-    for place, value in _values(file) if spans_lines else _lines(file):
-        rows = _wrapped_rows(value, wanted) if isinstance(value, dict) else None
-        if rows is None and isinstance(value, dict) and not named_as_lines:
-            rows = _rows_of_columns(value)
+    read = _values if spans_lines else _lines
+    # Only a lone object holds the rows. Where there are several, each is a row, whatever lists it has.
+    alone = len(list(islice((value for _, value in read(file) if isinstance(value, dict)), 2))) == 1
+    for place, value in read(file):
+        rows = None
+        if alone and isinstance(value, dict):
+            rows = _wrapped_rows(value, wanted) or (None if named_as_lines else _rows_of_columns(value))
         if rows is not None:
             yield from (_record(f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
         else:

@@ -21,7 +21,9 @@ def find_files(pattern: str) -> list[Path]:
     if path.is_file():
         files = [path]
     elif path.is_dir():
-        files = sorted(file for file in path.rglob("[!.]*") if file.is_file() and _format(file) in FORMATS)
+        # Hidden folders hold stale copies, such as Jupyter's checkpoints.
+        shown = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
+        files = sorted(file for file in shown if file.is_file() and _format(file) in FORMATS)
     else:
         files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
     if not files:

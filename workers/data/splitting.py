@@ -44,9 +44,7 @@ def divide(index: Rows, origins: Sequence[Origin], sizes: Mapping[str, int | Non
 
     def keep_apart(split: str, other: str, reason: str) -> None:
         if split in given and other in given:
-            given[split] = division.without(
-                given[split], np.isin(given[split]["prompt"], given[other]["prompt"]), reason
-            )
+            given[split] = division.without(given[split], _matching(given[split], given[other]), reason)
 
     # Matching comes before any cut to size, so that a larger size later finds the whole test set unseen.
     for split in [name for name in given if name not in ("train", "validation")]:
@@ -65,7 +63,7 @@ def divide(index: Rows, origins: Sequence[Origin], sizes: Mapping[str, int | Non
             held = np.isin(train["prompt"], train["prompt"][:wanted])
             division.splits[split] = division.first(train[held], sizes[split], "beyond_size")
             division.carved.append(split)
-            train = train[~held]
+            train = division.without(train[~held], _matching(train[~held], train[held]), f"matches_{split}")
 
     sft = np.flatnonzero(train["demonstrated"])[: sizes["sft"]]
     unseen = np.ones(len(train), dtype=bool)
@@ -83,6 +81,11 @@ def conflicting_prompts(rows: Rows) -> int:
     rows = rows[np.lexsort((rows["answer"], rows["prompt"]))]
     differs = (rows["prompt"][1:] == rows["prompt"][:-1]) & (rows["answer"][1:] != rows["answer"][:-1])
     return len(np.unique(rows["prompt"][1:][differs]))
+
+
+def _matching(rows: Rows, held: Rows) -> NDArray[np.bool_]:
+    """A system message that only one side has does not hide a match. Two that differ do: they may hold the problem."""
+    return np.isin(rows["prompt"], np.union1d(held["prompt"], held["bare"])) | np.isin(rows["bare"], held["prompt"])
 
 
 def _repeats(values: NDArray[np.uint64]) -> NDArray[np.bool_]:

@@ -71,7 +71,10 @@ def _find_header(head: list[str], wanted: set[str], delimiters: str) -> Header |
     if not candidates:
         return None
     best = max(candidates, key=lambda header: (len(wanted.intersection(header.names)), -header.line))
-    if wanted.intersection(best.names):
+    # One name alone, below rows of the same shape, is a cell that happens to say "question" or "text".
+    alike = {h.line for h in candidates if h.delimiter == best.delimiter and len(h.names) == len(best.names) > 1}
+    enough = 2 if {best.line - 1, best.line - 2} <= alike else 1
+    if len(wanted.intersection(best.names)) >= enough:
         return best
     shapes = Counter((header.delimiter, len(header.names)) for header in candidates if len(header.names) > 1)
     return max(candidates, key=lambda header: shapes[header.delimiter, len(header.names)])
@@ -94,12 +97,16 @@ def _names(cells: Iterable[str]) -> list[str]:
 def _is_quoted(file: TextFile, header: Header) -> bool:
     """Spreadsheets quote the cells of a TSV file. Most scripts do not, and then a quote is an ordinary character."""
     try:
-        for _ in csv.reader(islice(file.lines(), header.line - 1, None), delimiter="\t", strict=True):
-            pass
+        rows = csv.reader(islice(file.lines(), header.line - 1, None), delimiter="\t", strict=True)
+        spanning = sum("\t" in cell and "\n" in cell for row in rows for cell in row)
+        # Where every line is a whole row, such a cell is a quotation that runs over several rows.
+        lines = islice(file.lines(), header.line - 1, None)
+        quoted = not spanning or len({line.count("\t") for line in lines if line.strip()}) > 1
     except csv.Error:
+        quoted = False
+    if not quoted:
         print(f"{file.path}: its quotes do not enclose whole cells, so they are read as ordinary characters")
-        return False
-    return True
+    return quoted
 
 
 def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:

@@ -20,13 +20,15 @@ NUMBER = re.compile(
     r"|(?P<digits>(?:\d{1,3}(?:,\d{3}){1,33}(?!\d)|\d{1,99})(?:\.\d{1,99})?|(?<![\w.])\.\d{1,99})"
     r"(?:[eE](?P<power>[-+]?\d{1,2})\b)?(?:/(?P<divisor>\d{1,99}))?)"
 )
+LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 # Strongest first. The last use of the strongest marker in a reply points at its answer.
 ANSWER_MARKERS = [
     re.compile(marker, re.IGNORECASE | re.MULTILINE)
     for marker in (
         r"<answer>([^<]*)</answer>",
-        r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}",
-        r"####[ \t]*([-\u2212$€£\\ ]{0,4}\.?\d.*)",
+        r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
+        # Not a Markdown heading, such as "#### 2. Add the costs", with text below it.
+        r"####(?![ \t]*\d+[.)][ \t]+\S.*\n\s*\S)[ \t]*([-\u2212$€£\\ ]{0,4}\.?\d.*)",
         r"(?:^A:|\banswer(?: is\b:?|\**:))\s*(.+)",
     )
 ]
@@ -143,7 +145,8 @@ def marked_answers(text: str) -> list[str]:
 
 def final_number(text: str) -> Fraction | None:
     """The first number after an answer marker (and after any `=` there), or else the last number of all."""
-    for marked in marked_answers(text.replace("{,}", ",")):
+    text = re.sub(r"\\[dt]?frac\{-", r"-\\frac{", LATEX_THOUSANDS.sub(",", text))
+    for marked in marked_answers(text):
         if match := NUMBER.search(re.split(r"\.\s", marked)[0].rpartition("=")[2]):
             return _number(match)
     matches = list(NUMBER.finditer(text))

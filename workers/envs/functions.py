@@ -69,7 +69,10 @@ class FunctionScorer:
         # In `score(text, expected)` the names mean nothing to us, and the order does.
         by_order = [] if self._batched else [offered["reply"], offered["answer"]]
         names_the_reply = any(p.name in REPLY_NAMES for p in self._named)
-        for index, parameter in enumerate(self._named):
+        # In `score(prompt, output)` that order starts after the prompt.
+        names = [p.name for p in self._named]
+        prompt_first = names[:1] in (["prompt"], ["problem"]) and not names_the_reply and "conversation" not in names
+        for index, parameter in enumerate(self._named, -1 if prompt_first else 0):
             if index == 0 and by_order and not names_the_reply and parameter.name not in ("problem", "conversation"):
                 value = by_order[0]
             elif parameter.name in offered or plain_name(parameter.name) in by_plain_name:

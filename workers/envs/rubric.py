@@ -46,7 +46,8 @@ class RubricEnv(Env):
                 logged |= {f"{part.name}_{name}": value for name, value in score.parts.items()}
             elif part.weight and (score.error or not part.optional):
                 errors.append(f"{part.name}: {score.error or 'returned None'}")
-        if not logged and not errors:
+        weighted = [part.name for part in self._parts if part.weight]
+        if not errors and not logged.keys() & (weighted or logged):
             errors.append("no part of the reward applies")
         correct = next((score.correct for score in scores if score.correct is not None), None)
         valid = all(score.valid for score in scores)

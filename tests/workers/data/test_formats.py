@@ -34,13 +34,33 @@ SHAREGPT = [
         {"messages": MESSAGES},
         {"conversations": SHAREGPT},
         {"conversations": SHAREGPT[1:], "system": "Be brief."},
+        {"conversations": SHAREGPT[1:], "system_prompt": "Be brief."},
         {"messages": json.dumps(MESSAGES)},
         {"messages": [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in MESSAGES]},
     ],
 )
-def test_t14_a_chat_in_any_layout_is_the_same_messages(row):
+def test_a_chat_in_any_layout_is_the_same_messages(row):
     problem = to_problem(row, Columns())
     assert (problem.messages, problem.demonstration, problem.answer) == (MESSAGES[:2], MESSAGES[2:], None)
+
+
+def test_t14_sharegpt_and_messages_files_train_the_same_tokens(tmp_path, miniature):
+    from transformers import AutoTokenizer
+
+    from workers.models.renderer import Renderer
+
+    renderer = Renderer(AutoTokenizer.from_pretrained(miniature()))
+    (tmp_path / "sharegpt.json").write_text(json.dumps([{"conversations": SHAREGPT}], indent=2))
+    (tmp_path / "messages.jsonl").write_text(json.dumps({"messages": MESSAGES}))
+    [sharegpt], [messages] = (
+        renderer.demonstrate(problem.messages, problem.demonstration)
+        for name in ("sharegpt.json", "messages.jsonl")
+        for problem in problems_in(tmp_path / name)
+    )
+    assert sharegpt == messages
+    assert sharegpt.tokens == renderer.tokenizer.apply_chat_template(MESSAGES)["input_ids"][:-1]  # all but a line end
+    trained = [sharegpt.tokens[target] for target in sharegpt.targets]
+    assert renderer.tokenizer.decode(trained) == "Hello<|im_end|>Goodbye<|im_end|>"
 
 
 @pytest.mark.parametrize(("suffix", "line"), [("jsonl", 2), ("json", 3)])
@@ -70,6 +90,7 @@ def test_t14_a_bad_chat_is_named_by_its_line(tmp_path, suffix, line):
             "b",
             "so b",
         ),
+        ({"Why?": "a", "Price ($)": 3}, {"prompt": "{why?} {Price ($)} {a: b}"}, chat("a 3 {a: b}"), None, None),
         ({"question": "a", "answer": "so\n#### 4"}, {"answer_pattern": "#### (.+)"}, chat("a"), "4", "so\n#### 4"),
         (
             {"First Name": "Ada", "age": 36},
@@ -84,6 +105,19 @@ def test_a_layout_gives_its_prompt_answer_and_demonstration(row, columns, prompt
     problem = to_problem(row, Columns(**columns))
     assert (problem.messages, problem.answer) == (prompt, answer)
     assert problem.demonstration == ([{"role": "assistant", "content": shown}] if shown else [])
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "message"),
+    [
+        ({"context": "a", "question": "b", "answer": "c"}, {}, "task.prompt='{context} {question}'"),
+        ({"q": "a", "choices": ["b", "c"]}, {"prompt": "{q} A) {choices[0]}"}, r"names the column 'choices\[0\]'"),
+        ({"prompt": chat("a", "Sure,"), "completion": "b"}, {}, "the prompt ends with a reply"),
+    ],
+)
+def test_a_row_that_would_lose_a_part_of_itself_is_refused(row, columns, message):
+    with pytest.raises(Unusable, match=message):
+        to_problem(row, Columns(**columns))
 
 
 def test_a_reply_that_is_marked_as_not_for_training_is_refused():

@@ -159,3 +159,31 @@ def test_a_glob_or_a_folder_gives_all_its_files_in_order(tmp_path, pattern):
     (tmp_path / "README.md").write_text("notes")
     reader = SourceReader(Source(path=str(tmp_path / pattern)), "train", NAMED, 0, False)
     assert [problem.answer for _, problem in reader] == ["1", "2"]
+
+
+def test_a_folder_is_read_without_its_hidden_folders(tmp_path):
+    folder = tmp_path / ".cache" / "data"
+    (folder / ".ipynb_checkpoints").mkdir(parents=True)
+    (folder / "a.csv").write_text("prompt,answer\na,new\n")
+    (folder / ".ipynb_checkpoints" / "a-checkpoint.csv").write_text("prompt,answer\na,old\n")
+    reader = SourceReader(Source(path=str(folder)), "train", Columns(), 0, False)
+    assert [problem.answer for _, problem in reader] == ["new"]
+
+
+def test_a_label_that_is_also_a_column_name_does_not_make_its_row_the_header(read):
+    with pytest.raises(StageError, match="no known format has the columns text, label"):
+        read("a.csv", "text,label\nhi,greeting\nwhy,question\nbroken,problem\n", Columns())
+
+
+def test_a_quotation_over_two_rows_of_a_tsv_file_does_not_join_them(read):
+    problems, _ = read("a.tsv", 'customer_text\tlabel\n"I went home.\tA\nThen I slept."\tB\n')
+    assert [(p.messages[0]["content"], p.answer) for p in problems] == [('"I went home.', "A"), ('Then I slept."', "B")]
+
+
+def test_rows_that_hold_lists_are_not_taken_apart(read):
+    tagged = json.dumps({"words": ["a", "b"], "tags": ["O", "B"]}) + "\n"
+    problems, _ = read("a.json", tagged * 2, Columns(prompt="Tag {words}", answer="tags"))
+    assert [problem.answer for problem in problems] == ['["O", "B"]'] * 2
+    nested = json.dumps({"story": "a", "qas": [{"question": "b", "answer": "c"}]}) + "\n"
+    with pytest.raises(StageError, match="no known format has the columns story, qas"):
+        read("a.jsonl", nested * 2, Columns())

@@ -15,6 +15,7 @@ from neighbour_of_rewards import HALF
 from workers.envs.env import Env, Reward
 
 def by_order(text, expected): return text == expected
+def prompt_first(prompt, output, expected): return prompt == "2 + 2?" and output == expected
 def by_name(topic, reply, bonus=0): return (topic == "sums") * HALF + bonus
 def long_is_good(reply): return len(reply)
 def unreliable(reply): return {"none": None, "nan": float("nan"), "text": "1", "4": 1}[reply]
@@ -98,7 +99,7 @@ def test_a_trl_function_gets_the_sampled_token_ids():
 def test_t13_none_nan_and_exceptions_leave_only_their_episodes_unscored(name):
     rewards = score(["none", "nan", "raise", "text", "4"], reward=f"mine.py:{name}")
     assert [reward.value for reward in rewards] == [None, None, None, None, 1]
-    causes = ["returned None", "not a finite number", "KeyError: 'raise' (mine.py, line 12)", "not a finite number"]
+    causes = ["returned None", "not a finite number", "KeyError: 'raise' (mine.py, line 13)", "not a finite number"]
     assert all(cause in reward.error for cause, reward in zip(causes, rewards, strict=False))
 
 
@@ -180,3 +181,12 @@ def test_a_bad_reward_is_found_without_running_it(settings, message):
 def test_a_reward_that_can_never_work_stops_the_stage(reward, message):
     with pytest.raises(StageError, match=message):
         score(["4"], reward=reward)
+
+
+def test_a_first_parameter_called_prompt_is_the_prompt_and_the_reply_follows():
+    assert [reward.value for reward in score(["4", "5"], reward="mine.py:prompt_first")] == [1, 0]
+
+
+def test_a_part_that_is_only_logged_does_not_score_an_episode_that_no_other_part_applies_to():
+    rubric = {"paid": {"use": "mine.py:unreliable", "optional": True}, "logged": {"use": "exact", "weight": 0}}
+    assert [reward.value for reward in score(["none", "4"], reward=rubric)] == [None, 1]
