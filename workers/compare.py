@@ -13,13 +13,14 @@ from workers.evaluation.figures import split_figures
 from workers.evaluation.predictions import (
     KEY_PREFIXES,
     Row,
+    by_problem,
     leading_measure,
     paired_gain,
     read_evaluation,
     read_predictions,
 )
 from workers.evaluation.settings import CONDITIONS, ComparisonSettings
-from workers.evaluation.wording import GAIN_LABELS, figure, number
+from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, number
 from workers.files import read_jsonl, write_jsonl, write_result
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -117,14 +118,21 @@ def _hacking_failures(settings: Settings, figures: dict[str, Any]) -> list[str] 
 
 def _warnings(settings: Settings, measured: dict[str, Any], rows: list[Row]) -> list[str]:
     """What makes a gain mean less than it seems to."""
-    warnings = []
+    warnings, measure = [], leading_measure(rows)
     for name, folder in settings.policies().items():
         recipe = read_evaluation(folder)["recipe"]
-        if differing := [setting for setting in CONDITIONS if recipe[setting] != measured["recipe"][setting]]:
+        if differing := [key for key in ("model", "revision", *CONDITIONS) if recipe[key] != measured["recipe"][key]]:
             warnings.append(f"{name} was evaluated with another {differing[0]} than the final model")
+        for split in KEY_PREFIXES:
+            own = read_predictions(folder, split)
+            if missing := len(own) - len(by_problem(own, measure)):
+                warnings.append(
+                    f"the {LABELS[measure]} of {name} leaves out {missing} of {len(own)} {split} problems, "
+                    "which were too long or could not be judged"
+                )
     if settings.base:
         majority = read_predictions(settings.base, "validation", "majority")
-        interval = paired_gain(majority, rows, leading_measure(rows))["interval"]
+        interval = paired_gain(majority, rows, measure)["interval"]
         if interval and interval[0] <= 0:
             warnings.append("the model is not surely better than always giving the commonest training answer")
     return warnings

@@ -9,7 +9,7 @@ stages:
     scope: sweep
     cmd: [python, -m, workers.report]
     check: [python, -m, workers.validate]
-    version: 1
+    version: 2
     settings: ${report}
     args:
       trials: "${trials:}"

@@ -48,6 +48,48 @@ def test_a_card_names_the_base_model_and_settings_and_shows_no_figure_that_was_n
     assert "## Results" not in card.text
 
 
+@pytest.fixture
+def card_of(trials, tmp_path):
+    """The card of a sweep of two trials, whose best has these results too."""
+
+    def write(metric=None, **results):
+        document = json.loads(trials.read_text())
+        best = document["trials"][0] | {"rank": 1, "state": "ok"}
+        for stage, result in results.items():
+            write_result(tmp_path / stage, result)
+            best["stages"][stage] = {"path": str(tmp_path / stage)}
+        write_json(trials, document | {"metric": metric, "trials": [best, best | {"id": "other", "rank": 2}]})
+        report.run(report.Settings(trials=trials, output_dir=tmp_path))
+        return ModelCard((tmp_path / "README.md").read_text())
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("test", "wanted"),
+    [("hub maker/sums", "maker/sums"), ("mine.jsonl", "custom"), ("hub .", "custom"), (None, "custom")],
+)
+def test_a_score_is_filed_only_under_the_data_set_whose_test_rows_gave_it(card_of, test, wanted):
+    given = {"train": "hub maker/sums", "test": test}
+    counts = {"revision": None, "rows_read": 9, "rows_kept": 9}
+    sources = [{"split": split, "source": source, **counts} for split, source in given.items() if source]
+    final = {"problems": 9, "accuracy": 0.5, "loss": None, "miniature": False, "k": 0, "recipe": {}, "splits": {}}
+    data = card_of(corpus={"sources": sources, "splits": {}}, evaluate=final).data
+    assert (data.datasets, data.eval_results[0].dataset_type) == (["maker/sums"], wanted)
+
+
+@pytest.mark.parametrize(("metric", "warned"), [("evaluate.accuracy", True), ("evaluate.validation_accuracy", False)])
+def test_a_card_says_when_its_trial_was_chosen_on_the_test_split(card_of, metric, warned):
+    assert ("Chosen on the test split" in card_of(metric).text) == warned
+
+
+def test_a_card_claims_no_robustness_to_a_perturbation_that_changed_no_prompt(card_of):
+    same = {"accuracy": 0.5, "problems": 9, "drop": 0.0}
+    kinds = {"typos": same | {"changed": 0}, "case": same | {"changed": 9}}
+    text = card_of(robustness={"measure": "accuracy", "perturbations": list(kinds), "clean": same, **kinds}).text
+    assert "| typos | 0 | 0.500 | not measured |\n| case | 9 | 0.500 | +0.000 |" in text
+
+
 @pytest.mark.parametrize("words", [[], ["--repo-id", "me/model", "--no-upload"]])
 def test_promotion_alone_never_asks_the_hub(publish, hub, words, tmp_path):
     assert publish(*words).returncode == 0

@@ -1,6 +1,7 @@
 """The model card of a sweep's best trial. A section whose stage did not run is left out."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from workers.publishing.standings import GATES, Standings
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
 _SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env"}
+_MEASURED_ON_TEST = re.compile(
+    r"(evaluate(_sft)?|baselines|ablations)\.(?!validation_|splits\.)|robustness\.|compare\.gain"
+)
 
 
 def model_card(standings: Standings, name: str, license_id: str | None) -> str:
@@ -23,12 +27,15 @@ def model_card(standings: Standings, name: str, license_id: str | None) -> str:
 
 def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
     fetched, final = standings.result("fetch"), standings.result("evaluate")
-    sources = [entry["source"] for entry in standings.result("corpus").get("sources", [])]
-    datasets = sorted({source.removeprefix("hub ") for source in sources if source.startswith("hub ")})
+    sources = standings.result("corpus").get("sources", [])
+    datasets = sorted(filter(None, {_hub_id(entry["source"]) for entry in sources}))
+    # The Hub files a score under its data set, so it must be the one whose own test rows were used.
+    tested = {_hub_id(entry["source"]) for entry in sources if entry["split"] == "test"}
+    dataset = (tested.pop() if len(tested) == 1 else None) or "custom"
     scores = [
         EvalResult(
             task_type="text-generation",
-            dataset_type=datasets[0] if len(datasets) == 1 else "custom",
+            dataset_type=dataset,
             dataset_name=f"{final['problems']} held-out problems",
             dataset_split="test",
             metric_type=measure,
@@ -51,6 +58,12 @@ def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
     return str(data.to_yaml())
 
 
+def _hub_id(source: str) -> str | None:
+    """None too for a local folder that is laid out like a data set, which the Hub would not know."""
+    name = source.removeprefix("hub ")
+    return name if name != source and not Path(name).is_dir() else None
+
+
 def _summary(standings: Standings) -> Iterator[str]:
     fetched = standings.result("fetch")
     base = f"`{_model_name(standings)}`" + (f" at revision `{fetched['revision']}`" if fetched.get("revision") else "")
@@ -60,6 +73,8 @@ def _summary(standings: Standings) -> Iterator[str]:
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in ("sft", "rl")):
         yield "> **A short run.** The budget capped the training, so the figures show only that the sweep runs."
+    if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
+        yield f"> **Chosen on the test split,** by `{standings.metric}`, so the test figures flatter this trial."
     for failure in standings.result("compare").get("failures", []):
         yield f"> **A gate failed:** {failure}."
     for stage in ("check_sft", "check_rl", "merge", "compare"):
@@ -133,9 +148,12 @@ def _robustness(standings: Standings) -> Iterator[str]:
     measure = result["measure"]
     yield "## Robustness"
     yield f"On the first {result['clean']['problems']} test problems. A positive drop means that the model did worse."
-    rows = [["none", figure(result["clean"], measure), ""]]
-    rows += [[k, figure(result[k], measure), figure(result[k], "drop", signed=True)] for k in result["perturbations"]]
-    yield table(["perturbation", LABELS[measure], "paired drop"], rows)
+    rows = [["none", "", figure(result["clean"], measure), ""]]
+    for kind in result["perturbations"]:
+        own = result[kind]
+        drop = figure(own, "drop", signed=True) if own["changed"] else "not measured"
+        rows.append([kind, own["changed"], figure(own, measure), drop])
+    yield table(["perturbation", "prompts changed", LABELS[measure], "paired drop"], rows)
 
 
 def _speed(standings: Standings) -> Iterator[str]:

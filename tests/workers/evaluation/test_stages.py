@@ -79,6 +79,23 @@ def test_a_gain_that_means_little_comes_with_a_warning(run, honest, echo_sft):
     assert "commonest training answer" in trivial
 
 
+def test_problems_that_the_check_could_not_judge_come_with_a_warning(run, honest, tmp_path):
+    (tmp_path / "frail.py").write_text("def check(reply):\n    return {'a': 1}[reply]\n")
+    frail = EXACT | {"env": {"reward": "exact", "check": f"{tmp_path}/frail.py:check"}}
+    measured = run(evaluate, adapter=honest["training"], **frail)
+    assert (read_result(measured)["accuracy"], read_result(measured)["unscored"]) == (1, 0)
+    validation, test = read_result(run(compare, rl=measured))["warnings"]
+    assert "accuracy of rl leaves out 2 of 4 validation problems" in validation
+    assert "3 of 6 test problems" in test
+
+
+def test_a_baseline_of_another_model_comes_with_a_warning(run, honest, miniature):
+    other = run(baselines, model=miniature("qwen2"), **EXACT)
+    assert (
+        "base was evaluated with another model" in read_result(run(compare, **honest | {"base": other}))["warnings"][0]
+    )
+
+
 def test_the_test_split_decides_no_gate(run, honest, tmp_path):
     spoilt = shutil.copytree(honest["rl"], tmp_path / "rl")
     shutil.copy(honest["base"] / "predictions/test.jsonl", spoilt / "predictions/test.jsonl")
