@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -78,3 +79,16 @@ def test_an_adapter_on_tied_embeddings_reloads_with_the_same_logits(run, miniatu
     get_peft_model(AutoModelForCausalLM.from_pretrained(miniature()), config).save_pretrained(tmp_path / "adapter")
     _, model = run(adapter=tmp_path / "adapter")
     assert torch.allclose(model(TOKENS).logits, adapter_logits(miniature(), tmp_path / "adapter"), atol=1e-3)
+
+
+def test_a_temperature_without_sampling_in_the_generation_config_is_kept(run, miniature, echo_sft, tmp_path):
+    base = shutil.copytree(miniature(), tmp_path / "base")
+    (base / "generation_config.json").write_text(json.dumps({"temperature": 0.9, "top_p": 0.6, "do_sample": False}))
+    config = run(model=base, adapter=echo_sft)[1].generation_config
+    assert (config.temperature, config.top_p, config.do_sample) == (0.9, 0.6, False)
+
+
+def test_a_model_with_capped_attention_is_merged(run, make_policy, miniature, tmp_path):
+    make_policy("capped_gemma2").save_adapter(tmp_path / "adapter")
+    result, _ = run(model=miniature("capped_gemma2"), adapter=tmp_path / "adapter")
+    assert result["max_logit_gap"] < 1e-3

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from workers.command import StageError
 from workers.files import replacing_folder
-from workers.models.policy import Policy, load_policy
+from workers.models.policy import Policy, attention_options, load_policy
 from workers.models.settings import ModelStageSettings
 from workers.models.source import find_model, read_problems
 
@@ -46,7 +46,8 @@ class Merger:
         with replacing_folder(folder) as partial:
             wanted = self._save(dtype, partial)
             gc.collect()
-            got = self._logits(AutoModelForCausalLM.from_pretrained(partial, dtype=torch.float32))
+            attention = attention_options(AutoConfig.from_pretrained(partial))
+            got = self._logits(AutoModelForCausalLM.from_pretrained(partial, dtype=torch.float32, **attention))
             if not got.isfinite().all():
                 raise StageError(f"the model gives non-finite logits once merged in {dtype}. Set merge.dtype=float32.")
             gap = _size(got - wanted)
@@ -79,7 +80,10 @@ class Merger:
         model = policy.adapter.merge_and_unload().to(getattr(torch, dtype))
         # Or `generate` would run past the token with which training ended each reply.
         model.generation_config.eos_token_id = sorted(policy.renderer.stop_ids)
+        # `save_pretrained` refuses settings that load well, such as a temperature without do_sample.
+        generation, model.generation_config = model.generation_config, GenerationConfig()  # type: ignore[no-untyped-call]
         model.save_pretrained(folder)
+        generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
         for weights in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", weights)  # safetensors lets only the owner read them.
         policy.renderer.tokenizer.save_pretrained(folder)

@@ -113,6 +113,12 @@ def load_policy(settings: ModelStageSettings) -> Policy:
     return Policy(model, renderer, source, min(settings.max_length, context), micro_batch_tokens)
 
 
+def attention_options(config: Any) -> dict[str, Any]:
+    """For `from_pretrained`. The default attention kernel leaves out a cap on attention scores without saying so."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if capped else {}
+
+
 def _choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -130,15 +136,13 @@ def _choose_device(name: str) -> torch.device:
 def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
-        # The default attention kernel leaves out a cap on attention scores without saying so.
-        attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.folder,
             dtype=dtype,
             device_map=device,
             output_loading_info=True,
             trust_remote_code=False,
-            **attention,
+            **attention_options(config),
         )
     except ValueError as error:
         cause = str(error).splitlines()[0]
