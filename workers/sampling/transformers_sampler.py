@@ -29,9 +29,17 @@ class TransformersSampler:
         order = sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt))
         completions: dict[int, Completion] = {}
         with torch.no_grad(), self._policy.autocast():
-            for start in range(0, len(order), self._batch_size):
-                batch = order[start : start + self._batch_size]
-                completions.update(zip(batch, self._generate([requests[at] for at in batch], temperature), strict=True))
+            while batch := order[len(completions) : len(completions) + self._batch_size]:
+                try:
+                    replies = self._generate([requests[at] for at in batch], temperature)
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise
+                    # Each request seeds its own draws, so they are the same in a smaller batch.
+                    self._batch_size = len(batch) // 2
+                    print(f"Out of memory sampling {len(batch)} replies at once: trying {self._batch_size}", flush=True)
+                else:
+                    completions.update(zip(batch, replies, strict=True))
         return [completions[at] for at in range(len(requests))]
 
     def _generate(self, requests: list[Request], temperature: float) -> list[Completion]:
@@ -43,7 +51,7 @@ class TransformersSampler:
         if self._policy.takes_trees:
             logits_bv, cache = self._prefill_trees(prompts)
         else:
-            logits_bv, cache = self._forward(_left_padded(prompts, device), mask_bl, None)
+            logits_bv, cache = self._prefill_rows(_left_padded(prompts, device), mask_bl)
 
         draws = [random.Random(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
@@ -84,6 +92,15 @@ class TransformersSampler:
         )
         return output.logits[:, -1], output.past_key_values
 
+    def _prefill_rows(self, tokens_bl: torch.Tensor, mask_bl: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """Run as many whole rows at a time as `micro_batch_tokens` allows. All have one width, so their caches fit."""
+        rows = max(1, self._policy.micro_batch_tokens // tokens_bl.shape[1])
+        parts = [
+            self._forward(tokens_bl[at : at + rows], mask_bl[at : at + rows], None)
+            for at in range(0, len(tokens_bl), rows)
+        ]
+        return torch.cat([logits for logits, _ in parts]), _joined([cache for _, cache in parts])
+
     def _prefill_trees(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
         """Run the prompts as prefix trees, then lay their keys and values out as a left-padded batch."""
         model, device = self._policy.model, self._policy.device
@@ -109,6 +126,23 @@ class TransformersSampler:
 def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:
     width = max(map(len, rows))
     return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """The first of some caches, with the rows of all: keys and values, and the states of recurrent layers."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, torch.Tensor):
+        return torch.cat(list(parts)) if first.ndim > 1 else first
+    if isinstance(first, list | tuple):
+        return type(first)(_joined(items) for items in zip(*parts, strict=True))
+    if isinstance(first, dict):
+        return {name: _joined([part[name] for part in parts]) for name in first}
+    if hasattr(first, "reorder_cache") and not isinstance(first, type):  # A cache, or one of its layers.
+        for name in list(vars(first)):
+            setattr(first, name, _joined([vars(part).pop(name) for part in parts]))
+    return first
 
 
 def _choose(

@@ -53,3 +53,27 @@ def test_a_shared_prefix_and_equal_replies_are_computed_once(make_policy):
     policy.model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].numel()))
     TransformersSampler(policy).sample([Request(prompt, 2, 0) for prompt in PROMPTS[:2] * 8], 0)
     assert widths == [len(SYSTEM) + 3 + 1, 2]
+
+
+@pytest.mark.parametrize("variant", ["qwen3_5", "capped_gemma2"])
+def test_a_plain_prefill_keeps_within_micro_batch_tokens(make_policy, variant):
+    policy, sizes = make_policy(variant, micro_batch_tokens=45), []
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    TransformersSampler(policy).sample([Request(prompt, 2, 0) for prompt in PROMPTS], 0)
+    assert sizes == [45, 15, 4]
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same_replies(make_policy, capsys):
+    policy, room = make_policy("qwen3_5"), 4
+    wanted = [completion.tokens for completion in TransformersSampler(policy).sample(REQUESTS, 1.0)]
+
+    def allocate(_, args):
+        if len(args[0]) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    policy.model.get_input_embeddings().register_forward_pre_hook(allocate)
+    assert [completion.tokens for completion in TransformersSampler(policy).sample(REQUESTS, 1.0)] == wanted
+    assert "Out of memory sampling 16 replies at once: trying 8" in capsys.readouterr().out
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        TransformersSampler(policy).sample(REQUESTS, 1.0)
