@@ -19,9 +19,14 @@ class CannedSampler:
         completions = []
         for request in requests:
             reply = random.Random(request.seed).choice(self._replies)
-            tokens = [*self._renderer.tokenizer.encode(reply, add_special_tokens=False), self._renderer.end_id]
+            tokens = self._tokens(reply)
+            if "</think>" not in reply and self._renderer.reply(tokens, request.prompt) != self._renderer.reply(tokens):
+                tokens = self._tokens("</think>" + reply)  # The prompt opened the thinking.
             completions.append(Completion(tokens, [0.0] * len(tokens), "stop"))
         return completions
+
+    def _tokens(self, reply: str) -> list[int]:
+        return [*self._renderer.tokenizer.encode(reply, add_special_tokens=False), self._renderer.end_id]
 
 
 def trivial_policies(training: Sequence[Problem], renderer: Renderer) -> dict[str, CannedSampler]:

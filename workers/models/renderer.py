@@ -1,9 +1,8 @@
 """The only owner of chat templates and loss masks."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-from jinja2 import TemplateError
 
 from workers.command import StageError
 from workers.data.problem import Message
@@ -17,6 +16,8 @@ _PLAIN_TEMPLATE = (
 # Stands for a reply, to find what a template writes after one.
 _MARK = "7f3a9c-reply-mark"
 _MARKED_REPLY = {"role": "assistant", "content": _MARK}
+_GREETING = {"role": "user", "content": "Hello"}
+_OPEN_THINKING = re.compile(r"<think>\s*\Z")
 
 
 class Renderer:
@@ -31,14 +32,20 @@ class Renderer:
         self.end_id = self._find_end_id()
         self._end_text = self._decode([self.end_id])
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
+        self._trains_closing = "</think>" in self._decode(self._reply_tokens([_GREETING], _MARKED_REPLY))
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """What the model is given when it is to write the next reply."""
         return self._encode(self._text(messages, as_prompt=True))
 
-    def reply(self, tokens: list[int]) -> Message:
-        """The message that sampled tokens stand for."""
-        return {"role": "assistant", "content": self._decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)}
+    def reply(self, tokens: list[int], prompt: Sequence[int] = ()) -> Message:
+        """The message that sampled tokens stand for, with the `<think>` that their prompt may have opened."""
+        ended = tokens[-1] in self.stop_ids
+        text = self._decode(tokens[:-1] if ended else tokens)
+        opened = _OPEN_THINKING.search(self._decode(list(prompt[-16:])))
+        # With some templates SFT teaches the model to answer right after the tag and stop. That is no thinking.
+        as_trained = ended and not self._trains_closing and "</think>" not in text
+        return {"role": "assistant", "content": opened[0] + text if opened and not as_trained else text}
 
     def bridge(self, before: list[Message], reply_tokens: list[int], after: list[Message]) -> list[int]:
         """What goes between a sampled reply and the next one, so that no sampled token is encoded again."""
@@ -59,7 +66,13 @@ class Renderer:
                 continue
             history = [*prompt, *demonstration[:turn]]
             prefix = self.prompt(history)
-            tokens = prefix + self._reply_tokens(history, message)
+            reply = self._reply_tokens(history, message)
+            if message.get("tool_calls") and reply == self._reply_tokens(history, _without_calls(message)):
+                raise StageError(
+                    "a demonstration has tool_calls, which the model's chat template leaves out of the reply. "
+                    "Write the calls into the message's content, or choose a model whose template shows them."
+                )
+            tokens = prefix + reply
             targets = list(range(len(prefix), len(tokens)))
             if samples and prefix[: len(samples[-1].tokens)] == samples[-1].tokens:
                 targets = samples.pop().targets + targets
@@ -76,7 +89,7 @@ class Renderer:
 
     def _find_end_id(self) -> int:
         """The token with which the template ends a reply. It need not be the tokenizer's end of text."""
-        chat = self._text([{"role": "user", "content": "Hello"}, _MARKED_REPLY], as_prompt=False)
+        chat = self._text([_GREETING, _MARKED_REPLY], as_prompt=False)
         following = self._encode(chat.rpartition(_MARK)[2].lstrip())
         if following and following[0] in self.tokenizer.added_tokens_decoder:
             return following[0]
@@ -89,7 +102,7 @@ class Renderer:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=as_prompt, **self._template_kwargs
             )
-        except TemplateError as error:
+        except Exception as error:  # A template is a program, and may fail in any way.
             roles = ", ".join(message["role"] for message in messages)
             raise StageError(
                 f"the model's chat template refuses a chat with the roles {roles}: {error}. "
@@ -102,3 +115,7 @@ class Renderer:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _without_calls(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name != "tool_calls"}

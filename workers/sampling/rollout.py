@@ -77,7 +77,8 @@ def rollout(
             episode.tokens = episode.tokens + completion.tokens
             episode.logprobs += completion.logprobs
             episode.replies.append(completion)
-            episode.conversation.append(renderer.reply(completion.tokens) | {"token_ids": completion.tokens})
+            message = renderer.reply(completion.tokens, episode.tokens[: -len(completion.tokens)])
+            episode.conversation.append(message | {"token_ids": completion.tokens})
             episode.stop_reason = completion.stop_reason
         outcomes = env.step_all([(episode.problem, episode.conversation) for episode in playing])
         playing = [e for e, outcome in zip(playing, outcomes, strict=True) if _goes_on(e, outcome, renderer)]

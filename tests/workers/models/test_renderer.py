@@ -1,8 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 from transformers import AutoTokenizer
 
 from workers.command import StageError
+from workers.data.problem import Problem
+from workers.envs.load import load_env
+from workers.envs.settings import EnvSettings
+from workers.evaluation.trivial import CannedSampler
 from workers.models.renderer import Renderer
+from workers.sampling.rollout import Limits, rollout
+from workers.sampling.sampler import Completion
 
 # Only the last reply shows its thinking, and a prompt opens the thinking or closes it empty.
 THINKING = (
@@ -76,3 +84,44 @@ def test_a_template_that_refuses_a_role_is_a_clear_error(tokenizer):
     tokenizer.chat_template = refusal + tokenizer.chat_template
     with pytest.raises(StageError, match="roles system, user: No system role"):
         Renderer(tokenizer).prompt(PROMPT)
+
+
+def test_a_template_that_fails_in_python_is_a_clear_error(tokenizer):
+    tokenizer.chat_template = "{{ messages[0].content + 1 }}"
+    with pytest.raises(StageError, match="can only concatenate"):
+        Renderer(tokenizer)
+
+
+def test_tool_calls_are_trained_or_refused_but_never_dropped(tokenizer):
+    call = [{"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}]
+    with pytest.raises(StageError, match="has tool_calls"):
+        Renderer(tokenizer).demonstrate(PROMPT, call)
+    calls = "{% for call in message.tool_calls %}{{ call.name }}(){% endfor %}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ message.content }}", "{{ message.content }}" + calls)
+    assert trained_text(tokenizer, Renderer(tokenizer).demonstrate(PROMPT, call)[0]) == "add()<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "thinking", "written", "seen", "correct"),
+    [
+        (THINKING, True, "maybe 18", "<think>\nmaybe 18", False),
+        (THINKING, True, "18<|im_end|>", "<think>\n18", False),
+        (THINKING, True, "9</think>18<|im_end|>", "<think>\n9</think>18", True),
+        (THINKING, False, "18<|im_end|>", "18", True),
+        (PROMPT_ONLY, True, "maybe 18", "<think>maybe 18", False),
+        (PROMPT_ONLY, True, "18<|im_end|>", "18", True),  # Just what SFT trains with this template.
+    ],
+)
+def test_rewards_see_the_thinking_that_a_prompt_opened(tokenizer, template, thinking, written, seen, correct):
+    tokenizer.chat_template = template
+    renderer, tokens = Renderer(tokenizer, {"enable_thinking": thinking}), tokenizer.encode(written)
+    ending = "stop" if tokens[-1] in renderer.stop_ids else "length"
+    sampler = SimpleNamespace(sample=lambda *_: [Completion(tokens, [0.0] * len(tokens), ending)])
+    env = load_env(EnvSettings(reward="numeric"))
+    ((episode,),) = rollout([Problem("p", PROMPT, "18")], env, sampler, renderer, Limits(50, 500), seeds=["0"])
+    assert (episode.conversation[-1]["content"], episode.reward.correct) == (seen, correct)
+    assert episode.tokens == renderer.prompt(PROMPT) + tokens
+
+    canned = CannedSampler(["18"], renderer)
+    ((trivial,),) = rollout([episode.problem], env, canned, renderer, Limits(50, 500), seeds=["0"])
+    assert trivial.reward.correct
