@@ -15,14 +15,16 @@ def split_figures(rows: Sequence[Row]) -> dict[str, Any]:
     """The same keys for rows of replies and for rows of losses, with null for what does not apply."""
     replied = [row for row in rows if row.get("reply") is not None]
     truncated = sum(row["truncated"] for row in replied)
+    accuracies = by_problem(rows, "accuracy").values()
     return {
-        **_estimate("accuracy", by_problem(rows, "accuracy").values(), share_interval),
+        **_estimate("accuracy", accuracies, share_interval),
         **_estimate("mean_reward", by_problem(rows, "mean_reward").values(), _reward_interval(rows)),
         **_estimate("validity", _validity(replied), share_interval),
         **_estimate("loss", _token_weighted_losses(rows), student_interval),
         "truncation_rate": truncated / len(replied) if replied else None,
         "problems": len({row["id"] for row in rows}),
         "unscored": sum(row.get("reward") is None and row.get("loss") is None for row in rows),
+        "unjudged": len({row["id"] for row in rows}) - len(accuracies) if accuracies or replied else 0,
         "too_long": sum(row["too_long"] for row in rows),
         "truncated": truncated,
     }

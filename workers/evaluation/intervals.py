@@ -6,6 +6,8 @@ from statistics import NormalDist, fmean, stdev
 
 Interval = list[float]
 _Z = NormalDist().inv_cdf(0.975)
+# The fewest changes of one sign that pass a two-sided sign test: 2 / 2**6 is the first below 0.05.
+_SIGN_TEST_MINIMUM = 6
 
 
 def share_interval(shares: Sequence[float]) -> Interval | None:
@@ -21,9 +23,16 @@ def share_interval(shares: Sequence[float]) -> Interval | None:
 def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
     """Of the mean of `after` less `before`."""
     gains = [new - old for old, new in zip(before, after, strict=True)]
-    if not gains or not _binary([*before, *after]):
-        return student_interval(gains)
-    # Bonett and Price: one win and one loss are added, which keeps the interval honest on few problems.
+    interval = _bonett_price(gains) if gains and _binary([*before, *after]) else student_interval(gains)
+    changes = [gain for gain in gains if gain]
+    # Equal changes have no spread to measure, so only their number can show that they are not chance.
+    if interval and len(changes) < _SIGN_TEST_MINIMUM and all(math.isclose(one, changes[0]) for one in changes):
+        return [min(0.0, interval[0]), max(0.0, interval[1])]
+    return interval
+
+
+def _bonett_price(gains: Sequence[float]) -> Interval:
+    """One win and one loss are added, which keeps the interval honest on few problems."""
     count = len(gains) + 2
     wins, losses = (gains.count(1) + 1) / count, (gains.count(-1) + 1) / count
     margin = _Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)

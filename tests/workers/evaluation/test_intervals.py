@@ -47,3 +47,11 @@ def test_samples_count_by_problem_and_a_cut_off_reply_is_not_valid():
     wanted = {"avg@k": 0.5, "pass@k": 0.5, "sampled_accuracy": 0.25, "validity": 0.5, "unscored": 1, "problems": 2}
     assert {name: figures[name] for name in wanted} == wanted
     assert figures["pass@k_interval"] == share_interval([1, 0])
+
+
+@pytest.mark.parametrize("problems", range(2, 8))
+def test_a_constant_gain_excludes_zero_only_where_a_sign_test_would(problems):
+    rewards = [0.1 * n for n in range(problems)]  # Their gains are equal but for rounding.
+    for before, after in [(rewards, [reward + 0.3 for reward in rewards]), ([0] * problems, [1] * problems)]:
+        significant = 2 * 0.5**problems < 0.05
+        assert (paired_interval(before, after)[0] > 0) == (paired_interval(after, before)[1] < 0) == significant

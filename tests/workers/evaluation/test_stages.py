@@ -36,6 +36,16 @@ def honest(run, echo_sft):
 
 
 @pytest.fixture
+def convincing(honest, tmp_path):
+    """Four validation problems can prove no gain, so here the six test problems join them."""
+    folders = {name: shutil.copytree(honest[name], tmp_path / "larger" / name) for name in ("base", "sft", "rl")}
+    for folder in folders.values():
+        validation, test = (folder / f"predictions/{split}.jsonl" for split in ("validation", "test"))
+        validation.write_text(validation.read_text() + test.read_text())
+    return honest | folders
+
+
+@pytest.fixture
 def requests(monkeypatch):
     """Each batch that the model is really asked for."""
     seen, sample = [], TransformersSampler.sample
@@ -43,8 +53,9 @@ def requests(monkeypatch):
     return seen
 
 
-def test_a_model_trained_on_the_true_reward_passes_both_gates(run, honest):
-    result = read_result(run(compare, **honest))
+def test_a_model_trained_on_the_true_reward_passes_both_gates(run, honest, convincing):
+    assert read_result(run(compare, **honest))["improved"] is False
+    result = read_result(run(compare, **convincing))
     assert (result["improved"], result["anti_hacking_passed"], result["failures"]) == (True, True, [])
     accuracy = {name: read_result(honest[name])["accuracy"] for name in ("base", "sft", "rl")}
     assert result["gain"] == accuracy["rl"] - accuracy["base"]
@@ -84,6 +95,8 @@ def test_problems_that_the_check_could_not_judge_come_with_a_warning(run, honest
     frail = EXACT | {"env": {"reward": "exact", "check": f"{tmp_path}/frail.py:check"}}
     measured = run(evaluate, adapter=honest["training"], **frail)
     assert (read_result(measured)["accuracy"], read_result(measured)["unscored"]) == (1, 0)
+    assert (read_result(measured)["unjudged"], read_result(measured)["validation_unjudged"]) == (3, 2)
+    assert read_result(honest["rl"])["unjudged"] == 0
     validation, test = read_result(run(compare, rl=measured))["warnings"]
     assert "accuracy of rl leaves out 2 of 4 validation problems" in validation
     assert "3 of 6 test problems" in test
@@ -96,10 +109,10 @@ def test_a_baseline_of_another_model_comes_with_a_warning(run, honest, miniature
     )
 
 
-def test_the_test_split_decides_no_gate(run, honest, tmp_path):
-    spoilt = shutil.copytree(honest["rl"], tmp_path / "rl")
+def test_the_test_split_decides_no_gate(run, honest, convincing, tmp_path):
+    spoilt = shutil.copytree(convincing["rl"], tmp_path / "rl")
     shutil.copy(honest["base"] / "predictions/test.jsonl", spoilt / "predictions/test.jsonl")
-    result = read_result(run(compare, **honest | {"rl": spoilt}))
+    result = read_result(run(compare, **convincing | {"rl": spoilt}))
     assert (result["gain"], result["improved"], result["anti_hacking_passed"]) == (0, True, True)
 
 
