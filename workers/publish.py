@@ -14,6 +14,9 @@ from workers.files import FORMAT_VERSION, replacing_folder, write_json, write_re
 from workers.models.source import find_adapter
 from workers.publishing.standings import GATES, read_standings
 
+# Takes the place of an earlier upload's card, which describes other weights.
+_NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"
+
 
 class Settings(Options):
     trials: Path
@@ -98,8 +101,9 @@ def _files_to_upload(settings: Settings) -> dict[str, Path | bytes]:
     if not settings.manifest.is_file():
         raise StageError(f"there is no manifest at {settings.manifest}. Name the sweep's status.json.")
     paths = [*(settings.target / "adapter").iterdir(), *filter(Path.is_file, settings.target.iterdir())]
+    files: dict[str, Path | bytes] = {"README.md": _NO_CARD, **{path.name: path for path in sorted(paths)}}
     # Read once, because the running sweep goes on replacing it.
-    return {**{path.name: path for path in sorted(paths)}, "status.json": settings.manifest.read_bytes()}
+    return {**files, "status.json": settings.manifest.read_bytes()}
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from huggingface_hub import ModelCard
 
 from tests.hub_stand_in import COMMIT, running_hub
 from workers import report
-from workers.files import read_result, write_json, write_result
+from workers.files import read_result, write_json, write_jsonl, write_result
 
 
 @pytest.fixture
@@ -117,3 +118,23 @@ def test_a_bad_repository_id_and_a_folder_of_the_users_are_refused(publish, tmp_
     write_json(tmp_path / "best/notes.json", {})
     assert "Move them away" in publish().stderr
     assert (tmp_path / "best/notes.json").exists()
+
+
+def test_the_cards_snippet_runs_and_prompts_the_model_as_training_did(card_of, miniature, echo_sft, tmp_path):
+    base = shutil.copytree(miniature(), tmp_path / "base")
+    template = base / "chat_template.jinja"
+    template.write_text("{{ mood }}" + template.read_text())
+    system, recipe = 'Say "a".\nBe brief.', {"chat_template_kwargs": {"mood": False}, "max_tokens": 2}
+    write_jsonl(tmp_path / "corpus/test.jsonl", [{"messages": [{"role": "system", "content": system}]}] * 2)
+    fetched = {"model": str(base), "source": "hub"}
+    text = card_of(fetch=fetched, corpus={}, sft={"recipe": recipe, "steps": 1}).text
+    names = {"ADAPTER": str(echo_sft / "adapter"), "PROMPT": "a"}
+    exec(text.partition("```python")[2].partition("```")[0], names)
+    prompt = names["tokenizer"].decode(names["inputs"]["input_ids"][0])
+    assert prompt.startswith(f"False<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\na<|im_end|>")
+
+
+def test_an_upload_without_a_card_leaves_no_older_one(publish, hub):
+    hub.files["README.md"] = b"Accuracy 0.99"
+    assert publish("--repo-id", "me/model").returncode == 0
+    assert b"without a model card" in hub.files["README.md"]

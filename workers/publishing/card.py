@@ -10,6 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from workers.evaluation.predictions import KEY_PREFIXES
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, figures_table, number, table
+from workers.files import read_jsonl
 from workers.publishing.standings import GATES, Standings
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
@@ -201,14 +202,37 @@ def _settings(standings: Standings) -> Iterator[str]:
 def _usage(standings: Standings) -> Iterator[str]:
     revision = standings.result("fetch").get("revision")
     base = json.dumps(_model_name(standings)) + (f', revision="{revision}"' if revision else "")
+    system = _shared_system(standings)
+    messages = f'{{"role": "system", "content": {system!r}}}, ' * bool(system) + '{"role": "user", "content": PROMPT}'
+    recipe = standings.result("evaluate").get("recipe") or standings.result("sft").get("recipe", {})
+    options = f", **{kwargs!r}" if (kwargs := recipe.get("chat_template_kwargs")) else ""
     yield "## Use"
-    yield "`ADAPTER` is this repository's id, or the folder that holds `adapter_config.json`."
+    yield (
+        "`ADAPTER` is this repository's id, or the folder that holds `adapter_config.json`. "
+        "`PROMPT` is a question, worded as in the training rows. Where their system messages differ, add its own."
+    )
     yield (
         "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({base})\n"
         f"base = AutoModelForCausalLM.from_pretrained({base})\n"
-        "model = PeftModel.from_pretrained(base, ADAPTER)\n```"
+        "model = PeftModel.from_pretrained(base, ADAPTER)\n\n"
+        f"messages = [{messages}]\n"
+        "inputs = tokenizer.apply_chat_template(\n"
+        f'    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"{options}\n)\n'
+        "tokens = model.generate(\n"
+        f"    **inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens={recipe.get('max_tokens', 512)}\n)\n"
+        'print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))\n```'
     )
+
+
+def _shared_system(standings: Standings) -> str | None:
+    """The system message of every test problem, whether `task.system` gave it or the source did."""
+    folder = standings.best["stages"].get("corpus", {}).get("path")
+    if not folder or not (path := Path(folder) / "test.jsonl").is_file():
+        return None
+    openings = (row["messages"][0] for row in read_jsonl(path))
+    systems = {opening["content"] if opening["role"] == "system" else None for opening in openings}
+    return systems.pop() if len(systems) == 1 else None
 
 
 def _model_name(standings: Standings) -> str:
