@@ -5,10 +5,11 @@ import json
 import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from workers.data.chats import read_chat
+from workers.data.chats import ROLES, read_chat
 from workers.data.problem import Message, Problem
 from workers.data.records import Unusable, plain_name
 from workers.data.settings import Columns
@@ -34,6 +35,7 @@ def to_problem(row: dict[str, Any], columns: Columns) -> Problem:
         prompt, prompt_column = row[chat_column], chat_column
     else:
         prompt, prompt_column = _prompt(row, names, columns.prompt)
+        prompt = _chat_in(prompt) if prompt_column else prompt
 
     is_chat = prompt_column is not None and prompt_column == chat_column
     if is_chat or isinstance(prompt, list):
@@ -56,6 +58,7 @@ def header_names(columns: Columns) -> set[str]:
     """Names by which a table's header can be told from a title above it."""
     given = [spec for spec in (columns.prompt, columns.answer, columns.demonstration) if spec is not None]
     names = {plain_name(name) for spec in given for name in (spec, *(field for _, field in FIELD.findall(spec)))}
+    names |= {name.partition(".")[0] for name in names}
     return names - {""} if columns.prompt else names | {*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS}
 
 
@@ -107,7 +110,7 @@ def _answer_and_reply(
         found = [name for name in REPLY_COLUMNS if name in names and names[name] in row]
         answer = _text(row[names["answer"]]) or None if "answer" in found else None
         if found and not has_reply and columns.demonstration is None:
-            shown = row[names[found[0]]]
+            shown = _chat_in(row[names[found[0]]])
             if isinstance(shown, list) and shown and isinstance(shown[0], dict):
                 return answer, read_chat(shown, whole=False)
             shown = _required(shown, "empty_answer")
@@ -140,7 +143,10 @@ def _value(row: dict[str, Any], names: dict[str, str], spec: str, setting: str) 
         if name in row:
             return row[name]
         if names.get(plain_name(name)) not in row:
-            raise Unusable("missing_column", _no_such_column(setting, name, row))
+            outer, dot, inner = name.rpartition(".")
+            if not dot or plain_name(name.partition(".")[0]) not in names:
+                raise Unusable("missing_column", _no_such_column(setting, name, row))
+            return _member(column(outer), inner, f"{setting} names {name!r}, but {outer}")
         return row[names[plain_name(name)]]
 
     if "{" not in spec or plain_name(spec) in names:
@@ -153,6 +159,32 @@ def _value(row: dict[str, Any], names: dict[str, str], spec: str, setting: str) 
     if fields and not any(fields):
         return None
     return FIELD.sub(lambda match: filled.get(match[0], match[0]), spec)
+
+
+def _member(cell: Any, name: str, complaint: str) -> Any:
+    if cell is None or cell == "":
+        return None
+    if not isinstance(fields := _parsed(cell), dict):
+        raise Unusable("missing_column", f"{complaint} is not an object")
+    if name not in fields:
+        raise Unusable("missing_column", f"{complaint} has the fields {', '.join(fields) or '(none)'}")
+    return fields[name]
+
+
+def _chat_in(cell: Any) -> Any:
+    """The messages that a cell holds as JSON text. Any other cell, other JSON too, stays as it is."""
+    turns = _parsed(cell)
+    first = turns[0] if isinstance(turns, list) and turns and isinstance(turns[0], dict) else {}
+    has_speaker = str(first.get("role") or first.get("from")).casefold() in ROLES
+    return turns if has_speaker and first.keys() & {"content", "value", "tool_calls"} else cell
+
+
+def _parsed(cell: Any) -> Any:
+    """A table can hold a list or an object only as JSON text."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
 
 
 def _is_field(text: str, names: dict[str, str]) -> bool:

@@ -29,7 +29,9 @@ ANSWER_MARKERS = [
         r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
         # Not a Markdown heading, such as "#### 2. Add the costs", with text below it.
         r"####(?![ \t]*\d+[.)][ \t]+\S.*\n\s*\S)[ \t]*([-\u2212$€£\\ ]{0,4}\.?\d.*)",
-        r"(?:^A:|\banswer(?: is\b:?|\**:))\s*(.+)",
+        # Not before a numbered list: a "1." that opens the next line, or that has a "2." below it.
+        r"(?:^A:|\banswer(?: is\b:?|\**:))"
+        r"(?![ \t]*\n\s*1[.)][ \t]+\S|[ \t*]*1[.)][ \t](?:.*\n){1,20}?[ \t]*2[.)][ \t])\s*(.+)",
     )
 ]
 

@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -135,3 +136,26 @@ def test_public_data_loads_with_no_conversion(name, rows):
     problems = problems_in(SHARED / name)
     assert len(problems) == rows
     assert all(p.messages[-1]["role"] == "user" and p.demonstration[-1]["role"] == "assistant" for p in problems)
+
+
+def table_of(tmp_path, **cells):
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([cells, map(json.dumps, cells.values())])
+    return tmp_path / "rows.csv"
+
+
+def test_a_chat_as_json_in_a_prompt_cell_is_a_chat_and_other_json_is_text(tmp_path):
+    (problem,) = problems_in(table_of(tmp_path, prompt=MESSAGES[:2], completion=MESSAGES[2:3]))
+    assert (problem.messages, problem.demonstration) == (MESSAGES[:2], MESSAGES[2:3])
+    (problem,) = problems_in(table_of(tmp_path, prompt=[{"role": "cook", "content": 1}], completion=1))
+    assert problem.messages == chat('[{"role": "cook", "content": 1}]')
+
+
+def test_a_dotted_name_reaches_into_an_object(tmp_path):
+    row = {"meta": {"label": "a", "about": {"text": "Hi"}}}
+    columns = {"prompt": "Say {meta.about.text}", "answer": "meta.label"}
+    for problem in (to_problem(row, Columns(**columns)), *problems_in(table_of(tmp_path, id=1, **row), **columns)):
+        assert (problem.messages, problem.answer) == (chat("Say Hi"), "a")
+    assert to_problem(row | {"meta.label": "b"}, Columns(**columns)).answer == "b"
+    with pytest.raises(Unusable, match="meta has the fields label, about"):
+        to_problem(row, Columns(prompt="meta.text"))
