@@ -25,10 +25,12 @@ INTENTS = {
     "request_refund",
     "terminate_account",
 }
+NOT_NEEDED = ("merge", "check_sft", "check_rl", "benchmark", "robustness", "report", "publish")
 COMMAND = [
     *("+sweep=quickstart", "task=custom", "task.train=train.csv", "task.test=test.csv"),
     *("task.prompt=text", "task.answer=category", "task.reward=exact", "task.system=Name the intent."),
     "corpus.sft_rows=128",
+    *(f"stages.{name}.enabled=false" for name in NOT_NEEDED),
 ]
 
 

@@ -78,20 +78,21 @@ class Chaos:
     def launch_and_kill(self) -> int:
         self.counts["launches"] += 1
         command = [sys.executable, "-m", "orchestrator", "+sweep=chaos"]
-        driver = psutil.Popen(command, cwd=self.folder, env=self._env, stdout=subprocess.DEVNULL)
+        driver = subprocess.Popen(command, cwd=self.folder, env=self._env, stdout=subprocess.DEVNULL)
+        itself = psutil.Process(driver.pid)
         while driver.poll() is None:
             time.sleep(self._random.uniform(0.2, 1.6))
             with contextlib.suppress(psutil.Error):
-                family = driver.children(recursive=True)
+                family = itself.children(recursive=True)
                 self.seen.update(family)
                 commands = [process for process in family if words_of(process).startswith("bash stage.sh")]
                 workers = [process for process in family if words_of(process).startswith("ray::chaos/")]
-                victims = {"commands": commands, "workers": workers, "drivers": [driver] if commands else []}
+                victims = {"commands": commands, "workers": workers, "drivers": [itself] if commands else []}
                 kind = self._random.choices(list(victims), [5, 4, 1])[0]
                 if victims[kind]:
                     self._random.choice(victims[kind]).kill()
                     self.counts[f"killed {kind}"] += 1
-        return int(driver.wait())
+        return driver.returncode
 
     def survivors(self) -> set[psutil.Process]:
         for process in psutil.process_iter():

@@ -22,7 +22,7 @@ STYLES = {
     "cancelled": "magenta",
     "interrupted": "bold red",
 }
-_MARKS = {"running": ">", "queued": "~", "pending": ".", "ok": "+", "failed": "X", "blocked": "-", "cancelled": "/"}
+_MARKS = {"failed": "X", "running": ">", "ok": "+", "queued": "~", "pending": ".", "blocked": "-", "cancelled": "/"}
 _ATTENTION = ("running", "failed", "cancelled", "pending", "ok")
 _HEADLINE_METRICS = ("reward/all/mean", "reward", "loss")
 _NARROWEST_ID = 20

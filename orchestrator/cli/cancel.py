@@ -6,7 +6,7 @@ import time
 from orchestrator.cli.words import counted
 from orchestrator.store.documents import Json
 from orchestrator.store.layout import Root
-from orchestrator.store.manifest import current_manifest
+from orchestrator.store.manifest import current_manifest, wait_until_started
 from orchestrator.store.ranking import UNSETTLED, select_trials
 from orchestrator.store.requests import request_cancel
 
@@ -15,6 +15,7 @@ _POLL_SECONDS = 0.2
 
 def main(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
+    wait_until_started(root.sweep(arguments.name))
     sweep = root.launched_sweep(arguments.name)
     manifest = current_manifest(root, sweep)
     trials = select_trials(manifest["trials"], arguments.trial)
@@ -27,7 +28,7 @@ def main(arguments: argparse.Namespace) -> int:
     while manifest["status"] == "running" and (not arguments.trial or _has_own_work(manifest, set(trials))):
         time.sleep(_POLL_SECONDS)
         manifest = current_manifest(root, sweep)
-    print(f"Cancelled {what}.")
+    print(f"Stopped {what}." if manifest["status"] == "running" else f"{sweep.name} has ended: {manifest['status']}.")
     return 0
 
 

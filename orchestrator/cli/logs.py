@@ -9,7 +9,7 @@ from orchestrator.cli.words import stage_name
 from orchestrator.errors import UsageError, near_match
 from orchestrator.store.documents import Json
 from orchestrator.store.layout import Root
-from orchestrator.store.manifest import current_manifest
+from orchestrator.store.manifest import current_manifest, wait_until_started
 from orchestrator.store.ranking import UNSETTLED, select_trials
 
 _FOLLOW_SECONDS = 0.25
@@ -18,6 +18,8 @@ _CHUNK_BYTES = 1 << 20
 
 def main(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
+    if arguments.follow:
+        wait_until_started(root.sweep(arguments.name))
     sweep, printer = root.launched_sweep(arguments.name), _Printer()
     while True:
         manifest = current_manifest(root, sweep)

@@ -48,7 +48,7 @@ def describe_work(graph: Graph) -> str:
 
 def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
     place = Place(launch.root.folder, launch.sweep.name, cwd)
-    progress = Progress(place, secret_values())
+    progress = Progress(place, secret_values(also={name for node in graph.to_run() for name in node.spec.variables()}))
     progress.notice(describe_work(graph))
 
     def when_started() -> None:

@@ -21,7 +21,7 @@ from orchestrator.errors import UsageError
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import Json
 from orchestrator.store.layout import Root, SweepPaths
-from orchestrator.store.manifest import current_manifest
+from orchestrator.store.manifest import current_manifest, is_starting, wait_until_started
 
 _WATCH_SECONDS = 0.5
 _MOST_TRIALS_IN_FULL = 200
@@ -37,6 +37,8 @@ def main(arguments: argparse.Namespace) -> int:
             raise UsageError("--watch needs the name of a sweep.")
         _list_sweeps(terminal, root, as_json=arguments.json)
         return 0
+    if arguments.watch:
+        wait_until_started(root.sweep(arguments.name))
     sweep = root.launched_sweep(arguments.name)
     if arguments.watch:
         _watch(terminal, _manifests_while_running(root, sweep), silently=arguments.json)
@@ -45,6 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
         print(json.dumps(manifest, indent=2 if terminal.is_terminal else None))
         return 0
     terminal.show(Board(manifest, fit_screen=len(manifest["trials"]) > _MOST_TRIALS_IN_FULL))
+    if is_starting(sweep):
+        terminal.line("A new launch is starting. This is how the last one ended.")
     for text in manifest["notices"]:
         terminal.line(text)
     for stage in manifest["stages"] if arguments.commands else ():

@@ -68,6 +68,12 @@ def _print_savings(terminal: Terminal, manifest: Json) -> None:
         terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {duration(sum(reused))}.")
 
 
+def _gate_failure(stage: Json) -> str:
+    reasons = stage["result"].get("failures")
+    lines = [f"{stage_name(stage)}: {stage['path']}", *(reasons if isinstance(reasons, list) else ())]
+    return "".join(f"\n    {line}" for line in lines)
+
+
 def _print_gates(terminal: Terminal, manifest: Json) -> None:
     required = manifest["required_gates"]
     for name, value in {**{name: manifest[name] for name in BUILT_IN_GATES}, **required}.items():
@@ -75,7 +81,7 @@ def _print_gates(terminal: Terminal, manifest: Json) -> None:
             terminal.line(f"Gate {name}: passed", "green")
         elif value is False:
             failing = [stage for stage in manifest["stages"] if (stage["result"] or {}).get(name) is False]
-            where = "".join(f"\n    {stage_name(stage)}: {stage['path']}" for stage in failing[:_MOST_ROWS])
+            where = "".join(_gate_failure(stage) for stage in failing[:_MOST_ROWS])
             terminal.line(f"GATE FAILED: {name}{' (required)' if name in required else ''}{where}", "bold red")
         elif name in required and manifest["status"] != "running":
             terminal.line(f"GATE FAILED: {name} is required, and nothing measured it", "bold red")

@@ -36,6 +36,8 @@ def dotted(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 def assigned(config: Config, override: Override) -> Config:
     """A config with the override applied. The original is untouched, and shares what did not change."""
     parts = override.key.split(".")
+    if override.key in ("sweep", "stages", "cluster") and not isinstance(override.value, dict):
+        raise UsageError(f"{override.source}: {override.key} is a section, which cannot be removed or replaced.")
 
     def descend(node: Any, depth: int) -> Any:
         part, here = parts[depth], ".".join(parts[:depth])

@@ -59,6 +59,15 @@ class ConfigFiles:
     def loaded(self) -> dict[str, tuple[dict[str, Any], str]]:
         return self._parsed
 
+    def edited_since_saved(self) -> list[str]:
+        def is_edited(name: str) -> bool:
+            try:
+                return (path := self._find(name)) is not None and _read_text(path) != self._saved[name]
+            except UsageError:
+                return True
+
+        return [self.describe(name) for name in self._saved if is_edited(name)]
+
     def describe(self, name: str) -> str:
         path = self._find(name)
         if path is None:

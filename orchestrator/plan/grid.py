@@ -22,11 +22,11 @@ class Case:
     skip: bool
 
     def applies(self, value_of: Callable[[str], Any]) -> bool:
-        """A list in `when` matches any of its values."""
-        return all(
-            (actual := value_of(key)) == wanted or (isinstance(wanted, list) and actual in wanted)
-            for key, wanted in self.when.items()
-        )
+        return all(matches(value_of(key), wanted) for key, wanted in self.when.items())
+
+
+def matches(value: Any, wanted: Any) -> bool:
+    return bool(value == wanted or (isinstance(wanted, list) and value in wanted))
 
 
 def read_axes(params: Any, command_line: list[Override], options: Callable[[str], list[str]]) -> list[Override]:
@@ -34,6 +34,8 @@ def read_axes(params: Any, command_line: list[Override], options: Callable[[str]
     axes: dict[str, Override] = {}
     for key, value in dotted(Fields("sweep.params", params).values):
         source = f"sweep.params.{key}"
+        if isinstance(value, str) and value.startswith("${"):
+            raise UsageError(f"{source}: an axis cannot be an interpolation. List its values here.")
         if isinstance(value, str):
             axis = parse_override(f"{key}={value}", options, source)
         else:

@@ -13,7 +13,7 @@ from orchestrator.plan.assignment import ABSENT, assigned, dotted, lookup
 from orchestrator.plan.checks import run_checks
 from orchestrator.plan.composer import Config
 from orchestrator.plan.fields import Fields
-from orchestrator.plan.grid import Case, points, read_assignments, read_axes, read_cases
+from orchestrator.plan.grid import Case, matches, points, read_assignments, read_axes, read_cases
 from orchestrator.plan.overrides import Override
 from orchestrator.plan.plan import Plan, Recipe, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
@@ -54,6 +54,12 @@ class Planner:
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
         self._notices: dict[str, None] = {}
+        declared = read_axes(wide["sweep"].get("params"), [], self._sweep.files.options)
+        for case in self._cases:
+            for key in case.when.keys() & {axis.key for axis in declared}:
+                values = [value for axis in (*declared, *axes) if axis.key == key for value in axis.values]
+                if not any(matches(value, case.when[key]) for value in values):
+                    self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
 
     def plan(self, has_gpus: Callable[[], bool], earlier_ids: Mapping[str, str]) -> Plan:
         fallback = self._fallback(has_gpus)

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import omegaconf._utils
 import omegaconf.base
+import omegaconf.grammar_parser
 from omegaconf import Container, OmegaConf
 
 from orchestrator.errors import UsageError, near_match
@@ -101,5 +103,7 @@ def register_resolvers() -> None:
         OmegaConf.register_new_resolver(name, resolver, replace=True)
 
 
-# OmegaConf parses an interpolation anew at each reading, which would be most of the time that planning takes.
-omegaconf.base.parse = functools.lru_cache(maxsize=4096)(omegaconf.base.parse)  # type: ignore[attr-defined]
+# OmegaConf parses an interpolation anew at each copy and reading, which would be most of the time that planning takes.
+_parse_once = functools.lru_cache(maxsize=4096)(omegaconf.grammar_parser.parse)
+for _module in (omegaconf.base, omegaconf._utils):
+    vars(_module)["parse"] = _parse_once

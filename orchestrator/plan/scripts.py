@@ -12,13 +12,16 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".zsh", ".r", ".jl", ".js", ".mjs", "
 def named_scripts(cmd: tuple[str, ...]) -> list[str]:
     """Paths that are the command's code if they exist."""
     found = [cmd[0]] if "/" in cmd[0] and not _is_installed_program(cmd[0]) else []
+    folder = Path()
     for previous, word in zip(("", *cmd), cmd, strict=False):
-        if previous == "-m" and re.fullmatch(r"[\w.]+", word):
-            found += [word.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+        if previous == "cd":
+            folder /= word
+        elif previous == "-m" and re.fullmatch(r"[\w.]+", word):
+            found += [str(folder / word.replace(".", "/")) + ending for ending in (".py", "/__main__.py")]
         elif re.fullmatch(r"-[a-z]*c", previous) and Path(cmd[0]).name.endswith("sh"):
             found += named_scripts(_shell_words(word))
         elif word.lower().endswith(_SCRIPT_SUFFIXES) or (previous == cmd[0] and _is_interpreter(previous)):
-            found.append(word)
+            found += [word, str(folder / word)]
     return [os.path.normpath(path) for path in found if "\0" not in path and path and len(path) < 256]
 
 

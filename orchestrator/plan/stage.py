@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,10 @@ class StageSpec:
     def symbols(self) -> set[tuple[str, str]]:
         return set(symbols_in([self.cmd, self.args, self.env, self.inputs, self.outputs, self.metrics, self.result]))
 
+    def variables(self) -> set[str]:
+        """Those of the launching environment that `env` passes on."""
+        return {name.partition(",")[0] for kind, name in symbols_in(self.env) if kind == "oc.env"}
+
     def read_paths(self) -> tuple[str, ...]:
         """The paths whose content is in the key."""
         return (self.stand_in,) if self.stand_in else tuple(p for p in (*self.scripts, *self.inputs) if "\0" not in p)
@@ -135,6 +140,11 @@ def _command(fields: Fields) -> tuple[str, ...]:
     words = list(flattened(fields.values.get("cmd", [])))
     if not words or words[0] == "" or None in words:
         raise fields.error("cmd", "a command such as [python, train.py], with no null in it")
+    program = word(words[0])
+    if re.match(r"\w+=", program):
+        raise fields.error("cmd", "a program first", " No shell runs it, so put variables in `env`.")
+    if " " in program and "/" not in program.split()[0] and not shutil.which(program):
+        raise fields.error("cmd", "one word in each item of the list", " Put commas between the words.")
     return tuple(map(word, words))
 
 

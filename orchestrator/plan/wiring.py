@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import graphlib
+import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,6 +22,7 @@ def wire(stages: dict[str, StageSpec], enabled: dict[str, bool]) -> dict[str, St
         graphlib.TopologicalSorter({name: stage.needs for name, stage in wired.items()}).prepare()
     except graphlib.CycleError as error:
         raise UsageError(f"stages: these form a cycle: {' needs '.join(reversed(error.args[1]))}.") from None
+    _add_wide_needs(wired)
     ordered: dict[str, StageSpec] = {}
 
     def place(name: str) -> None:
@@ -38,6 +40,8 @@ def overlap(pattern: str, output: str) -> bool:
     """Whether a file, folder or glob reaches into an output."""
     ours, theirs = _parts(pattern), _parts(output)
     if "**" in ours:
+        if Path(output).suffix and ours.index("**") < len(theirs) and not fnmatch.fnmatchcase(theirs[-1], ours[-1]):
+            return False
         ours = ours[: ours.index("**")]
     return all(a == b or fnmatch.fnmatchcase(b, a) for a, b in zip(ours, theirs, strict=False))
 
@@ -86,7 +90,7 @@ def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bo
     others = [other for other in stages.values() if other.name != stage.name]
     writers = {other.name: other.outputs for other in others if other.outputs}
     scripts = [path for path in dict.fromkeys(named_scripts(stage.cmd)) if not _written(path, stage.outputs)]
-    implied = [name for name, outputs in writers.items() for p in (*stage.inputs, *scripts) if _written(p, outputs)]
+    implied = [name for name, outputs in writers.items() for p in (*stage.inputs, *scripts) if _within(p, outputs)]
     for field, path in [*(("inputs", path) for path in stage.inputs), ("cmd", required_script(stage.cmd))]:
         if path and "\0" not in path and not _exists(path) and not any(_written(path, o) for o in writers.values()):
             raise _missing(f"{place}.{field}", path, "file or folder")
@@ -97,6 +101,24 @@ def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bo
             raise UsageError(f"{place}: it cannot need {name}, which has scope: sweep and so runs after all trials.")
     own_code = [p for p in scripts if Path(p).is_file() and not any(_written(p, o) for o in writers.values())]
     return replace(stage, needs=needs, scripts=() if stage.version is not None else tuple(own_code))
+
+
+def _add_wide_needs(stages: dict[str, StageSpec]) -> None:
+    """An input such as `.` has outputs within it. It needs their writers, except those that come after it."""
+
+    def reaches(name: str, target: str) -> bool:
+        return name == target or any(reaches(need, target) for need in stages[name].needs)
+
+    for name in reversed([name for name, stage in stages.items() if stage.inputs and not stage.stand_in]):
+        for writer in [other for other in stages.values() if other.outputs and other.name not in stages[name].needs]:
+            comes_after = reaches(writer.name, name) or (writer.scope, stages[name].scope) == ("sweep", "trial")
+            if not comes_after and any(_written(path, writer.outputs) for path in stages[name].inputs):
+                stages[name] = replace(stages[name], needs=(*stages[name].needs, writer.name))
+
+
+def _within(pattern: str, outputs: Iterable[str]) -> bool:
+    depth = len(list(itertools.takewhile(lambda part: part != "**", _parts(pattern))))
+    return any(overlap(pattern, output) and depth >= len(_parts(output)) for output in outputs)
 
 
 def _written(pattern: str, outputs: Iterable[str]) -> bool:

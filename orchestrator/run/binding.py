@@ -74,7 +74,7 @@ class Binder:
     def _keyed(self, spec: StageSpec, needs: Json) -> Binding:
         watched = self.contents(spec)
         identity = {**spec.identity(), "needs": needs}
-        if ("sweep_dir", "") in spec.symbols():
+        if {("sweep_dir", ""), ("trials", "")} & spec.symbols():
             identity["sweep"] = self._sweep
         result = ResultId(spec.name, digest_of({**identity, "contents": [item.digest for item in watched]}))
         identity["contents"] = {item.pattern: item.digest for item in watched}

@@ -7,7 +7,7 @@ from typing import Literal
 from orchestrator.run.watched import Watched
 from orchestrator.store.documents import Json
 from orchestrator.store.layout import ResultId, Root, SegmentPaths
-from orchestrator.store.receipts import Attempt, Receipt
+from orchestrator.store.receipts import Attempt, FileRecords, Receipt
 
 ATTEMPT_VARIABLE = "ORCHESTRATOR_ATTEMPT"
 """Names the attempt in the environment of all its processes, so that they can be found if their guard is killed."""
@@ -35,6 +35,7 @@ class Command:
     identity: Json
     watched: tuple[Watched, ...]
     seed: ResultId | None
+    needed_outputs: FileRecords
     outputs: list[Path]
     metrics: Path
     figures: Path

@@ -26,7 +26,7 @@ def build_command(
         return dereference(name) if kind == "oc.env" else graph.fill(node, kind, name)
 
     attempt_id = f"{binding.result}-{number}"
-    passed_on = {name.partition(",")[0] for kind, name in spec.symbols() if kind == "oc.env"}
+    needs = [need.bound for need in node.needs.values()]
     return Command(
         attempt=Attempt(
             id=attempt_id,
@@ -47,7 +47,7 @@ def build_command(
         python=sys.executable,
         launch_env=dict(os.environ),
         stage_env=filled(spec.env, fill),
-        secrets=secret_values(also=passed_on),
+        secrets=secret_values(also=spec.variables()),
         on_cluster=claims is None,
         cpus=spec.resources.cpus,
         gpus=[claims.devices[index] for index in placement.gpus] if claims else None,
@@ -56,7 +56,8 @@ def build_command(
         idle_timeout=spec.idle_timeout,
         grace=spec.grace,
         identity=binding.identity,
-        watched=binding.watched,
+        watched=(*binding.watched, *(item for need in needs if not need.receipt for item in need.watched)),
+        needed_outputs={k: v for need in needs if need.receipt for k, v in need.receipt.outputs.items()},
         seed=binding.seed,
         outputs=[Path(path) for path in filled(spec.outputs, fill)],
         metrics=Path(filled(spec.metrics, fill)),

@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.store.figures import read_tail
@@ -12,10 +12,14 @@ from orchestrator.store.receipts import Reason
 _TAIL_BYTES = 1 << 14
 _MOST_CHARACTERS = 600
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SMALLER = "rerun with a smaller batch (in the built-in stages, micro_batch_tokens)"
+_ERROR = re.compile(r"\s*(\[rank\d+\]: )?([\w.]*(Error|Exception)|error|ERROR|fatal)(:|$)")
+_LAST_LINES = 4
+_SMALLER = "rerun with a smaller batch (for a built-in stage, such as {stage}.micro_batch_tokens=2048)"
 
 DISK_FULL = "The disk is full. Free some space and rerun; earlier results are not affected."
-HOST_MEMORY = f"Out of host memory. Set resources.memory so that fewer stages run at once, or {_SMALLER}."
+HOST_MEMORY = (
+    f"Out of host memory. Pass stages.{{stage}}.resources.memory=SIZE so that fewer run at once, or {_SMALLER}."
+)
 LOST = "The worker or its node was lost. The next attempt resumes from the stage's files."
 MISSING_PROGRAM = "The program is missing or cannot be run. Check the first word of cmd, its permissions, and PATH."
 
@@ -42,7 +46,7 @@ _CAUSES: list[tuple[str, Reason, str]] = [
         r"(RepositoryNotFound|LocalEntryNotFound|RevisionNotFound|HfHubHTTP)Error|OfflineModeIsEnabled"
         r"|not a valid model identifier|(could ?n[o']t|can ?not|can't) (connect to .*huggingface|(be )?download)",
         "exit",
-        "The model or data set is unreachable. Check its id, HF_TOKEN and the network, or use a local copy.",
+        "The Hub, or that repository on it, is unreachable. Check the id, HF_TOKEN and the network.",
     ),
     (
         r"non-finite (loss|gradient)|loss\W{1,3}(is |became |was )?(nan|inf)\b|\bnan loss",
@@ -69,6 +73,9 @@ class Diagnosis:
     error_message: str
     failure_analysis: str
 
+    def for_stage(self, stage: str) -> "Diagnosis":
+        return replace(self, failure_analysis=self.failure_analysis.replace("{stage}", stage))
+
 
 def last_lines(log: Path) -> list[str]:
     """Safe to print: no control characters, and of a progress bar only its last state."""
@@ -84,11 +91,13 @@ def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_f
     if returncode == -signal.SIGKILL:
         analysis = "Something outside the sweep killed it. Most often that is a limit on host memory."
         return Diagnosis("exit", f"{ending}.", analysis)
-    for line in reversed(lines):
+    # Logs are full of harmless complaints. Only the errors count, and whatever came last.
+    errors = [line for line in lines if _ERROR.match(line) and "ChildFailedError" not in line]
+    ending_lines = lines[len(lines) - lines[::-1].index(errors[-1]) :] if errors else lines
+    for line in reversed([*errors, *ending_lines[-_LAST_LINES:]]):
         for pattern, reason, analysis in _CAUSES:
             if re.search(pattern, line, re.IGNORECASE) and not re.search(r"\bwarn|\wWarning", line, re.IGNORECASE):
                 return Diagnosis(reason, _quoting(ending, line), analysis)
-    errors = [line for line in lines if re.match(r"\s*(\[rank\d+\]: )?([\w.]*(Error|Exception)|error):", line)]
     message = _quoting(ending, (errors or lines or [""])[-1])
     return Diagnosis("exit", message, DISK_FULL if disk_full else "The command itself failed. See its log.")
 

@@ -18,6 +18,7 @@ from orchestrator.run.live import LiveView
 from orchestrator.run.occupancy import Occupancy
 from orchestrator.run.placement import Placement
 from orchestrator.run.recorder import Recorder
+from orchestrator.run.remarks import remarks_on
 from orchestrator.run.scheduler import (
     Added,
     BackOff,
@@ -43,6 +44,8 @@ from orchestrator.store.requests import take_cancel_requests
 _POLL_SECONDS = 0.1
 _LOOK_AGAIN_SECONDS = 0.5
 _MOST_EDITS_IN_A_ROW = 5
+_RECONNECT_SECONDS = 10
+_MOST_RECONNECTS = 30
 
 
 class Driver:
@@ -65,6 +68,7 @@ class Driver:
         self._estimates = Estimates(self._history)
         self._cancelled_trials: set[str] = set()
         self._edits: Counter[str] = Counter()
+        self._reconnects, self._reconnect_due = 0, 0.0
 
     def announce_cluster(self) -> None:
         self._recorder.dashboard(self._cluster.dashboard)
@@ -91,7 +95,7 @@ class Driver:
             return
         for node in nodes:
             if not self.cancelled and any(trial["state"] == "ok" for trial in trials):
-                analysis = "No trial can be called the best. Correct sweep.metric, and rerun."
+                analysis = "No trial can be called the best. Rerun with sweep.metric=STAGE.KEY."
                 self._recorder.update(
                     node, "failed", state="failed", error_message=complaint, failure_analysis=analysis
                 )
@@ -142,8 +146,7 @@ class Driver:
     def _tick(self) -> None:
         shapes = self._scheduler.queue.shapes()
         if shapes and not self._cluster.connected and not self._flights.by_job:
-            self._cluster.connect()
-            self.announce_cluster()
+            self._reconnect()
         wants_gpus = self._claims is not None and any(shape.gpus for shape in shapes)
         foreign = self._claims.claim_free() if self._claims and wants_gpus else frozenset()
         self._handle(Tick(time.monotonic(), self._cluster.machines, foreign))
@@ -153,6 +156,25 @@ class Driver:
             nowhere = self._cluster.connected and not any(m.could_run(shape) for m in self._cluster.machines)
             if nowhere or (foreign and shape.gpus):
                 self._recorder.tell(f"Queued: {self._live.why_waiting(shape)}.")
+
+    def _reconnect(self) -> None:
+        """A cluster may be gone for a moment. If it stays away, the stages that wait for it fail."""
+        if time.monotonic() < self._reconnect_due:
+            return
+        try:
+            self._cluster.connect(give_up=lambda: self.interrupts > 0)
+        except UsageError as error:
+            self._recorder.notice(str(error))
+            self._reconnect_due = time.monotonic() + _RECONNECT_SECONDS
+            self._reconnects += 1
+            for job, _ in self._scheduler.queue.in_order() if self._reconnects > _MOST_RECONNECTS else ():
+                analysis = "Ray was lost and did not come back. Rerun once it is up."
+                self._recorder.update(self._nodes[job], error_message=str(error), failure_analysis=analysis)
+                self._scheduler.queue.discard({job})
+                self._handle(Failed(job, lost=True))
+        else:
+            self._reconnects = 0
+            self.announce_cluster()
 
     def _hear_cancellations(self) -> None:
         requests = take_cancel_requests(self._recorder.segment.paths)
@@ -209,11 +231,8 @@ class Driver:
             return self._rekey(node) if outcome == "edited" else Deferred(node.id, _LOOK_AGAIN_SECONDS)
         self._edits.pop(node.id, None)
         receipt, attempt = (outcome, outcome.attempt) if isinstance(outcome, Receipt) else (None, outcome)
-        if attempt.edited:
-            self._recorder.notice(
-                f"{', '.join(attempt.edited)} changed while {node.spec.name} ran. Its work is kept under a key of its "
-                "own: this sweep and `rerun` use it, and a new launch runs the stage again."
-            )
+        for text in remarks_on(attempt, command.root):
+            self._recorder.notice(text)
         if receipt:
             node.binding = replace(
                 node.bound, result=receipt.result, folder=command.root.result_folder(receipt.result), receipt=receipt

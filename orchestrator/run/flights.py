@@ -90,7 +90,7 @@ class Flights:
 
     def _give_up(self, flight: Flight, diagnosis: Diagnosis) -> None:
         if flight.lost is None:
-            flight.lost = diagnosis
+            flight.lost = diagnosis.for_stage(flight.command.result.stage)
             with contextlib.suppress(OSError):
                 request_stop(flight.command.segment, flight.command.marker, "worker_lost")
             self._cluster.send(Abort(flight.command.marker))

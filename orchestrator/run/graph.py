@@ -78,12 +78,19 @@ class Graph:
     def is_selected(self, node: Node) -> bool:
         return node.spec.scope == "sweep" or not self.selected.isdisjoint(node.trials)
 
+    def twin_trials(self) -> tuple[str, str] | None:
+        first_with: dict[frozenset[Node], str] = {}
+        for trial, nodes in self.by_trial.items():
+            if (first := first_with.setdefault(frozenset(nodes.values()), trial)) != trial:
+                return first, trial
+        return None
+
     def aim_sweep_stages(self, best: str, trials: list[Json]) -> None:
         """Once the trials have ended, point the sweep stages at the best, and bind those that can be."""
         trial = next(trial for trial in self.plan.trials if trial.id == best)
         completed = [row["id"] for row in trials if row["state"] == "ok"]
         results = [[str(node.bound.result) for node in self.by_trial[trial_id].values()] for trial_id in completed]
-        self._trials_digest = digest_of([best, trials, results])
+        self._trials_digest = digest_of([self.plan.settings.metric, self.plan.settings.goal, best, trials, results])
         known = {**self.by_trial[best], **self.sweep_nodes}
         for name, node in self.sweep_nodes.items():
             node.spec = trial.stages.get(name, node.spec)

@@ -6,7 +6,7 @@ import platform
 import signal
 import sqlite3
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from orchestrator.errors import UsageError
@@ -68,10 +68,13 @@ class Launch:
                 f"Watch it with `status {self.sweep.name} --watch`, or stop it with `cancel {self.sweep.name}`."
             )
         self._held.enter_context(self._lock)
-        self._sign_lock()
+        self._sign_lock(starting=True)
 
     def graph(self, plan: Plan, rerun: Rerun | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
+        if twins := graph.twin_trials():
+            text = f"Trials {twins[0]} and {twins[1]} have the same stages: what differs between them changes no key."
+            graph.plan = replace(plan, notices=[*plan.notices, text])
         if graph.sweep_nodes and all(node.finished for node in graph.nodes.values()):
             header = sweep_header(plan)
             trials = ranked_trials(header, map(graph.entry, graph.nodes.values()))
@@ -98,16 +101,17 @@ class Launch:
         with _counting_interrupts(driver):
             driver.announce_cluster()
             driver.refresh(now=True)
+            self._sign_lock(starting=False)
             when_started()
-            self._sign_lock()
+            self._sign_lock(starting=False)  # Detaching changes the process id.
             driver.run()
             self.cluster.close()
             manifest = recorder.close(final_status(graph.history, cancelled=driver.cancelled))
         return Ending(manifest, final_status(graph.history, cancelled=driver.cancelled, only=graph.selected))
 
-    def _sign_lock(self) -> None:
+    def _sign_lock(self, *, starting: bool) -> None:
         assert self._lock is not None
-        self._lock.write_note({"pid": os.getpid(), "host": platform.node()})
+        self._lock.write_note({"pid": os.getpid(), "host": platform.node(), "starting": starting})
 
     def _open_segment(self, graph: Graph, command_line: list[str]) -> None:
         numbers = [segment.paths.number for segment in graph.history.segments]
@@ -138,8 +142,9 @@ class Launch:
 
 @contextlib.contextmanager
 def _counting_interrupts(driver: Driver) -> Iterator[None]:
-    def count(*_: object) -> None:
-        driver.interrupts += 1
+    def count(number: int, _: object) -> None:
+        # A closing terminal or a job manager may signal twice. Only a person's second Ctrl-C means "now".
+        driver.interrupts = driver.interrupts + 1 if number == signal.SIGINT else max(driver.interrupts, 1)
 
     # Under nohup a closed terminal is no reason to stop.
     hangups = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]

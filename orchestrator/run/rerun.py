@@ -52,7 +52,12 @@ class RerunRequest:
         reached = {text: self._reach(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
         recipe = replace(plan.recipe, amendments=self._amended(trials).amendments)
-        notices = [*plan.notices, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
+        notices = [*graph.plan.notices, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
+        if edited := ConfigFiles(self._recipe.files).edited_since_saved():
+            notices.append(
+                f"{', '.join(edited)} has changed, but a rerun uses the saved config. To use the file as it is now:"
+                f"\n    {self._launch_command()}"
+            )
         graph.plan = replace(plan, recipe=recipe, notices=notices)
         return graph
 
@@ -89,10 +94,10 @@ class RerunRequest:
             )
         return reached
 
-    def _launch_command(self, extra: str) -> str:
-        key = extra.partition("=")[0]
-        kept = [text for text in self._recipe.overrides if text.partition("=")[0] != key]
-        return shlex.join(["python", "-m", "orchestrator", f"+sweep={self._recipe.sweep}", *kept, extra])
+    def _launch_command(self, *extra: str) -> str:
+        keys = [text.partition("=")[0] for text in extra]
+        kept = [text for text in self._recipe.overrides if text.partition("=")[0] not in keys]
+        return shlex.join(["python", "-m", "orchestrator", f"+sweep={self._recipe.sweep}", *kept, *extra])
 
     def _permanence_notices(self, graph: Graph, trials: list[str]) -> list[str]:
         if not trials:

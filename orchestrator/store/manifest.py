@@ -1,12 +1,13 @@
 """`status.json`: a projection of a sweep's history."""
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestrator.store.documents import SCHEMA_VERSION, Json, read_document, replace_document
 from orchestrator.store.history import REUSE, History
 from orchestrator.store.layout import ResultId, Root, SweepPaths
-from orchestrator.store.locks import is_held
+from orchestrator.store.locks import is_held, read_note
 from orchestrator.store.ranking import UNSETTLED, best_trial, gate, ranked_trials
 from orchestrator.store.receipts import Attempt
 
@@ -59,17 +60,27 @@ def write_manifest(sweep: SweepPaths, manifest: Json) -> None:
     replace_document(sweep.manifest, manifest, indent=2 if len(manifest["stages"]) <= _MOST_STAGES_INDENTED else None)
 
 
+def is_starting(sweep: SweepPaths) -> bool:
+    """A launch has the sweep's lock, and has not opened its segment yet."""
+    return is_held(sweep.lock) and (read_note(sweep.lock) or {}).get("starting", False)
+
+
+def wait_until_started(sweep: SweepPaths) -> None:
+    while is_starting(sweep):
+        time.sleep(0.05)
+
+
 def current_manifest(root: Root, sweep: SweepPaths) -> Json:
     """The manifest as of now: `interrupted` if the driver has died, and true to a root that has moved."""
     # In this order, a driver that ends between the two reads is not taken for dead.
-    alive = is_held(sweep.lock)
+    alive = _is_driven(sweep)
     manifest = read_document(sweep.manifest)
     fresh = manifest and manifest["root"] == str(root.folder) and manifest["segment"] == sweep.segments()[-1].number
     if manifest and fresh and (alive or manifest["status"] != "running"):
         return manifest
     history = History.load(root, sweep.name)
     segment = history.segments[-1]
-    if segment.status == "running" and is_held(sweep.lock):
+    if segment.status == "running" and _is_driven(sweep):
         return project(history, live={})
     if segment.status == "running":
         segment.status = "interrupted"
@@ -77,6 +88,10 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Json:
             if entry["state"] in UNSETTLED:
                 entry["state"] = "pending"
     return project(history)
+
+
+def _is_driven(sweep: SweepPaths) -> bool:
+    return is_held(sweep.lock) and not is_starting(sweep)
 
 
 def _command(root: Root, attempt: Attempt) -> Json:

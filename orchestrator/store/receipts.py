@@ -39,6 +39,8 @@ class Attempt:
     failure_analysis: str | None = None
     edited: list[str] = field(default_factory=list)
     """Scripts and inputs that changed while it ran."""
+    untouched: list[str] = field(default_factory=list)
+    """Outputs that were there before it ran, and that it left as they were."""
 
     @classmethod
     def from_json(cls, document: Json) -> "Attempt":
@@ -102,13 +104,16 @@ def first_damage(root: Root, receipt: Receipt, digests: Digests) -> str | None:
     folder = root.result_folder(receipt.result)
     if not folder.is_dir():
         return "its folder is gone"
-    for base, records in ((folder, receipt.files), (Path.cwd(), receipt.outputs)):
-        for name, (size, changed_at, digest) in records.items():
-            path = base / name
-            if not path.is_file():
-                return f"{name} is gone"
-            status = path.stat()
-            # A copy has new times, so only content can tell that a file has changed.
-            if status.st_size != size or (status.st_mtime_ns != changed_at and digests.of_file(path) != digest):
-                return f"{name} has changed"
+    return first_changed(folder, receipt.files, digests) or first_changed(Path.cwd(), receipt.outputs, digests)
+
+
+def first_changed(base: Path, records: FileRecords, digests: Digests) -> str | None:
+    for name, (size, changed_at, digest) in records.items():
+        path = base / name
+        if not path.is_file():
+            return f"{name} is gone"
+        status = path.stat()
+        # A copy has new times, so only content can tell that a file has changed.
+        if status.st_size != size or (status.st_mtime_ns != changed_at and digests.of_file(path) != digest):
+            return f"{name} has changed"
     return None

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -59,13 +60,13 @@ class Cluster:
         self.connect()
         return any(machine.amounts.get("GPU") for machine in (*self.machines, *(self.node_types or ())))
 
-    def connect(self) -> None:
+    def connect(self, give_up: Callable[[], bool] = lambda: False) -> None:
         if self.connected:
             return
         if self.settings.address not in (None, "auto"):
             _refuse_unreachable(str(self.settings.address))
         try:
-            answer = self._start()
+            answer = self._start(give_up)
         except BaseException:
             self.close()
             raise
@@ -108,7 +109,7 @@ class Cluster:
             process.wait()
         self._relay, self._keeper, self.machines = None, None, []
 
-    def _start(self) -> Ready | Refused:
+    def _start(self, give_up: Callable[[], bool]) -> Ready | Refused:
         self.close()
         gpus = self.local_gpus()
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +118,7 @@ class Cluster:
             embedded_environment(scratch, gpus) if scratch else {"RAY_NUM_REDIS_GET_RETRIES": "3", **os.environ}
         )
         (lifeline, keeper_end), (channel, relay_end) = socket.socketpair(), socket.socketpair()
-        with keeper_end, relay_end, self._log.open("wb") as log:
+        with keeper_end, relay_end, self._log.open("ab") as log:
             descriptors = [keeper_end.fileno(), relay_end.fileno()]
             process = subprocess.Popen(
                 [sys.executable, "-m", "orchestrator.run.cluster.keeper", *map(str, descriptors), str(scratch or "")],
@@ -134,8 +135,10 @@ class Cluster:
         paths = {"the root": str(self._log), "the launch folder": str(Path.cwd())}
         try:
             self._relay.send(Connect(self.settings, len(gpus), scratch, sys.executable, paths))
-            if not self._relay.poll(_START_SECONDS):
-                return Refused(f"it did not answer in {_START_SECONDS} s. Ray's output is in {self._log}.")
+            deadline = time.monotonic() + _START_SECONDS
+            while not self._relay.poll(0.1):
+                if give_up() or time.monotonic() > deadline:
+                    return Refused(f"it did not answer in time. Ray's output is in {self._log}.")
             answer: Ready | Refused = self._relay.recv()
         except (EOFError, OSError):
             return Refused(f"{(last_lines(self._log) or ['it ended.'])[-1]} Ray's output is in {self._log}.")

@@ -15,7 +15,14 @@ from pathlib import Path
 from orchestrator.run.command import Command, Outcome
 from orchestrator.run.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
 from orchestrator.run.guard.environment import command_environment, reserved_port
-from orchestrator.run.guard.folders import missing_output, move_folder, prepare_folder, receipt_for
+from orchestrator.run.guard.folders import (
+    missing_output,
+    move_folder,
+    overwritten_need,
+    prepare_folder,
+    receipt_for,
+    stamp_fixed_paths,
+)
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.watched import EditWatch
 from orchestrator.store.digests import digest_of
@@ -69,13 +76,20 @@ class _Run:
 
     def run(self, lock: Lock, watch: EditWatch) -> None:
         command = self._command
+        if overwritten := overwritten_need(command):
+            self.fail(overwritten)
+            return
         prepare_folder(command)
+        before = stamp_fixed_paths(command)
         self.record = replace(self.record, started_at=time.time())
         started = time.monotonic()
         returncode, failure = self._execute(lock, watch)
         elapsed = round(time.monotonic() - started, 3)
         self.record = replace(self.record, returncode=returncode, elapsed_seconds=elapsed, finished_at=time.time())
-        failure = failure or missing_output(command)
+        after = stamp_fixed_paths(command) if before else {}
+        untouched = [path for path in before if before[path] == after.get(path)]
+        self.record = replace(self.record, untouched=[str(path) for path in untouched])
+        failure = failure or missing_output(command, untouched)
         result = command.result
         if edited := watch.check():
             # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
@@ -90,6 +104,7 @@ class _Run:
             self.fail(failure or WORKER_LOST)
 
     def fail(self, diagnosis: Diagnosis) -> None:
+        diagnosis = diagnosis.for_stage(self._command.result.stage)
         self.record = replace(self.record, finished_at=time.time(), **asdict(diagnosis))
 
     def _execute(self, lock: Lock, watch: EditWatch) -> tuple[int, Diagnosis | None]:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from orchestrator.run.command import Command
 from orchestrator.run.diagnosis import Diagnosis
+from orchestrator.store.digests import Digests, matching_files, stamp_of
 from orchestrator.store.figures import read_figures
 from orchestrator.store.layout import ResultId
-from orchestrator.store.receipts import Attempt, Receipt, record_files
+from orchestrator.store.receipts import Attempt, Receipt, first_changed, record_files
 
 
 def prepare_folder(command: Command) -> None:
@@ -23,8 +24,25 @@ def prepare_folder(command: Command) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def missing_output(command: Command) -> Diagnosis | None:
+def overwritten_need(command: Command) -> Diagnosis | None:
+    """Another sweep may have written the same fixed path since the needed stage did."""
+    if damage := first_changed(command.cwd, command.needed_outputs, Digests()):
+        analysis = "Something else writes a needed stage's outputs. A rerun makes them again."
+        return Diagnosis("missing_output", f"{damage} since the stage that made it ended.", analysis)
+    return None
+
+
+def stamp_fixed_paths(command: Command) -> dict[Path, str]:
+    """Of those that hold something already, which may be left over from a stage with another key."""
+    folder = command.root.result_folder(command.result)
+    paths = [path for path in (*command.outputs, command.figures) if not path.is_relative_to(folder)]
+    return {path: stamp_of(files) for path in paths if (files := matching_files(str(path), ()))}
+
+
+def missing_output(command: Command, untouched: list[Path]) -> Diagnosis | None:
     analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
+    if command.figures in untouched:
+        return Diagnosis("missing_output", f"It did not write {command.figures}, which is an earlier run's.", analysis)
     for path in [*command.outputs, *([command.figures] if command.figures_required else [])]:
         if not path.exists():
             return Diagnosis("missing_output", f"It did not write {path}.", analysis)

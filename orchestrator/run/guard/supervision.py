@@ -87,7 +87,9 @@ class _Clock:
     def overrun(self) -> Diagnosis | None:
         command, now = self._command, time.monotonic()
         if command.timeout and now - self._started > command.timeout:
-            analysis = "It reached its timeout. A rerun resumes from its files; raise `timeout` if it needs longer."
+            analysis = (
+                "It reached its timeout. A rerun resumes from its files; stages.{stage}.timeout=TIME allows more."
+            )
             return Diagnosis("timeout", f"It ran for more than {command.timeout:g} s.", analysis)
         if not command.idle_timeout:
             return None
@@ -98,6 +100,6 @@ class _Clock:
         if sizes != self._sizes:
             self._sizes, self._last_output = sizes, now
         if now - self._last_output > command.idle_timeout:
-            analysis = "It reached its idle_timeout, so it probably hangs. If it is only quiet, raise `idle_timeout`."
+            analysis = "It probably hangs. If it is only quiet, rerun with stages.{stage}.idle_timeout=TIME."
             return Diagnosis("timeout", f"It printed nothing for {command.idle_timeout:g} s.", analysis)
         return None

@@ -155,3 +155,10 @@ def test_without_gpus_applies_only_where_there_are_none_and_the_user_has_not_cho
     assert "no GPU" in notices
     assert labels("cluster.gpus=0", "budget=full")[:2] == ("full", 0)
     assert labels("cluster.gpus=2")[:2] == ("full", 1)
+
+
+def test_a_case_or_an_axis_without_effect_is_pointed_out(graph_of):
+    assert graph_of(CASES, "x=3").plan.notices == []
+    never, twins = graph_of(CASES.replace("{x: 4}", "{x: 44}")).plan.notices
+    assert "sweep.cases[1] applies to no trial" in never
+    assert "x-1 and x-2 have the same stages" in twins

@@ -23,7 +23,7 @@ from orchestrator.run.diagnosis import diagnose_exit, last_lines
     ],
 )
 def test_the_cause_is_found_between_noise(line, reason, analysis):
-    lines = ["UserWarning: No module named 'flash_attn'", "step 1 loss 0.5", line, "shutting down"]
+    lines = ["falling back (No module named 'flash_attn')", "step 1 loss 0.5", line, "shutting down"]
     diagnosis = diagnose_exit(1, lines, oom_killed=False, disk_full=False)
     assert (diagnosis.reason, diagnosis.error_message) == (reason, f"Exit code 1: {line}")
     assert analysis in diagnosis.failure_analysis

@@ -1,7 +1,5 @@
 """One sweep in which stages fail in every ordinary way."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.orchestrator.harness import Project, until
@@ -14,8 +12,12 @@ stages:
   no_program: {cmd: [no-such-program]}
   no_module: {cmd: [python, -c, import no_such_module]}
   no_memory: {cmd: [python, -c, "bytearray(1 << 50)"]}
-  no_output: {cmd: ["true"], outputs: [made/by/nobody]}
+  no_output: {cmd: ["true"], outputs: [never/written]}
   no_result: {cmd: ["true"], result: "${out:}/report.json"}
+  stale_result: {cmd: ["true"], result: old.json}
+  maker: {cmd: [bash, -c, "echo ours > made"], outputs: [made]}
+  intruder: {cmd: [bash, -c, "echo theirs > made"], needs: [maker]}
+  reader: {cmd: [cat, made], needs: [maker, intruder]}
   signalled: {cmd: [bash, -c, "kill -SEGV $$"]}
   overtime: {cmd: [bash, -c, "trap 'exit 0' TERM; while true; do echo busy; sleep 0.05; done"], timeout: 1s}
   silent: {cmd: [bash, -c, "echo once; sleep 600"], idle_timeout: 0.5}
@@ -28,8 +30,9 @@ stages:
 def failed(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("failures"))
     project.sweep(SWEEP)
+    project.write("old.json", "{}")
     running = project.start("+sweep=s")
-    until(lambda: len(project.rows()) == 11)
+    until(lambda: len(project.rows()) == 15)
     project.output_meanwhile = running.output
     project.sleepers = [process for process in project.processes() if process.cmdline() == ["sleep", "600"]]
     project.release("slow")
@@ -45,10 +48,12 @@ def failed(tmp_path_factory):
         ("no_program", 127, "exit", "no-such-program", "program is missing"),
         ("no_module", 1, "exit", "no_such_module", "module is missing"),
         ("no_memory", 1, "oom", "MemoryError", "host memory"),
-        ("no_output", 0, "missing_output", "made/by/nobody", "exited 0"),
+        ("no_output", 0, "missing_output", "never/written", "exited 0"),
         ("no_result", 0, "missing_output", "report.json", "exited 0"),
+        ("stale_result", 0, "missing_output", "an earlier run's", "exited 0"),
+        ("reader", None, "missing_output", "made has changed", "Something else writes"),
         ("signalled", -11, "exit", "SIGSEGV", "log"),
-        ("overtime", 0, "timeout", "more than 1 s", "timeout"),
+        ("overtime", 0, "timeout", "more than 1 s", "stages.overtime.timeout="),
         ("silent", -15, "timeout", "printed nothing", "idle_timeout"),
     ],
 )
@@ -57,7 +62,6 @@ def test_each_failure_has_its_reason_and_diagnosis(failed, stage, returncode, re
     assert (row["returncode"], row["reason"], entry["state"]) == (returncode, reason, "failed")
     assert message in entry["error_message"]
     assert analysis in entry["failure_analysis"]
-    assert Path(row["log"]).exists()
 
 
 def test_a_failure_blocks_only_what_needs_it(failed):

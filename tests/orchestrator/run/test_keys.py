@@ -51,6 +51,7 @@ def test_what_does_not_decide_the_result_leaves_the_key(key, override):
         ("[python,-m,package.tool]", "package/tool.py"),
         ("[torchrun,--standalone,train.py]", "train.py"),
         ("[./run.sh]", "run.sh"),
+        ("[bash,-c,'cd package && python tool.py']", "package/tool.py"),
         ("[bash,-c,'cd .; python train.py>log']", "train.py"),
     ],
 )
@@ -92,3 +93,21 @@ def test_equal_stages_are_one_node(graph_of):
 def test_an_input_under_another_stages_outputs_is_a_need(graph_of, path):
     graph = graph_of(f"stages: {{b: {{cmd: [x], inputs: ['{path}']}}, a: {{cmd: [x], outputs: [made]}}}}")
     assert list(graph.by_trial["default"]["b"].needs) == ["a"]
+
+
+@pytest.mark.parametrize("path", ["**/*.py", "."])
+def test_a_wide_input_does_not_need_the_stages_that_follow_it(project, graph_of, path):
+    project.write("code.py", "")
+    graph = graph_of(f"""
+    stages:
+      first: {{cmd: [x], inputs: ['{path}']}}
+      second: {{cmd: [x], needs: [first], outputs: [models]}}
+    """)
+    assert list(graph.by_trial["default"]["first"].needs) == []
+
+
+def test_a_sweep_stage_that_reads_the_sweeps_name_is_keyed_on_it(project, graph_of):
+    project.write("given/file", "")
+    sweep = "stages: {a: {from: given}, named: {cmd: [x, '${trials:}'], scope: sweep}, plain: {cmd: [x], scope: sweep}}"
+    ours, theirs = (graph_of(sweep, f"sweep.name={name}").sweep_nodes for name in "st")
+    assert [ours[name].bound.result == theirs[name].bound.result for name in ("named", "plain")] == [False, True]

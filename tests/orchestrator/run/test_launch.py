@@ -12,6 +12,7 @@ import pytest
 from tests.orchestrator.harness import Project
 
 SECRET = "hf_s3cr3t_0123456789"
+NO_REPORT = "stages.report.enabled=false"
 VALUES = ["a/b", "a-b", "[x] $(y) 'z'", [1, 2]]
 SWEEP = """
 value: null
@@ -20,7 +21,7 @@ sweep:
   metric: echo.length
 stages:
   prepare:
-    cmd: [bash, -c, 'ran prepare; echo rows > "$0/rows"; echo to stdout; echo to stderr >&2', "${out:}"]
+    cmd: [bash, -c, 'ran prepare; sleep 0.1; echo to stdout; echo to stderr >&2', "${out:}"]
   echo:
     cmd: [python, echo.py, "${out:}"]
     args: {value: "${value}", data: "${out:prepare}"}
@@ -169,7 +170,7 @@ def test_plan_says_what_would_run_and_why(done):
 
 
 def test_another_sweep_reuses_the_results_and_says_so(done):
-    done.run("+sweep=s", "sweep.name=other")
+    done.run("+sweep=s", "sweep.name=other", NO_REPORT)
     rows = done.rows(name="other")
     assert {row["args"][0] for row in rows} == {"reuse_artifact"}
     assert done.stage("prepare")["path"] in [row["args"][2] for row in rows]
@@ -177,8 +178,8 @@ def test_another_sweep_reuses_the_results_and_says_so(done):
 
 
 def test_a_required_gate_decides_the_exit_code(done):
-    done.run("+sweep=s", "sweep.name=gated", "sweep.require=[improved]")
-    output = done.run("+sweep=s", "sweep.name=gated", "sweep.require=[anti_hacking_passed]", code=1)
+    done.run("+sweep=s", "sweep.name=gated", NO_REPORT, "sweep.require=[improved]")
+    output = done.run("+sweep=s", "sweep.name=gated", NO_REPORT, "sweep.require=[anti_hacking_passed]", code=1)
     assert "GATE FAILED: anti_hacking_passed" in output
     assert done.manifest("gated")["status"] == "failed"
 
@@ -192,7 +193,7 @@ def test_a_misspelt_metric_picks_no_best_trial(done):
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"rubbish" * 999)])
 def test_a_lost_or_corrupt_database_is_rebuilt(done, damage):
     damage(done.root / "orchestrator.db")
-    done.run("+sweep=s", "sweep.name=other")
+    done.run("+sweep=s", "sweep.name=other", NO_REPORT)
     with closing(sqlite3.connect(done.root / "orchestrator.db")) as database:
         assert database.execute("select count(*) from attempts where sweep = 's'").fetchone() == (len(done.rows()),)
 

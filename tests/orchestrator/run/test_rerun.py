@@ -46,6 +46,7 @@ def test_the_large_trials_run_out_of_memory_and_a_rerun_finishes_those_alone(pro
     project.write("sft.sh", "exit 1")
     output = project.run("rerun", "s", "rl.batch=2048", "--trial", "*large")
     assert "although sft.sh changed" in output
+    assert "sweeps/s.yaml has changed, but a rerun uses the saved config" in output
     assert newly_ran(project) == ["report", "rl large 2048"]
     assert project.manifest()["status"] == "failed"
     assert "CUDA out of memory" in project.stage("rl", "size-huge")["error_message"]

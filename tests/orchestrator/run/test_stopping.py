@@ -35,6 +35,14 @@ def test_a_signal_gives_commands_their_grace_and_leaves_no_process(project, numb
     assert "3 to run" in project.run("plan", "+sweep=s")
 
 
+def test_a_cancel_while_ray_is_starting_is_not_lost(project):
+    project.sweep("stages: {a: {cmd: [bash, -c, hold a]}}")
+    running = project.start("+sweep=s")
+    until((project.root / "sweeps/s/ray.log").exists)
+    assert "s has ended: cancelled" in project.run("cancel", "s")
+    running.expect(130)
+
+
 def test_a_second_ctrl_c_cuts_the_grace_short(project):
     project.sweep("stages: {a: {cmd: [bash, -c, \"trap '' TERM; hold a\"], grace: 1h}}")
     running = project.start("+sweep=s")

@@ -1,0 +1,1 @@
+[ -e "$1/checkpoint" ] || { echo first > "$1/checkpoint"; exit 1; }
