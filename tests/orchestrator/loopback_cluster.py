@@ -13,7 +13,7 @@ from unittest import mock
 
 import psutil
 
-from orchestrator.run.cluster.embedded import embedded_environment, make_scratch
+from orchestrator.run.cluster.embedded import prepare_embedded
 from orchestrator.run.processes import adopt_orphans, descendants, reap, signal_all
 from tests.orchestrator.harness import REPOSITORY
 
@@ -29,10 +29,9 @@ def free_port():
 
 class LoopbackCluster:
     def __init__(self, env=None):
-        self.scratch = make_scratch()
         self.token = os.urandom(32).hex()
         with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=self.token):
-            environment = embedded_environment(self.scratch, [])
+            self.scratch, environment = prepare_embedded([])
         del environment["CUDA_VISIBLE_DEVICES"]
         self.client_env = {"RAY_AUTH_TOKEN": self.token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         # Not a URL, so the ping that a head sends even with usage stats off goes nowhere.

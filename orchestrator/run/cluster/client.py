@@ -12,7 +12,7 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.settings import ClusterSettings
-from orchestrator.run.cluster.embedded import embedded_environment, make_scratch, visible_gpus
+from orchestrator.run.cluster.embedded import prepare_embedded, visible_gpus
 from orchestrator.run.cluster.messages import (
     PACKAGE_PARENT,
     Connect,
@@ -113,10 +113,10 @@ class Cluster:
         self.close()
         gpus = self.local_gpus()
         self._log.parent.mkdir(parents=True, exist_ok=True)
-        scratch = make_scratch() if self.embedded else None
-        environment = (
-            embedded_environment(scratch, gpus) if scratch else {"RAY_NUM_REDIS_GET_RETRIES": "3", **os.environ}
-        )
+        scratch: Path | None = None
+        environment = {"RAY_NUM_REDIS_GET_RETRIES": "3", **os.environ}
+        if self.embedded:
+            scratch, environment = prepare_embedded(gpus)
         (lifeline, keeper_end), (channel, relay_end) = socket.socketpair(), socket.socketpair()
         with keeper_end, relay_end, self._log.open("ab") as log:
             descriptors = [keeper_end.fileno(), relay_end.fileno()]

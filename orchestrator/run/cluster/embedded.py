@@ -16,21 +16,17 @@ from orchestrator.errors import UsageError
 _LONGEST_TEMP_FOLDER = 20
 
 
-def make_scratch() -> Path:
-    """Ray's files and its private home. The keeper removes it."""
+def prepare_embedded(gpus: list[str]) -> tuple[Path, dict[str, str]]:
+    """A folder for Ray's files, which the keeper removes, and the environment of Ray's own processes."""
+    token = _token_setting()
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp(prefix="sweep-", dir=parent if len(parent) <= _LONGEST_TEMP_FOLDER else "/tmp"))
     # Without this file in its home, Ray's dashboard asks cloud metadata services where it is.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return scratch
-
-
-def embedded_environment(scratch: Path, gpus: list[str]) -> dict[str, str]:
-    """For Ray's own processes. Stages get the launching environment, not this one."""
     kept = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and k != "RAY_ADDRESS"}
-    return {
+    return scratch, {
         **kept,
-        **_token_setting(),
+        **token,
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
         "TMPDIR": str(scratch),

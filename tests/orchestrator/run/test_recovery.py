@@ -1,5 +1,7 @@
+import shutil
 import signal
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -123,4 +125,26 @@ def test_a_full_disk_gives_a_clear_error_and_damages_no_earlier_result(project):
     said = [line for line in output.splitlines() if not line.startswith("head:")]
     assert said == ["exit 1", "The disk is full", "exit 1", "The disk is full", "exit 0"]
     assert project.ran() == ["early"]
+    assert project.processes() == []
+
+
+IMPATIENT = """
+import sys
+from orchestrator.cli.main import main
+from orchestrator.run import driver
+driver._RECONNECT_SECONDS = 0
+sys.exit(main(["+sweep=s"]))
+"""
+
+
+def test_when_ray_dies_and_cannot_be_had_again_the_sweep_ends_as_failed(project):
+    project.sweep("stages: {a: {cmd: [bash, -c, hold a]}}")
+    running = project.start(wrapper=[sys.executable, "-c", IMPATIENT], env={"HOME": str(project.folder)})
+    project.wait_held("a")
+    shutil.rmtree(project.folder / ".ray")
+    project.write(".ray", "a file where the token's folder should be")
+    running.relatives("raylet/raylet")[0].kill()
+    running.expect(1)
+    assert (project.manifest()["status"], [row["reason"] for row in project.rows()]) == ("failed", ["worker_lost"])
+    assert "Cannot write Ray's token" in project.stage("a")["error_message"]
     assert project.processes() == []
