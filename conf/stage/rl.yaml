@@ -1,4 +1,5 @@
 # @package _global_
+# docs/rl.md explains these.
 rl:
   max_steps: 100
   batch_size: 64             # episodes in one update
@@ -12,14 +13,68 @@ rl:
   weight_decay: 0.0
   max_grad_norm: 1.0
   seed: 0
-  # These change how the stage runs, not its result.
+  scale_advantages: true     # divide by the group's standard deviation
+  clip_low: 0.2
+  clip_high: 0.2
+  kl_weight: 0.0             # of the divergence from the SFT policy
+  mask_truncated: false
+  teacher: null              # a Hub id or a local folder, to distil from
+  teacher_weight: 1.0
+  reward_weight: 1.0         # 0 learns from the teacher alone
+  max_async_level: 0         # how many steps sampling may run ahead; 0 is synchronous
+  oversampling_factor: 1.0
+  environments: null         # NAME: {weight, split, where, args}; null is the task itself, named train
+  buffer:
+    easy_threshold: null     # skip a problem whose episodes all earn at least this
+    hard_threshold: null     # or at most this
+    skip_epochs: 3
+  filters:
+    gibberish: watch         # watch or drop
+    repetition: watch
+    repetition_tokens: null  # 3/4 of max_tokens, and 128 at most
+  eval:
+    environments: null       # NAME: {split, where, args}, and any of the settings below but eval_base_model
+    interval: 50
+    num_examples: 64
+    rollouts_per_example: 1
+    eval_base_model: true
+    sampling: {temperature: 0.0, max_tokens: null, chat_template_kwargs: null}
+  validation:
+    interval: null
+    num_examples: 64
+    rollouts_per_example: 1
+    sampling: {temperature: 0.0, max_tokens: null, chat_template_kwargs: null}
+  keep: last                 # last, or best by validation
+  # These change how the stage runs, not what it computes.
+  sampler: auto              # transformers or vllm; auto is vllm on a GPU where it is installed
+  vllm_url: null             # a running server
+  vllm_gpus: 0               # how many of the stage's GPUs are vLLM's alone
+  vllm_memory: null          # its share of a GPU: 0.4, or 0.9 of its own
+  vllm_args: null
+  max_inflight_rollouts: null
+  transcript_steps: 10
   micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
   sample_batch_size: null    # 128 on a GPU, 64 on a CPU
   checkpoint_seconds: 300
   checkpoint_steps: null
   keep_checkpoints: 2
+  wandb_project: null        # set it to copy the metrics to Weights & Biases
+  wandb_entity: null
+  wandb_run_name: null
+  tensorboard: false
 
 stages:
+  fetch_teacher:
+    enabled: ${all:${eq:${training_mode},full},${if:${eq:${rl.teacher},null},false,true}}
+    cmd: [python, -m, workers.fetch]
+    check: [python, -m, workers.validate]
+    version: 1
+    args:
+      id: ${rl.teacher}
+      miniature: ${if:${budget.rehearsal},${model.architecture},null}
+      output_dir: "${out:}"
+    inputs:
+      - ${local_paths:${rl.teacher}}
   rl:
     enabled: ${eq:${training_mode},full}
     cmd: [python, -m, workers.rl]
@@ -30,17 +85,22 @@ stages:
       model: "${out:fetch}"
       corpus: "${out:corpus}"
       adapter: "${out:sft}"
+      teacher: "${first_out:fetch_teacher}"
       env: ${task_env}
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
+      problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
       gpus: ${stages.rl.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed:
-      [device, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps, keep_checkpoints]
+      - ${local_paths:${rl.environments}}
+      - ${local_paths:${rl.eval.environments}}
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
+              keep_checkpoints, sampler, vllm_url, vllm_gpus, vllm_memory, vllm_args, max_inflight_rollouts,
+              transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard]
     grace: 60s
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

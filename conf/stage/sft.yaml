@@ -16,6 +16,10 @@ sft:
   checkpoint_seconds: 300
   checkpoint_steps: null
   keep_checkpoints: 2
+  wandb_project: null        # set it to copy the metrics to Weights & Biases
+  wandb_entity: null
+  wandb_run_name: null
+  tensorboard: false
 
 stages:
   sft:
@@ -31,7 +35,8 @@ stages:
       device: ${device}
       gpus: ${stages.sft.resources.gpus}
       output_dir: "${out:}"
-    unkeyed: [device, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints]
+    unkeyed: [device, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints,
+              wandb_project, wandb_entity, wandb_run_name, tensorboard]
     grace: 60s
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

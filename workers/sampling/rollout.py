@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -38,6 +39,12 @@ class Episode:
     replies: list[Completion] = field(default_factory=list)
     reward: Reward = field(default_factory=lambda: Reward(None))
     stop_reason: StopReason = "stop"
+    policy_version: int = 0
+    """How many RL updates the policy that sampled it had had."""
+    generation_seconds: float = field(default=0.0, compare=False)
+    """How long it waited for the sampler, which served other episodes at the same time."""
+    scoring_seconds: float = field(default=0.0, compare=False)
+    """Likewise for the environment."""
 
     @property
     def is_truncated(self) -> bool:
@@ -72,7 +79,10 @@ def rollout(
             Request(e.tokens, min(limits.max_tokens, limits.max_length - len(e.tokens)), e.draws.getrandbits(63))
             for e in playing
         ]
-        for episode, completion in zip(playing, sampler.sample(requests, temperature), strict=True):
+        started = time.monotonic()
+        completions = sampler.sample(requests, temperature)
+        sampled = time.monotonic()
+        for episode, completion in zip(playing, completions, strict=True):
             episode.sampled += range(len(episode.tokens), len(episode.tokens) + len(completion.tokens))
             episode.tokens = episode.tokens + completion.tokens
             episode.logprobs += completion.logprobs
@@ -80,6 +90,10 @@ def rollout(
             episode.conversation.append(renderer.reply(completion.tokens) | {"token_ids": completion.tokens})
             episode.stop_reason = completion.stop_reason
         outcomes = env.step_all([(episode.problem, episode.conversation) for episode in playing])
+        scored = time.monotonic()
+        for episode in playing:
+            episode.generation_seconds += sampled - started
+            episode.scoring_seconds += scored - sampled
         playing = [e for e, outcome in zip(playing, outcomes, strict=True) if _goes_on(e, outcome, renderer)]
     return groups
 

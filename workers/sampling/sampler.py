@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 
 @dataclass(frozen=True)
@@ -25,3 +25,8 @@ class Completion:
 class Sampler(Protocol):
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         """One completion for each request, in order. Temperature 0 is greedy."""
+
+
+class UpdatableSampler(Sampler, Protocol):
+    def load(self, weights: dict[str, Any]) -> None:
+        """Sample with these adapter weights from now on. They are a snapshot of the policy's."""

@@ -15,6 +15,7 @@ from transformers import DynamicCache
 from workers.command import StageError
 from workers.models.packing import pack
 from workers.models.policy import Policy
+from workers.models.twin import Weights, set_weights, twin
 from workers.sampling.sampler import Completion, Request
 
 
@@ -23,6 +24,9 @@ class TransformersSampler:
         self._policy = policy
         self._batch_size = batch_size or (128 if policy.device.type == "cuda" else 64)
         self._accepted = inspect.signature(policy.model.forward).parameters
+
+    def load(self, weights: Weights) -> None:
+        set_weights(self._policy, weights)
 
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         # Like lengths need little padding, and equal prompts stay together.
@@ -104,6 +108,23 @@ class TransformersSampler:
         for number, layers in enumerate(zip(*caches, strict=True)):
             cache.update(laid_out([part.keys for part in layers]), laid_out([part.values for part in layers]), number)
         return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), cache
+
+
+class TwinSampler(TransformersSampler):
+    """Has an adapter of its own, so that one thread can sample while another trains."""
+
+    def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
+        super().__init__(twin(policy), batch_size)
+        self._closed = False
+
+    def close(self) -> None:
+        """A call to `sample` that is under way fails at its next token."""
+        self._closed = True
+
+    def _forward(self, tokens_bt: torch.Tensor, mask_bl: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        if self._closed:
+            raise StageError("the sampler was closed")
+        return super()._forward(tokens_bt, mask_bl, cache)
 
 
 def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:

@@ -1,7 +1,5 @@
-"""What a stopped run leaves for the next attempt: checkpoints, and the metrics up to them."""
+"""What a stopped run leaves for the next attempt: its checkpoints."""
 
-import json
-import os
 import pickle
 import shutil
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 
 from workers.command import StageError
-from workers.files import replacing_bytes, write_jsonl
+from workers.files import replacing_bytes
 
 CHECKPOINT_VERSION = 1
 
@@ -19,9 +17,12 @@ CHECKPOINT_VERSION = 1
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    """The last finished step. The data, the draws and the learning rate of the next follow from it."""
+    """The last finished step. The draws and the learning rate of the next follow from it."""
     totals: dict[str, float]
     learner: dict[str, Any]
+    method: dict[str, Any]
+    unlogged: dict[str, Any] | None = None
+    """The step's row of metrics, if it still waits for an evaluation."""
 
 
 class Checkpoints:
@@ -52,7 +53,7 @@ class Checkpoints:
                     f"{path} belongs to a run with another {', '.join(changed)}. "
                     f"Use another output folder, or delete {self._folder} to start again."
                 )
-            return Checkpoint(saved["step"], saved["totals"], saved["learner"])
+            return Checkpoint(saved["step"], saved["totals"], saved["learner"], saved["method"], saved["unlogged"])
         return None
 
     def remove(self) -> None:
@@ -60,22 +61,3 @@ class Checkpoints:
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("step-*.pt"), reverse=True)
-
-
-class MetricsLog:
-    """metrics.jsonl, in which each step stands once however often the run is resumed."""
-
-    def __init__(self, output_dir: Path, resumed_step: int) -> None:
-        self._path = output_dir / "metrics.jsonl"
-        # What follows the last line end is a row that a crash tore.
-        lines = self._path.read_text(encoding="utf-8").split("\n")[:-1] if self._path.exists() else []
-        kept = [json.loads(line) for line in lines[:resumed_step]]
-        write_jsonl(self._path, kept)
-        self.last: dict[str, Any] = kept[-1] if kept else {}
-
-    def append(self, row: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        self.last = row

@@ -1,124 +1,146 @@
 """The one training loop: steps, metrics, checkpoints and stopping."""
 
+import resource
 import signal
+import sys
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any
 
+import torch
 from transformers import set_seed
 
 from workers.files import read_result, write_result
-from workers.models.sample import Sample
-from workers.training.checkpoints import Checkpoint, Checkpoints, MetricsLog
+from workers.training.checkpoints import Checkpoint, Checkpoints
 from workers.training.learner import Learner
-from workers.training.losses import Loss
+from workers.training.method import Method
+from workers.training.metrics_log import MetricsLog, forget_run_id, logging_metrics
 from workers.training.order import learning_rate_at
 from workers.training.settings import TrainingSettings
-from workers.training.stopping import Interrupted, stop_on_sigterm
+from workers.training.stopping import Interrupted, StopRequest, stop_on_sigterm
 
 
-@dataclass(frozen=True)
-class Batch:
-    samples: list[Sample]
-    loss: Loss
-    counts: dict[str, float]
-    """Logged as `progress/<name>`, and added up over the run as `progress/total_<name>`."""
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    temperature: float = 1.0
-    """The one at which the samples were drawn."""
-
-
-class Method(Protocol):
-    """A way to train: it says what to learn from at each step."""
-
-    steps: int
-    data_digest: str
-    """Stands for the data, so that no run resumes from the checkpoint of another."""
-    figures: dict[str, Any]
-    """What the result says about the data."""
-
-    def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
-        """The same on every rank, and decided by the settings, the step and the weights alone."""
-
-
-def fit(learner: Learner, method: Method, settings: TrainingSettings) -> None:
+def fit(
+    learner: Learner, method: Method, settings: TrainingSettings, on_start: Callable[[], None] = lambda: None
+) -> None:
     """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
-    folder, policy = settings.output_dir, learner.policy
+    folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     recipe = (
         settings.recipe() | policy.source.figures() | {"adapter": policy.adapter_digest, "data": method.data_digest}
     )
     checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
     finished = (folder / "result.json").exists() and read_result(folder).get("recipe") == recipe
     # One view for all ranks, taken before any of them writes.
-    if learner.ranks.gather([finished])[0]:
+    if ranks.gather([finished])[0]:
         print(f"{folder} holds this run, finished. Delete it to train again.", flush=True)
         return
     total_steps = min(method.steps, settings.step_cap or method.steps)
-    totals, last = _train(learner, method, settings, checkpoints, total_steps)
-    if learner.ranks.leads:
+    start = _resume(learner, method, checkpoints)
+    ranks.wait()  # No rank may still be reading checkpoints when the leader removes some.
+    if ranks.leads:
+        (folder / "result.json").unlink(missing_ok=True)
+        on_start()
+    logged = start.step - 1 if start.unlogged else start.step
+    with (
+        logging_metrics(settings, logged, recipe) if ranks.leads else nullcontext() as log,
+        method.running(start.step, total_steps),
+        stop_on_sigterm() as stop,
+    ):
+        end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
+    if log:
+        figures = method.conclude()
         policy.save_adapter(folder / "adapter")
-        figures: dict[str, Any] = {name: last[name] for name in ("loss", "reward/all/mean") if name in last}
-        figures |= {"steps": total_steps, "totals": totals, "device": policy.device.type, "recipe": recipe}
+        figures |= {name: log.last[name] for name in ("loss", "reward/all/mean") if name in log.last}
+        figures |= {"steps": total_steps, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
         write_result(folder, policy.source.figures() | method.figures | figures)
         checkpoints.remove()
+        forget_run_id(folder)
 
 
-def _train(
-    learner: Learner, method: Method, settings: TrainingSettings, checkpoints: Checkpoints, total_steps: int
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """Returns the run's totals and its last row of metrics."""
-    ranks = learner.ranks
-    done, totals = _resume(learner, checkpoints)
-    ranks.wait()  # No rank may still be reading checkpoints when the leader removes some.
-    log = None
-    if ranks.leads:
-        (settings.output_dir / "result.json").unlink(missing_ok=True)
-        log = MetricsLog(settings.output_dir, done)
-    saved_step, saved_at = done, time.monotonic()
-    with stop_on_sigterm() as stop:
-        while done < total_steps:
-            step, started = done + 1, time.monotonic()
-            set_seed(hash((settings.seed, step)) % 2**32)  # For whatever a user's reward draws.
-            try:
-                # A step may outlast the grace, so a lone process drops it. Ranks must keep pace, and finish it.
-                with stop.interrupting(ranks.count == 1):
-                    batch = method.batch(step, totals)
-                    figures = learner.backward(batch.samples, batch.loss, batch.temperature)
-            except Interrupted:
-                pass
-            else:
-                rate = learning_rate_at(settings, step, total_steps)
-                learner.step(rate)
-                row = {"step": step, "total_steps": total_steps, **figures, "learning_rate": rate, **batch.metrics}
-                for name, count in batch.counts.items():
-                    row |= {f"progress/{name}": count, f"progress/total_{name}": totals.get(name, 0)}
-                    totals[name] = totals.get(name, 0) + count
-                done = step
-                if log:
-                    log.append(row | {"time/step": time.monotonic() - started})
-                    print(_progress(log.last), flush=True)
+class _Loop:
+    """Goes from one whole state to the next, so that it can be stopped between any two."""
 
-            stopping = any(ranks.gather([stop.made]))
+    def __init__(
+        self,
+        learner: Learner,
+        method: Method,
+        settings: TrainingSettings,
+        total_steps: int,
+        stop: StopRequest,
+        log: MetricsLog | None,
+    ) -> None:
+        self._learner, self._method, self._settings, self._ranks = learner, method, settings, learner.ranks
+        self._total_steps, self._stop, self._log = total_steps, stop, log
+        self._save_seconds = 0.0
+
+    def run(self, now: Checkpoint, checkpoints: Checkpoints) -> Checkpoint:
+        settings, ranks = self._settings, self._ranks
+        saved, saved_at = now, time.monotonic()
+        while now.unlogged or now.step < self._total_steps:
+            with suppress(Interrupted):
+                now = self._review(now, now.unlogged) if now.unlogged else self._update(now)
+            stopping = any(ranks.gather([self._stop.made]))
             due = time.monotonic() - saved_at >= settings.checkpoint_seconds
-            due |= bool(settings.checkpoint_steps and done % settings.checkpoint_steps == 0)
-            if ranks.leads and done > saved_step and (stopping or due):
-                checkpoints.save(Checkpoint(done, totals, learner.state()))
-                saved_step, saved_at = done, time.monotonic()
+            due |= bool(settings.checkpoint_steps and now.step % settings.checkpoint_steps == 0)
+            if ranks.leads and now.step and now is not saved and (stopping or (due and not now.unlogged)):
+                started = time.monotonic()
+                checkpoints.save(replace(now, learner=self._learner.state()))
+                saved, saved_at = now, time.monotonic()
+                self._save_seconds = saved_at - started
             if stopping:
                 ranks.wait()  # torchrun ends all ranks when one exits, so none may before the save.
-                print(f"Stopped after step {done} of {total_steps}. The same command goes on from there.", flush=True)
+                where = f"step {now.step} of {self._total_steps}"
+                print(f"Stopped after {where}. The same command goes on from there.", flush=True)
                 raise SystemExit(128 + signal.SIGTERM)
-    return totals, log.last if log else {}
+        return now
+
+    def _update(self, now: Checkpoint) -> Checkpoint:
+        learner, step, started = self._learner, now.step + 1, time.monotonic()
+        set_seed(hash((self._settings.seed, step)) % 2**32)  # For whatever a user's reward draws.
+        # A step may outlast the grace, so a lone process drops it. Ranks must keep pace, and finish it.
+        with self._stop.interrupting(self._ranks.count == 1):
+            batch = self._method.batch(step, now.totals)
+            figures = learner.backward(batch.samples, batch.loss, batch.temperature)
+        rate = learning_rate_at(self._settings, step, self._total_steps)
+        learner.step(rate)
+        row = {"step": step, "total_steps": self._total_steps, **figures, "learning_rate": rate, **batch.metrics}
+        totals = dict(now.totals)
+        for name, count in batch.counts.items():
+            row |= {f"progress/{name}": count, f"progress/total_{name}": totals.get(name, 0)}
+            totals[name] = totals.get(name, 0) + count
+        row["peak_memory_gb"] = max(self._ranks.gather([_peak_bytes(learner.policy.device)])) / 1e9
+        row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self._save_seconds}
+        self._save_seconds = 0.0
+        if self._log:
+            print(_progress(row), flush=True)
+        updated = Checkpoint(step, totals, {}, self._method.state(), row)
+        return updated if self._method.evaluates_at(step) else self._review(updated, row)
+
+    def _review(self, now: Checkpoint, row: dict[str, Any]) -> Checkpoint:
+        set_seed(hash((self._settings.seed, now.step, 1)) % 2**32)
+        with self._stop.interrupting(self._ranks.count == 1 and self._method.evaluates_at(now.step)):
+            metrics = self._method.review(now.step)
+        if self._log and (now.step or metrics):
+            self._log.append(row | {"total_steps": self._total_steps} | metrics)
+        return replace(now, method=self._method.state(), unlogged=None)
 
 
-def _resume(learner: Learner, checkpoints: Checkpoints) -> tuple[int, dict[str, float]]:
+def _resume(learner: Learner, method: Method, checkpoints: Checkpoints) -> Checkpoint:
     checkpoint = checkpoints.latest()
     if checkpoint is None:
-        return 0, {}
+        return Checkpoint(0, {}, {}, method.state(), {"step": 0})
     learner.restore(checkpoint.learner)
+    method.restore(checkpoint.method)
     print(f"Resuming after step {checkpoint.step}", flush=True)
-    return checkpoint.step, checkpoint.totals
+    return replace(checkpoint, learner={})
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _progress(row: dict[str, Any]) -> str:

@@ -1,79 +1,202 @@
 """GRPO: a policy loss on how each episode did against the others on its problem."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from workers.command import StageError
-from workers.data.problem import Problem
-from workers.envs.env import Env
-from workers.models.renderer import Renderer
-from workers.sampling.rollout import Limits, rollout
-from workers.sampling.sampler import Sampler
-from workers.training.advantages import group_advantages
-from workers.training.episode_metrics import episode_counts, episode_metrics
-from workers.training.fit import Batch
+from workers.models.policy import Policy
+from workers.models.twin import set_weights
+from workers.sampling.choice import open_sampler, sampler_name
+from workers.sampling.rollout import Limits
+from workers.sampling.vllm_engine import Placement
+from workers.training.actor import Assignment, Groups, acting
+from workers.training.environments import Environment, Mixture
+from workers.training.episode_metrics import batch_metrics, episode_counts, mean_reward
 from workers.training.losses import clipped_policy_loss
-from workers.training.order import batch_at, digest
+from workers.training.method import Batch, Method
+from workers.training.objective import Graded, Objective
+from workers.training.order import digest
+from workers.training.problem_stream import Draw, Position, ProblemStream
 from workers.training.ranks import Ranks
+from workers.training.reviews import Exam, Reviews
+from workers.training.rl_settings import RlSettings
+from workers.training.selection import Group, select
+from workers.training.transcripts import write_transcripts
 
 # A reward that has scored nothing in this many steps is broken, not unlucky.
 _PATIENCE = 3
 
 
-@dataclass
-class Grpo:
-    problems: Sequence[Problem]
-    env: Env
-    sampler: Sampler
-    renderer: Renderer
-    limits: Limits
-    ranks: Ranks
-    steps: int
-    problems_per_step: int
-    group_size: int
-    temperature: float
-    seed: int
+@dataclass(frozen=True)
+class _Round:
+    """The sampling for one step."""
 
-    def __post_init__(self) -> None:
-        if not self.problems:
-            raise StageError("the corpus has no RL problems. Give it more data, or set training_mode=sft-baseline.")
-        self.data_digest = digest(self.problems)
-        room = self.limits.max_length - self.limits.max_tokens
-        self._usable = [p for p in self.problems if len(self.renderer.prompt(self.env.start(p))) <= room]
-        too_long = len(self.problems) - len(self._usable)
-        why = f"no room for a reply of {self.limits.max_tokens} tokens within {self.limits.max_length}"
-        if not self._usable:
-            raise StageError(f"all {too_long} prompts leave {why}. Raise rl.max_length or lower rl.max_tokens.")
-        if too_long:
-            print(f"Leaving out {too_long} of {len(self.problems)} prompts: {why}", flush=True)
-        self.figures: dict[str, Any] = {"rows": len(self._usable), "rows_too_long": too_long}
+    draws: list[Draw]
+    skipped: int
+    position: Position
+    """Of the stream, after these draws."""
+    wait: Callable[[], Groups]
+    """Gives this rank's share of the groups."""
+
+
+class Grpo(Method):
+    def __init__(
+        self, settings: RlSettings, policy: Policy, training: Sequence[Environment], exams: Sequence[Exam], ranks: Ranks
+    ) -> None:
+        self._settings, self._policy, self._exams, self._ranks = settings, policy, exams, ranks
+        self._limits = Limits(settings.reply_tokens, policy.max_length)
+        usable = [self._with_room(environment) for environment in training]
+        self._problems = {environment.name: environment.problems for environment in usable}
+        self._env = Mixture(usable)
+        sizes = {name: len(problems) for name, problems in self._problems.items()}
+        weights = {name: options.weight for name, options in settings.environments.items()}
+        self._stream = ProblemStream(sizes, weights, settings.buffer, settings.seed)
+        self._position = dict(self._stream.position)
+        self._rounds: dict[int, _Round] = {}
+        self._spare: list[Group] = []
+        self._objective = Objective(settings, policy, ranks)
+        self._reviews = Reviews(exams, settings, policy, ranks)
+
+        first = settings.processes + ranks.index * (each := settings.vllm_gpus // settings.processes)
+        self._placement = Placement(tuple(range(first, first + each)), min(1.0, settings.gpus or 1.0))
+        teacher = self._objective.teacher
+        self.steps = settings.max_steps
+        self.data_digest = digest([problem for environment in training for problem in environment.problems])
+        if teacher:
+            identity = f"{self.data_digest} {teacher.source.id} {teacher.source.revision}"
+            self.data_digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self.figures = {
+            "rows": sum(sizes.values()),
+            "rows_too_long": sum(len(environment.problems) for environment in training) - sum(sizes.values()),
+            "sampler": sampler_name(settings, policy.device.type, self._placement),
+            "teacher": teacher.source.id if teacher else None,
+        }
+
+    @contextmanager
+    def running(self, done: int, total_steps: int) -> Iterator[None]:
+        settings = self._settings
+        self._total_steps = total_steps
+        opening = open_sampler(
+            self._policy,
+            settings,
+            settings.output_dir,
+            settings.sample_batch_size,
+            placement=self._placement,
+            beside_training=settings.max_async_level > 0,
+        )
+        inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // self._ranks.count
+        with acting(opening, self._policy, done, inflight) as self._actor:
+            yield
 
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
-        problems = batch_at(self._usable, self.problems_per_step, self.seed, step)
-        seeds = [f"{self.seed}/{step}/{place}" for place in range(len(problems))]
-        own = rollout(
-            self.ranks.share(problems),
-            self.env,
-            self.sampler,
-            self.renderer,
-            self.limits,
-            seeds=self.ranks.share(seeds),
-            group_size=self.group_size,
-            temperature=self.temperature,
-        )
-        groups = self.ranks.gather(own)
+        settings, started = self._settings, time.monotonic()
+        fresh, skipped = self._sampled_for(step)
+        waited = time.monotonic() - started
+        # Step n trains version n - 1, so the next may use version n less the lag that is allowed.
+        chosen = select([*self._spare, *fresh], settings.groups_in_a_batch, step - settings.max_async_level)
+        self._spare = chosen.spare
+        graded, metrics = self._objective.grade(chosen.batch)
+        by_environment: dict[str, list[list[Graded]]] = {name: [] for name in self._problems}
+        for group, members in zip(chosen.batch, graded, strict=True):
+            by_environment[group.environment].append(members)
+        if self._ranks.leads and settings.transcript_steps and (step == 1 or step % settings.transcript_steps == 0):
+            write_transcripts(settings.output_dir, step, by_environment)
 
-        samples = []
-        for group in groups:
-            scored = [(episode, episode.reward.value) for episode in group if episode.reward.value is not None]
-            advantages = group_advantages([value for _, value in scored])
-            samples += [episode.as_sample(gain) for (episode, _), gain in zip(scored, advantages, strict=True)]
-        if errors := [episode.reward.error for group in groups for episode in group if episode.reward.value is None]:
-            never_scored = not samples and totals.get("samples", 0) == totals.get("unscored", 0)
-            if never_scored and step >= min(_PATIENCE, self.steps):
-                raise StageError(f"no episode could be scored in {step} steps. Mend the reward: {errors[0]}")
-            if self.ranks.leads:
-                print(f"Leaving out {len(errors)} episodes that could not be scored: {errors[0]}", flush=True)
-        metrics = episode_metrics(groups, samples)
-        return Batch(samples, clipped_policy_loss, episode_counts(groups), metrics, self.temperature)
+        counts = episode_counts([group.episodes for group in chosen.batch])
+        counts |= {"stale": len(chosen.stale) * settings.rollouts_per_example, "skipped_problems": skipped}
+        self._check_scoring(chosen.batch, step, totals)
+        metrics = batch_metrics(by_environment) | metrics
+        metrics |= {
+            "pre_filters/all/dropped_rate": len(chosen.flat) / len(fresh),
+            "pre_filters/all/reward": mean_reward([group.episodes for group in fresh]),
+            "async_level": step - 1 - min(group.policy_version for group in chosen.batch),
+            "time/wait_for_rollouts": waited,
+        }
+        samples = [each.sample for members in graded for each in members if each.sample]
+        loss = functools.partial(clipped_policy_loss, low=settings.clip_low, high=settings.clip_high)
+        return Batch(samples, loss, counts, metrics, settings.temperature)
+
+    def evaluates_at(self, step: int) -> bool:
+        return any(exam.is_due(step, self._total_steps) for exam in self._exams)
+
+    def review(self, step: int) -> dict[str, float | None]:
+        self._actor.publish(step)
+        return self._reviews.hold(self._actor, step, self._total_steps)
+
+    def state(self) -> dict[str, Any]:
+        """Episodes that were sampled ahead are not in it. A resumed run plays their problems again."""
+        return {"position": self._position, "resting": dict(self._stream.resting), "best": self._reviews.best}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._position, self._stream.position = state["position"], dict(state["position"])
+        self._stream.resting, self._reviews.best = dict(state["resting"]), state["best"]
+
+    def conclude(self) -> dict[str, Any]:
+        best, keeps_best = self._reviews.best, self._settings.keep == "best"
+        if best and keeps_best:
+            set_weights(self._policy, best["weights"])
+            print(f"Keeping the adapter of step {best['step']}, the best by validation", flush=True)
+        elif keeps_best:
+            print("No validation could be scored: keeping the adapter of the last step", flush=True)
+        return {
+            "kept_step": best["step"] if best and keeps_best else self._total_steps,
+            "best_step": best and best["step"],
+            "best_validation_reward": best and best["reward"],
+        }
+
+    def _sampled_for(self, step: int) -> tuple[list[Group], int]:
+        """This step's new groups, and how many problems the buffer skipped. It also sets later steps' going."""
+        for ahead in range(step, min(step + self._settings.max_async_level, self._total_steps) + 1):
+            if ahead not in self._rounds:
+                self._rounds[ahead] = self._begin_round(ahead)
+        current = self._rounds.pop(step)
+        groups = []
+        for draw, episodes in zip(current.draws, self._ranks.gather(current.wait()), strict=True):
+            groups.append(Group(draw.environment, episodes))
+            self._stream.observe(draw, groups[-1].rewards)
+        self._position = current.position
+        return groups, current.skipped
+
+    def _begin_round(self, step: int) -> _Round:
+        settings, share = self._settings, self._ranks.share
+        draws, skipped = self._stream.draw(settings.groups_in_a_round)
+        work = Assignment(
+            share([self._problems[draw.environment][draw.index] for draw in draws]),
+            share([f"{settings.seed}/{step}/{place}" for place in range(len(draws))]),
+            self._env,
+            self._policy.renderer,
+            self._limits,
+            settings.rollouts_per_example,
+            settings.temperature,
+        )
+        if settings.max_async_level:
+            return _Round(draws, skipped, dict(self._stream.position), self._actor.submit(work).result)
+        return _Round(draws, skipped, dict(self._stream.position), lambda: self._actor.play(work))
+
+    def _with_room(self, environment: Environment) -> Environment:
+        limits, problems = self._limits, environment.problems
+        room = limits.max_length - limits.max_tokens
+        usable = [p for p in problems if len(self._policy.renderer.prompt(environment.env.start(p))) <= room]
+        too_long = len(problems) - len(usable)
+        why = f"no room for a reply of {limits.max_tokens} tokens within {limits.max_length}"
+        if not usable:
+            raise StageError(
+                f"all {too_long} prompts of {environment.name} leave {why}. Raise rl.max_length or lower rl.max_tokens."
+            )
+        if too_long:
+            print(f"Leaving out {too_long} of {len(problems)} prompts of {environment.name}: {why}", flush=True)
+        return dataclasses.replace(environment, problems=usable)
+
+    def _check_scoring(self, groups: Sequence[Group], step: int, totals: Mapping[str, float]) -> None:
+        errors = [e.reward.error for group in groups for e in group.episodes if e.reward.value is None]
+        never_scored = not any(g.rewards for g in groups) and totals.get("samples", 0) == totals.get("unscored", 0)
+        if never_scored and step >= min(_PATIENCE, self._total_steps):
+            raise StageError(f"no episode could be scored in {step} steps. Mend the reward: {errors[0]}")
+        if errors and self._ranks.leads:
+            print(f"Leaving out {len(errors)} episodes that could not be scored: {errors[0]}", flush=True)

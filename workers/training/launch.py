@@ -14,8 +14,8 @@ SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
 
 def data_parallel(run: Callable[[SettingsT], None], module: str) -> Callable[[SettingsT], None]:
     def launch(settings: SettingsT) -> None:
-        if settings.gpus > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
-            _torchrun(module, int(settings.gpus))
+        if settings.processes > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+            _torchrun(module, settings.processes)
         else:
             run(settings)
 

@@ -37,6 +37,6 @@ def learning_rate_at(settings: TrainingSettings, step: int, total_steps: int) ->
     return settings.learning_rate * shares[settings.schedule]
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=32)
 def _shuffled(length: int, seed: int, epoch: int) -> list[int]:
     return random.Random(f"{seed}/{epoch}").sample(range(length), length)

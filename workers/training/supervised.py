@@ -7,12 +7,12 @@ from workers.command import StageError
 from workers.data.problem import Problem
 from workers.models.policy import Policy
 from workers.models.sample import Sample
-from workers.training.fit import Batch
 from workers.training.losses import cross_entropy
+from workers.training.method import Batch, Method
 from workers.training.order import batch_at, digest
 
 
-class Supervised:
+class Supervised(Method):
     def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
         rendered = [policy.renderer.demonstrate(problem.messages, problem.demonstration) for problem in problems]
         rendered = [samples for samples in rendered if samples]

@@ -4,6 +4,8 @@ import pytest
 
 from workers.data.problem import Problem
 from workers.envs.env import Env, Reward
+from workers.envs.load import load_env
+from workers.envs.settings import EnvSettings
 from workers.sampling.rollout import Limits, rollout
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
@@ -71,3 +73,13 @@ def test_a_limit_ends_an_episode_with_its_reason_and_no_reward(make_policy, limi
 def test_a_reward_that_is_not_a_number_is_no_reward(make_policy):
     (episode,) = play(make_policy(), Again(1, math.nan), Limits(2, 500), group_size=1)
     assert episode.reward == Reward(None, error="the reward was nan")
+
+
+def test_rewards_are_handed_the_sampled_token_ids(make_policy, tmp_path):
+    (tmp_path / "rewards.py").write_text(
+        "def total(completions, completion_ids, **_):\n    return [float(sum(ids)) for ids in completion_ids]\n"
+    )
+    env = load_env(EnvSettings(reward=f"{tmp_path}/rewards.py:total"))
+    episodes = play(make_policy(), env, Limits(8, 500))
+    assert [e.conversation[-1]["token_ids"] for e in episodes] == [[e.tokens[at] for at in e.sampled] for e in episodes]
+    assert [e.reward.value for e in episodes] == [sum(e.replies[0].tokens) for e in episodes]

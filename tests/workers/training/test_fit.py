@@ -77,7 +77,8 @@ def weights(folder):
 
 
 def metrics(folder):
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_jsonl(folder / "metrics.jsonl")]
+    varying = ("time", "timing/", "run_id", "peak_memory")
+    return [{k: v for k, v in row.items() if not k.startswith(varying)} for row in read_jsonl(folder / "metrics.jsonl")]
 
 
 def assert_same_run(folder, unbroken):

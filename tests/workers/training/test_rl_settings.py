@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+
+from workers.validate import complaints_about
+
+FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o", "--env", '{"reward": "exact"}']
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sampler vllm", "pip install '.[vllm]'"),
+        ("--gpus 2 --vllm-gpus 1", "pip install '.[vllm]'"),
+        ("--gpus 1 --vllm-gpus 1", "stages.rl.resources.gpus=2"),
+        ("--gpus 4 --vllm-gpus 1", "multiple of 3"),
+        ("--gpus 2 --vllm-gpus 1 --sampler transformers", "rl.sampler=vllm"),
+        ("--vllm-url localhost:8000", "not a URL"),
+        ("--vllm-url http://127.0.0.1:8000 --sampler transformers", "sampler=auto"),
+        ("--vllm-url http://127.0.0.1:8000 --vllm-memory 0.5", "running server"),
+        ('--vllm-args {"logprobs_mode":"raw_logits"}', "sets logprobs_mode itself"),
+        ("--gpus 2 --max-inflight-rollouts 8", "at least 16"),
+        ("--oversampling-factor 0.5", "greater than or equal to 1"),
+        ("--keep best", "rl.validation.interval"),
+        ("--reward-weight 0", "rl.teacher"),
+        ("--environments {}", "is empty"),
+        ('--environments {"all":{}}', "cannot name"),
+        ('--environments {"a":{"split":"test"}}', "held out"),
+        ('--environments {"a":{"split":"x"}} --eval {"environments":{"b":{"split":"x"}}}', "held out"),
+        ('--eval {"environments":{"b":{"args":{"reward":"exakt"}}}}', "b.args.reward: there is no reward 'exakt'"),
+        ('--buffer {"easy_threshold":0,"hard_threshold":1}', "must be below"),
+        ('--filters {"repetition_tokens":3000}', "cannot fire"),
+        ("--wandb-entity team", "wandb_project"),
+        ("--wandb-project letters", "pip install '.[wandb]'"),
+        ("--tensorboard", "pip install '.[tensorboard]'"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_planning_time(flags, message, monkeypatch):
+    for package in ("vllm", "wandb", "tensorboard"):
+        monkeypatch.setitem(sys.modules, package, None)
+    (complaint,) = complaints_about(["python", "-m", "workers.rl", *FOLDERS, *flags.split()])
+    assert message in complaint.message
+
+
+def test_the_settings_are_checked_without_torch():
+    subprocess.run([sys.executable, "-c", "import sys, workers.rl; assert 'torch' not in sys.modules"], check=True)

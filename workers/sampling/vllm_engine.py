@@ -1,0 +1,141 @@
+"""A vLLM engine that belongs to the stage: on the trainer's GPU, or on GPUs of its own."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workers.command import StageError
+from workers.models.policy import Policy
+from workers.sampling.settings import EngineSettings
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# An engine that saw these would try to join the trainers' process group.
+_TORCHRUN = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the engine of one training process runs."""
+
+    own_gpus: tuple[int, ...] = ()
+    """Counted among the stage's GPUs. With none, it shares the trainer's."""
+    share: float = 1.0
+    """How much of the trainer's GPU is the stage's."""
+
+
+class LocalEngine:
+    def __init__(self, arguments: dict[str, Any], environment: dict[str, str]) -> None:
+        self._arguments = arguments
+        self._connection, theirs = Pipe()
+        watched, self._lifeline = os.pipe()
+        ends = (theirs.fileno(), watched)
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "workers.sampling.vllm_host", *map(str, ends)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=ends,
+            env=environment,
+        )
+        theirs.close()
+        os.close(watched)
+
+    def start(self) -> None:
+        self._call("start", self._arguments)
+
+    def load(self, name: str, folder: Path) -> None:
+        if len(held := self._call("load", name, str(folder))) != 1:
+            raise StageError(f"vLLM holds {len(held)} adapters where it should hold one. Set sampler=transformers.")
+
+    def sample(self, prompts: list[list[int]], parameters: list[dict[str, Any]]) -> list[tuple[list[int], list[float]]]:
+        return list(self._call("sample", prompts, parameters))
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._lifeline, b".")
+        os.close(self._lifeline)
+        try:
+            self._process.wait(20)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            self._connection.send((method, arguments))
+            failure, value = self._connection.recv()
+        except (EOFError, OSError):
+            failure, value = "its process ended", None
+        if failure:
+            raise StageError(
+                f"vLLM failed to {method}: {failure}\nIts log is above. If memory ran out, change vllm_memory or "
+                "lower max_length. To do without vLLM, set sampler=transformers."
+            )
+        return value
+
+
+def engine_arguments(
+    policy: Policy, settings: EngineSettings, placement: Placement, batch_size: int | None
+) -> dict[str, Any]:
+    on_gpu = policy.device.type == "cuda"
+    # vLLM's LoRA kernels have no fp32 on a GPU.
+    dtype = "bfloat16" if policy.model.dtype == torch.bfloat16 else "float16" if on_gpu else "float32"
+    arguments: dict[str, Any] = {
+        "model": str(policy.source.folder),
+        "dtype": dtype,
+        "max_model_len": policy.max_length,
+        "tensor_parallel_size": len(placement.own_gpus) or 1,
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+        "generation_config": "vllm",  # The model's own has no say.
+        "logprobs_mode": "processed_logprobs",  # With the temperature, as the trainer's are.
+        "enforce_eager": not on_gpu,
+    }
+    if on_gpu:
+        arguments["gpu_memory_utilization"] = settings.vllm_memory or (
+            0.9 if placement.own_gpus else 0.4 * placement.share
+        )
+    else:
+        arguments["kv_cache_memory_bytes"] = 2**30
+    if batch_size:
+        arguments["max_num_seqs"] = batch_size
+    if policy.adapter:
+        config = policy.adapter.peft_config["default"]
+        rank = max([config.r, *config.rank_pattern.values()])
+        if rank > _LORA_RANKS[-1]:
+            raise StageError(
+                f"vLLM takes a LoRA rank of up to {_LORA_RANKS[-1]}, not {rank}. Set sampler=transformers."
+            )
+        arguments |= {"enable_lora": True, "max_lora_rank": min(size for size in _LORA_RANKS if size >= rank)}
+    return arguments | (settings.vllm_args or {})
+
+
+def engine_environment(inherited: Mapping[str, str], device: torch.device, placement: Placement) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    fixed = {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    if device.type == "cuda":
+        places = placement.own_gpus or (device.index or 0,)
+        given = inherited.get("CUDA_VISIBLE_DEVICES")
+        names = given.split(",") if given else [str(index) for index in range(max(places) + 1)]
+        if max(places) >= len(names):
+            raise StageError(f"vLLM is to use GPU {max(places)}, but CUDA_VISIBLE_DEVICES={given}. Lower rl.vllm_gpus.")
+        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(names[place] for place in places)
+    return defaults | {name: value for name, value in inherited.items() if not name.startswith(_TORCHRUN)} | fixed

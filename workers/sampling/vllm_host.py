@@ -1,0 +1,85 @@
+"""The process in which a stage's vLLM engine lives. `vllm_engine` starts it, and calls `Host`'s methods over a socket.
+
+It has the engine's GPUs and an interpreter to itself, opens no port, and ends when its stage does, by whatever means.
+"""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+
+class Host:
+    def start(self, arguments: dict[str, Any]) -> None:
+        from vllm import LLM
+
+        self._llm = LLM(**arguments)
+        self._adapter: Any = None
+
+    def load(self, name: str, folder: str) -> list[int]:
+        """Sample with this adapter from now on. Returns the ids of the adapters that the engine then holds."""
+        from vllm.lora.request import LoRARequest
+
+        engine, old = self._llm.llm_engine, self._adapter
+        # An id that was used before would keep its old weights.
+        self._adapter = LoRARequest(name, old.lora_int_id + 1 if old else 1, folder)
+        if old:
+            engine.remove_lora(old.lora_int_id)
+        engine.add_lora(self._adapter)
+        return sorted(engine.list_loras())
+
+    def sample(self, prompts: list[list[int]], parameters: list[dict[str, Any]]) -> list[tuple[list[int], list[float]]]:
+        from vllm import SamplingParams
+
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            [SamplingParams(detokenize=False, **own) for own in parameters],
+            lora_request=self._adapter,
+            use_tqdm=False,
+        )
+        replies = [output.outputs[0] for output in outputs]
+        return [
+            (list(reply.token_ids), [at[t].logprob for t, at in zip(reply.token_ids, reply.logprobs, strict=True)])
+            for reply in replies
+        ]
+
+
+def _serve(connection: Connection) -> None:
+    host = Host()
+    answer: tuple[str | None, Any]
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = connection.recv()
+            try:
+                answer = None, getattr(host, method)(*arguments)
+            except Exception as error:
+                traceback.print_exc()
+                answer = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", None
+            connection.send(answer)
+
+
+def _end_with_the_stage(lifeline: int) -> None:
+    os.read(lifeline, 1)  # Returns when the stage writes to it, or dies.
+    workers = psutil.Process().children(recursive=True)
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                stop(worker)
+        workers = psutil.wait_procs(workers, timeout=3)[1]
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    # These go to all the processes of a stage, which may still need the engine to finish its step.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    channel, lifeline = map(int, sys.argv[1:])
+    os.set_inheritable(channel, False)
+    threading.Thread(target=_end_with_the_stage, args=(lifeline,)).start()
+    _serve(Connection(channel))

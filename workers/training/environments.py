@@ -1,0 +1,58 @@
+"""A named set of problems with the way that they are scored, and several of them played as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workers.command import StageError
+from workers.data.problem import Message, Problem, read_split
+from workers.envs.env import Env, Reward, Turn
+from workers.training.rl_options import EnvironmentOptions
+from workers.training.rl_settings import RlSettings
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    env: Env
+    problems: list[Problem]
+
+
+def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings) -> Environment:
+    from workers.envs.load import load_env
+
+    if not (settings.corpus / f"{options.split}.jsonl").is_file():
+        present = ", ".join(sorted(path.stem for path in settings.corpus.glob("*.jsonl")))
+        advice = f"It has {present}; task.splits adds more." if present else "Name a finished corpus stage's folder."
+        raise StageError(f"{settings.corpus} has no {options.split}.jsonl for the environment {name}. {advice}")
+    rows = read_split(settings.corpus, options.split)
+    problems = [row for row in rows if all(row.info.get(column) == value for column, value in options.where.items())]
+    if rows and not problems:
+        raise StageError(
+            f"no problem of {options.split} has {options.where}, so the environment {name} is empty. "
+            f"The columns are: {', '.join(rows[0].info) or 'none'}."
+        )
+    if not problems:
+        raise StageError(f"the corpus has no {options.split} problems for the environment {name}. Give it more data.")
+    return Environment(name, load_env(options.scoring(settings.env)), problems)
+
+
+class Mixture(Env):
+    """Hands each problem to its environment, so that the sampler gets the problems of all in one batch."""
+
+    def __init__(self, environments: Sequence[Environment]) -> None:
+        # By identity: two environments may hold equal problems, and score them differently.
+        self._owners = {id(problem): each.env for each in environments for problem in each.problems}
+        self._environments = environments
+
+    def start(self, problem: Problem) -> list[Message]:
+        return self._owners[id(problem)].start(problem)
+
+    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
+        return self.step_all([(problem, conversation)])[0]
+
+    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        outcomes: dict[int, list[Message] | Reward] = {}
+        for each in self._environments:
+            if places := [at for at, (problem, _) in enumerate(turns) if self._owners[id(problem)] is each.env]:
+                outcomes.update(zip(places, each.env.step_all([turns[at] for at in places]), strict=True))
+        return [outcomes[at] for at in range(len(turns))]

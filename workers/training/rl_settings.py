@@ -1,0 +1,173 @@
+"""The settings of `rl`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from workers.envs.settings import EnvSettings
+from workers.models.settings import SamplingSettings
+from workers.sampling.settings import EngineSettings, require_vllm
+from workers.training.rl_options import Buffer, Evaluation, Filters, Name, TrainingEnvironment, Validation
+from workers.training.settings import TrainingSettings
+
+
+class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
+    adapter: Path
+    """The folder of the sft stage, or of a PEFT adapter."""
+    env: EnvSettings
+    """How replies are scored, as JSON."""
+    environments: dict[Name, TrainingEnvironment] = Field(default_factory=lambda: {"train": TrainingEnvironment()})
+    """What is trained on, as JSON: for each name its weight, split, where and args."""
+    learning_rate: PositiveFloat = 2e-5
+    """The peak learning rate of AdamW."""
+    max_steps: PositiveInt = 100
+    batch_size: PositiveInt = 64
+    """Episodes in one update, over all GPUs."""
+    rollouts_per_example: Annotated[int, Field(ge=2)] = 8
+    """Episodes of one problem, which are compared with each other."""
+    temperature: PositiveFloat = 1.0
+
+    scale_advantages: bool = True
+    """Divide advantages by their group's standard deviation."""
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """How far below 1 an importance ratio is clipped."""
+    clip_high: PositiveFloat = 0.2
+    """How far above 1."""
+    kl_weight: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the policy that RL starts from."""
+    mask_truncated: bool = False
+    """Leave episodes that ran out of tokens out of the loss."""
+    teacher: Path | None = None
+    """A model to distil from: the folder of a fetch stage, or of a Transformers model."""
+    teacher_weight: PositiveFloat = 1.0
+    """The weight of the KL divergence from the teacher."""
+    reward_weight: NonNegativeFloat = 1.0
+    """The weight of the reward's advantage. With 0, only the teacher teaches."""
+    buffer: Buffer = Buffer()
+    """Which problems are skipped, as JSON."""
+    filters: Filters = Filters()
+    """What becomes of gibberish and repetition, as JSON."""
+
+    max_async_level: NonNegativeInt = 0
+    """How many steps sampling may run ahead of training. 0 is synchronous."""
+    oversampling_factor: Annotated[float, Field(ge=1)] = 1.0
+    """Sample this many times the batch, and prefer the groups whose rewards differ."""
+    max_inflight_rollouts: PositiveInt | None = None
+    """The most episodes in play at once, over all GPUs."""
+    vllm_gpus: NonNegativeInt = 0
+    """How many of the stage's GPUs are vLLM's alone. With 0 it shares the trainer's."""
+
+    eval: Evaluation = Evaluation()
+    """Evaluation during training, as JSON."""
+    validation: Validation = Validation()
+    """Validation during training, as JSON."""
+    keep: Literal["last", "best"] = "last"
+    """Which step's adapter is the result: the last, or the best by validation."""
+    problem_cap: PositiveInt | None = None
+    """The budget's limit on the problems of an evaluation."""
+    transcript_steps: NonNegativeInt = 10
+    """Save some episodes as text at the first step, and after every this many. 0 saves none."""
+
+    @property
+    def processes(self) -> int:
+        return max(1, int(self.gpus) - self.vllm_gpus)
+
+    @property
+    def groups_in_a_batch(self) -> int:
+        return self.batch_size // self.rollouts_per_example
+
+    @property
+    def groups_in_a_round(self) -> int:
+        return math.ceil(round(self.groups_in_a_batch * self.oversampling_factor, 6))
+
+    @field_validator("env")
+    @classmethod
+    def _has_a_reward(cls, env: EnvSettings) -> EnvSettings:
+        if env.reward is None:
+            raise ValueError(
+                "RL needs a reward, and the task has none. For data with no answers, "
+                "set training_mode=sft-baseline; otherwise set task.reward"
+            )
+        return env
+
+    @field_validator("environments", "eval")
+    @classmethod
+    def _can_be_scored(cls, given: dict[str, TrainingEnvironment] | Evaluation, info: ValidationInfo) -> object:
+        environments = given.environments if isinstance(given, Evaluation) else given
+        for name, environment in environments.items() if "env" in info.data else ():
+            try:
+                environment.scoring(info.data["env"])
+            except ValidationError as error:
+                fault = error.errors()[0]
+                place = ".".join(map(str, (name, "args", *fault["loc"])))
+                raise ValueError(f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
+        return given
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.batch_size % self.rollouts_per_example:
+            raise ValueError(
+                f"rl.batch_size ({self.batch_size}) counts episodes, so it must be a multiple of "
+                f"rl.rollouts_per_example ({self.rollouts_per_example})"
+            )
+        if self.reply_tokens >= self.max_length:
+            raise ValueError(
+                f"rl.max_tokens ({self.max_tokens}) leaves no room for a prompt in rl.max_length ({self.max_length})"
+            )
+        least = self.rollouts_per_example * self.processes
+        if self.max_inflight_rollouts and self.max_inflight_rollouts < least:
+            raise ValueError(
+                f"rl.max_inflight_rollouts ({self.max_inflight_rollouts}) must be at least {least}: "
+                "each training process plays a problem's episodes together"
+            )
+        if (self.filters.repetition_tokens or 0) > self.max_tokens:
+            raise ValueError(f"rl.filters.repetition_tokens exceeds rl.max_tokens ({self.max_tokens}): it cannot fire")
+        return self
+
+    @model_validator(mode="after")
+    def _learns_from_something(self) -> Self:
+        if not self.environments:
+            raise ValueError("rl.environments is empty. Name one, or set it to null for the task's own")
+        measured = {"validation", "test"} | ({e.split for e in self.eval.environments.values()} - {"rl", "sft"})
+        for name, environment in self.environments.items():
+            if environment.split in measured:
+                raise ValueError(
+                    f"rl.environments.{name} would train on {environment.split}, which is held out. "
+                    "Use the split rl, or one of task.splits that is not evaluated"
+                )
+        if not self.reward_weight and not self.teacher:
+            raise ValueError("with rl.reward_weight=0 there is nothing to learn from. Set rl.teacher")
+        if self.keep == "best" and not self.validation.interval:
+            raise ValueError("rl.keep=best chooses by validation. Set rl.validation.interval")
+        return self
+
+    @model_validator(mode="after")
+    def _gpus_divide(self) -> Self:
+        if not self.vllm_gpus:
+            return self
+        if self.vllm_url or self.sampler == "transformers":
+            raise ValueError("rl.vllm_gpus is for an engine of the stage's own. Set it to 0, or set rl.sampler=vllm")
+        if self.vllm_gpus >= self.gpus:
+            raise ValueError(
+                f"rl.vllm_gpus ({self.vllm_gpus}) leaves none of the stage's {self.gpus:g} GPUs for training. "
+                f"Set stages.rl.resources.gpus={self.vllm_gpus + 1}"
+            )
+        if self.vllm_gpus % self.processes:
+            raise ValueError(
+                f"each of the {self.processes} training GPUs has an engine, so rl.vllm_gpus ({self.vllm_gpus}) must "
+                f"be a multiple of {self.processes}. To have them share one, run a server and set rl.vllm_url"
+            )
+        require_vllm("rl.vllm_gpus")
+        return self
