@@ -1,0 +1,52 @@
+"""The built-in pipeline, end to end on Ray with miniature models."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tests.hub_stand_in import running_hub
+from tests.test_pipeline_plans import LATER, TRAINING
+
+REHEARSAL = ["+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "cluster.cpus=2", "cluster.dashboard=false"]
+
+
+def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun_alone(project, tmp_path):
+    def ran(segment):
+        return sorted(row["stage"] for row in project.rows(name="qwen_sizes") if row["segment"] == segment)
+
+    def stage(name):
+        return project.stage(name, name="qwen_sizes")
+
+    with running_hub(tmp_path / "cache") as hub:
+        env = hub.env | {"PYTHONPROFILEIMPORTTIME": "1"}
+        project.run(*REHEARSAL, "artifact_repo_id=me/model", env=env)
+        manifest = project.manifest("qwen_sizes")
+        assert ran(1) == sorted(TRAINING | LATER)
+        assert (manifest["status"], manifest["improved"], manifest["anti_hacking_passed"]) == ("ok", None, None)
+        assert hub.paths == []
+        assert "SFT and RL (this model)" in Path(stage("report")["path"], "README.md").read_text()
+
+        hub.refuses = True
+        upload = ["artifact_repo_id=me/model", "publish.upload=true"]
+        project.run(*REHEARSAL, "training_mode=sft-baseline", *upload, env=env, code=1)
+        assert ran(2) == ["ablations", "benchmark", "compare", "evaluate", "merge", "publish", "report", "robustness"]
+        assert stage("evaluate")["result"] == stage("evaluate_sft")["result"]
+        assert "403" in Path(stage("publish")["log"]).read_text()
+        for name in ("evaluate", "ablations", "compare", "report", "publish", "merge"):
+            imported = {line.rpartition("|")[2].strip() for line in Path(stage(name)["log"]).read_text().splitlines()}
+            assert ("torch" in imported) == (name == "merge")
+
+        hub.refuses = False
+        project.run("rerun", "qwen_sizes", env=hub.env)
+        assert ran(3) == ["publish"]
+
+    weights = Path(stage("sft")["path"], "adapter/adapter_model.safetensors").read_bytes()
+    assert (hub.private, hub.files["adapter_model.safetensors"]) == (True, weights)
+    assert json.loads(hub.files["status.json"])["training_mode"] == "sft-baseline"
+    card = hub.files["README.md"].decode()
+    for words in ("A rehearsal", "Qwen/Qwen2.5-0.5B-Instruct", "cut off at the limit of 16 tokens"):
+        assert words in card
+
+    best = shutil.move(project.root, tmp_path / "moved") / "sweeps/qwen_sizes/best"
+    assert (best / "adapter/adapter_model.safetensors").read_bytes() == weights
+    assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {p.name for p in (best / "model").iterdir()}
