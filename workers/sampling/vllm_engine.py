@@ -91,7 +91,6 @@ def engine_arguments(
         "dtype": dtype,
         "max_model_len": policy.max_length,
         "tensor_parallel_size": len(placement.own_gpus) or 1,
-        "skip_tokenizer_init": True,
         "language_model_only": True,
         "generation_config": "vllm",  # The model's own has no say.
         "logprobs_mode": "processed_logprobs",  # With the temperature, as the trainer's are.

@@ -29,8 +29,11 @@ class Server:
         self._adapter: str | None = None
 
     def start(self) -> None:
-        models = self._ask("models")["data"]
-        base = next(model for model in models if not model.get("parent"))
+        try:
+            models = self._ask("models")["data"]
+            base = next(model for model in models if not model.get("parent"))
+        except (KeyError, TypeError, StopIteration):
+            raise StageError(f"{self._url} serves no model. {HOW_TO_SERVE}") from None
         if (limit := base.get("max_model_len")) and limit < self._max_length:
             raise StageError(
                 f"the vLLM server at {self._url} takes {limit} tokens, and max_length is {self._max_length}. "

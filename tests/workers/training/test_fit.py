@@ -186,6 +186,20 @@ def test_two_ranks_save_on_sigterm_and_give_the_rl_update_of_one_process(argv, r
     assert_close_metrics(two, tmp_path / "one")
 
 
+def test_two_ranks_sample_ahead_and_evaluate_together(argv, run, tmp_path):
+    more = ["--max-async-level", 1, "--kl-weight", 0.1, "--oversampling-factor", 1.5, "--keep", "best"]
+    more += ["--validation", '{"interval": 3, "num_examples": 3}', "--max-inflight-rollouts", 16]
+    process = start(["-m", "workers.rl", *argv(rl, tmp_path / "two", *more, "--gpus", 2)])
+    run(rl, tmp_path / "one", *more)
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    two, one = metrics(tmp_path / "two"), metrics(tmp_path / "one")
+    assert [row["val/policy_version"] for row in two] == [0, None, None, 3, None, None, 6]
+    # After the first step, timing decides which version samples.
+    for row, expected in zip(two[:2], one[:2], strict=True):
+        assert row == pytest.approx(expected, abs=1e-4, rel=1e-3)
+
+
 def assert_close_runs(folder, expected, untrained):
     assert (weights(folder) - weights(expected)).norm() < 1e-2 * (weights(expected) - weights(untrained)).norm()
     assert_close_metrics(folder, expected)

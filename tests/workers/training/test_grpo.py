@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from workers import sft
 from workers.command import StageError
 from workers.files import read_result, write_jsonl
-from workers.training import actor
+from workers.training import actor, learner
 
 
 def column(rows, key):
@@ -218,3 +219,16 @@ def test_a_teacher_alone_draws_the_policy_towards_itself(train, miniature, rewar
     (stranger / "tokenizer.json").write_text(text.replace('"!": 0', '"!": 2').replace('"#": 2', '"#": 0'))
     with pytest.raises(StageError, match="another vocabulary"):
         train("refused", teacher=stranger)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_5"])
+def test_second_adapters_work_beside_gradient_checkpointing(
+    train, miniature, echo_corpus, variant, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(learner, "LARGE_FOR_A_CPU", 0)
+    folders = {"model": miniature(variant), "corpus": echo_corpus}
+    sft.run(sft.Settings(**folders, output_dir=tmp_path / "sft", device="cpu", epochs=0))
+    settings = {"teacher": miniature("qwen2"), "kl_weight": 0.1, "max_async_level": 1, "max_steps": 3, "batch_size": 4}
+    rows = train(**folders, adapter=tmp_path / "sft", **settings)
+    assert max(rows[0]["logprob_mismatch"], abs(rows[0]["kl"])) < 1e-4 < abs(rows[2]["kl"])
+    assert min(column(rows, "grad_norm")) > 0
