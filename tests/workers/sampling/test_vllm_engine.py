@@ -53,8 +53,11 @@ def adapter(model, echo_corpus, tmp_path_factory):
 
 @pytest.fixture
 def argv(model, echo_corpus, adapter, tmp_path):
+    # It differs between any two replies, so every step makes an update.
+    rewards = tmp_path / "rewards.py"
+    rewards.write_text("def total(completions, completion_ids, **_):\n    return list(map(sum, completion_ids))\n")
     words = ["--model", model, "--corpus", echo_corpus, "--adapter", adapter, "--output-dir", tmp_path]
-    words += ["--env", '{"reward": "exact"}', "--device", "cpu", "--max-tokens", 4, "--max-length", 256]
+    words += ["--env", json.dumps({"reward": f"{rewards}:total"}), "--device", "cpu", "--max-tokens", 4, "--max-length", 256]
     words += ["--temperature", 1.3, "--learning-rate", 2e-3, "--batch-size", 32]
     return [str(word) for word in words]
 
@@ -107,7 +110,6 @@ def test_each_update_reaches_the_engine_and_the_gap_shows_when_one_does_not(argv
     monkeypatch.setattr(VllmSampler, "load", watched)
     rows = train(argv, "--sampler", "vllm", "--max-steps", 7)
     gaps = [row["logprob_mismatch"] for row in rows]
-    print(f"gaps: {gaps}", file=sys.__stdout__)
     assert max(gaps[:5]) < 1e-3
     assert min(gaps[5:]) > 1e-2
     assert len({name for (name,) in folders}) == 6
@@ -156,7 +158,9 @@ def server(model):
     flags += " --distributed-executor-backend uni --disable-uvicorn-access-log"
     environment = engine_environment(os.environ, torch.device("cpu"), Placement())
     environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    with started("-m", "vllm.entrypoints.cli.main", "serve", str(model), *flags.split(), env=environment) as process:
+    # This is what `vllm serve` runs. That command looks for a package named vllm, and the CPU build has another name.
+    command = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(model), *flags.split()]
+    with started(*command, env=environment) as process:
 
         def answers():
             assert process.poll() is None
