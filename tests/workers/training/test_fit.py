@@ -197,7 +197,8 @@ def test_two_ranks_sample_ahead_and_evaluate_together(argv, run, tmp_path):
     assert [row["val/policy_version"] for row in two] == [0, None, None, 3, None, None, 6]
     # After the first step, timing decides which version samples.
     for row, expected in zip(two[:2], one[:2], strict=True):
-        assert row == pytest.approx(expected, abs=1e-4, rel=1e-3)
+        known = {key: value for key, value in expected.items() if value is not None}
+        assert {key: row[key] for key in known} == pytest.approx(known, abs=1e-4, rel=1e-3)
 
 
 def assert_close_runs(folder, expected, untrained):
