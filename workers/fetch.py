@@ -34,7 +34,8 @@ def run(settings: Settings) -> None:
     if settings.miniature:
         from workers.models.miniature import build_miniature
 
-        build_miniature(settings.miniature, target)
+        # vLLM's attention kernels take no narrower heads.
+        build_miniature(settings.miniature, target, head_dim=32, num_attention_heads=2)
         source, files = "miniature", weights.files_in(target, settings.id)
         print(f"Built a miniature random-weight {settings.miniature} model in place of {settings.id}")
     elif local.is_dir():

@@ -8,6 +8,10 @@ baselines:                   # follows `evaluate`, so that the two can be compar
   seed: ${evaluate.seed}
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
   sample_batch_size: ${evaluate.sample_batch_size}
+  sampler: ${evaluate.sampler}
+  vllm_url: ${evaluate.vllm_url}
+  vllm_memory: ${evaluate.vllm_memory}
+  vllm_args: ${evaluate.vllm_args}
 
 stages:
   baselines:
@@ -27,7 +31,7 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    unkeyed: [device, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

@@ -9,6 +9,10 @@ evaluate:
   # These change how the stage runs, not its result.
   micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
   sample_batch_size: null    # 128 on a GPU, 64 on a CPU
+  sampler: auto              # transformers or vllm; auto is vllm on a GPU where it is installed
+  vllm_url: null             # a running server
+  vllm_memory: null          # its share of the GPU: 0.4
+  vllm_args: null
 
 stages:
   evaluate:
@@ -31,7 +35,7 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    unkeyed: [device, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.gpus},0}
       memory: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.memory},null}

@@ -5,6 +5,10 @@ robustness:
   seed: 0
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
   sample_batch_size: ${evaluate.sample_batch_size}
+  sampler: ${evaluate.sampler}
+  vllm_url: ${evaluate.vllm_url}
+  vllm_memory: ${evaluate.vllm_memory}
+  vllm_args: ${evaluate.vllm_args}
 
 stages:
   robustness:
@@ -28,7 +32,7 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    unkeyed: [device, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

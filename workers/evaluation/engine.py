@@ -1,20 +1,38 @@
 """The one place where a stage that measures a model gets its policy and its sampler."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from workers.command import StageError
-from workers.evaluation.settings import GenerationSettings
+from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
 from workers.models.source import read_problems
+from workers.sampling.choice import open_sampler
 from workers.sampling.sampler import Request, Sampler
 from workers.sampling.transformers_sampler import TransformersSampler
 
 
-def open_policy(settings: GenerationSettings, adapter: Path | None) -> tuple[Policy, Sampler]:
+def load_measured(settings: GenerationSettings, adapter: Path | None) -> Policy:
     policy = load_policy(settings)
     if adapter:
         policy.load_adapter(adapter, trainable=False)
+    return policy
+
+
+def open_policy(settings: GenerationSettings, adapter: Path | None) -> tuple[Policy, Sampler]:
+    """For a stage that writes a few replies, which would not repay the start of an engine."""
+    policy = load_measured(settings, adapter)
     return policy, TransformersSampler(policy, settings.sample_batch_size)
+
+
+@contextmanager
+def chosen_sampler(settings: ScoringSettings, policy: Policy) -> Iterator[Callable[[], Sampler]]:
+    """Gives the sampler that the settings ask for. It starts when it is first wanted, which may be never."""
+    with ExitStack() as stack:
+        opening = open_sampler(policy, settings, settings.output_dir, settings.sample_batch_size)
+        yield functools.cache(lambda: stack.enter_context(opening))
 
 
 def held_out_requests(settings: GenerationSettings, policy: Policy, count: int) -> dict[str, Request]:

@@ -1,7 +1,7 @@
 """Puts problems to a policy, a batch at a time: a rollout with no update."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 from workers.command import StageError
 from workers.data.problem import Problem
 from workers.envs.load import load_env
-from workers.evaluation.engine import open_policy
+from workers.evaluation.engine import chosen_sampler, load_measured
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
 from workers.files import write_result
+from workers.sampling.choice import sampler_name
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
 
@@ -33,7 +34,7 @@ class Exam:
 class Examiner:
     def __init__(self, settings: ScoringSettings, adapter: Path | None) -> None:
         self.env = load_env(settings.env) if settings.env.reward else None
-        self.policy, self._sampler = open_policy(settings, adapter)
+        self.policy = load_measured(settings, adapter)
         self._settings = settings
         self._recipe = settings.recipe() | self.policy.source.figures() | {"adapter": self.policy.adapter_digest}
         self._journal = Journal(settings.output_dir, self._recipe)
@@ -42,6 +43,10 @@ class Examiner:
 
     def give(self, exams: dict[Path, Exam]) -> dict[Path, list[Row]]:
         """The rows of each exam, in the order of its problems. An exam goes by the file that it is meant for."""
+        with chosen_sampler(self._settings, self.policy) as sampler:
+            return self._give(exams, sampler)
+
+    def _give(self, exams: dict[Path, Exam], sampler: Callable[[], Sampler]) -> dict[Path, list[Row]]:
         total, done, rows = sum(len(exam.problems) for exam in exams.values()), 0, {}
         (self._settings.output_dir / "metrics.jsonl").unlink(missing_ok=True)
         for path, exam in exams.items():
@@ -53,7 +58,7 @@ class Examiner:
             size = max(1, (self._settings.sample_batch_size or _EPISODES_BETWEEN_SAVES) // exam.samples)
             for start in range(0, len(waiting), size):
                 keys = waiting[start : start + size]
-                groups = self._measure([problems[key] for key in keys], exam)
+                groups = self._measure([problems[key] for key in keys], exam, sampler)
                 self._journal.add(dict(zip(keys, groups, strict=True)))
                 done += len(keys)
                 self._show_progress(done, total)
@@ -72,16 +77,17 @@ class Examiner:
 
     def finish(self, figures: dict[str, Any]) -> None:
         about = self.policy.source.figures() | {"device": self.policy.device.type}
+        about["sampler"] = sampler_name(self._settings, self.policy.device.type) if self.env else None
         write_result(self._settings.output_dir, about | figures | {"recipe": self._recipe})
         self._journal.remove()
 
-    def _measure(self, problems: list[Problem], exam: Exam) -> list[list[Row]]:
+    def _measure(self, problems: list[Problem], exam: Exam, sampler: Callable[[], Sampler]) -> list[list[Row]]:
         if self.env is None:
             return [[row] for row in demonstration_losses(problems, self.policy)]
         groups = rollout(
             problems,
             self.env,
-            exam.stand_in or self._sampler,
+            exam.stand_in or sampler(),
             self.policy.renderer,
             Limits(self._settings.reply_tokens, self.policy.max_length),
             seeds=[f"{self._settings.seed}/{problem.id}" for problem in problems],

@@ -8,11 +8,12 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from workers.command import Options
 from workers.envs.settings import EnvSettings
 from workers.models.settings import ModelStageSettings, SamplingSettings
+from workers.sampling.settings import EngineSettings
 
 # Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
 _CIRCUMSTANCES = {
     *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir"),
-    *("device", "micro_batch_tokens", "sample_batch_size"),
+    *("device", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
 }
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
 """The settings on which two evaluations must agree to be compared fairly."""
@@ -27,7 +28,7 @@ class GenerationSettings(SamplingSettings, ModelStageSettings):
         return self.model_dump(mode="json", exclude=_CIRCUMSTANCES)
 
 
-class ScoringSettings(GenerationSettings):
+class ScoringSettings(EngineSettings, GenerationSettings):
     env: EnvSettings = EnvSettings()
     """How replies are scored, as JSON. With no reward, the loss on the demonstrations is measured."""
     seed: int = 0

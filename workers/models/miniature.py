@@ -27,7 +27,6 @@ _QWEN3_5_TEXT = {
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
 }
 _QWEN3_5_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 
@@ -40,6 +39,9 @@ def build_miniature(architecture: str, folder: Path, **changes: Any) -> None:
     text |= {"bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(0)
     if architecture == "qwen3_5":
+        # A quarter of a head is rotated, in pairs, which these sections divide among them.
+        sections = [text["head_dim"] // 16] * 2 + [0]
+        text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}}
         # The released checkpoints are multimodal, and training takes the language model out of them.
         config = AutoConfig.for_model(
             architecture, text_config=text | _QWEN3_5_TEXT, vision_config=_QWEN3_5_VISION, tie_word_embeddings=True

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from workers import rl, sft
+from workers import baselines, evaluate, rl, sft
 from workers.command import StageError, parse
 from workers.files import read_jsonl, read_result
 from workers.models.miniature import build_miniature
@@ -57,7 +57,16 @@ def argv(model, echo_corpus, adapter, tmp_path):
     rewards = tmp_path / "rewards.py"
     rewards.write_text("def total(completions, completion_ids, **_):\n    return list(map(sum, completion_ids))\n")
     words = ["--model", model, "--corpus", echo_corpus, "--adapter", adapter, "--output-dir", tmp_path]
-    words += ["--env", json.dumps({"reward": f"{rewards}:total"}), "--device", "cpu", "--max-tokens", 4, "--max-length", 256]
+    words += [
+        "--env",
+        json.dumps({"reward": f"{rewards}:total"}),
+        "--device",
+        "cpu",
+        "--max-tokens",
+        4,
+        "--max-length",
+        256,
+    ]
     words += ["--temperature", 1.3, "--learning-rate", 2e-3, "--batch-size", 32]
     return [str(word) for word in words]
 
@@ -184,6 +193,18 @@ def test_a_server_follows_the_policy_and_holds_one_adapter_at_a_time(server, arg
     assert len({name for (name,) in held}) == 5
     assert adapters_of(server) == []
     assert read_result(tmp_path)["sampler"] == "vllm_server"
+
+
+@pytest.mark.parametrize("stage", [baselines, evaluate])
+def test_an_evaluation_gives_the_greedy_replies_of_transformers(server, stage, model, echo_corpus, adapter, tmp_path):
+    common = {"model": model, "corpus": echo_corpus, "device": "cpu", "env": {"reward": "exact"}}
+    common |= {"max_tokens": 4, "max_length": 256, "samples": 2} | ({"adapter": adapter} if stage is evaluate else {})
+    stage.run(stage.Settings(**common, output_dir=tmp_path / "vllm_server", vllm_url=server))
+    stage.run(stage.Settings(**common, output_dir=tmp_path / "transformers"))
+    served, plain = (list(read_jsonl(folder / "predictions/test.jsonl")) for folder in tmp_path.iterdir())
+    assert served == plain
+    assert all(read_result(folder)["sampler"] == folder.name for folder in tmp_path.iterdir())
+    assert read_result(tmp_path / "vllm_server")["recipe"] == read_result(tmp_path / "transformers")["recipe"]
 
 
 def test_replies_are_those_of_transformers_and_a_cached_prefix_is_never_stale(server, model, make_policy, tmp_path):
