@@ -1,7 +1,7 @@
 """Reinforcement learning with GRPO, from the SFT adapter."""
 
 from workers.command import main
-from workers.training.environments import load_environment
+from workers.training.environments import load_environment, without_held_out
 from workers.training.launch import data_parallel
 from workers.training.rl_settings import RlSettings
 from workers.training.run_record import recorded
@@ -15,6 +15,7 @@ def run(settings: Settings) -> None:
     with recorded(settings) as record:
         # Before the model, so that a mistake in them shows at once.
         training = [load_environment(name, own, settings) for name, own in settings.environments.items()]
+        training = [without_held_out(environment, settings) for environment in training]
 
         from workers.training.reviews import load_exams
 

@@ -28,10 +28,11 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpus: ${stages.baselines.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

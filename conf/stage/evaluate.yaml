@@ -32,10 +32,11 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpus: ${stages.evaluate.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.gpus},0}
       memory: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.memory},null}

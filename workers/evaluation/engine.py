@@ -12,6 +12,7 @@ from workers.models.source import read_problems
 from workers.sampling.choice import open_sampler
 from workers.sampling.sampler import Request, Sampler
 from workers.sampling.transformers_sampler import TransformersSampler
+from workers.sampling.vllm_engine import Placement
 
 
 def load_measured(settings: GenerationSettings, adapter: Path | None) -> Policy:
@@ -27,11 +28,17 @@ def open_policy(settings: GenerationSettings, adapter: Path | None) -> tuple[Pol
     return policy, TransformersSampler(policy, settings.sample_batch_size)
 
 
+def placement_of(settings: ScoringSettings) -> Placement:
+    return Placement(share=min(1.0, settings.gpus or 1.0))
+
+
 @contextmanager
 def chosen_sampler(settings: ScoringSettings, policy: Policy) -> Iterator[Callable[[], Sampler]]:
     """Gives the sampler that the settings ask for. It starts when it is first wanted, which may be never."""
     with ExitStack() as stack:
-        opening = open_sampler(policy, settings, settings.output_dir, settings.sample_batch_size)
+        opening = open_sampler(
+            policy, settings, settings.output_dir, settings.sample_batch_size, placement=placement_of(settings)
+        )
         yield functools.cache(lambda: stack.enter_context(opening))
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from workers.command import StageError
 from workers.data.problem import Problem
 from workers.envs.load import load_env
-from workers.evaluation.engine import chosen_sampler, load_measured
+from workers.evaluation.engine import chosen_sampler, load_measured, placement_of
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
 from workers.files import write_result
-from workers.sampling.choice import sampler_name
+from workers.sampling.choice import chosen_name
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
 
@@ -77,7 +77,7 @@ class Examiner:
 
     def finish(self, figures: dict[str, Any]) -> None:
         about = self.policy.source.figures() | {"device": self.policy.device.type}
-        about["sampler"] = sampler_name(self._settings, self.policy.device.type) if self.env else None
+        about["sampler"] = chosen_name(self._settings, self.policy, placement_of(self._settings)) if self.env else None
         write_result(self._settings.output_dir, about | figures | {"recipe": self._recipe})
         self._journal.remove()
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from workers.command import Options
 from workers.envs.settings import EnvSettings
@@ -13,7 +13,7 @@ from workers.sampling.settings import EngineSettings
 # Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
 _CIRCUMSTANCES = {
     *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir"),
-    *("device", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
+    *("device", "gpus", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
 }
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
 """The settings on which two evaluations must agree to be compared fairly."""
@@ -32,6 +32,8 @@ class ScoringSettings(EngineSettings, GenerationSettings):
     env: EnvSettings = EnvSettings()
     """How replies are scored, as JSON. With no reward, the loss on the demonstrations is measured."""
     seed: int = 0
+    gpus: NonNegativeFloat = 0
+    """The stage's GPUs. Given a fraction of one, vLLM takes no more than its part."""
 
 
 class EvaluationSettings(ScoringSettings):

@@ -104,7 +104,8 @@ def _results(standings: Standings) -> Iterator[str]:
     yield f"On the test split. {method}"
     yield figures_table({name: figures for name, figures in policies.items() if figures})
     for split in final["splits"]:
-        yield f"On the split `{split}`:"
+        trained = split in standings.result("rl").get("trained_splits", ())
+        yield f"On the split `{split}`{', which RL trained on, so it is not held out' if trained else ''}:"
         yield figures_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
 
 

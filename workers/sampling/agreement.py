@@ -13,6 +13,7 @@ from workers.sampling.sampler import Request, UpdatableSampler
 _TEMPERATURE = 2.0
 # Far above what bf16 explains.
 _LARGEST_GAP = 0.25
+_USUAL_STRENGTH = 8.0  # rank 16, alpha 32
 
 
 def check_agreement(sampler: UpdatableSampler, policy: Policy, advice: str) -> float:
@@ -20,8 +21,11 @@ def check_agreement(sampler: UpdatableSampler, policy: Policy, advice: str) -> f
     probe = policy
     if policy.adapter:
         probe, draws = twin(policy), torch.Generator().manual_seed(0)
+        config = policy.adapter.peft_config["default"]
+        # The disturbance's effect grows with alpha / sqrt(r). It must stand out from bf16's noise at any rank.
+        size = 0.02 * max(1.0, _USUAL_STRENGTH * config.r**0.5 / config.lora_alpha)
         weights = {
-            name: tensor + 0.02 * torch.randn(tensor.shape, generator=draws).to(tensor) if "lora_B" in name else tensor
+            name: tensor + size * torch.randn(tensor.shape, generator=draws).to(tensor) if "lora_B" in name else tensor
             for name, tensor in snapshot(policy).items()
         }
         set_weights(probe, weights)

@@ -7,26 +7,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from workers.models.policy import Policy
 from workers.models.twin import snapshot
 from workers.sampling.agreement import check_agreement
 from workers.sampling.sampler import UpdatableSampler
 from workers.sampling.settings import EngineSettings, has_vllm
 from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
-from workers.sampling.vllm_engine import LocalEngine, Placement, engine_arguments, engine_environment
+from workers.sampling.vllm_engine import LocalEngine, Placement, engine_arguments, engine_environment, memory_share
 from workers.sampling.vllm_sampler import Engine, VllmSampler
 from workers.sampling.vllm_server import HOW_TO_SERVE, Server
 
 _SHARED = Placement()
+# The rest of vLLM's memory is for activations and the cache.
+_MOST_FOR_WEIGHTS = 0.7
 
 
-def sampler_name(settings: EngineSettings, device_type: str, placement: Placement = _SHARED) -> str:
+def chosen_name(settings: EngineSettings, policy: Policy, placement: Placement = _SHARED) -> str:
     """What a result records: transformers, vllm or vllm_server."""
+    weights_share = 0.0
+    if policy.device.type == "cuda":
+        weights = sum(tensor.nbytes for tensor in policy.model.parameters())
+        weights_share = weights / torch.cuda.get_device_properties(policy.device).total_memory
+    return sampler_name(settings, policy.device.type, placement, weights_share)
+
+
+def sampler_name(
+    settings: EngineSettings, device_type: str, placement: Placement = _SHARED, weights_share: float = 0.0
+) -> str:
+    """`weights_share` is the part of the GPU's memory that one copy of the weights takes."""
     if settings.vllm_url:
         return "vllm_server"
     if settings.sampler != "auto":
         return settings.sampler
-    return "vllm" if placement.own_gpus or (device_type == "cuda" and has_vllm()) else "transformers"
+    fits = weights_share < _MOST_FOR_WEIGHTS * memory_share(settings, placement)
+    return "vllm" if placement.own_gpus or (device_type == "cuda" and has_vllm() and fits) else "transformers"
 
 
 @contextmanager
@@ -40,10 +56,13 @@ def open_sampler(
     beside_training: bool = False,
 ) -> Iterator[UpdatableSampler]:
     """A sampler of the policy as it is now. `beside_training`: it will sample while the policy is being changed."""
-    name = sampler_name(settings, policy.device.type, placement)
+    name = chosen_name(settings, policy, placement)
     if name == "transformers":
         faster = policy.device.type == "cuda" and settings.sampler == "auto"
-        print("Sampling with Transformers" + ("; the vllm extra is not installed" if faster else ""), flush=True)
+        why = (
+            "a second copy of the weights does not fit vllm_memory" if has_vllm() else "the vllm extra is not installed"
+        )
+        print("Sampling with Transformers" + (f"; {why}" if faster else ""), flush=True)
         if not beside_training:
             yield TransformersSampler(policy, batch_size)
             return

@@ -80,6 +80,10 @@ class LocalEngine:
         return value
 
 
+def memory_share(settings: EngineSettings, placement: Placement) -> float:
+    return settings.vllm_memory or (0.9 if placement.own_gpus else 0.4 * placement.share)
+
+
 def engine_arguments(
     policy: Policy, settings: EngineSettings, placement: Placement, batch_size: int | None
 ) -> dict[str, Any]:
@@ -97,13 +101,12 @@ def engine_arguments(
         "enforce_eager": not on_gpu,
     }
     if on_gpu:
-        arguments["gpu_memory_utilization"] = settings.vllm_memory or (
-            0.9 if placement.own_gpus else 0.4 * placement.share
-        )
+        arguments["gpu_memory_utilization"] = memory_share(settings, placement)
     else:
         arguments["kv_cache_memory_bytes"] = 2**30
-    if batch_size:
-        arguments["max_num_seqs"] = batch_size
+    if batch_size or on_gpu:
+        # vLLM's own default can exceed the cache blocks that a hybrid model has on a small GPU.
+        arguments["max_num_seqs"] = batch_size or 128
     if policy.adapter:
         config = policy.adapter.peft_config["default"]
         rank = max([config.r, *config.rank_pattern.values()])

@@ -1,7 +1,7 @@
 """A named set of problems with the way that they are scored, and several of them played as one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.command import StageError
 from workers.data.problem import Message, Problem, read_split
@@ -34,6 +34,27 @@ def load_environment(name: str, options: EnvironmentOptions, settings: RlSetting
     if not problems:
         raise StageError(f"the corpus has no {options.split} problems for the environment {name}. Give it more data.")
     return Environment(name, load_env(options.scoring(settings.env)), problems)
+
+
+def without_held_out(environment: Environment, settings: RlSettings) -> Environment:
+    """The corpus keeps its own training splits apart from the held-out ones, but not a named split."""
+    if settings.environments[environment.name].split in ("rl", "sft"):
+        return environment
+    held_out = {_question(row) for split in settings.measured_splits for row in _rows_if_any(settings, split)}
+    problems = [problem for problem in environment.problems if _question(problem) not in held_out]
+    if not problems:
+        raise StageError(f"every problem of the environment {environment.name} is also held out. Give it its own.")
+    if dropped := len(environment.problems) - len(problems):
+        print(f"{environment.name}: left out {dropped} problems that are also in a held-out split", flush=True)
+    return replace(environment, problems=problems)
+
+
+def _rows_if_any(settings: RlSettings, split: str) -> list[Problem]:
+    return read_split(settings.corpus, split) if (settings.corpus / f"{split}.jsonl").is_file() else []
+
+
+def _question(problem: Problem) -> tuple[str, ...]:
+    return tuple(" ".join(m["content"].casefold().split()) for m in problem.messages if m["role"] != "system")
 
 
 class Mixture(Env):

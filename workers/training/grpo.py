@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any
 from workers.command import StageError
 from workers.models.policy import Policy
 from workers.models.twin import set_weights
-from workers.sampling.choice import open_sampler, sampler_name
+from workers.sampling.choice import chosen_name, open_sampler
 from workers.sampling.rollout import Limits
 from workers.sampling.vllm_engine import Placement
 from workers.training.actor import Assignment, Groups, acting
@@ -74,7 +75,8 @@ class Grpo(Method):
         self.figures = {
             "rows": sum(sizes.values()),
             "rows_too_long": sum(len(environment.problems) for environment in training) - sum(sizes.values()),
-            "sampler": sampler_name(settings, policy.device.type, self._placement),
+            "sampler": chosen_name(settings, policy, self._placement),
+            "trained_splits": sorted({options.split for options in settings.environments.values()}),
             "teacher": teacher.source.id if teacher else None,
         }
 
@@ -98,6 +100,9 @@ class Grpo(Method):
         settings, started = self._settings, time.monotonic()
         fresh, skipped = self._sampled_for(step)
         waited = time.monotonic() - started
+        if len(fresh) > settings.groups_in_a_batch:
+            # Environments are drawn in a fixed order, so cutting the same end each time could starve one.
+            random.Random(f"{settings.seed}/{step}").shuffle(fresh)
         # Step n trains version n - 1, so the next may use version n less the lag that is allowed.
         chosen = select([*self._spare, *fresh], settings.groups_in_a_batch, step - settings.max_async_level)
         self._spare = chosen.spare

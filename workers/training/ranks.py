@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from workers.training.launch import MEETING_VARIABLE
+
 T = TypeVar("T")
 
 
@@ -54,7 +56,13 @@ def joined_ranks(device: torch.device) -> Iterator[Ranks]:
         yield Ranks()
         return
     # A rank waits while another samples long replies or calls a slow reward. A stage's `timeout` guards against hangs.
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        init_method=os.environ.get(MEETING_VARIABLE),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=timedelta(hours=6),
+    )
     yield Ranks(distributed.get_rank(), distributed.get_world_size())
     # Not after a failure, when the other ranks may never come to it.
     distributed.destroy_process_group()

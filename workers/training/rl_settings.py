@@ -136,13 +136,16 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
             raise ValueError(f"rl.filters.repetition_tokens exceeds rl.max_tokens ({self.max_tokens}): it cannot fire")
         return self
 
+    @property
+    def measured_splits(self) -> set[str]:
+        return {"validation", "test"} | ({e.split for e in self.eval.environments.values()} - {"rl", "sft"})
+
     @model_validator(mode="after")
     def _learns_from_something(self) -> Self:
         if not self.environments:
             raise ValueError("rl.environments is empty. Name one, or set it to null for the task's own")
-        measured = {"validation", "test"} | ({e.split for e in self.eval.environments.values()} - {"rl", "sft"})
         for name, environment in self.environments.items():
-            if environment.split in measured:
+            if environment.split in self.measured_splits:
                 raise ValueError(
                     f"rl.environments.{name} would train on {environment.split}, which is held out. "
                     "Use the split rl, or one of task.splits that is not evaluated"

@@ -24,6 +24,7 @@ def test_auto_is_vllm_on_a_gpu_where_it_is_installed(monkeypatch, device, instal
     monkeypatch.setattr(choice, "has_vllm", lambda: installed)
     assert choice.sampler_name(EngineSettings(), device) == expected
     assert choice.sampler_name(EngineSettings(sampler="transformers"), device) == "transformers"
+    assert choice.sampler_name(EngineSettings(), device, weights_share=0.5) == "transformers"
 
 
 def test_an_engine_sees_its_own_gpus_and_nothing_of_torchrun():

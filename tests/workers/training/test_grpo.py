@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from workers import sft
 from workers.command import StageError
-from workers.files import read_result, write_jsonl
+from workers.files import read_jsonl, read_result, write_jsonl
 from workers.training import actor, learner
 
 
@@ -72,9 +72,10 @@ def test_environments_are_mixed_by_weight_and_each_is_scored_in_its_own_way(trai
 def test_an_environment_takes_the_problems_of_its_split_that_match(train, echo_corpus, tmp_path):
     corpus = shutil.copytree(echo_corpus, tmp_path / "corpus")
     rows = [
-        {"id": kind, "messages": [{"role": "user", "content": "a"}], "answer": "a", "info": {"kind": kind}}
+        {"id": kind, "messages": [{"role": "user", "content": "a z z"}], "answer": "a", "info": {"kind": kind}}
         for kind in "xy"
     ]
+    rows.append(next(read_jsonl(corpus / "test.jsonl")) | {"id": "leaked", "info": {"kind": "y"}})
     write_jsonl(corpus / "extra.jsonl", rows)
     train(corpus=corpus, max_steps=1, environments={"only": {"split": "extra", "where": {"kind": "y"}}})
     text = (tmp_path / "rl/rollouts/step-000001.txt").read_text()
@@ -101,6 +102,12 @@ def test_oversampling_fills_the_batch_with_groups_that_teach(train, reward):
     for row in rows:
         assert (row["progress/samples"], row["effective_batch_size/all"]) == (16, 1)
         assert (row["pre_filters/all/dropped_rate"], row["progress/stale"]) == (8 / 12, 0)
+
+
+def test_oversampling_starves_no_environment(train, reward):
+    environments = {"common": {"weight": 7}, "rare": {"weight": 1}}
+    rows = train(env=reward("InTurn", values=[0, 1]), environments=environments, oversampling_factor=2, max_steps=8)
+    assert any(column(rows, "batch/rare"))
 
 
 @pytest.mark.parametrize("level", [0, 2])
