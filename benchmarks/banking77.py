@@ -29,7 +29,7 @@ NOT_NEEDED = ("merge", "check_sft", "check_rl", "benchmark", "robustness", "repo
 COMMAND = [
     *("+sweep=quickstart", "task=custom", "task.train=train.csv", "task.test=test.csv"),
     *("task.prompt=text", "task.answer=category", "task.reward=exact", "task.system=Name the intent."),
-    "corpus.sft_rows=128",
+    *("corpus.sft_rows=128", "sft.batch_size=4", "sft.learning_rate=7e-4", "rl.learning_rate=2e-4"),
     *(f"stages.{name}.enabled=false" for name in NOT_NEEDED),
 ]
 

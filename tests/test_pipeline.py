@@ -50,3 +50,13 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
     best = shutil.move(project.root, tmp_path / "moved") / "sweeps/qwen_sizes/best"
     assert (best / "adapter/adapter_model.safetensors").read_bytes() == weights
     assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {p.name for p in (best / "model").iterdir()}
+
+
+def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project):
+    off = [f"stages.{name}.enabled=false" for name in ("merge", "check_sft", "check_rl", "baselines", "evaluate")]
+    off += [f"stages.{name}.enabled=false" for name in ("benchmark", "report", "publish")]
+    project.run("+sweep=rewriting", "budget=rehearsal", "cluster.dashboard=false", *off, env={"HF_HUB_OFFLINE": "1"})
+    last = json.loads(Path(project.stage("rl", name="rewriting")["path"], "metrics.jsonl").read_text().splitlines()[-1])
+    measured = [f"eval/{name}/avg@1" for name in ("lenient", "strict_prose", "strict_bullets")] + ["val/avg@1"]
+    assert all(last[name] is not None for name in measured)
+    assert last["async_level"] == 1
