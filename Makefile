@@ -14,7 +14,7 @@ quickstart: install
 	$(BIN)/python -m orchestrator +sweep=quickstart
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
