@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -22,9 +23,11 @@ IMPATIENT = {"health_check_period_ms": 500, "health_check_timeout_ms": 2000, "he
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, so that no outgoing connection takes it before it is bound."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.randrange(30000, 32700)))
+            return probe.getsockname()[1]
 
 
 class LoopbackCluster:
@@ -42,19 +45,26 @@ class LoopbackCluster:
     def add_node(self, name, wrapper=(), **arguments):
         """Returns the node's host process, whose descendants are all that runs on that node."""
         arguments = {"node_name": name, "gcs_address": self.address, "temp_dir": str(self.scratch), **arguments}
-        host = subprocess.Popen(
-            [*wrapper, sys.executable, "-m", __name__, json.dumps(arguments)],
-            cwd=REPOSITORY,
-            env=self._env | {"NODE": name},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        self._hosts.append(host)
-        address, dashboard = json.loads(next(line for line in host.stdout if line.startswith("[")))
+        # On a busy machine a raylet may give up while it starts. That is no fault of what is being tested.
+        for _ in range(3):
+            host = subprocess.Popen(
+                [*wrapper, sys.executable, "-m", __name__, json.dumps(arguments)],
+                cwd=REPOSITORY,
+                env=self._env | {"NODE": name},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+            self._hosts.append(host)
+            if ready := next((line for line in host.stdout if line.startswith('["')), None):
+                break
+        assert ready, f"the node {name} did not start"
+        address, dashboard = json.loads(ready)
         if self.address is None:
             self.address, self.dashboard = address, f"http://{dashboard}"
+            # As `ray start` does. Without it, a submitted job may be handed any Ray that runs on this machine.
+            (self.scratch / "ray_current_cluster").write_text(address)
         return psutil.Process(host.pid)
 
     def get(self, path, base=None):
