@@ -44,7 +44,8 @@ _CAUSES: list[tuple[str, Reason, str]] = [
     ),
     (
         r"(RepositoryNotFound|LocalEntryNotFound|RevisionNotFound|HfHubHTTP)Error|OfflineModeIsEnabled"
-        r"|not a valid model identifier|(could ?n[o']t|can ?not|can't) (connect to .*huggingface|(be )?download)",
+        r"|not a valid model identifier|(could ?n[o']t|can ?not|can't) (connect to .*huggingface|(be )?download)"
+        r"|cannot get the data set",
         "exit",
         "The Hub, or that repository on it, is unreachable. Check the id, HF_TOKEN and the network.",
     ),

@@ -15,6 +15,7 @@ from orchestrator.run.diagnosis import diagnose_exit, last_lines
         ("FileNotFoundError: [Errno 2] No such file or directory: 'a.csv'", "exit", "file is missing"),
         ("huggingface_hub.errors.GatedRepoError: 401 Client Error.", "exit", "gated"),
         ("OSError: We couldn't connect to 'https://huggingface.co' to load the files", "exit", "unreachable"),
+        ("error: cannot get the data set openai/gsm8k: 403 Forbidden", "exit", "unreachable"),
         ("OSError: [Errno 28] No space left on device", "exit", "disk is full"),
         ("error: non-finite loss at step 3", "exit", "non-finite"),
         ("ValueError: loss is NaN", "exit", "non-finite"),
