@@ -16,8 +16,13 @@ VERBS = {
     "status": "show a sweep, or list the sweeps",
     "logs": "print stages' output",
     "cancel": "stop a running sweep, or some of its trials",
+    "results": "rank the trials of one or more sweeps",
+    "report": "write an HTML report on sweeps, or on other runs' files",
+    "pin": "mark trials as references, and keep their results",
+    "archive": "move sweeps and their results into a bundle",
+    "gc": "show, or delete, the results that no sweep refers to",
 }
-_EPILOG = "other commands:\n" + "".join(f"  {verb:8}{words}\n" for verb, words in VERBS.items())
+_EPILOG = "other commands:\n" + "".join(f"  {verb:9}{words}\n" for verb, words in VERBS.items())
 
 
 def build_parser(verb: str) -> argparse.ArgumentParser:
@@ -33,7 +38,7 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb in ("run", "plan"):
         add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
         add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
-    else:
+    if verb in ("rerun", "status", "logs", "cancel"):
         add("name", nargs="?" if verb == "status" else None, metavar="NAME", help="the sweep")
     if verb == "rerun":
         add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, for the stages that this rerun runs")
@@ -47,7 +52,22 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb == "logs":
         add("stage", nargs="?", metavar="STAGE", help="default: all stages")
         add("-f", "--follow", action="store_true", help="keep printing until the sweep ends")
-    if verb in ("rerun", "logs", "cancel"):
+    if verb == "results":
+        add("names", nargs="*", metavar="NAME", help="the sweeps (default: all)")
+        add("--format", choices=("table", "csv", "json"), default="table", help="default: table")
+    if verb == "report":
+        add("sources", nargs="+", metavar="NAME_OR_FILE", help="a sweep, or a JSON file of another run")
+        add("--output", metavar="FILE", help="where to write the report")
+    if verb == "pin":
+        add("name", nargs="?", metavar="NAME", help="a sweep, or SWEEP/TRIAL (default: list the pins)")
+        add("--remove", action="store_true", help="take the pins away")
+    if verb == "archive":
+        add("names", nargs="+", metavar="NAME", help="the sweeps")
+        add("--to", metavar="FOLDER", help="the new bundle (default: a folder in the root's archive/)")
+    if verb == "gc":
+        add("--yes", action="store_true", help="delete them")
+        add("--dropped", action="store_true", help="also those of trials and stages that a sweep's last launch lacks")
+    if verb in ("rerun", "logs", "cancel", "pin"):
         add("--trial", action="append", default=[], metavar="GLOB", help="only the trials whose ids match")
     add("--root", metavar="FOLDER", help="where the results are (default: outputs)")
     return parser

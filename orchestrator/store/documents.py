@@ -55,8 +55,18 @@ def read_document(path: Path) -> Json | None:
     return document
 
 
-def refuse_newer(version: int, path: Path) -> None:
-    if version > SCHEMA_VERSION:
+def read_list(path: Path, name: str) -> list[Json]:
+    """For a list that nothing can rebuild: a damaged file must not pass for an empty one."""
+    if not path.exists():
+        return []
+    items = (read_document(path) or {}).get(name)
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise UsageError(f"{path} is damaged. Restore it, or delete it to forget its {name}.")
+    return items
+
+
+def refuse_newer(version: int, path: Path, known: int = SCHEMA_VERSION) -> None:
+    if version > known:
         raise UsageError(f"{path} has format {version}, from a newer release of the orchestrator. Upgrade to open it.")
 
 

@@ -1,8 +1,10 @@
 """Reads the files in which a stage reports: its final figures and its metrics."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,13 @@ def read_figures(path: Path) -> Json | None:
 
 def latest_metrics(path: Path) -> Json | None:
     """The last whole row that has a `step`."""
-    for line in reversed(read_tail(path, _METRICS_TAIL_BYTES).splitlines()):
-        try:
-            row = _loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and is_number(row.get("step")):
-            return row
-    return None
+    return next(_rows(reversed(read_tail(path, _METRICS_TAIL_BYTES).splitlines())), None)
+
+
+def metrics_rows(path: Path) -> Iterator[Json]:
+    """Every whole row that has a `step`, in the file's order. A stage that resumed may repeat a step."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        yield from _rows(file)
 
 
 def read_tail(path: Path, size: int) -> bytes:
@@ -54,6 +55,16 @@ def figure_at(figures: Json | None, name: str) -> Any:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _rows(lines: Iterable[bytes]) -> Iterator[Json]:
+    for line in lines:
+        try:
+            row = _loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and is_number(row.get("step")):
+            yield row
 
 
 def _loads(text: bytes) -> Any:

@@ -81,6 +81,18 @@ class SweepPaths:
         return self.folder / "status.json"
 
     @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def suggestions(self) -> Path:
+        return self.folder / "suggestions.jsonl"
+
+    @property
+    def rungs(self) -> Path:
+        return self.folder / "rungs.jsonl"
+
+    @property
     def lock(self) -> Path:
         return self.folder / ".lock"
 
@@ -124,20 +136,65 @@ class Root:
     def digest_cache(self) -> Path:
         return self.folder / ".digests.json"
 
+    @property
+    def catalog(self) -> Path:
+        return self.folder / "catalog.json"
+
+    @property
+    def catalog_lock(self) -> Path:
+        return self.folder / "locks" / "catalog"
+
+    @property
+    def pins(self) -> Path:
+        return self.folder / "pins.json"
+
+    @property
+    def archives(self) -> Path:
+        return self.folder / "archives.json"
+
+    @property
+    def bundles(self) -> Path:
+        return self.folder / "archive"
+
+    @property
+    def origin(self) -> Path:
+        """Only a bundle has one."""
+        return self.folder / "bundle.json"
+
+    @property
+    def housekeeping_lock(self) -> Path:
+        return self.folder / "locks" / "housekeeping"
+
+    @property
+    def removal_lock(self) -> Path:
+        return self.folder / "locks" / "removal"
+
+    @property
+    def results_folder(self) -> Path:
+        return self.folder / "stages"
+
+    @property
+    def sweeps_folder(self) -> Path:
+        return self.folder / "sweeps"
+
+    @property
+    def receipts_folder(self) -> Path:
+        return self.folder / "receipts"
+
     def result_folder(self, result: ResultId) -> Path:
-        return self.folder / "stages" / str(result)
+        return self.results_folder / str(result)
 
     def receipt(self, result: ResultId) -> Path:
-        return self.folder / "receipts" / f"{result}.json"
+        return self.receipts_folder / f"{result}.json"
 
     def result_lock(self, result: ResultId) -> Path:
         return self.folder / "locks" / str(result)
 
     def sweep(self, name: str) -> SweepPaths:
-        return SweepPaths(self.folder / "sweeps" / name)
+        return SweepPaths(self.sweeps_folder / name)
 
     def sweeps(self) -> list[SweepPaths]:
-        return [sweep for path in sorted(self.folder.glob("sweeps/*")) if (sweep := SweepPaths(path)).segments()]
+        return [sweep for path in sorted(self.folder.glob("sweeps/[!.]*")) if (sweep := SweepPaths(path)).segments()]
 
     def launched_sweep(self, name: str) -> SweepPaths:
         if self.sweep(name).segments():

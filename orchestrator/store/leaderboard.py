@@ -1,0 +1,124 @@
+"""The ranked table of one or more sweeps, from their manifests alone."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+
+from orchestrator.store.documents import Json
+from orchestrator.store.manifest import BUILT_IN_GATES
+from orchestrator.store.ranking import gate, stages_by_trial
+from orchestrator.store.spending import Spending, TrialSpending
+
+_SWEEP_LABELS = ("budget", "training_mode")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One trial or, under `average_over`, the trials of a sweep that differ only in those axes."""
+
+    sweep: str
+    trials: list[str]
+    state: str
+    """Such as `ok`, or `2 ok, 1 failed` if the trials differ."""
+    values: Json
+    metric: float | None
+    """The mean of `scores`."""
+    spread: float | None
+    """Their sample standard deviation, which takes two."""
+    scores: dict[str, float]
+    """The metric of each trial that counts."""
+    gates: dict[str, bool | None]
+    spending: Spending
+    completed: bool
+    rank: int | None = None
+
+    @property
+    def n(self) -> int:
+        return len(self.scores)
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    metric: str | None
+    goal: str
+    sweeps: list[str]
+    averaged: list[str]
+    """The axes that any of the sweeps averages over."""
+    differing: list[str]
+    """The names in the rows' `values` that tell them apart."""
+    gates: list[str]
+    """Those that were measured or are required."""
+    rows: list[Row]
+    """The best first, and the unranked last."""
+
+
+def leaderboards(manifests: Iterable[Json]) -> list[Leaderboard]:
+    """One for each metric and goal, because figures of different kinds cannot be ranked together."""
+    by_measure: dict[tuple[str | None, str], list[Json]] = defaultdict(list)
+    for manifest in manifests:
+        by_measure[manifest["metric"], manifest["goal"]].append(manifest)
+    return [_leaderboard(metric, goal, members) for (metric, goal), members in by_measure.items()]
+
+
+def _leaderboard(metric: str | None, goal: str, manifests: list[Json]) -> Leaderboard:
+    required = [name for manifest in manifests for name in manifest["required_gates"]]
+    gates = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
+    rows = [row for manifest in manifests for row in _rows(manifest, gates)]
+    sign = -1 if goal == "max" else 1
+    ranked = sorted((row for row in rows if _is_ranked(row)), key=lambda row: sign * (row.metric or 0))
+    names = dict.fromkeys(name for row in rows for name in row.values)
+    differing = [name for name in names if len({_text(row.values.get(name)) for row in rows}) > 1]
+    if all("model" in row.values for row in rows) and "model" in differing and "model.id" in differing:
+        differing.remove("model.id")
+    return Leaderboard(
+        metric=metric,
+        goal=goal,
+        sweeps=[manifest["sweep"] for manifest in manifests],
+        averaged=list(dict.fromkeys(axis for manifest in manifests for axis in manifest.get("average_over", ()))),
+        differing=differing,
+        gates=[name for name in gates if name in required or any(row.gates[name] is not None for row in rows)],
+        rows=[*(replace(row, rank=n) for n, row in enumerate(ranked, 1)), *(r for r in rows if not _is_ranked(r))],
+    )
+
+
+def _rows(manifest: Json, gates: list[str]) -> Iterator[Row]:
+    averaged = manifest.get("average_over", ())
+    groups: dict[str, list[Json]] = defaultdict(list)
+    for trial in manifest["trials"]:
+        params = {name: value for name, value in trial["params"].items() if name not in averaged}
+        groups[_text(params) if averaged else trial["id"]].append({**trial, "params": params})
+    spending = TrialSpending(manifest)
+    stages = stages_by_trial({**stage, "figures": stage["result"]} for stage in manifest["stages"])
+    # A label that is an axis holds all of the axis's values.
+    axes = {name for trial in manifest["trials"] for name in trial["params"]}
+    labels = {name: manifest[name] for name in _SWEEP_LABELS if name not in axes}
+    for trials in groups.values():
+        ids = [trial["id"] for trial in trials]
+        completed = [trial for trial in trials if trial["state"] == "ok"]
+        scores = {trial["id"]: trial["metric"] for trial in completed or trials if trial["metric"] is not None}
+        measured = [stage for trial in completed or trials for stage in stages[trial["id"]].values()]
+        states = Counter(trial["state"] for trial in trials)
+        models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
+        others = {"model.id": models or None, **labels}
+        yield Row(
+            sweep=manifest["sweep"],
+            trials=ids,
+            state=", ".join(f"{n} {state}" for state, n in states.items()) if len(states) > 1 else trials[0]["state"],
+            values=trials[0]["params"] | {k: v for k, v in others.items() if k not in trials[0]["params"]},
+            metric=fmean(scores.values()) if len(scores) > 1 else next(iter(scores.values()), None),
+            spread=stdev(scores.values()) if len(scores) > 1 else None,
+            scores=scores,
+            gates={name: gate(name, measured, set(ids)) for name in gates},
+            spending=spending.of(ids),
+            completed=bool(completed),
+        )
+
+
+def _is_ranked(row: Row) -> bool:
+    return row.completed and row.metric is not None
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True)

@@ -1,0 +1,113 @@
+"""Time, GPU hours and money, from a manifest."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from orchestrator.store.documents import Json
+from orchestrator.store.history import REUSE
+
+
+@dataclass(frozen=True)
+class Spending:
+    seconds: float = 0.0
+    """Commands' running times added up, which is more than the clock's if they ran side by side."""
+    gpu_hours: float = 0.0
+    cost_usd: float | None = None
+    """None if no stage reported a cost."""
+    untimed: int = 0
+    """Lost attempts, whose time is not known and so not counted."""
+
+    @classmethod
+    def total(cls, parts: Iterable["Spending"]) -> "Spending":
+        parts = list(parts)
+        costs = [part.cost_usd for part in parts if part.cost_usd is not None]
+        return cls(
+            seconds=sum((part.seconds for part in parts), 0.0),
+            gpu_hours=sum((part.gpu_hours for part in parts), 0.0),
+            cost_usd=sum(costs) if costs else None,
+            untimed=sum(part.untimed for part in parts),
+        )
+
+
+def paid_by(manifests: Iterable[Json]) -> Spending:
+    """What these sweeps ran themselves, in all their segments: every attempt once, and nothing that they reused."""
+    parts: list[Spending] = []
+    costs: dict[tuple[object, ...], float | None] = {}
+    for manifest in manifests:
+        taken = {_result(row) for row in manifest["commands"] if _is_reuse(row)}
+        own = [stage for stage in manifest["stages"] if _result(stage) not in taken]
+        parts += map(time_of, [*manifest["commands"], *(stage for stage in own if stage["state"] == "running")])
+        costs.update((_result(stage), stage.get("cost_usd")) for stage in own)
+    return Spending.total([*parts, *(Spending(cost_usd=cost) for cost in costs.values())])
+
+
+def price_of(stages: Iterable[Json]) -> Spending:
+    """What the attempts that made these stages' results took, whoever ran them."""
+    return Spending.total(p for stage in stages for p in (time_of(stage), Spending(cost_usd=stage.get("cost_usd"))))
+
+
+def time_of(attempt: Json) -> Spending:
+    """Of a row of `commands`, or of a stage's latest attempt."""
+    if attempt["elapsed_seconds"] is None:
+        return Spending(untimed=int(attempt.get("reason") == "worker_lost"))
+    share = attempt.get("gpu_share")
+    if share is None:
+        # A reused result may have been made with other resources than are asked for now.
+        held = len(attempt["gpus"] or ())
+        asked = (attempt.get("resources") or {}).get("gpus") or 0
+        share = asked if held == 1 and 0 < asked < 1 else held
+    return Spending(attempt["elapsed_seconds"], attempt["elapsed_seconds"] * share / 3600)
+
+
+class TrialSpending:
+    """What trials would have taken with no others beside them: shared and reused stages count in full."""
+
+    def __init__(self, manifest: Json) -> None:
+        self._rows: list[Json] = manifest["commands"]
+        self._stages: list[Json] = manifest["stages"]
+        self._stages_of: dict[str, list[int]] = defaultdict(list)
+        self._rows_by_key: dict[tuple[str, str], set[int]] = defaultdict(set)
+        self._rows_by_trial: dict[tuple[str, str], set[int]] = defaultdict(set)
+        for number, stage in enumerate(self._stages):
+            for trial in stage["run_ids"] if stage["scope"] == "trial" else ():
+                self._stages_of[trial].append(number)
+        for number, row in enumerate(self._rows):
+            self._rows_by_key[row["stage"], row["key"]].add(number)
+            for trial in row["run_ids"]:
+                self._rows_by_trial[row["stage"], trial].add(number)
+
+    def of(self, trials: Iterable[str]) -> Spending:
+        """What they share among themselves counts once."""
+        attempts: set[int] = set()
+        stages: set[int] = set()
+        unlisted: set[int] = set()
+        for trial in trials:
+            for number in self._stages_of[trial]:
+                ours = self._attempts_at(self._stages[number], trial)
+                attempts.update(ours)
+                stages.add(number)
+                if self._stages[number]["state"] == "running" or (ours and _is_reuse(self._rows[ours[-1]])):
+                    unlisted.add(number)
+        times = map(time_of, [*(self._rows[n] for n in sorted(attempts)), *(self._stages[n] for n in sorted(unlisted))])
+        return Spending.total([*times, *(Spending(cost_usd=self._stages[n].get("cost_usd")) for n in sorted(stages))])
+
+    def _attempts_at(self, stage: Json, trial: str) -> list[int]:
+        """The attempt that made the stage's result and the failures that led up to it, but no replaced result."""
+        ours: list[int] = []
+        name = stage["stage"]
+        for number in sorted(self._rows_by_key[name, stage["key"]] | self._rows_by_trial[name, trial]):
+            ours.append(number)
+            if self._rows[number]["reason"] is None:
+                if _result(self._rows[number]) == _result(stage):
+                    break
+                ours.clear()
+        return ours
+
+
+def _result(item: Json) -> tuple[object, ...]:
+    return item["stage"], item["key"], item["generation"]
+
+
+def _is_reuse(row: Json) -> bool:
+    return bool(row["args"][0] == REUSE)
