@@ -19,11 +19,21 @@ STYLES = {
     "ok": "green",
     "failed": "bold red",
     "blocked": "red",
+    "pruned": "blue",
     "cancelled": "magenta",
     "interrupted": "bold red",
 }
-_MARKS = {"failed": "X", "running": ">", "ok": "+", "queued": "~", "pending": ".", "blocked": "-", "cancelled": "/"}
-_ATTENTION = ("running", "failed", "cancelled", "pending", "ok")
+_MARKS = {
+    "failed": "X",
+    "running": ">",
+    "ok": "+",
+    "queued": "~",
+    "pending": ".",
+    "blocked": "-",
+    "pruned": "|",
+    "cancelled": "/",
+}
+_ATTENTION = ("running", "failed", "cancelled", "pending", "ok", "pruned")
 _HEADLINE_METRICS = ("reward/all/mean", "reward", "loss")
 _NARROWEST_ID = 20
 

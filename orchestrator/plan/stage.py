@@ -17,7 +17,7 @@ STAGE_FIELDS = (
     *("enabled", "scope", "resources", "retries", "timeout", "idle_timeout", "grace", "metrics", "result", "check"),
 )
 DEFAULT_RESULT = symbol("out") + "/result.json"
-_DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
+DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
 _DEFAULT_GRACE_SECONDS = 10.0
 
 
@@ -123,7 +123,7 @@ def parse_stage(name: str, mapping: dict[str, Any]) -> StageSpec:
         timeout=fields.seconds("timeout"),
         idle_timeout=fields.seconds("idle_timeout"),
         grace=_DEFAULT_GRACE_SECONDS if grace is None else grace,
-        metrics=fields.text("metrics") or _DEFAULT_METRICS,
+        metrics=fields.text("metrics") or DEFAULT_METRICS,
         result=fields.text("result") or DEFAULT_RESULT,
         check=tuple(word(value) for value in flattened(fields.values.get("check", []))),
     )

@@ -39,6 +39,7 @@ def build_command(
             overrides=node.overrides,
             log=history.root.relative(segment.log(attempt_id)),
             started_at=time.time(),
+            gpu_share=spec.resources.gpus,
         ),
         marker=os.urandom(8).hex(),
         root=history.root,

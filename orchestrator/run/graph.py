@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.plan.plan import Plan, Trial
-from orchestrator.plan.stage import StageSpec
+from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
 from orchestrator.run.binding import Binder, Binding
 from orchestrator.store.digests import digest_of
@@ -120,9 +120,13 @@ class Graph:
         """The node as the journal and the manifest describe it."""
         root, binding = self.history.root, node.binding
         entry: Json = {"stage": node.spec.name, "scope": node.spec.scope, "run_ids": node.trials, "state": "pending"}
+        request = node.spec.resources
+        entry["resources"] = {"cpus": request.cpus, "gpus": request.gpus, "memory": request.memory or None}
         if binding is None:
             return entry
         entry.update(result=str(binding.result), path=root.relative(binding.folder))
+        if node.spec.metrics != DEFAULT_METRICS:
+            entry["metrics"] = root.relative(self._path(node, node.spec.metrics))
         if binding.receipt:
             entry.update(finished_entry(root, binding.receipt))
         if binding.finished and (not binding.receipt or binding.receipt.figures_source != filled(node.spec.result)):
@@ -131,9 +135,12 @@ class Graph:
 
     def _figures(self, node: Node) -> Json | None:
         try:
-            return read_figures(Path(filled(node.spec.result, lambda kind, name: self.fill(node, kind, name))))
+            return read_figures(self._path(node, node.spec.result))
         except (OSError, ValueError):
             return None
+
+    def _path(self, node: Node, text: str) -> Path:
+        return Path(filled(text, lambda kind, name: self.fill(node, kind, name))).absolute()
 
     def _results(self, nodes: dict[str, Node], node: Node) -> Json:
         results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}

@@ -16,7 +16,7 @@ from orchestrator.store.figures import is_number, latest_metrics
 _SLOW_START_SECONDS = 5.0
 _MOST_DEMANDED = 100
 _MOST_METRICS_A_STAGE = 40
-_STATES = ("pending", "queued", "running", "ok", "failed", "blocked", "cancelled")
+_STATES = ("pending", "queued", "running", "ok", "failed", "blocked", "pruned", "cancelled")
 
 
 class LiveView:
@@ -78,17 +78,16 @@ class LiveView:
         note = flight.guard_note()
         if note is None and now - flight.submitted_at > _SLOW_START_SECONDS and not command.log.exists():
             return {"state": "queued", "queue_reason": "waits for Ray: other jobs may hold the resources"}
+        row = latest_metrics(command.metrics)
         return {
             "host": note and note["host"],
             "gpus": note and note["gpus"],
             "elapsed_seconds": round(now - flight.submitted_at, 1),
-            "progress": self._progress(flight, now),
+            "progress": row and self._progress(flight, row, now),
+            "cost_usd": row and row.get("cost_usd"),
         }
 
-    def _progress(self, flight: Flight, now: float) -> Json | None:
-        row = latest_metrics(flight.command.metrics)
-        if row is None:
-            return None
+    def _progress(self, flight: Flight, row: Json, now: float) -> Json:
         step, total = row["step"], row["total_steps"] if is_number(row.get("total_steps")) else None
         # Measured from a step seen in this attempt, so that neither loading nor resuming skews it.
         first_step, first_seen = self._first_steps.setdefault(flight.command.marker, (step, now))

@@ -10,7 +10,7 @@ from typing import Protocol
 from orchestrator.run.graph import Graph, Node
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import Json, replace_document
-from orchestrator.store.history import REUSE, Journal, attempt_entry
+from orchestrator.store.history import REUSE, Journal, attempt_entry, spent_so_far
 from orchestrator.store.links import drop_links_except, link_result
 from orchestrator.store.manifest import project, write_manifest
 from orchestrator.store.ranking import stages_by_trial
@@ -106,7 +106,8 @@ class Recorder:
 
     def ended(self, node: Node, attempt: Attempt) -> None:
         self._journal.add({"event": "ended", "attempt": asdict(attempt)})
-        self.update(node, **{**attempt_entry(attempt), **self._graph.entry(node)})
+        entry = {**attempt_entry(attempt), **self._graph.entry(node)}
+        self.update(node, **entry, cost_usd=spent_so_far(self.history.root, entry) if attempt.reason else None)
         if attempt.reason is None:
             self._succeeded.add(attempt.result)
             self._link(node)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.store.documents import Json, read_document
+from orchestrator.store.figures import is_number, latest_metrics
 from orchestrator.store.layout import ResultId, Root, SegmentPaths, SweepPaths
 from orchestrator.store.receipts import Attempt, Receipt, read_verdict
 
@@ -144,6 +145,18 @@ def finished_entry(root: Root, receipt: Receipt) -> Json:
         "path": root.relative(root.result_folder(receipt.result)),
         "figures": receipt.figures,
     }
+
+
+def metrics_path(entry: Json) -> str | None:
+    """As records name it. An entry holds it only if the stage has chosen its own."""
+    return entry.get("metrics") or (f"{entry['path']}/metrics.jsonl" if entry.get("path") else None)
+
+
+def spent_so_far(root: Root, entry: Json) -> float | None:
+    """What a stage that has no result says that it has paid."""
+    path = metrics_path(entry)
+    dollars = (latest_metrics(root.folder / path) or {}).get("cost_usd") if path else None
+    return dollars if is_number(dollars) else None
 
 
 def attempt_entry(attempt: Attempt) -> Json:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestrator.store.documents import SCHEMA_VERSION, Json, read_document, replace_document
-from orchestrator.store.history import REUSE, History
+from orchestrator.store.figures import is_number
+from orchestrator.store.history import REUSE, History, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.locks import is_held, read_note
 from orchestrator.store.ranking import UNSETTLED, best_trial, gate, ranked_trials
@@ -15,7 +16,7 @@ BUILT_IN_GATES = ("improved", "anti_hacking_passed")
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
 _MOST_STAGES_INDENTED = 300
 _STAGE_FIELDS = (
-    "attempt args overrides host gpus started_at elapsed_seconds progress "
+    "attempt args overrides resources host gpus started_at elapsed_seconds progress "
     "queue_reason runs_ahead error_message failure_analysis"
 )
 
@@ -28,6 +29,8 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
     trials = ranked_trials(header, entries)
     completed = [trial["id"] for trial in trials if trial["state"] == "ok"]
     gates = {name: gate(name, entries, set(completed)) for name in (*BUILT_IN_GATES, *header["require"])}
+    stages = [_stage(root, entry) for entry in entries]
+    costs = [stage["cost_usd"] for stage in stages if stage["cost_usd"] is not None]
     return {
         "schema_version": SCHEMA_VERSION,
         "status": segment.status,
@@ -48,11 +51,13 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
         "dashboard": segment.dashboard if segment.status == "running" else None,
         "metric": header["metric"],
         "goal": header["goal"],
+        "average_over": header["average_over"],
+        "cost_usd": round(sum(costs), 6) if costs else None,
         "best_run_id": (best_trial(header, trials) or {}).get("id"),
         "required_gates": {name: gates[name] for name in header["require"]},
         "notices": segment.notices,
         "trials": trials,
-        "stages": [_stage(root, entry) for entry in entries],
+        "stages": stages,
     }
 
 
@@ -86,7 +91,7 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Json:
         segment.status = "interrupted"
         for entry in segment.stages.values():
             if entry["state"] in UNSETTLED:
-                entry["state"] = "pending"
+                entry.update(state="pending", cost_usd=spent_so_far(root, entry))
     return project(history)
 
 
@@ -115,6 +120,7 @@ def _command(root: Root, attempt: Attempt) -> Json:
         "finished_at": attempt.finished_at,
         "host": attempt.host,
         "gpus": attempt.gpus,
+        "gpu_share": attempt.gpu_share,
         "error_message": attempt.error_message,
         "failure_analysis": attempt.failure_analysis,
     }
@@ -122,6 +128,7 @@ def _command(root: Root, attempt: Attempt) -> Json:
 
 def _stage(root: Root, entry: Json) -> Json:
     result = ResultId.parse(entry["result"]) if entry.get("result") else None
+    cost = (entry.get("figures") or {}).get("cost_usd", entry.get("cost_usd"))
     return {
         **{name: entry[name] for name in ("stage", "scope", "run_ids", "state")},
         "key": result and result.key,
@@ -129,7 +136,9 @@ def _stage(root: Root, entry: Json) -> Json:
         "reused": entry.get("reused", False),
         "path": _absolute(root, entry.get("path")),
         "log": _absolute(root, entry.get("log")),
+        "metrics": _absolute(root, metrics_path(entry)),
         "result": entry.get("figures"),
+        "cost_usd": cost if is_number(cost) else None,
         **{name: entry.get(name) for name in _STAGE_FIELDS.split()},
     }
 

@@ -62,6 +62,8 @@ def gate(name: str, entries: Iterable[Json], completed: set[str]) -> bool | None
 
 
 def _trial_state(states: set[str]) -> str:
+    if "pruned" in states:
+        return "pruned"
     if states & UNSETTLED:
         return "pending" if states <= {"pending", "queued"} else "running"
     if states & {"failed", "blocked"}:

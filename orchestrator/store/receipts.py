@@ -12,7 +12,7 @@ from orchestrator.store.digests import Digests, file_digest, files_under
 from orchestrator.store.documents import Json, create_document, read_document
 from orchestrator.store.layout import ResultId, Root
 
-Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled"]
+Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled", "pruned"]
 FileRecords = dict[str, tuple[int, int, str]]
 """Size, time of last change and SHA-256, by name."""
 
@@ -35,6 +35,8 @@ class Attempt:
     reason: Reason | None = None
     host: str | None = None
     gpus: list[str] = field(default_factory=list)
+    gpu_share: float | None = None
+    """How many GPUs it asked for, which may be a fraction."""
     error_message: str | None = None
     failure_analysis: str | None = None
     edited: list[str] = field(default_factory=list)
