@@ -34,9 +34,8 @@ _QWEN3_5_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_
 def build_miniature(architecture: str, folder: Path, **changes: Any) -> None:
     """Save a model whose `model_type` is `architecture`, with a tokenizer. `changes` go into its config."""
     tokenizer = _byte_tokenizer()
-    text = _SIZES | changes
-    text |= {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    text |= {"bos_token_id": None, "pad_token_id": None}
+    text = _SIZES | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    text |= {"bos_token_id": None, "pad_token_id": None} | changes
     torch.manual_seed(0)
     if architecture == "qwen3_5":
         # A quarter of a head is rotated, in pairs, which these sections divide among them.

@@ -1,0 +1,49 @@
+"""Runs a job with TRL: `python -m benchmarks.peers.trl_steps JOB STEPS`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import TrainerCallback
+
+from benchmarks.peers.job import GROUP_SIZE, Job, Step, random_reward, write_steps
+from benchmarks.peers.loading import load_model
+from benchmarks.peers.trl_trainers import grpo_trainer, sft_trainer
+
+
+class Recorder(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            seconds = time.perf_counter() - self._started
+            tokens = int(logs["num_tokens"]) - sum(step.tokens for step in self.steps)
+            gpu_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+            self.steps.append(Step(seconds, logs["loss"], tokens, logs.get("frac_reward_zero_std", 0.0), gpu_bytes))
+
+
+def main(job_file: Path, steps_file: Path) -> None:
+    job = Job.load(job_file)
+    rows = job.rows()
+    model = PeftModel.from_pretrained(load_model(job.model, job.device), job.adapter, is_trainable=True)
+    settings: dict[str, Any] = {"output_dir": str(steps_file.parent / "trl"), "max_steps": job.steps}
+    settings |= {"learning_rate": job.learning_rate, "lr_scheduler_type": "constant", **job.trl_settings}
+    if job.new_tokens:
+        settings |= {"num_generations": GROUP_SIZE, "max_completion_length": job.new_tokens}
+        trainer = grpo_trainer(model, rows, random_reward, len(rows) * GROUP_SIZE, job.micro_batch_rows, **settings)
+    else:
+        trainer = sft_trainer(model, rows, len(rows), job.micro_batch_rows, **settings)
+    trainer.add_callback(recorder := Recorder())
+    trainer.train()
+    write_steps(steps_file, recorder.steps)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
