@@ -5,7 +5,14 @@ from typing import Any
 
 from workers.command import main
 from workers.evaluation.figures import sampled_figures, split_figures, truncation_note
-from workers.evaluation.predictions import KEY_PREFIXES, leading_measure, paired_gain, read_evaluation, read_predictions
+from workers.evaluation.predictions import (
+    KEY_PREFIXES,
+    leading_measure,
+    paired_gain,
+    read_evaluation,
+    read_predictions,
+    trivial_labels,
+)
 from workers.evaluation.settings import ComparisonSettings
 from workers.evaluation.wording import GAIN_LABELS, figures_table, number, table
 from workers.files import replacing, write_result
@@ -30,7 +37,8 @@ def run(settings: Settings) -> None:
 
 def _ablate(settings: Settings, split: str) -> dict[str, Any]:
     folders, rows, policies = settings.policies(), {}, {}
-    for name in ("majority", "random"):
+    trivial = trivial_labels(read_evaluation(settings.base) if settings.base else ())
+    for name in trivial:
         if settings.base and (own := read_predictions(settings.base, split, name)):
             rows[name], policies[name] = own, split_figures(own)
     for name, folder in folders.items():
@@ -45,7 +53,7 @@ def _ablate(settings: Settings, split: str) -> dict[str, Any]:
 
     final = list(folders)[-1]
     pairs = [(old + way, new + way) for way in ("", "_sampled") for old, new in combinations(folders, 2)]
-    pairs += [(name, final) for name in ("majority", "random")] + [(f"{name}_sampled", name) for name in folders]
+    pairs += [(name, final) for name in trivial] + [(f"{name}_sampled", name) for name in folders]
     measure = leading_measure(rows[final])
     gains = {
         f"{new}_over_{old}": paired_gain(rows[old], rows[new], measure) for old, new in pairs if {old, new} <= {*rows}

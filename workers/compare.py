@@ -11,6 +11,7 @@ from workers.command import main
 from workers.evaluation.exploits import KINDS, find_exploits, high_reward_of
 from workers.evaluation.figures import split_figures
 from workers.evaluation.predictions import (
+    ALWAYS,
     KEY_PREFIXES,
     Row,
     by_problem,
@@ -18,6 +19,7 @@ from workers.evaluation.predictions import (
     paired_gain,
     read_evaluation,
     read_predictions,
+    trivial_labels,
 )
 from workers.evaluation.settings import CONDITIONS, ComparisonSettings
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, number
@@ -25,6 +27,7 @@ from workers.files import read_jsonl, write_jsonl, write_result
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _EXAMPLES = 5
+_NOTABLE_FAILURES = 0.05
 _LAST_SHARE_OF_STEPS = 0.1
 
 
@@ -120,7 +123,10 @@ def _warnings(settings: Settings, measured: dict[str, Any], rows: list[Row]) -> 
     """What makes a gain mean less than it seems to."""
     warnings, measure = [], leading_measure(rows)
     for name, folder in settings.policies().items():
-        recipe = read_evaluation(folder)["recipe"]
+        result = read_evaluation(folder)
+        recipe, calls = result["recipe"], result.get("api", {}).get("_total")
+        if calls and calls["failed_calls"] > _NOTABLE_FAILURES * calls["calls"]:
+            warnings.append(f"{calls['failed_calls']} of {calls['calls']} calls failed while {name} was evaluated")
         if differing := [key for key in ("model", "revision", *CONDITIONS) if recipe[key] != measured["recipe"][key]]:
             warnings.append(f"{name} was evaluated with another {differing[0]} than the final model")
         for split in KEY_PREFIXES:
@@ -131,10 +137,12 @@ def _warnings(settings: Settings, measured: dict[str, Any], rows: list[Row]) -> 
                     "which were too long or could not be judged"
                 )
     if settings.base:
-        majority = read_predictions(settings.base, "validation", "majority")
-        interval = paired_gain(majority, rows, measure)["interval"]
-        if interval and interval[0] <= 0:
-            warnings.append("the model is not surely better than always giving the commonest training answer")
+        rivals = {"majority": "always giving the commonest training answer"}
+        rivals |= trivial_labels(key for key in read_evaluation(settings.base) if key.startswith(ALWAYS))
+        for name, label in rivals.items():
+            interval = paired_gain(read_predictions(settings.base, "validation", name), rows, measure)["interval"]
+            if interval and interval[0] <= 0:
+                warnings.append(f"the model is not surely better than {label}")
     return warnings
 
 

@@ -1,5 +1,8 @@
-"""Reinforcement learning with GRPO, from the SFT adapter."""
+"""Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter."""
 
+import os
+
+from workers.api.account import open_account
 from workers.command import main
 from workers.training.environments import load_environment, without_held_out
 from workers.training.launch import data_parallel
@@ -12,29 +15,32 @@ class Settings(RlSettings):
 
 
 def run(settings: Settings) -> None:
-    with recorded(settings) as record:
+    leads = os.environ.get("RANK", "0") == "0"
+    paying = open_account(settings.output_dir, settings.api, settings.max_cost_usd, writes_metrics=leads)
+    with recorded(settings) as record, paying as account:
         # Before the model, so that a mistake in them shows at once.
-        training = [load_environment(name, own, settings) for name, own in settings.environments.items()]
+        training = [load_environment(name, own, settings, account) for name, own in settings.environments.items()]
         training = [without_held_out(environment, settings) for environment in training]
 
         from workers.training.reviews import load_exams
 
-        exams = load_exams(settings)
+        exams = load_exams(settings, account)
 
         from workers.models.policy import load_policy
         from workers.training.fit import fit
-        from workers.training.grpo import Grpo
         from workers.training.learner import Learner
         from workers.training.ranks import joined_ranks
+        from workers.training.reinforcement import Reinforcement
 
         policy = load_policy(settings)
         policy.load_adapter(settings.adapter, trainable=True)
         with joined_ranks(policy.device) as ranks:
-            method = Grpo(settings, policy, training, exams, ranks)
+            method = Reinforcement(settings, policy, training, exams, ranks, account)
             learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm)
             known = {
                 "base_model": policy.source.id,
                 "lora_alpha": policy.adapter.peft_config["default"].lora_alpha,
+                "max_steps": min(method.steps, settings.step_cap or method.steps),
                 "seq_len": policy.max_length,
                 "teacher": method.figures["teacher"],
                 "sampler": method.figures["sampler"],

@@ -1,7 +1,7 @@
 """Measure how much the final model loses when its prompts are perturbed."""
 
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, PositiveInt
 
@@ -10,6 +10,7 @@ from workers.data.problem import Problem
 from workers.evaluation.figures import split_figures, truncation_note
 from workers.evaluation.perturbations import Perturbation, perturbed
 from workers.evaluation.predictions import (
+    Row,
     leading_measure,
     paired_gain,
     predictions_path,
@@ -20,6 +21,9 @@ from workers.evaluation.settings import CONDITIONS, ScoringSettings
 from workers.evaluation.wording import figure, in_a_line
 from workers.files import write_jsonl
 from workers.models.source import adapter_digest, read_problems
+
+if TYPE_CHECKING:
+    from workers.evaluation.examiner import Examiner
 
 
 class Settings(ScoringSettings):
@@ -41,9 +45,14 @@ def run(settings: Settings) -> None:
         raise StageError(f"{settings.evaluation} has none of the test problems of {settings.corpus}.")
     clean = [saved[problem.id] for problem in problems]
 
-    from workers.evaluation.examiner import Exam, Examiner
+    from workers.evaluation.examiner import examining
 
-    examiner = Examiner(settings, settings.adapter)
+    with examining(settings, settings.adapter) as examiner:
+        _measure(settings, examiner, problems, clean)
+
+
+def _measure(settings: Settings, examiner: "Examiner", problems: list[Problem], clean: list[Row]) -> None:
+    from workers.evaluation.examiner import Exam
 
     def changed(kind: Perturbation) -> list[Problem]:
         """A prompt that comes out as it was keeps its clean reply."""

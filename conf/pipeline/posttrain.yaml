@@ -2,9 +2,11 @@
 defaults:
   - /budget: full
   - /stage:
+      - check_workers
       - bootstrap
       - fetch
       - corpus
+      - demonstrate
       - sft
       - rl
       - merge

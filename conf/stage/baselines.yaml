@@ -12,6 +12,7 @@ baselines:                   # follows `evaluate`, so that the two can be compar
   vllm_url: ${evaluate.vllm_url}
   vllm_memory: ${evaluate.vllm_memory}
   vllm_args: ${evaluate.vllm_args}
+  max_cost_usd: ${evaluate.max_cost_usd}
 
 stages:
   baselines:
@@ -24,6 +25,7 @@ stages:
       model: "${out:fetch}"
       corpus: "${out:corpus}"
       env: ${task_env}
+      api: ${if:${router.enabled},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
@@ -32,7 +34,8 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
+              api, max_cost_usd]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

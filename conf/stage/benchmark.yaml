@@ -11,17 +11,20 @@ stages:
     enabled: true
     cmd: [python, -m, workers.benchmark]
     check: [python, -m, workers.validate]
-    version: 1
+    version: 2
     settings: ${benchmark}
     args:
       model: "${out:fetch}"
       corpus: "${out:corpus}"
       adapter: "${first_out:rl,sft}"
+      env: ${task_env}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
       output_dir: "${out:}"
+    inputs:
+      - ${local_paths:${task_env}}
     # Nothing is unkeyed: the device and the batch sizes decide a timing.
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

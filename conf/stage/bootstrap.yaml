@@ -8,6 +8,7 @@ stages:
     cmd: [python, -m, workers.bootstrap]
     check: [python, -m, workers.validate]
     version: 1
+    needs: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
     settings: ${bootstrap}
     args:
       train: ${task.train}

@@ -11,17 +11,20 @@ stages:
     enabled: ${stages.rl.enabled}
     cmd: [python, -m, workers.check]
     check: [python, -m, workers.validate]
-    version: 1
+    version: 2
     settings: ${check_rl}
     args:
       model: "${out:fetch}"
       corpus: "${out:corpus}"
       adapter: "${out:rl}"
+      env: ${task_env}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
       output_dir: "${out:}"
+    inputs:
+      - ${local_paths:${task_env}}
     unkeyed: [device, micro_batch_tokens, sample_batch_size]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

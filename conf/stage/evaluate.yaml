@@ -13,6 +13,7 @@ evaluate:
   vllm_url: null             # a running server
   vllm_memory: null          # its share of the GPU: 0.4
   vllm_args: null
+  max_cost_usd: null         # paid to the router's workers, by each stage that evaluates
 
 stages:
   evaluate:
@@ -28,6 +29,7 @@ stages:
       # Without RL the final adapter is SFT's, which is measured already. The stage then loads no model.
       reuse: "${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}"
       env: ${task_env}
+      api: ${if:${router.enabled},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
@@ -36,7 +38,8 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
+              api, max_cost_usd]
     resources:
       gpus: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.gpus},0}
       memory: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.memory},null}

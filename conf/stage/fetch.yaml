@@ -4,6 +4,7 @@ stages:
     cmd: [python, -m, workers.fetch]
     check: [python, -m, workers.validate]
     version: 1
+    needs: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
     args:
       id: ${model.id}
       revision: ${if:${budget.rehearsal},null,${model.revision}}

@@ -1,10 +1,14 @@
 # @package _global_
 # docs/rl.md explains these.
 rl:
+  method: null               # grpo, the default, or rft
   max_steps: 100
+  epochs: null               # in place of max_steps
   batch_size: 64             # episodes in one update
   rollouts_per_example: 8
   temperature: 1.0
+  temp_start: null           # it moves evenly to temp_end; each defaults to temperature
+  temp_end: null
   max_tokens: 512            # in one reply
   max_length: 2048           # in a prompt and its replies
   learning_rate: 2e-5
@@ -21,6 +25,15 @@ rl:
   teacher: null              # a Hub id or a local folder, to distil from
   teacher_weight: 1.0
   reward_weight: 1.0         # 0 learns from the teacher alone
+  rft_accept_exact_only: null        # true
+  rft_keep_best: null                # all of a group's accepted episodes
+  rft_diversity_boost: null          # 3
+  rft_diversity_threshold: null      # 0.5
+  rft_force_diverse_rollouts: null   # true
+  plateau_patience: null     # batches without a rise in reward; null never stops
+  plateau_min_delta: null    # 0
+  plateau_window: null       # 1
+  max_cost_usd: null         # paid to the router's workers, over all attempts
   max_async_level: 0         # how many steps sampling may run ahead; 0 is synchronous
   oversampling_factor: 1.0
   environments: null         # NAME: {weight, split, where, args}; null is the task itself, named train
@@ -87,6 +100,7 @@ stages:
       adapter: "${out:sft}"
       teacher: "${first_out:fetch_teacher}"
       env: ${task_env}
+      api: ${if:${router.enabled},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
       problem_cap: ${budget.max_problems}
@@ -100,7 +114,7 @@ stages:
       - ${local_paths:${rl.eval.environments}}
     unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
               keep_checkpoints, sampler, vllm_url, vllm_gpus, vllm_memory, vllm_args, max_inflight_rollouts,
-              transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard]
+              transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard, api]
     grace: 60s
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

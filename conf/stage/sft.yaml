@@ -29,7 +29,7 @@ stages:
     settings: ${sft}
     args:
       model: "${out:fetch}"
-      corpus: "${out:corpus}"
+      corpus: "${first_out:demonstrate,corpus}"
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
       device: ${device}

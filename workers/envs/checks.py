@@ -29,4 +29,4 @@ def by_scorer(scorer: Scorer) -> Check:
 def _decided(reward: Reward) -> Reward:
     if reward.correct is not None or reward.value is None:
         return reward
-    return replace(reward, correct=reward.value >= 1)
+    return replace(reward, correct=reward.is_right)

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from workers.data.problem import Message, Problem
+from workers.envs.threads import concurrently
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,18 @@ class Reward:
     """The named parts of `value`, each logged."""
     error: str | None = None
     """Why scoring failed."""
+    answer: str | None = None
+    """What the episode finally answered, where that is not its last reply."""
+    diversity: float | None = None
+    """From 0 to 1: how varied the episode's approach was. Rejection fine-tuning favours the varied."""
+
+    @property
+    def is_right(self) -> bool:
+        """By the check, or where nothing gave a verdict, by a reward of 1 or more."""
+        return (self.value or 0) >= 1 if self.correct is None else self.correct
 
 
+Limit = Literal["max_turns", "max_length"]
 Turn = tuple[Problem, list[Message]]
 """A problem, and a conversation that ends with the policy's reply."""
 Scorer = Callable[[Sequence[Turn]], list[Reward]]
@@ -29,6 +41,11 @@ Scorer = Callable[[Sequence[Turn]], list[Reward]]
 
 class Env(ABC):
     """Single-turn tasks return a `Reward` from their first step."""
+
+    max_turns: int = 32
+    """The most replies in an episode."""
+    concurrency: int = 16
+    """How many episodes may be in `step` at once, each in a thread. With 1, they come in order and in one thread."""
 
     def start(self, problem: Problem) -> list[Message]:
         return problem.messages
@@ -39,4 +56,12 @@ class Env(ABC):
 
     def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         """One step of many episodes. Override it where scoring in bulk is cheaper."""
-        return [self.step(problem, conversation) for problem, conversation in turns]
+        return concurrently(lambda turn: self.step(*turn), turns, self.concurrency)
+
+    def cut_off(self, problem: Problem, conversation: list[Message], limit: Limit) -> Reward | None:
+        """The reward of an episode that a limit ended after the environment's turn. None leaves it unscored."""
+        return None
+
+    def playing(self, problem: Problem) -> "Env":
+        """The environment whose `max_turns` and `cut_off` hold for this problem."""
+        return self

@@ -132,9 +132,12 @@ def as_reward(result: Any) -> Reward:
         return reward
     try:
         value, parts = _finite(reward.value), {name: _finite(part) for name, part in reward.parts.items()}
+        diversity = None if reward.diversity is None else _finite(reward.diversity)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return Reward(None, error=f"returned {result!r:.80}, not a finite number")
-    return Reward(value, None if reward.correct is None else bool(reward.correct), bool(reward.valid), parts)
+    correct = None if reward.correct is None else bool(reward.correct)
+    answer = None if reward.answer is None else str(reward.answer)
+    return Reward(value, correct, bool(reward.valid), parts, answer=answer, diversity=diversity)
 
 
 def _finite(value: Any) -> float:

@@ -1,8 +1,12 @@
 """Builds the environment that a task's settings describe."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+from workers.api.account import Account
 from workers.command import StageError
+from workers.data.problem import Message, Problem
 from workers.envs import checks
 from workers.envs.env import Env, Scorer
 from workers.envs.functions import FunctionScorer
@@ -11,9 +15,29 @@ from workers.envs.rubric import RubricEnv, RubricPart
 from workers.envs.rules import RULES
 from workers.envs.settings import EnvSettings, Part
 from workers.envs.user_code import explain, load_reference
+from workers.router.env import RouterEnv
+from workers.router.wording import opening
 
 
-def load_env(settings: EnvSettings) -> Env:
+def load_env(settings: EnvSettings, account: Account | None = None) -> Env:
+    """`account` pays the workers, if the task has any."""
+    env = _task_env(settings)
+    if settings.router is None:
+        return env
+    if isinstance(env, GuardedEnv):
+        raise StageError("the router needs a task.reward that judges one answer, and this one is an Env of its own")
+    assert account is not None
+    return RouterEnv(settings.router, env, account)
+
+
+def load_opening(settings: EnvSettings) -> Callable[[Problem], list[Message]]:
+    """How episodes start, for a stage that plays none of them further."""
+    if settings.router:
+        return functools.partial(opening, settings.router)
+    return _task_env(settings).start if settings.reward else lambda problem: problem.messages
+
+
+def _task_env(settings: EnvSettings) -> Env:
     if settings.reward is None:
         raise StageError("the task has no reward. Set one (task.reward=exact), or use training_mode=sft-baseline")
     weights, check = settings.weights(), _check(settings)

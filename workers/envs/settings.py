@@ -5,11 +5,12 @@ import glob
 from collections.abc import Collection
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_serializer, model_validator
 
 from workers.command import Options
 from workers.envs.rules import RULES
 from workers.envs.user_code import check_reference
+from workers.router.settings import RouterSettings
 
 
 class Part(Options):
@@ -56,6 +57,20 @@ class EnvSettings(Options):
     """What the user's code imports or reads. Naming them here puts their content in the key."""
     check: Judge | None = None
     """What decides `Reward.correct`. By default the answers do, never a function of the user's."""
+    router: RouterSettings | None = None
+    """With it, the policy answers by directing workers, and `reward` judges its final answer."""
+
+    @model_serializer(mode="wrap")
+    def _without_an_absent_router(self, plain: Any) -> Any:
+        """Recipes are compared with those of stored results, which may be older than this field."""
+        return {name: value for name, value in plain(self).items() if name != "router" or value}
+
+    @field_validator("router")
+    @classmethod
+    def _has_a_judge(cls, router: RouterSettings | None, info: ValidationInfo) -> RouterSettings | None:
+        if router and info.data.get("reward", True) is None:
+            raise ValueError("the router needs a reward that judges its final answers. Set task.reward")
+        return router
 
     @field_validator("reward", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from workers.command import StageError
+from workers.envs.load import load_opening
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
 from workers.models.source import read_problems
@@ -43,10 +44,11 @@ def chosen_sampler(settings: ScoringSettings, policy: Policy) -> Iterator[Callab
 
 
 def held_out_requests(settings: GenerationSettings, policy: Policy, count: int) -> dict[str, Request]:
-    """By problem: the first validation prompts that leave room for a reply."""
+    """By problem: the first openings of validation episodes that leave room for a reply."""
     requests: dict[str, Request] = {}
+    opening = load_opening(settings.env)
     for problem in read_problems(settings.corpus, "validation"):
-        prompt = policy.renderer.prompt(problem.messages)
+        prompt = policy.renderer.prompt(opening(problem))
         if (room := policy.max_length - len(prompt)) > 0:
             requests[problem.id] = Request(prompt, min(settings.reply_tokens, room), seed=0)
         if len(requests) == min(count, settings.problem_cap or count):

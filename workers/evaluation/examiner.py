@@ -1,20 +1,25 @@
 """Puts problems to a policy, a batch at a time: a rollout with no update."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from workers.api.account import OUT_OF_MONEY, Account, open_account
 from workers.command import StageError
-from workers.data.problem import Problem
+from workers.data.problem import Message, Problem
+from workers.envs.env import Reward
 from workers.envs.load import load_env
 from workers.evaluation.engine import chosen_sampler, load_measured, placement_of
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
+from workers.evaluation.trivial import CannedSampler, Script
 from workers.files import write_result
+from workers.router.scripts import play
 from workers.sampling.choice import chosen_name
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
@@ -27,15 +32,15 @@ class Exam:
     problems: Sequence[Problem]
     samples: int = 1
     temperature: float = 0.0
-    stand_in: Sampler | None = None
+    stand_in: CannedSampler | Script | None = None
     """Replies in the model's place."""
 
 
 class Examiner:
-    def __init__(self, settings: ScoringSettings, adapter: Path | None) -> None:
-        self.env = load_env(settings.env) if settings.env.reward else None
+    def __init__(self, settings: ScoringSettings, adapter: Path | None, account: Account) -> None:
+        self.env = load_env(settings.env, account) if settings.env.reward else None
         self.policy = load_measured(settings, adapter)
-        self._settings = settings
+        self._settings, self._account = settings, account
         self._recipe = settings.recipe() | self.policy.source.figures() | {"adapter": self.policy.adapter_digest}
         self._journal = Journal(settings.output_dir, self._recipe)
         if self._journal.rows:
@@ -49,6 +54,7 @@ class Examiner:
     def _give(self, exams: dict[Path, Exam], sampler: Callable[[], Sampler]) -> dict[Path, list[Row]]:
         total, done, rows = sum(len(exam.problems) for exam in exams.values()), 0, {}
         (self._settings.output_dir / "metrics.jsonl").unlink(missing_ok=True)
+        self._account.ledger.update_metrics()
         for path, exam in exams.items():
             name = path.relative_to(self._settings.output_dir).as_posix()
             problems = {digest([name, vars(problem)]): problem for problem in exam.problems}
@@ -59,7 +65,7 @@ class Examiner:
             for start in range(0, len(waiting), size):
                 keys = waiting[start : start + size]
                 groups = self._measure([problems[key] for key in keys], exam, sampler)
-                self._journal.add(dict(zip(keys, groups, strict=True)))
+                self._keep(dict(zip(keys, groups, strict=True)))
                 done += len(keys)
                 self._show_progress(done, total)
             rows[path] = [row for key in problems for row in self._journal.rows[key]]
@@ -78,12 +84,24 @@ class Examiner:
     def finish(self, figures: dict[str, Any]) -> None:
         about = self.policy.source.figures() | {"device": self.policy.device.type}
         about["sampler"] = chosen_name(self._settings, self.policy, placement_of(self._settings)) if self.env else None
-        write_result(self._settings.output_dir, about | figures | {"recipe": self._recipe})
+        write_result(self._settings.output_dir, about | figures | self._account.figures() | {"recipe": self._recipe})
         self._journal.remove()
+
+    def _keep(self, groups: dict[str, list[Row]]) -> None:
+        paid = {key: rows for key, rows in groups.items() if all(row.get("error") != OUT_OF_MONEY for row in rows)}
+        self._journal.add(paid)
+        if len(paid) < len(groups):
+            raise StageError(
+                f"workers have cost ${self._account.ledger.cost_usd():.6g}, and problems are left. Raise "
+                f"evaluate.max_cost_usd ({self._settings.max_cost_usd}) and run it again: what is done is kept."
+            )
 
     def _measure(self, problems: list[Problem], exam: Exam, sampler: Callable[[], Sampler]) -> list[list[Row]]:
         if self.env is None:
             return [[row] for row in demonstration_losses(problems, self.policy)]
+        if isinstance(exam.stand_in, Script):
+            scripts = [exam.stand_in.actions(f"{self._settings.seed}/{problem.id}") for problem in problems]
+            return [[_row(p, *played)] for p, played in zip(problems, play(self.env, problems, scripts), strict=True)]
         groups = rollout(
             problems,
             self.env,
@@ -99,7 +117,13 @@ class Examiner:
     def _show_progress(self, done: int, total: int) -> None:
         print(f"{done}/{total} problems", flush=True)
         with (self._settings.output_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": done, "total_steps": total}) + "\n")
+            file.write(json.dumps({"step": done, "total_steps": total} | self._account.spent()) + "\n")
+
+
+@contextmanager
+def examining(settings: ScoringSettings, adapter: Path | None) -> Iterator[Examiner]:
+    with open_account(settings.output_dir, settings.api, settings.max_cost_usd) as account:
+        yield Examiner(settings, adapter, account)
 
 
 def _length(problem: Problem) -> int:
@@ -107,19 +131,31 @@ def _length(problem: Problem) -> int:
 
 
 def _prediction(episode: Episode) -> Row:
-    replies = [message["content"] for message in episode.conversation if message["role"] == "assistant"]
-    return {
-        "id": episode.problem.id,
-        "reply": replies[-1] if episode.replies else None,
-        "answer": episode.problem.answer,
-        "correct": episode.reward.correct,
-        "reward": episode.reward.value,
-        "valid": episode.reward.valid,
-        "parts": episode.reward.parts,
-        "error": episode.reward.error,
+    row = _row(episode.problem, episode.conversation, episode.reward)
+    return row | {
+        "reply": row["reply"] if episode.replies else None,
         "stop_reason": episode.stop_reason,
         "truncated": episode.is_truncated,
         "too_long": episode.stop_reason == "max_length",
         "tokens": len(episode.sampled),
-        "conversation": episode.conversation,
+    }
+
+
+def _row(problem: Problem, conversation: list[Message], reward: Reward) -> Row:
+    """Of an episode that was played in words, where no limit on tokens applies."""
+    last = next((message["content"] for message in reversed(conversation) if message["role"] == "assistant"), None)
+    return {
+        "id": problem.id,
+        "reply": last if reward.answer is None else reward.answer,
+        "answer": problem.answer,
+        "correct": reward.correct,
+        "reward": reward.value,
+        "valid": reward.valid,
+        "parts": reward.parts,
+        "error": reward.error,
+        "stop_reason": "stop",
+        "truncated": False,
+        "too_long": False,
+        "tokens": 0,
+        "conversation": conversation,
     }

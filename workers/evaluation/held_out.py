@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from workers.evaluation.examiner import Exam, Examiner
+from workers.data.problem import Problem
+from workers.evaluation.examiner import Exam, Examiner, examining
 from workers.evaluation.figures import sampled_figures, split_figures, truncation_note
-from workers.evaluation.predictions import KEY_PREFIXES, predictions_path
+from workers.evaluation.predictions import KEY_PREFIXES, predictions_path, trivial_labels
 from workers.evaluation.settings import EvaluationSettings
 from workers.evaluation.trivial import trivial_policies
 from workers.evaluation.wording import in_a_line
@@ -15,12 +16,17 @@ from workers.models.source import read_problems
 
 def measure_held_out(settings: EvaluationSettings, adapter: Path | None) -> None:
     """With no adapter, the trivial policies are measured too."""
-    folder = settings.output_dir
     splits = {name: read_problems(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
-    examiner = Examiner(settings, adapter)
-    trivial = {}
-    if examiner.env and adapter is None:
-        trivial = trivial_policies(read_problems(settings.corpus, "rl"), examiner.policy.renderer)
+    with examining(settings, adapter) as examiner:
+        _measure(settings, examiner, splits, with_trivial=adapter is None)
+
+
+def _measure(
+    settings: EvaluationSettings, examiner: Examiner, splits: dict[str, list[Problem]], *, with_trivial: bool
+) -> None:
+    folder, trivial = settings.output_dir, {}
+    if examiner.env and with_trivial:
+        trivial = trivial_policies(read_problems(settings.corpus, "rl"), examiner.env, examiner.policy.renderer)
 
     exams = {predictions_path(folder, split): Exam(problems) for split, problems in splits.items()}
     for split in KEY_PREFIXES:
@@ -43,10 +49,10 @@ def measure_held_out(settings: EvaluationSettings, adapter: Path | None) -> None
             examiner.refuse_unscored(greedy)
             figures |= sampled_figures(rows.get(predictions_path(folder, split, "sampled"), []))
             result |= _prefixed(split, figures)
-            for name in trivial:
+            for name, label in trivial_labels(trivial).items():
                 own_figures = split_figures(rows[predictions_path(folder, split, name)])
                 result[name] |= _prefixed(split, own_figures)
-                print(f"{split}, {name} answer: {in_a_line(own_figures)}")
+                print(f"{split}, {label}: {in_a_line(own_figures)}")
         print(f"{split}: {in_a_line(figures)}", flush=True)
     examiner.finish(result)
 

@@ -1,7 +1,7 @@
 """The rows that an evaluation saves, and how later stages read and pair them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,8 @@ from workers.files import read_jsonl, read_result
 Row = dict[str, Any]
 KEY_PREFIXES = {"validation": "validation_", "test": ""}
 """What a result's keys start with, for each of the two splits that every corpus has."""
+ALWAYS = "always_"
+"""With a tag after it, names the baseline that always calls that worker."""
 _FIELDS = {"accuracy": "correct", "mean_reward": "reward", "loss": "loss"}
 
 
@@ -34,6 +36,14 @@ def read_evaluation(folder: Path) -> dict[str, Any]:
     if "recipe" not in result or "validation_problems" not in result:
         raise StageError(f"{folder} is not the folder of a finished baselines or evaluate stage.")
     return result
+
+
+def trivial_labels(keys: Iterable[str]) -> dict[str, str]:
+    """The trivial policies among the keys of the baselines' result, each with its name in words."""
+    names = [name for name in keys if name in ("majority", "random") or name.startswith(ALWAYS)]
+    return {
+        name: name.replace(ALWAYS, "always @", 1) if name.startswith(ALWAYS) else f"{name} answer" for name in names
+    }
 
 
 def leading_measure(rows: Sequence[Row]) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from workers.api.settings import ApiOptions
 from workers.command import Options
 from workers.envs.settings import EnvSettings
 from workers.models.settings import ModelStageSettings, SamplingSettings
@@ -12,7 +13,7 @@ from workers.sampling.settings import EngineSettings
 
 # Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
 _CIRCUMSTANCES = {
-    *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir"),
+    *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir", "api", "max_cost_usd"),
     *("device", "gpus", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
 }
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
@@ -20,6 +21,8 @@ CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwa
 
 
 class GenerationSettings(SamplingSettings, ModelStageSettings):
+    env: EnvSettings = EnvSettings()
+    """The task's environment, as JSON. With no reward, an evaluation measures the loss on the demonstrations."""
     problem_cap: PositiveInt | None = None
     """The budget's limit on the problems of each split."""
 
@@ -29,8 +32,10 @@ class GenerationSettings(SamplingSettings, ModelStageSettings):
 
 
 class ScoringSettings(EngineSettings, GenerationSettings):
-    env: EnvSettings = EnvSettings()
-    """How replies are scored, as JSON. With no reward, the loss on the demonstrations is measured."""
+    api: ApiOptions | None = None
+    """How workers are called, as JSON."""
+    max_cost_usd: PositiveFloat | None = None
+    """Fail, keeping what is done, once all attempts together have paid workers this much."""
     seed: int = 0
     gpus: NonNegativeFloat = 0
     """The stage's GPUs. Given a fraction of one, vLLM takes no more than its part."""

@@ -3,9 +3,13 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from workers.data.problem import Problem
+from workers.envs.env import Env
+from workers.evaluation.predictions import ALWAYS
 from workers.models.renderer import Renderer
+from workers.router.env import RouterEnv
 from workers.sampling.sampler import Completion, Request
 
 
@@ -29,7 +33,27 @@ class CannedSampler:
         return [*self._renderer.tokenizer.encode(reply, add_special_tokens=False), self._renderer.end_id]
 
 
-def trivial_policies(training: Sequence[Problem], renderer: Renderer) -> dict[str, CannedSampler]:
+@dataclass(frozen=True)
+class Script:
+    """Takes one of its rows of the router's actions, each as likely as the next."""
+
+    choices: Sequence[Sequence[str]]
+
+    def actions(self, seed: str) -> Sequence[str]:
+        return random.Random(seed).choice(self.choices)
+
+
+def trivial_policies(training: Sequence[Problem], env: Env, renderer: Renderer) -> dict[str, CannedSampler | Script]:
+    """For the router, also always calling one worker and giving its answer."""
+    canned = _canned_replies(training)
+    if not isinstance(env, RouterEnv):
+        return {name: CannedSampler(replies, renderer) for name, replies in canned.items()}
+    scripts = {name: [[f"finish {reply}"] for reply in replies] for name, replies in canned.items()}
+    scripts |= {ALWAYS + tag.removeprefix("@"): [[tag, "finish"]] for tag in env.board.clients}
+    return {name: Script(choices) for name, choices in scripts.items()}
+
+
+def _canned_replies(training: Sequence[Problem]) -> dict[str, list[str]]:
     """The commonest training answer, and a random one. Each is worded as a demonstration, so its form is right."""
     counts: Counter[str] = Counter()
     wording: dict[str, str] = {}
@@ -40,7 +64,4 @@ def trivial_policies(training: Sequence[Problem], renderer: Renderer) -> dict[st
             wording.setdefault(answer, shown or answer)
     if not counts:
         return {}
-    return {
-        "majority": CannedSampler([wording[counts.most_common(1)[0][0]]], renderer),
-        "random": CannedSampler(list(wording.values()), renderer),
-    }
+    return {"majority": [wording[counts.most_common(1)[0][0]]], "random": list(wording.values())}

@@ -8,7 +8,8 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from workers.evaluation.predictions import KEY_PREFIXES
+from workers.api.settings import STAND_IN
+from workers.evaluation.predictions import KEY_PREFIXES, trivial_labels
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, figures_table, number, table
 from workers.files import read_jsonl
 from workers.publishing.standings import GATES, Standings
@@ -21,7 +22,7 @@ _MEASURED_ON_TEST = re.compile(
 
 
 def model_card(standings: Standings, name: str, license_id: str | None) -> str:
-    sections = (_summary, _results, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
+    sections = (_summary, _results, _workers, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
     paragraphs = [paragraph for section in sections for paragraph in section(standings)]
     return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {name}", *paragraphs]) + "\n"
 
@@ -74,6 +75,10 @@ def _summary(standings: Standings) -> Iterator[str]:
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in ("sft", "rl")):
         yield "> **A short run.** The budget capped the training, so the figures show only that the sweep runs."
+    if any(own.get("provider") == STAND_IN for own in standings.result("check_workers").get("api", {}).values()):
+        yield "> **The workers were stand-ins:** programs with set skills and made-up prices, not language models."
+    if reason := standings.result("rl").get("stop_reason"):
+        yield f"> **RL stopped early.** {reason}"
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
         yield f"> **Chosen on the test split,** by `{standings.metric}`, so the test figures flatter this trial."
     for failure in standings.result("compare").get("failures", []):
@@ -87,7 +92,7 @@ def _results(standings: Standings) -> Iterator[str]:
     base, final = standings.result("baselines"), standings.result("evaluate")
     if not final:
         return
-    policies = {f"{name} answer": base.get(name) for name in ("majority", "random")} | {"base model": base}
+    policies = {label: base[name] for name, label in trivial_labels(base).items()} | {"base model": base}
     if "rl" in standings.best["stages"]:
         policies |= {"SFT": standings.result("evaluate_sft"), "SFT and RL (this model)": final}
     else:
@@ -107,6 +112,19 @@ def _results(standings: Standings) -> Iterator[str]:
         trained = split in standings.result("rl").get("trained_splits", ())
         yield f"On the split `{split}`{', which RL trained on, so it is not held out' if trained else ''}:"
         yield figures_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
+
+
+def _workers(standings: Standings) -> Iterator[str]:
+    if not (checked := standings.result("check_workers").get("api")):
+        return
+    spent = standings.result("rl").get("api", {})
+    yield "## Workers"
+    yield "This model is a router: it writes one action a turn, and these workers give the answers."
+    rows = []
+    for tag in sorted(checked.keys() - {"_total"}):
+        names, used = [_code(checked[tag][key]) for key in ("tag", "model", "provider")], spent.get(tag, {})
+        rows.append([*names, used.get("calls", 0), f"{used.get('cost_usd', 0):.4f}"])
+    yield table(["tag", "model", "provider", "calls in RL", "dollars in RL"], rows)
 
 
 def _gates(standings: Standings) -> Iterator[str]:
@@ -197,7 +215,8 @@ def _settings(standings: Standings) -> Iterator[str]:
     if env := recipes.get("rl", {}).get("env"):
         weights = env["reward_modes"].get(env["reward_mode"], {})
         parts = [f"`{part['use']}` x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
-        yield f"The reward: {', '.join(parts)}."
+        judged = "the router's shaped reward, on final answers judged by " * ("router" in env)
+        yield f"The reward: {judged}{', '.join(parts)}."
 
 
 def _usage(standings: Standings) -> Iterator[str]:
@@ -228,8 +247,10 @@ def _usage(standings: Standings) -> Iterator[str]:
 
 def _shared_system(standings: Standings) -> str | None:
     """The system message of every test problem, whether `task.system` gave it or the source did."""
-    folder = standings.best["stages"].get("corpus", {}).get("path")
-    if not folder or not (path := Path(folder) / "test.jsonl").is_file():
+    # The router has a system message of its own, which its demonstrations hold.
+    stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
+    folder = standings.best["stages"].get(stage, {}).get("path")
+    if not folder or not (path := Path(folder) / f"{split}.jsonl").is_file():
         return None
     openings = (row["messages"][0] for row in read_jsonl(path))
     systems = {opening["content"] if opening["role"] == "system" else None for opening in openings}

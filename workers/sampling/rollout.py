@@ -4,17 +4,18 @@ import dataclasses
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from workers.data.problem import Message, Problem
-from workers.envs.env import Env, Reward
+from workers.envs.env import Env, Limit, Reward
 from workers.models.renderer import Renderer
 from workers.models.sample import Sample
 from workers.sampling.sampler import Completion, Request, Sampler
 
-StopReason = Literal["stop", "length", "max_turns", "max_length"]
+StopReason = Literal["stop", "length"] | Limit
+_FURTHER_DRAWS = 3
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,6 @@ class Limits:
     """In one reply."""
     max_length: int
     """In the whole episode."""
-    max_turns: int = 32
 
 
 @dataclass
@@ -64,8 +64,12 @@ def rollout(
     seeds: Sequence[str],
     group_size: int = 1,
     temperature: float = 0.0,
+    distinct: bool = False,
 ) -> list[list[Episode]]:
-    """A group of episodes for each problem. A problem's seed decides all the draws of its group."""
+    """A group of episodes for each problem. A problem's seed decides all the draws of its group.
+
+    With `distinct`, a reply that leaves an episode the same as another of its group is drawn again.
+    """
     groups = []
     for problem, seed in zip(problems, seeds, strict=True):
         opening = env.start(problem)
@@ -74,13 +78,13 @@ def rollout(
         groups.append([Episode(problem, list(opening), list(prompt), draw) for draw in draws])
 
     playing = [episode for group in groups for episode in group]
-    while playing := [episode for episode in playing if _may_reply(episode, limits)]:
-        requests = [
-            Request(e.tokens, min(limits.max_tokens, limits.max_length - len(e.tokens)), e.draws.getrandbits(63))
-            for e in playing
-        ]
+    while playing := [episode for episode in playing if _may_reply(episode, env, limits)]:
         started = time.monotonic()
-        completions = sampler.sample(requests, temperature)
+        completions = sampler.sample([_request(episode, limits) for episode in playing], temperature)
+        if distinct:
+            group_of = {id(episode): number for number, group in enumerate(groups) for episode in group}
+            twins = _Twins([group_of[id(episode)] for episode in playing], playing)
+            completions = twins.part(completions, lambda batch: sampler.sample(batch, temperature), limits)
         sampled = time.monotonic()
         for episode, completion in zip(playing, completions, strict=True):
             episode.sampled += range(len(episode.tokens), len(episode.tokens) + len(completion.tokens))
@@ -99,15 +103,48 @@ def rollout(
     return groups
 
 
-def _may_reply(episode: Episode, limits: Limits) -> bool:
-    if len(episode.tokens) >= limits.max_length:
-        episode.stop_reason, why = "max_length", f"{len(episode.tokens)} tokens leave no room for a reply"
-    elif len(episode.replies) >= limits.max_turns:
-        episode.stop_reason, why = "max_turns", f"no reward after {limits.max_turns} turns"
+def _request(episode: Episode, limits: Limits) -> Request:
+    room = min(limits.max_tokens, limits.max_length - len(episode.tokens))
+    return Request(episode.tokens, room, episode.draws.getrandbits(63))
+
+
+class _Twins:
+    """Parts the episodes of a group that are about to be the same. Every reply is still one that the policy drew."""
+
+    def __init__(self, groups: Sequence[int], episodes: Sequence[Episode]) -> None:
+        self._groups, self._episodes = groups, episodes
+        self._seen: set[tuple[int, ...]] = set()
+
+    def part(
+        self, replies: list[Completion], sample: Callable[[list[Request]], list[Completion]], limits: Limits
+    ) -> list[Completion]:
+        repeats = [at for at, reply in enumerate(replies) if not self._claim(at, reply)]
+        requests = [_request(self._episodes[at], limits) for at in repeats for _ in range(_FURTHER_DRAWS)]
+        drawn, parted = iter(sample(requests) if requests else ()), list(replies)
+        for at in repeats:
+            own = [next(drawn) for _ in range(_FURTHER_DRAWS)]
+            parted[at] = next((reply for reply in own if self._claim(at, reply)), replies[at])
+        return parted
+
+    def _claim(self, at: int, reply: Completion) -> bool:
+        known = len(self._seen)
+        self._seen.add((self._groups[at], *self._episodes[at].tokens, *reply.tokens))
+        return len(self._seen) > known
+
+
+def _may_reply(episode: Episode, env: Env, limits: Limits) -> bool:
+    own = env.playing(episode.problem)
+    limit: Limit
+    if len(episode.replies) >= own.max_turns:
+        limit, why = "max_turns", f"no reward after {own.max_turns} turns"
+    elif len(episode.tokens) >= limits.max_length:
+        limit, why = "max_length", f"{len(episode.tokens)} tokens leave no room for a reply"
     else:
         return True
     # A policy that used up its limits has failed. One that never got a turn has not been tested.
-    episode.reward = Reward(None, correct=False if episode.replies else None, valid=False, error=why)
+    reward = own.cut_off(episode.problem, episode.conversation, limit) if episode.replies else None
+    reward = reward or Reward(None, correct=False if episode.replies else None, error=why)
+    episode.stop_reason, episode.reward = limit, dataclasses.replace(reward, valid=False)
     return False
 
 

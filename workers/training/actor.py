@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from workers.api.ledger import Ledger
 from workers.data.problem import Problem
 from workers.envs.env import Env
 from workers.models.policy import Policy
@@ -29,13 +30,18 @@ class Assignment:
     limits: Limits
     group_size: int
     temperature: float
+    distinct: bool = False
+    epoch: int = 1
+    """To which its calls are charged."""
 
 
 class Actor:
-    def __init__(self, sampler: UpdatableSampler, policy: Policy, version: int, max_inflight: int | None) -> None:
+    def __init__(
+        self, sampler: UpdatableSampler, policy: Policy, version: int, max_inflight: int | None, ledger: Ledger
+    ) -> None:
         """The sampler starts with the policy's weights, which are those of `version`."""
         self._sampler, self._policy, self._max_inflight = sampler, policy, max_inflight
-        self._loaded = version
+        self._ledger, self._loaded = ledger, version
         self._newest: tuple[int, Weights] = version, {}
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
         self._turn = threading.Lock()
@@ -80,6 +86,7 @@ class Actor:
         if version != self._loaded:
             self._sampler.load(weights)
             self._loaded = version
+        self._ledger.epoch = work.epoch
         groups = rollout(
             work.problems[part],
             work.env,
@@ -89,6 +96,7 @@ class Actor:
             seeds=work.seeds[part],
             group_size=work.group_size,
             temperature=work.temperature,
+            distinct=work.distinct,
         )
         for group in groups:
             for episode in group:
@@ -107,12 +115,16 @@ class Actor:
 
 @contextmanager
 def acting(
-    opening: AbstractContextManager[UpdatableSampler], policy: Policy, version: int, max_inflight: int | None
+    opening: AbstractContextManager[UpdatableSampler],
+    policy: Policy,
+    version: int,
+    max_inflight: int | None,
+    ledger: Ledger,
 ) -> Iterator[Actor]:
     actor = None
     try:
         with opening as sampler:
-            actor = Actor(sampler, policy, version, max_inflight)
+            actor = Actor(sampler, policy, version, max_inflight, ledger)
             try:
                 yield actor
             finally:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from workers.api.account import Account
 from workers.command import StageError
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import Env, Reward, Turn
@@ -17,7 +18,7 @@ class Environment:
     problems: list[Problem]
 
 
-def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings) -> Environment:
+def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings, account: Account) -> Environment:
     from workers.envs.load import load_env
 
     if not (settings.corpus / f"{options.split}.jsonl").is_file():
@@ -33,7 +34,7 @@ def load_environment(name: str, options: EnvironmentOptions, settings: RlSetting
         )
     if not problems:
         raise StageError(f"the corpus has no {options.split} problems for the environment {name}. Give it more data.")
-    return Environment(name, load_env(options.scoring(settings.env)), problems)
+    return Environment(name, load_env(options.scoring(settings.env), account), problems)
 
 
 def without_held_out(environment: Environment, settings: RlSettings) -> Environment:
@@ -65,8 +66,11 @@ class Mixture(Env):
         self._owners = {id(problem): each.env for each in environments for problem in each.problems}
         self._environments = environments
 
+    def playing(self, problem: Problem) -> Env:
+        return self._owners[id(problem)]
+
     def start(self, problem: Problem) -> list[Message]:
-        return self._owners[id(problem)].start(problem)
+        return self.playing(problem).start(problem)
 
     def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
         return self.step_all([(problem, conversation)])[0]

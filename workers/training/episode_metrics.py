@@ -92,6 +92,7 @@ def _scope_metrics(scope: str, graded: Sequence[Sequence[Graded]]) -> Metrics:
     metrics[f"solve_none/{scope}"] = _mean(sum(group) == 0 for group in rewards)
     metrics[f"solve_all/{scope}"] = _mean(sum(group) == len(group) for group in rewards)
     metrics[f"effective_batch_size/{scope}"] = _mean(sum(group) not in (0, len(group)) for group in rewards)
+    metrics[f"accuracy/{scope}"] = _mean(episode.reward.correct for group in groups for episode in group)
     metrics[f"metrics/{scope}/num_turns"] = metrics[f"num_turns/{scope}/mean"]
     parts = [episode.reward.parts for group in groups for episode in group if episode.reward.value is not None]
     for name in sorted({name for part in parts for name in part}):

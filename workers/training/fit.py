@@ -53,7 +53,7 @@ def fit(
         figures = method.conclude()
         policy.save_adapter(folder / "adapter")
         figures |= {name: log.last[name] for name in ("loss", "reward/all/mean") if name in log.last}
-        figures |= {"steps": total_steps, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
+        figures |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
         write_result(folder, policy.source.figures() | method.figures | figures)
         checkpoints.remove()
         forget_run_id(folder)
@@ -78,7 +78,7 @@ class _Loop:
     def run(self, now: Checkpoint, checkpoints: Checkpoints) -> Checkpoint:
         settings, ranks = self._settings, self._ranks
         saved, saved_at = now, time.monotonic()
-        while now.unlogged or now.step < self._total_steps:
+        while now.unlogged or (now.step < self._total_steps and not self._method.stop_reason()):
             with suppress(Interrupted):
                 now = self._review(now, now.unlogged) if now.unlogged else self._update(now)
             stopping = any(ranks.gather([self._stop.made]))

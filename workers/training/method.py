@@ -38,6 +38,10 @@ class Method(ABC):
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
         """The same on every rank."""
 
+    def stop_reason(self) -> str | None:
+        """Why there should be no further step. It is asked before each, and is the same on every rank."""
+        return None
+
     def evaluates_at(self, step: int) -> bool:
         """Whether `review` will take long enough that a stop should not wait for it."""
         return False

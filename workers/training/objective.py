@@ -1,6 +1,7 @@
-"""Turns groups of episodes into samples: which of them carry loss, and each token's advantage."""
+"""Turns groups of episodes into samples: which of them carry loss, and each token's weight."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from workers.models.twin import twin
 from workers.sampling.rollout import Episode
 from workers.training.advantages import group_advantages, pulled_towards
 from workers.training.filters import is_gibberish, is_repetition, repetition_run
+from workers.training.losses import Loss, clipped_policy_loss, cross_entropy
 from workers.training.ranks import Ranks
+from workers.training.rejection import imitation_weights
 from workers.training.rl_settings import RlSettings
 from workers.training.selection import Group
 
@@ -40,16 +43,25 @@ class Objective:
         self._run = settings.filters.repetition_tokens or repetition_run(settings.reply_tokens)
         self._start = twin(policy) if settings.kl_weight else None
         self.teacher = _load_teacher(settings, policy) if settings.teacher else None
+        self._imitates = settings.method == "rft"
+        clipped = functools.partial(clipped_policy_loss, low=settings.clip_low, high=settings.clip_high)
+        self.loss: Loss = cross_entropy if self._imitates else clipped
 
-    def grade(self, groups: Sequence[Group]) -> tuple[list[list[Graded]], dict[str, float | None]]:
+    def loss_temperature(self, sampled_at: float) -> float:
+        """A policy gradient is of the distribution that was drawn from. Imitation is of the model's own."""
+        return 1.0 if self._imitates else sampled_at
+
+    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], dict[str, float | None]]:
         graded = [self._grade(group) for group in groups]
         kept = [each for group in graded for each in group if each.sample]
         metrics: dict[str, float | None] = {"time/teacher_logprobs": 0.0}
+        if self._imitates:
+            metrics["rft/accepted"] = len(kept) / sum(map(len, graded))
         if self._start:
-            metrics["kl"] = self._pull(kept, self._start, self._settings.kl_weight)
+            metrics["kl"] = self._pull(kept, self._start, self._settings.kl_weight, temperature)
         if self.teacher:
             started = time.monotonic()
-            metrics["teacher_kl"] = self._pull(kept, self.teacher, self._settings.teacher_weight)
+            metrics["teacher_kl"] = self._pull(kept, self.teacher, self._settings.teacher_weight, temperature)
             metrics["time/teacher_logprobs"] = time.monotonic() - started
         return graded, metrics
 
@@ -68,12 +80,17 @@ class Objective:
             )
             sample = None if advantage is None or masked else episode.as_sample(settings.reward_weight * advantage)
             graded.append(Graded(episode, advantage, gibberish, repetition, sample))
+        if self._imitates:
+            weights = imitation_weights(group.episodes, [each.sample is not None for each in graded], settings)
+            for each, weight in zip(graded, weights, strict=True):
+                accepted = None if weight is None else each.episode.as_sample(weight)
+                each.sample = accepted and dataclasses.replace(accepted, sampled_logprobs=[])
         return graded
 
-    def _pull(self, kept: list[Graded], guide: Policy, weight: float) -> float | None:
+    def _pull(self, kept: list[Graded], guide: Policy, weight: float, temperature: float) -> float | None:
         """Add the KL term to each token's advantage. Returns the estimate of the divergence, for a token."""
         samples = [each.sample for each in kept if each.sample]
-        theirs = self._ranks.gather(_logprobs(guide, self._ranks.share(samples), self._settings.temperature))
+        theirs = self._ranks.gather(_logprobs(guide, self._ranks.share(samples), temperature))
         gaps: list[float] = []
         for each, sample, logprobs in zip(kept, samples, theirs, strict=True):
             weights = pulled_towards(sample.weights, sample.sampled_logprobs, logprobs, weight)

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from workers.api.account import OUT_OF_MONEY, Account
 from workers.models.policy import Policy
 from workers.models.renderer import Renderer
 from workers.models.twin import snapshot
@@ -34,13 +35,13 @@ class Exam:
         return self.at_start if step == 0 else step % self.interval == 0 or step == total_steps
 
 
-def load_exams(settings: RlSettings) -> list[Exam]:
+def load_exams(settings: RlSettings, account: Account) -> list[Exam]:
     greedy = Sampling(temperature=0, max_tokens=settings.max_tokens, chat_template_kwargs=settings.chat_template_kwargs)
     common, validation = settings.eval, settings.validation
     exams = [
         Exam(
             f"eval/{name}",
-            load_environment(name, own, settings),
+            load_environment(name, own, settings, account),
             own.interval or common.interval,
             common.eval_base_model,
             own.num_examples or common.num_examples,
@@ -50,7 +51,7 @@ def load_exams(settings: RlSettings) -> list[Exam]:
         for name, own in common.environments.items()
     ]
     if validation.interval:
-        environment = load_environment("validation", EvalEnvironment(), settings)
+        environment = load_environment("validation", EvalEnvironment(), settings, account)
         sizes = (validation.num_examples, validation.rollouts_per_example)
         exams.append(Exam(VALIDATION, environment, validation.interval, True, *sizes, validation.sampling.over(greedy)))
     return exams
@@ -63,13 +64,15 @@ class Reviews:
         self.best: dict[str, Any] | None = None
         """The `step` and `reward` of the best validation; its `weights` too, if they are to be kept."""
 
-    def hold(self, actor: Actor, step: int, total_steps: int) -> Metrics:
+    def hold(self, actor: Actor, step: int, total_steps: int, epoch: int) -> Metrics:
         """The metrics of every exam: null for one that is not due. Empty at the start, if none is."""
         metrics: Metrics = {}
         started, held = time.monotonic(), False
         for exam, work in self._exams:
             due = exam.is_due(step, total_steps)
-            groups = self._ranks.gather(actor.play(work)) if due else []
+            groups = self._ranks.gather(actor.play(replace(work, epoch=epoch))) if due else []
+            # The episodes that ended before the money did are no fair sample.
+            due &= not any(episode.reward.error == OUT_OF_MONEY for group in groups for episode in group)
             figures = evaluation_metrics(groups, exam.group_size)
             metrics |= {f"{exam.prefix}/{name}": value if due else None for name, value in figures.items()}
             if due:

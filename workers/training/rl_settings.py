@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from workers.api.settings import ApiOptions
 from workers.envs.settings import EnvSettings
 from workers.models.settings import SamplingSettings
 from workers.sampling.settings import EngineSettings, require_vllm
@@ -32,12 +33,41 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
     """What is trained on, as JSON: for each name its weight, split, where and args."""
     learning_rate: PositiveFloat = 2e-5
     """The peak learning rate of AdamW."""
+    method: Literal["grpo", "rft"] = "grpo"
+    """A policy loss on group advantages, or rejection fine-tuning: cross-entropy on the accepted episodes."""
     max_steps: PositiveInt = 100
+    epochs: PositiveFloat | None = None
+    """Passes over the problems, whole or not. It takes the place of max_steps."""
     batch_size: PositiveInt = 64
     """Episodes in one update, over all GPUs."""
     rollouts_per_example: Annotated[int, Field(ge=2)] = 8
     """Episodes of one problem, which are compared with each other."""
     temperature: PositiveFloat = 1.0
+    temp_start: PositiveFloat | None = None
+    """The temperature of the first step. It moves evenly to temp_end. Unset, each is `temperature`."""
+    temp_end: PositiveFloat | None = None
+
+    rft_accept_exact_only: bool = True
+    """Accept only right episodes. Otherwise also those whose reward is above 0 and at least their group's mean."""
+    rft_keep_best: PositiveInt | None = None
+    """Accept only so many of a group, the best paid."""
+    rft_diversity_boost: PositiveFloat = 3.0
+    """The weight of an accepted episode that is diverse. The others have 1."""
+    rft_diversity_threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """From this diversity on, it counts as diverse."""
+    rft_force_diverse_rollouts: bool = True
+    """Draw a reply again if it leaves its episode the same as another of the group."""
+
+    plateau_patience: PositiveInt | None = None
+    """Stop after this many batches without a rise in reward. Unset, never."""
+    plateau_min_delta: NonNegativeFloat = 0.0
+    """A rise must be larger than this."""
+    plateau_window: PositiveInt = 1
+    """The reward is the mean over this many batches."""
+    max_cost_usd: PositiveFloat | None = None
+    """Stop, and save the adapter, once all attempts together have paid workers this much."""
+    api: ApiOptions | None = None
+    """How workers are called, as JSON."""
 
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation."""
@@ -91,6 +121,10 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
     @property
     def groups_in_a_round(self) -> int:
         return math.ceil(round(self.groups_in_a_batch * self.oversampling_factor, 6))
+
+    def temperature_at(self, step: int, total_steps: int) -> float:
+        start, end = self.temp_start or self.temperature, self.temp_end or self.temperature
+        return start + (end - start) * (step - 1) / max(1, total_steps - 1)
 
     @field_validator("env")
     @classmethod
@@ -152,6 +186,8 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
                 )
         if not self.reward_weight and not self.teacher:
             raise ValueError("with rl.reward_weight=0 there is nothing to learn from. Set rl.teacher")
+        if self.method == "rft" and (self.teacher or self.kl_weight):
+            raise ValueError("rl.teacher and rl.kl_weight are terms of GRPO's loss. Unset them, or set rl.method=grpo")
         if self.keep == "best" and not self.validation.interval:
             raise ValueError("rl.keep=best chooses by validation. Set rl.validation.interval")
         return self

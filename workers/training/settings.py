@@ -11,7 +11,7 @@ from workers.models.settings import ModelStageSettings
 _CIRCUMSTANCES = {
     *("model", "corpus", "adapter", "output_dir", "device", "gpus", "micro_batch_tokens", "sample_batch_size"),
     *("checkpoint_seconds", "checkpoint_steps", "keep_checkpoints", "teacher", "max_inflight_rollouts"),
-    *("sampler", "vllm_url", "vllm_gpus", "vllm_memory", "vllm_args", "transcript_steps"),
+    *("sampler", "vllm_url", "vllm_gpus", "vllm_memory", "vllm_args", "transcript_steps", "api"),
     *("wandb_entity", "wandb_project", "wandb_run_name", "tensorboard"),
 }
 

@@ -1,5 +1,9 @@
 # @package _global_
 # Every task includes this file. docs/data.md and docs/rewards.md explain each setting.
+defaults:
+  - router
+  - _self_
+
 task:
   name: custom
   train: null            # a file, a glob, a source mapping, or a list of them
@@ -26,6 +30,7 @@ task_env:
   reward_modes: ${task.reward_modes}
   reward_mode: ${task.reward_mode}
   check: ${task.check}
+  router: ${if:${router.enabled},${router_env},null}
 
 # With no reward there is nothing for RL to maximise.
 training_mode: ${if:${eq:${task.reward},null},sft-baseline,full}

@@ -1,0 +1,63 @@
+"""Trains SmolLM2-135M to route among the stand-ins, and checks what rejection fine-tuning adds to a short SFT.
+
+Further arguments are overrides for the sweep. Finished stages are reused, so it can be stopped and run again.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from workers.evaluation.predictions import ALWAYS, paired_gain, read_predictions, trivial_labels
+from workers.evaluation.wording import figure, number, table
+from workers.files import read_result
+from workers.router.steps import steps_of
+
+LEAST_GAIN = 0.2
+NOT_NEEDED = ("merge", "check_sft", "check_rl", "benchmark", "robustness", "report", "publish")
+
+
+def measure(trial: Path) -> bool:
+    """Prints the figures of one trial, and tells whether it meets both targets."""
+    base, final = read_result(trial / "baselines"), read_predictions(trial / "evaluate", "test")
+    policies = {"base model": (base, read_predictions(trial / "baselines", "test"))}
+    for name, label in trivial_labels(key for key in base if key.startswith(ALWAYS)).items():
+        policies[label] = base[name], read_predictions(trial / "baselines", "test", name)
+    for label, stage in (("SFT", "evaluate_sft"), ("SFT and RFT", "evaluate")):
+        policies[label] = read_result(trial / stage), read_predictions(trial / stage, "test")
+
+    lines, gains = [], {}
+    for label, (figures, rows) in policies.items():
+        gains[label] = gain = paired_gain(rows, final, "accuracy")
+        calls = sum(bool(step.tag and step.answer) for row in rows for step in steps_of(row["conversation"]))
+        lead = "" if label == "SFT and RFT" else number(gain["gain"], gain["interval"], signed=True)
+        accuracies = number(figures["validation_accuracy"]), figure(figures, "accuracy")
+        lines.append([label, *accuracies, f"{calls / len(rows):.2f}", lead])
+    print(f"\n{trial.name}: {read_result(trial / 'corpus')['splits']}\n")
+    print(table(["policy", "validation", "test", "calls a question", "RFT's lead on the test"], lines))
+    actions = Counter(", ".join(m["content"] for m in row["conversation"] if m["role"] == "assistant") for row in final)
+    print(f"\nThe commonest episodes after RFT: {actions.most_common(6)}")
+
+    beats_all = all(gain["interval"][0] > 0 for label, gain in gains.items() if label.startswith("always"))
+    print(f"At least {LEAST_GAIN} above SFT: {gains['SFT']['gain'] >= LEAST_GAIN}. Above every worker: {beats_all}.")
+    return beats_all and gains["SFT"]["gain"] >= LEAST_GAIN
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("outputs/router"), help="where the sweep runs")
+    options, overrides = parser.parse_known_args()
+    off = [f"stages.{name}.enabled=false" for name in NOT_NEEDED]
+    argv = [sys.executable, "-m", "orchestrator", "+sweep=router_stand_ins", f"root={options.work}", *off, *overrides]
+    if code := subprocess.run(argv).returncode:
+        sys.exit(code)
+    sweep = options.work / "sweeps" / "router_stand_ins"
+    trials = json.loads((sweep / "status.json").read_text(encoding="utf-8"))["trials"]
+    met = [measure(sweep / "trials" / trial["id"]) for trial in trials]
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()

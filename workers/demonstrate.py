@@ -1,0 +1,73 @@
+"""Play random actions against the router's workers, as demonstrations from which SFT learns the actions' form."""
+
+import functools
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from workers.api.account import open_account
+from workers.api.settings import ApiOptions
+from workers.command import Options, main
+from workers.data.problem import Message, Problem
+from workers.envs.threads import concurrently
+from workers.evaluation.journal import Journal, digest
+from workers.files import write_jsonl, write_result
+from workers.models.source import read_problems
+from workers.router.env import Switchboard
+from workers.router.scripts import random_actions
+from workers.router.settings import Rules
+from workers.router.wording import opening
+
+_ROWS_BETWEEN_SAVES = 32
+
+
+class Settings(Options):
+    corpus: Path
+    """The folder of the corpus stage."""
+    router: Rules
+    """The workers and the limits, as JSON."""
+    api: ApiOptions | None = None
+    """How workers are called, as JSON."""
+    rows: PositiveInt = 256
+    """How many problems get a demonstration."""
+    problem_cap: PositiveInt | None = None
+    """The budget's limit on rows."""
+    seed: int = 0
+    output_dir: Path
+
+
+def run(settings: Settings) -> None:
+    # RL takes SFT's rows last, so these are the ones that it will see least of.
+    problems = read_problems(settings.corpus, "sft") or read_problems(settings.corpus, "rl")[::-1]
+    keyed = {digest(vars(problem)): problem for problem in problems[: settings.rows][: settings.problem_cap]}
+    journal = Journal(settings.output_dir, settings.model_dump(mode="json", include={"router", "seed"}))
+    with open_account(settings.output_dir, settings.api) as account:
+        show = functools.partial(_demonstration, Switchboard(settings.router, account), settings.seed)
+        waiting = [key for key in keyed if key not in journal.rows]
+        for start in range(0, len(waiting), _ROWS_BETWEEN_SAVES):
+            keys = waiting[start : start + _ROWS_BETWEEN_SAVES]
+            journal.add(dict(zip(keys, concurrently(show, [keyed[key] for key in keys], len(keys)), strict=True)))
+            account.ledger.update_metrics()
+            print(f"{len(journal.rows)}/{len(keyed)} problems", flush=True)
+        shown = [
+            replace(problem, messages=opening(settings.router, problem), demonstration=journal.rows[key])
+            for key, problem in keyed.items()
+        ]
+        write_jsonl(settings.output_dir / "sft.jsonl", map(vars, shown))
+        write_result(settings.output_dir, {"rows": len(shown)} | account.figures())
+    journal.remove()
+
+
+def _demonstration(board: Switchboard, seed: int, problem: Problem) -> list[Message]:
+    draw, turns = random.Random(f"{seed}/{problem.id}"), []
+    for action in random_actions(list(board.clients), board.rules.max_steps_per_traj, draw):
+        turns.append({"role": "assistant", "content": action})
+        if isinstance(message := board.answer(problem, turns), dict):
+            turns.append(message)
+    return turns
+
+
+if __name__ == "__main__":
+    main(Settings, run, __doc__)
