@@ -1,0 +1,141 @@
+"""Rows of metrics, turned into the curves that the page overlays."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from orchestrator.report.blocks import Block, Curves, Note
+from orchestrator.report.words import finite, flattened
+from orchestrator.store.documents import Json
+
+Series = tuple[list[float], list[float | None]]
+"""Steps in rising order, and values. One None stands for each run of nulls."""
+
+_MOST_POINTS = 1_200_000
+_MOST_POINTS_A_CURVE = 2000
+_LEAST_POINTS_A_CURVE = 24
+_MOST_METRICS_A_FILE = 1000
+_FIRST_CHARTS = 6
+EVALUATION = re.compile(r"(eval|val)/(.*/)?avg@\d+$")
+# In the order in which they are shown. Other metrics come before the last, which is bookkeeping.
+_INTEREST = (
+    EVALUATION,
+    re.compile(r"(reward/all/mean|avg_reward|reward)$"),
+    re.compile(r"((eval|val|validation|train|avg)[/_.](.*/)?)?(loss|accuracy|acc|score)$"),
+    re.compile(r"(entropy|kl|decode_len/all/mean|effective_batch_size/all)$"),
+    re.compile(r"(?!time|timing|progress|batch/|peak_memory|.*(/max|/min|_count|policy_version)$)"),
+    re.compile(""),
+)
+
+
+@dataclass
+class Line:
+    """The metrics of one stage or file."""
+
+    name: str
+    runs: list[str]
+    stage: str
+    """Empty for a file, whose curves join those of the same name from any stage."""
+    series: dict[str, Series]
+    unit: str = "step"
+
+
+def series_of(rows: Iterable[Json], unit: str = "step") -> dict[str, Series]:
+    """A step that stands twice, as after a resume, keeps its last measured value."""
+    columns: dict[str, dict[float, float | None]] = defaultdict(dict)
+    for row in rows:
+        if (step := finite(row.get(unit))) is None:
+            continue
+        for name, value in flattened(row) if dict in map(type, row.values()) else row.items():
+            if finite(value) is not None:
+                columns[name][step] = value
+            elif value is None or isinstance(value, float):
+                columns[name].setdefault(step, None)
+    names = [name for name in columns if name not in (unit, "total_steps")][:_MOST_METRICS_A_FILE]
+    return {name: series for name in names if (series := _in_order(columns[name]))[0]}
+
+
+def curve_blocks(lines: list[Line], ranking_figures: set[str]) -> list[Block]:
+    lines = [line for line in lines if line.series]
+    if not lines:
+        return []
+    charts = _charts(lines)
+    most = _points_a_curve([len(steps) for line in lines for steps, _ in line.series.values()])
+    shared_steps: dict[tuple[float, ...], int] = {}
+
+    def packed(index: int, metric: str) -> list[object]:
+        steps, values = _thinned(lines[index].series[metric], most)
+        short = [float(f"{value:.6g}") if isinstance(value, float) else value for value in values]
+        return [index, shared_steps.setdefault(tuple(steps), len(shared_steps)), short]
+
+    def interest(key: tuple[str, str, str]) -> tuple[bool, int]:
+        metric = key[1]
+        values = (value for index in charts[key] for value in lines[index].series[metric][1] if value is not None)
+        first = next(values)
+        place = next(place for place, pattern in enumerate(_INTEREST) if pattern.match(metric))
+        return all(value == first for value in values), -1 if metric in ranking_figures else place
+
+    data: Json = {
+        "runs": list(dict.fromkeys(run for line in lines for run in line.runs)),
+        "lines": [{"name": line.name, "runs": line.runs, "unit": line.unit} for line in lines],
+        "charts": [
+            {"stage": key[0], "metric": key[1], "series": [packed(index, key[1]) for index in charts[key]]}
+            for key in sorted(charts, key=interest)
+        ],
+        "steps": list(shared_steps),
+        "first": _FIRST_CHARTS,
+    }
+    thinned = any(len(steps) > most for line in lines for steps, _ in line.series.values())
+    note = Note(f"Long curves are thinned to about {most:,} points, which keep the ends and the local extremes.")
+    return [Curves(data), *([note] if thinned else [])]
+
+
+def _in_order(column: dict[float, float | None]) -> Series:
+    steps = sorted(column)
+    if None in column.values():
+        kept = [step for last, step in pairwise(steps) if column[step] is not None or column[last] is not None]
+        steps = kept if column[steps[0]] is None else [steps[0], *kept]
+        if steps and column[steps[-1]] is None:
+            steps.pop()
+    return steps, [column[step] for step in steps]
+
+
+def _charts(lines: list[Line]) -> dict[tuple[str, str, str], list[int]]:
+    """The lines of each stage, metric and unit."""
+    charts: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    stages = list(dict.fromkeys(line.stage for line in lines if line.stage))
+    for index, line in sorted(enumerate(lines), key=lambda pair: not pair[1].stage):
+        for metric in line.series:
+            joined = [] if line.stage else [stage for stage in stages if (stage, metric, line.unit) in charts]
+            for stage in joined or [line.stage]:
+                charts[stage, metric, line.unit].append(index)
+    return charts
+
+
+def _points_a_curve(lengths: list[int]) -> int:
+    """As many as the page has room for, given that short curves do not use their share."""
+    room = _MOST_POINTS
+    for done, length in enumerate(sorted(lengths)):
+        if (share := room // (len(lengths) - done)) < min(length, _MOST_POINTS_A_CURVE):
+            return max(share, _LEAST_POINTS_A_CURVE)
+        room -= min(length, _MOST_POINTS_A_CURVE)
+    return _MOST_POINTS_A_CURVE
+
+
+def _thinned(series: Series, most: int) -> Series:
+    """The lowest and the highest value of each stretch, so that no spike is lost, and the gaps between them."""
+    steps, values = series
+    if len(steps) <= most:
+        return series
+    size = -(-2 * len(steps) // most)
+    chosen = {0, len(steps) - 1}
+    for start in range(0, len(steps), size):
+        stretch = values[start : start + size]
+        measured = [value for value in stretch if value is not None]
+        chosen.update(start + stretch.index(end(measured)) for end in (min, max) if measured)
+    kept = [0]
+    for last, index in pairwise(sorted(chosen)):
+        kept += [values.index(None, last), index] if None in values[last:index] else [index]
+    return [steps[index] for index in kept], [values[index] for index in kept]

@@ -1,0 +1,102 @@
+"""The ranked table and the axes, which all of a page's sweeps share."""
+
+from collections.abc import Mapping
+
+from orchestrator.report.axes import Outcome, axis_charts
+from orchestrator.report.blocks import Block, Cell, Charts, Note, Table
+from orchestrator.report.model_size import parameter_count
+from orchestrator.report.scores import Score, caveat_of, score_cells
+from orchestrator.report.sweep import Sweep
+from orchestrator.report.timeline import trials_in_short
+from orchestrator.report.words import dollars, elapsed, finite, gate_fact, number, number_cell, setting, tone
+from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
+
+_MOST_CHARTS = 24
+
+
+def ranking_sections(sweeps: list[Sweep]) -> dict[str, list[Block]]:
+    by_name = {sweep.title: sweep for sweep in sweeps}
+    sections: dict[str, list[Block]] = {"Ranking": [], "Axes": []}
+    for board in leaderboards({**sweep.manifest, "sweep": sweep.title} for sweep in sweeps):
+        sections["Ranking"] += _ranking(board, by_name)
+        if charts := axis_charts(board.metric or "", _outcomes(board, by_name))[:_MOST_CHARTS]:
+            means = (
+                [Note("A dash is the mean of the trials with that value.")] if any(c["means"] for c in charts) else []
+            )
+            sections["Axes"] += [Charts("axes", charts), *means]
+    return sections
+
+
+def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
+    scores = [_score(row, sweeps[row.sweep]) for row in board.rows]
+    rows, caveats = [], []
+    for row, score in zip(board.rows, score_cells(scores), strict=True):
+        sweep = sweeps[row.sweep]
+        caveat = caveat_of(sweep.result(row.trials[0]), sweep.figure) if score.text else ""
+        caveats += [f"* {sweep.run(row.trials[0])}: {caveat}"] if caveat else []
+        gates = [gate_fact(name, row.gates[name]) for name in board.gates]
+        rows.append(
+            [
+                number_cell(row.rank),
+                Cell(_name(row, sweep, board), style="name", runs=[sweep.run(trial) for trial in row.trials]),
+                score._replace(text=f"{score.text}*") if caveat else score,
+                Cell("" if row.state == "ok" else row.state, style=tone(row.state) or "dim"),
+                *(Cell(gate.value if gate.tone else "–", style=gate.tone or "dim") for gate in gates),  # noqa: RUF001
+                *(_value(row, name) for name in board.differing),
+                number_cell(row.spending.seconds, elapsed(row.spending.seconds)),
+                number_cell(row.spending.gpu_hours or None),
+                number_cell(row.spending.cost_usd, dollars(row.spending.cost_usd)),
+            ]
+        )
+    # A zero-width space lets a narrow screen break the heading after the stage.
+    metric = f"{board.metric} ({board.goal})".replace(".", ".\u200b", 1)
+    columns = ["#", "trial", metric, "state", *board.gates, *board.differing, "time", "GPU hours", "cost"]
+    notes = [_explanation(board, scores), *caveats[:3]]
+    return [Table(columns, rows), *map(Note, notes)]
+
+
+def _explanation(board: Leaderboard, scores: list[Score | None]) -> str:
+    words = []
+    if not board.metric:
+        words.append("The trials are not ranked, because the sweep sets no sweep.metric.")
+    elif not any(scores):
+        words.append(f"No trial has a number for {board.metric}.")
+    elif board.averaged:
+        words.append(f"Means over {', '.join(board.averaged)}, ± their standard deviation.")
+    elif any(score and score.interval for score in scores):
+        words.append("Brackets hold the interval that the stage reported, which is 95% for the built-in stages.")
+    return " ".join([*words, "A trial's time counts its shared and reused stages in full."])
+
+
+def _name(row: Row, sweep: Sweep, board: Leaderboard) -> str:
+    if not row.trials[1:]:
+        return sweep.run(row.trials[0])
+    values = ", ".join(f"{name}={setting(row.values[name])}" for name in board.differing if name in row.values)
+    return sweep.run(values or trials_in_short(row.trials))
+
+
+def _score(row: Row, sweep: Sweep) -> Score | None:
+    if (value := finite(row.metric)) is None:
+        return None
+    if not row.trials[1:]:
+        return sweep.score(row.trials[0])
+    if (spread := finite(row.spread)) is None:
+        return Score(value, None, f"n = {row.n}")
+    return Score(value, (value - spread, value + spread), f"± {number(spread)}, n = {row.n}")
+
+
+def _value(row: Row, name: str) -> Cell:
+    if (value := row.values.get(name)) is None:
+        return Cell("null" if name in row.values else "", style="dim")
+    return Cell(setting(value), style="text") if finite(value) is None else number_cell(value, setting(value))
+
+
+def _outcomes(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Outcome]:
+    outcomes = []
+    for sweep in map(sweeps.__getitem__, board.sweeps):
+        for trial in sweep.manifest["trials"]:
+            if trial["state"] == "ok" and (score := sweep.score(trial["id"])):
+                size = parameter_count(sweep.stages[trial["id"]])
+                params = {**({"sweep": sweep.title} if board.sweeps[1:] else {}), **trial["params"]}
+                outcomes.append(Outcome(sweep.run(trial["id"]), params, score.value, score.interval, size))
+    return outcomes

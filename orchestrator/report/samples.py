@@ -1,0 +1,109 @@
+"""The same prompts, with each stage's reply: before and after training."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+from orchestrator.report.blocks import Block, Fact, Note, Sample
+from orchestrator.report.words import finite, number, text
+from orchestrator.store.documents import Json
+
+# The first of these that any stage has is used. Only validation data may steer a choice, so it comes first.
+_FILES = ("predictions/validation.jsonl", "predictions/test.jsonl", "samples.jsonl")
+_LABELS = {
+    "baselines": "base model",
+    "evaluate_sft": "after SFT",
+    "check_sft": "after SFT",
+    "evaluate": "final model",
+    "check_rl": "after RL",
+}
+_MOST_BYTES = 8 << 20
+_MOST_SAMPLES = 6
+
+
+def in_training_order(stages: dict[str, Json]) -> dict[str, Json]:
+    """By the name that a reader knows them under. A user's stages keep their own order, after the base model."""
+    order = {"baselines": -2, "evaluate_sft": -1, "check_sft": -1}
+    names = sorted(stages, key=lambda name: order.get(name, 0))
+    return {name: stages[name] for name in names}
+
+
+def label_of(stage: str) -> str:
+    return _LABELS.get(stage, stage)
+
+
+def sample_blocks(stages: dict[str, Json]) -> list[Block]:
+    folders = {name: Path(stage["path"]) for name, stage in stages.items() if stage["state"] == "ok" and stage["path"]}
+    for file in _FILES:
+        replies = {name: rows for name, folder in folders.items() if (rows := dict(_replies(folder / file)))}
+        problems = [
+            problem for problem in next(iter(replies.values()), ()) if all(problem in r for r in replies.values())
+        ]
+        if problems:
+            return _compared(replies, problems, file)
+    return []
+
+
+def _compared(replies: dict[str, dict[str, Json]], problems: list[str], file: str) -> list[Block]:
+    """The choice is by rule, and shows losses as readily as gains."""
+    names = list(replies)
+    kinds: dict[str, list[str]] = {"better": [], "worse": [], "the same": [], "not scored": []}
+    for problem in problems:
+        before, after = (_score(replies[name][problem]) for name in (names[-2:][0], names[-1]))
+        if before is None or after is None:
+            kinds["not scored"].append(problem)
+        else:
+            kinds["better" if after > before else "worse" if after < before else "the same"].append(problem)
+    shown = list(islice(filter(None, chain.from_iterable(zip_longest(*kinds.values()))), _MOST_SAMPLES))
+    words = f"The first {len(shown)} of {len(problems):,} prompts in {file}."
+    if names[1:] and len(kinds["not scored"]) < len(problems):
+        counts = ", ".join(f"{len(own):,} {kind}" for kind, own in kinds.items() if own)
+        words = (
+            f"From “{label_of(names[-2])}” to “{label_of(names[-1])}”, over {len(problems):,} prompts in {file}: "
+            f"{counts}. These are the first of each kind."
+        )
+    return [Note(words), *(_sample({name: replies[name][problem] for name in names}) for problem in shown)]
+
+
+def _replies(path: Path) -> Iterator[tuple[str, Json]]:
+    lines = []
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                lines = file.read(_MOST_BYTES).splitlines()
+    for line in lines:
+        with contextlib.suppress(ValueError, RecursionError):
+            row = json.loads(line)
+            if isinstance(row, dict) and isinstance(row.get("reply"), str):
+                yield json.dumps(row.get("id", row.get("prompt"))), row
+
+
+def _score(row: Json) -> float | None:
+    return row["correct"] if isinstance(row.get("correct"), bool) else finite(row.get("reward"))
+
+
+def _sample(rows: dict[str, Json]) -> Sample:
+    last = list(rows.values())[-1]
+    opening = [f"{message.get('role')}: {text(message.get('content'))}" for message in _opening(last)[:-1]]
+    prompt = _opening(last)[-1].get("content") if _opening(last) else last.get("prompt", last.get("id", ""))
+    answer = "" if last.get("answer") is None else text(last["answer"], 300)
+    return Sample(text("\n\n".join(opening), 4000), text(prompt), answer, [_reply(*pair) for pair in rows.items()])
+
+
+def _opening(row: Json) -> list[Json]:
+    """The messages before the model's last reply."""
+    conversation = row.get("conversation")
+    messages = [each for each in conversation if isinstance(each, dict)] if isinstance(conversation, list) else []
+    replies = [index for index, message in enumerate(messages) if message.get("role") == "assistant"]
+    return messages[: replies[-1]] if replies else messages
+
+
+def _reply(stage: str, row: Json) -> Fact:
+    verdict, tone = ("right", "good") if row.get("correct") is True else ("wrong", "bad")
+    if not isinstance(row.get("correct"), bool):
+        verdict = tone = ""
+    reward = number(row.get("reward"))
+    facts = [verdict, reward and f"reward {reward}", "cut off" if row.get("truncated") is True else ""]
+    return Fact(label_of(stage), text(row["reply"]), " · ".join(filter(None, facts)), tone)

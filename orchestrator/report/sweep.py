@@ -1,0 +1,175 @@
+"""What a sweep brings to a page, from its manifest and the files of its stages."""
+
+import contextlib
+import os
+import time
+from collections import Counter
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.report.blocks import Block, Cell, Fact, Fold, Note, Pairs, Table
+from orchestrator.report.curves import Line, series_of
+from orchestrator.report.failures import failure_blocks, sentences
+from orchestrator.report.files import file_source, read_file
+from orchestrator.report.samples import in_training_order, label_of, sample_blocks
+from orchestrator.report.scores import Score, caveat_of, score_at, score_cells
+from orchestrator.report.source import Source
+from orchestrator.report.timeline import sweep_timeline, trials_in_short
+from orchestrator.report.words import date, dollars, elapsed, gate_fact, number, several
+from orchestrator.store.documents import Json
+from orchestrator.store.figures import metrics_rows
+from orchestrator.store.manifest import BUILT_IN_GATES
+from orchestrator.store.ranking import stages_by_trial
+from orchestrator.store.spending import paid_by
+
+MOST_METRICS_BYTES = 64_000_000
+_MOST_COMPARED = 3
+_MOST_NOTES = 5
+_RECORDS = ("run.json", "router_report.json")
+_TRIVIAL_POLICIES = ("majority", "random")
+
+
+class Sweep:
+    def __init__(self, manifest: Json, title: str, *, alone: bool) -> None:
+        self.manifest = manifest
+        self.title = title
+        self.stages = stages_by_trial(manifest["stages"])
+        self._ranking_stage, _, self.figure = (manifest["metric"] or "").partition(".")
+        self._prefix = "" if alone else f"{title}/"
+        best = manifest["best_run_id"]
+        self._trials = sorted(manifest["trials"], key=lambda t: (t["id"] != best, t["rank"] is None, t["rank"] or 0))
+
+    def run(self, trial: str) -> str:
+        """The trial's name on the page."""
+        return self._prefix + trial
+
+    def result(self, trial: str) -> Json | None:
+        """Of the stage that ranks it."""
+        return self.stages[trial].get(self._ranking_stage, {}).get("result")
+
+    def score(self, trial: str) -> Score | None:
+        return score_at(self.result(trial), self.figure)
+
+    def source(self, metrics_bytes: int) -> Source:
+        manifest = self.manifest
+        gates = {name: manifest[name] for name in BUILT_IN_GATES if manifest[name] is not None}
+        gates |= manifest["required_gates"]
+        lines, left_out = self._lines(metrics_bytes)
+        sections = {
+            "Failures": failure_blocks(manifest, list(dict.fromkeys((*BUILT_IN_GATES, *gates)))),
+            "Curves": left_out,
+            "Before and after": self._before_and_after(),
+            "Timeline": sweep_timeline(manifest, time.time()),
+            "Records": self._records(),
+        }
+        settings = [f"{name} {manifest[name]}" for name in ("budget", "training_mode") if manifest[name]]
+        about = [trials_in_short(manifest["model_sweep"]), *settings, date(manifest["started_at"])]
+        about += [f"launch {manifest['segment']}"] if manifest["segment"] > 1 else []
+        runs = [self.run(trial["id"]) for trial in self._trials]
+        return Source(self.title, about, manifest["status"], self._facts(gates), self._notes(), sections, lines, runs)
+
+    def _facts(self, gates: dict[str, bool | None]) -> list[Fact]:
+        manifest, facts = self.manifest, []
+        if (best := manifest["best_run_id"]) and (score := self.score(best)):
+            group = " of the best group" if manifest.get("average_over") else ""
+            facts.append(Fact(f"best {manifest['metric']}{group}", number(score.value), best))
+        states = Counter(trial["state"] for trial in self._trials)
+        detail = ", ".join(f"{count:,} {state}" for state, count in states.items())
+        facts.append(Fact("trials", f"{len(self._trials):,}", detail))
+        facts += [gate_fact(name, held, required=name in manifest["required_gates"]) for name, held in gates.items()]
+        paid = paid_by([manifest])
+        timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["scope"] == "trial"]
+        saved = sum((stage["elapsed_seconds"] or 0) * (len(stage["run_ids"]) - 1 + stage["reused"]) for stage in timed)
+        taken = f"sharing and reuse saved {elapsed(saved)}" if saved >= 1 else ""
+        facts.append(Fact("time in stages", elapsed(paid.seconds), taken))
+        facts += [Fact("GPU hours", number(paid.gpu_hours))] if paid.gpu_hours else []
+        return facts + ([Fact("cost", dollars(paid.cost_usd))] if dollars(paid.cost_usd) else [])
+
+    def _notes(self) -> list[Note]:
+        manifest, notes = self.manifest, []
+        if manifest["budget"] in ("smoke", "rehearsal"):
+            notes.append(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
+        for name, stage in self.stages.get(manifest["best_run_id"], {}).items():
+            notes += [f"The best trial's {name}: {warning}" for warning in sentences(stage["result"], "warnings")]
+        overridden: dict[str, list[str]] = {}
+        for stage in (stage for stage in manifest["stages"] if stage["overrides"]):
+            overridden.setdefault(f"{stage['stage']} ran with {' '.join(stage['overrides'])}", []).extend(
+                stage["run_ids"]
+            )
+        notes += [f"{words} in {trials_in_short(trials)}." for words, trials in overridden.items()]
+        shown = [*(Note(words, "warn") for words in notes), *map(Note, manifest["notices"])]
+        return shown[:_MOST_NOTES] + (
+            [Note(f"{len(shown) - _MOST_NOTES} more notes are in status.json.")] * bool(shown[_MOST_NOTES:])
+        )
+
+    def _lines(self, room: int) -> tuple[list[Line], list[Block]]:
+        """The best trials' first, until so many bytes are read that the page would be slow to make."""
+        places = {trial["id"]: place for place, trial in enumerate(self._trials)}
+        stages = [stage for stage in self.manifest["stages"] if stage["path"] and stage["run_ids"]]
+        lines, left_out = [], 0
+        for stage in sorted(stages, key=lambda stage: min(places.get(trial, 0) for trial in stage["run_ids"])):
+            path = stage.get("metrics") or f"{stage['path']}/metrics.jsonl"
+            if not (size := _size_of(path)):
+                continue
+            if size > room:
+                left_out += 1
+                continue
+            room -= size
+            runs = [self.run(trial) for trial in stage["run_ids"]]
+            name = self.run(f"shared by {len(runs):,} trials") if runs[1:] else runs[0]
+            with contextlib.suppress(RecursionError):
+                state = "" if stage["state"] == "ok" else f" ({stage['state']})"
+                lines.append(Line(name + state, runs, stage["stage"], series_of(metrics_rows(Path(path)))))
+        words = (
+            f"The curves of {several(left_out, 'stage')} are left out: a page takes {MOST_METRICS_BYTES // 10**6} MB "
+            "of metrics, the best trials' first. To see one, give its metrics.jsonl to the report command."
+        )
+        return lines, [Note(words, "warn")] if left_out else []
+
+    def _before_and_after(self) -> list[Block]:
+        folds: list[Block] = []
+        for trial in [trial for trial in self._trials if trial["state"] == "ok"][:_MOST_COMPARED]:
+            stages = in_training_order(self.stages[trial["id"]])
+            if blocks := [*self._policies(stages), *sample_blocks(stages)]:
+                folds.append(Fold((f"#{trial['rank']} " if trial["rank"] else "") + trial["id"], blocks, not folds))
+        return folds
+
+    def _policies(self, stages: dict[str, Json]) -> list[Block]:
+        """Each stage that measured the ranking's figure, with its twin on the test split."""
+        baselines = stages.get("baselines", {}).get("result") or {}
+        results = {f"{name} answer": baselines.get(name) for name in _TRIVIAL_POLICIES}
+        results |= {label_of(name): stage["result"] for name, stage in stages.items()}
+        measured = {name: result for name, result in results.items() if result and score_at(result, self.figure)}
+        if len(measured) < 2:
+            return []
+        figures = {self.figure: self.figure}
+        if (twin := self.figure.removeprefix("validation_")) != self.figure:
+            figures = {f"validation {twin}": self.figure, f"test {twin}": twin}
+        columns = [
+            score_cells([score_at(result, figure) for result in measured.values()]) for figure in figures.values()
+        ]
+        caveats = {name: caveat for name, result in measured.items() if (caveat := caveat_of(result, self.figure))}
+        names = [Cell(name + "*" * (name in caveats), style="text") for name in measured]
+        table = Table(["policy", *figures], [list(row) for row in zip(names, *columns, strict=True)])
+        return [table, *(Note(f"* {name}: {caveat}") for name, caveat in caveats.items())]
+
+    def _records(self) -> list[Block]:
+        """The run record and the router report of the best trial."""
+        best, folds = self.manifest["best_run_id"], list[Block]()
+        for name, stage in self.stages.get(best, {}).items():
+            for path in (Path(stage["path"], file) for file in _RECORDS if stage["path"]):
+                if 0 < _size_of(str(path)) < MOST_METRICS_BYTES // 100:
+                    with contextlib.suppress(UsageError):  # A user's stage may have its own use for the name.
+                        record = file_source(read_file(path), path, path.name)
+                        facts = Pairs([(fact.label, fact.value) for fact in record.facts])
+                        parts = [Fold(title, blocks, open=True) for title, blocks in record.sections.items() if blocks]
+                        folds.append(Fold(f"{best}: {name}/{path.name}", [facts, *record.notes, *parts]))
+        return folds
+
+
+def _size_of(path: str) -> int:
+    """0 for what is missing, and for a pipe or a device, which could be read for ever."""
+    try:
+        return os.stat(path).st_size  # noqa: PTH116 - a large sweep asks ten thousand times
+    except (OSError, ValueError):
+        return 0
