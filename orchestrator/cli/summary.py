@@ -4,15 +4,16 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import Place, counted, duration, figure, stage_name
+from orchestrator.cli.words import Place, counted, duration, figure, spending_words, stage_name
 from orchestrator.store.documents import Json
 from orchestrator.store.manifest import BUILT_IN_GATES
+from orchestrator.store.spending import Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
 
 
 def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
-    _print_ranking(terminal, manifest)
+    _print_ranking(terminal, manifest, place)
     _print_overrides(terminal, manifest)
     failed = [stage for stage in manifest["stages"] if stage["state"] == "failed"]
     for stage in failed[:_MOST_ROWS]:
@@ -20,18 +21,27 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
         terminal.line(f"    {stage['failure_analysis']}")
     if len(failed) > _MOST_ROWS:
         terminal.line(f"Failed: {len(failed) - _MOST_ROWS} more.", "bold red")
+    pruned = {trial["id"] for trial in manifest["trials"] if trial["state"] == "pruned"}
+    if pruned:
+        terminal.line(f"Pruned {len(pruned):,} of {counted(len(manifest['trials']), 'trial')}.")
     if manifest["budget"] in ("smoke", "rehearsal"):
         terminal.line(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
+    _print_spending(terminal, manifest)
     _print_savings(terminal, manifest)
     terminal.line(f"Results: {place.path(f'sweeps/{place.sweep}')}")
     _print_gates(terminal, manifest)
     if manifest["status"] == "running":
         terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
-    elif any(stage["state"] != "ok" for stage in manifest["stages"]):
+    elif any(_is_left_to_do(stage, manifest, pruned) for stage in manifest["stages"]):
         terminal.line(f"To finish it: {place.command('rerun')}")
 
 
-def _print_ranking(terminal: Terminal, manifest: Json) -> None:
+def _is_left_to_do(stage: Json, manifest: Json, pruned: set[str]) -> bool:
+    trials = stage["run_ids"] or [trial["id"] for trial in manifest["trials"]]
+    return stage["state"] not in ("ok", "pruned") and not pruned.issuperset(trials)
+
+
+def _print_ranking(terminal: Terminal, manifest: Json, place: Place) -> None:
     sign = -1 if manifest["goal"] == "max" else 1
     ranked = sorted((t for t in manifest["trials"] if t["rank"]), key=lambda t: (t["rank"], sign * t["metric"]))
     if not ranked:
@@ -44,7 +54,7 @@ def _print_ranking(terminal: Terminal, manifest: Json) -> None:
     terminal.line()
     terminal.show(table)
     if len(ranked) > _MOST_ROWS:
-        terminal.line(f"and {len(ranked) - _MOST_ROWS} more in status.json", "dim")
+        terminal.line(f"and {len(ranked) - _MOST_ROWS} more: {place.command('results')}", "dim")
     terminal.line()
 
 
@@ -58,14 +68,25 @@ def _print_overrides(terminal: Terminal, manifest: Json) -> None:
         terminal.line(f"{name} ran with {overrides} in: {', '.join(ids[:_MOST_ROWS])}{more}")
 
 
+def _print_spending(terminal: Terminal, manifest: Json) -> None:
+    paid = paid_by([manifest])
+    if paid == Spending():
+        return
+    rows = manifest["commands"]
+    segments = f" over {manifest['segment']} launches" if any(r["segment"] != manifest["segment"] for r in rows) else ""
+    failed = Spending.total(time_of(row) for row in rows if row["reason"] not in (None, "pruned", "cancelled"))
+    waste = f" Failed attempts took {duration(failed.seconds)} of that." if failed.seconds >= 0.1 else ""
+    terminal.line(f"Spent by this sweep's own commands{segments}: {spending_words(paid)}.{waste}")
+
+
 def _print_savings(terminal: Terminal, manifest: Json) -> None:
     timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["elapsed_seconds"]]
     shared = sum(stage["elapsed_seconds"] * (len(stage["run_ids"]) - 1) for stage in timed if stage["scope"] == "trial")
-    reused = [stage["elapsed_seconds"] for stage in timed if stage["reused"]]
+    reused = [stage for stage in timed if stage["reused"]]
     if shared >= 0.1:
         terminal.line(f"Sharing stages between trials saved {duration(shared)}.")
     if reused:
-        terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {duration(sum(reused))}.")
+        terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {spending_words(price_of(reused))}.")
 
 
 def _gate_failure(stage: Json) -> str:

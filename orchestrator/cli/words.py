@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.cli.main import PROGRAM
 from orchestrator.store.documents import Json
+from orchestrator.store.spending import Spending
 
 
 def duration(seconds: float | None) -> str:
@@ -19,6 +20,17 @@ def duration(seconds: float | None) -> str:
 
 def figure(value: float | None) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def dollars(amount: float | None) -> str:
+    return "" if amount is None else f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"
+
+
+def spending_words(spending: Spending) -> str:
+    """Such as `2h05m, 1.9 GPU hours, $3.20`."""
+    parts = [duration(spending.seconds), spending.gpu_hours and f"{figure(spending.gpu_hours)} GPU hours"]
+    words = ", ".join(part for part in (*parts, dollars(spending.cost_usd)) if part)
+    return words + (f", and {counted(spending.untimed, 'lost attempt')} of unknown length" if spending.untimed else "")
 
 
 def counted(count: int, noun: str) -> str:
@@ -47,5 +59,9 @@ class Place:
         return str(whole.relative_to(self._cwd) if whole.is_relative_to(self._cwd) else whole)
 
     def command(self, verb: str, *more: str) -> str:
+        return self.verb(verb, self.sweep, *more)
+
+    def verb(self, *words: str) -> str:
+        """A command that is not about this sweep alone."""
         root = [] if self.path("") == "outputs" else ["--root", self.path("")]
-        return f"{PROGRAM} {shlex.join([verb, self.sweep, *more, *root])}"
+        return f"{PROGRAM} {shlex.join([*words, *root])}"

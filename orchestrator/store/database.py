@@ -1,65 +1,61 @@
-"""`orchestrator.db`: an index of every sweep's manifest, for queries. It can always be rebuilt.
+"""`orchestrator.db`: an index of every sweep's manifest and metrics, for queries. It can always be rebuilt.
 
 It keeps SQLite's rollback journal, because write-ahead logging corrupts on network filesystems.
 """
 
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from orchestrator.store.documents import SCHEMA_VERSION, Json, refuse_newer
+from orchestrator.store.documents import Json, refuse_newer
+from orchestrator.store.figures import is_number, metrics_rows
 from orchestrator.store.layout import Root
 from orchestrator.store.locks import Lock
 from orchestrator.store.manifest import current_manifest
+from orchestrator.store.schema import METRICS_TABLES, SWEEP_TABLES, VERSION, VIEWS
+from orchestrator.store.spending import TrialSpending, time_of
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
 
 _PATIENCE_SECONDS = 5.0
-
-
-def _columns(**names_by_type: str) -> dict[str, Any]:
-    types = {"text": str, "integer": int, "real": float}
-    return {name: types[kind] for kind, names in names_by_type.items() for name in names.split()}
-
-
-_TABLES = {
-    "sweeps": _columns(
-        text="sweep status budget device training_mode metric goal best_run_id",
-        integer="segment improved anti_hacking_passed",
-        real="started_at finished_at",
-    ),
-    "trials": _columns(text="sweep id state params model_id", integer="rank", real="metric"),
-    "stages": _columns(
-        text="sweep stage key scope state run_ids path result error_message",
-        integer="generation reused",
-        real="elapsed_seconds",
-    ),
-    "attempts": _columns(
-        text="sweep stage key run_ids args reason log host gpus error_message failure_analysis",
-        integer="position segment generation attempt returncode",
-        real="elapsed_seconds started_at finished_at",
-    ),
-}
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 
 def ensure_database(root: Root) -> None:
-    """Rebuild the database if it is lost or corrupt."""
+    """Rebuild the database if it is lost or corrupt, and upgrade it if it is an earlier release's."""
     if not _is_sound(root.database):
         with _exclusive(root):
             if not _is_sound(root.database):
-                _rebuild(root)
+                _repair(root)
 
 
 def index_sweep(root: Root, manifest: Json) -> None:
     """Raises sqlite3.Error or OSError if the database is busy or cannot be written."""
     with _exclusive(root):
         try:
-            _write(root.database, [manifest])
-        except sqlite3.DatabaseError:
-            if _is_sound(root.database):
+            with _transaction(root.database) as database:
+                _write(database, manifest)
+        except sqlite3.DatabaseError as error:
+            if _code(error) not in _DAMAGED and _is_sound(root.database):
                 raise
-            _rebuild(root)
-            _write(root.database, [manifest])
+            _repair(root)
+            with _transaction(root.database) as database:
+                _write(database, manifest)
+
+
+def forget_absent_sweeps(root: Root) -> None:
+    ensure_database(root)
+    with _exclusive(root), _transaction(root.database) as database:
+        indexed = {name for (name,) in database.execute("select sweep from sweeps")}
+        for name in indexed - {sweep.name for sweep in root.sweeps()}:
+            for table in SWEEP_TABLES:
+                database.table(table).delete_where("sweep = ?", [name])
+        _forget_unused_metrics(database)
 
 
 def mean_seconds_by_stage(root: Root) -> dict[str, float]:
@@ -84,46 +80,126 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=_PATIENCE_SECONDS)
 
 
+@contextmanager
+def _transaction(path: Path, mode: str = "rw") -> Iterator["Database"]:
+    from sqlite_utils import Database  # Slow to import, and `status` seldom needs it.
+
+    with closing(_connect(path, mode)) as connection:
+        database = Database(connection, execute_plugins=False)
+        with connection:
+            connection.execute("begin immediate")
+            refuse_newer(connection.execute("pragma user_version").fetchone()[0], path, VERSION)
+            yield database
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 def _is_sound(path: Path) -> bool:
     try:
         with closing(_connect(path, "rw")) as connection:
-            refuse_newer(connection.execute("pragma user_version").fetchone()[0], path)
-            tables = {name for (name,) in connection.execute("select name from sqlite_master")}
-            return tables >= set(_TABLES) and connection.execute("pragma quick_check").fetchone() == ("ok",)
+            version = connection.execute("pragma user_version").fetchone()[0]
+            refuse_newer(version, path, VERSION)
+            names = {name for (name,) in connection.execute("select name from sqlite_master")}
+            if version != VERSION or not names >= {*SWEEP_TABLES, *METRICS_TABLES, *VIEWS}:
+                return False
+            # The metrics are nearly all of the file, and too much to check on every `status`.
+            checks = (connection.execute(f"pragma quick_check({table})").fetchone() for table in SWEEP_TABLES)
+            return all(row == ("ok",) for row in checks)
     except sqlite3.DatabaseError as error:
-        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+        return _code(error) == sqlite3.SQLITE_BUSY
 
 
-def _rebuild(root: Root) -> None:
-    from sqlite_utils import Database  # Slow to import, and `status` seldom needs it.
-
+def _repair(root: Root) -> None:
+    """In place if the file is whole, so that tables and views of the user's own survive an upgrade."""
+    try:
+        with _transaction(root.database) as database:
+            if database.execute("pragma quick_check").fetchone() == ("ok",):
+                _fill(database, root)
+                return
+    except sqlite3.DatabaseError as error:
+        if _code(error) not in _DAMAGED:
+            raise
     partial = root.database.with_name(".orchestrator.db.partial")
     partial.unlink(missing_ok=True)
-    with closing(_connect(partial, "rwc")) as connection:
-        database = Database(connection)
-        for name, columns in _TABLES.items():
-            database.table(name).create(columns).create_index(["sweep"])
-        connection.execute(f"pragma user_version = {SCHEMA_VERSION}")
-        connection.commit()
-    _write(partial, [current_manifest(root, sweep) for sweep in root.sweeps()])
+    with _transaction(partial, "rwc") as database:
+        _fill(database, root)
     for suffix in ("-journal", "-wal", "-shm"):
         Path(f"{root.database}{suffix}").unlink(missing_ok=True)
     partial.replace(root.database)
 
 
-def _write(path: Path, manifests: list[Json]) -> None:
-    from sqlite_utils import Database
+def _fill(database: "Database", root: Root) -> None:
+    for tables, indexed in ((SWEEP_TABLES, "sweep"), (METRICS_TABLES, "path")):
+        for name, columns in tables.items():
+            database.table(name).create(columns, replace=True).create_index([indexed])
+    for name, query in VIEWS.items():
+        database.create_view(name, query, replace=True)
+    database.execute(f"pragma user_version = {VERSION}")
+    for sweep in root.sweeps():
+        _write(database, current_manifest(root, sweep))
 
-    with closing(_connect(path, "rw")) as connection:
-        database = Database(connection)
-        with database.atomic():
-            for manifest in manifests:
-                attempts = [{**row, "position": position} for position, row in enumerate(manifest["commands"], 1)]
-                rows = {**manifest, "sweeps": [manifest], "attempts": attempts}
-                for name, columns in _TABLES.items():
-                    table = database.table(name)
-                    table.delete_where("sweep = ?", [manifest["sweep"]])
-                    table.insert_all(
-                        {**{column: row.get(column) for column in columns}, "sweep": manifest["sweep"]}
-                        for row in rows[name]
-                    )
+
+def _write(database: "Database", manifest: Json) -> None:
+    spending = TrialSpending(manifest)
+    rows = {
+        "sweeps": [manifest],
+        "trials": [{**trial, **asdict(spending.of([trial["id"]]))} for trial in manifest["trials"]],
+        "stages": [{**stage, "metrics": _metrics_file(stage)} for stage in manifest["stages"]],
+        "attempts": [{**row, "position": n, **_gpu_hours(row)} for n, row in enumerate(manifest["commands"], 1)],
+    }
+    for name, columns in SWEEP_TABLES.items():
+        table = database.table(name)
+        table.delete_where("sweep = ?", [manifest["sweep"]])
+        table.insert_all(
+            {**{column: row.get(column) for column in columns}, "sweep": manifest["sweep"]} for row in rows[name]
+        )
+    known = dict(database.execute("select path, stamp from metric_files").fetchall())
+    for path in {stage["metrics"] for stage in rows["stages"] if stage["metrics"] and stage["state"] != "running"}:
+        _write_metrics(database, path, known.get(path))
+    _forget_unused_metrics(database)
+
+
+def _gpu_hours(row: Json) -> Json:
+    return {"gpu_hours": None if row["elapsed_seconds"] is None else time_of(row).gpu_hours}
+
+
+def _metrics_file(stage: Json) -> str | None:
+    """An earlier release's manifest does not name it."""
+    path: str | None = stage.get("metrics") or (stage["path"] and f"{stage['path']}/metrics.jsonl")
+    return path
+
+
+def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> None:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return
+    if (stamp := f"{status.st_size} {status.st_mtime_ns}") == known_stamp:
+        return
+    steps: dict[float, Json] = defaultdict(dict)
+    for row in metrics_rows(Path(path)):
+        step = float(row.pop("step"))
+        steps[step].update(_numbers(row))
+    _forget_metrics(database, path)
+    database.table("metric_files").insert({"path": path, "stamp": stamp})
+    database.table("metric_steps").insert_all({"path": path, "step": n, "figures": steps[n]} for n in sorted(steps))
+
+
+def _numbers(row: Json, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{name}.")
+        elif is_number(value):
+            yield prefix + name, value
+
+
+def _forget_unused_metrics(database: "Database") -> None:
+    for (path,) in database.execute("select path from metric_files except select metrics from stages").fetchall():
+        _forget_metrics(database, path)
+
+
+def _forget_metrics(database: "Database", path: str) -> None:
+    for name in METRICS_TABLES:
+        database.table(name).delete_where("path = ?", [path])

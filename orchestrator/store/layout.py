@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.store.documents import read_list
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,9 @@ class Root:
     def launched_sweep(self, name: str) -> SweepPaths:
         if self.sweep(name).segments():
             return self.sweep(name)
+        for record in reversed(read_list(self.archives, "archives")):
+            if name in record["sweeps"]:
+                raise UsageError(f"The sweep {name} was archived. Open it with --root {self.folder / record['bundle']}")
         hint = near_match(name, [sweep.name for sweep in self.sweeps()]) or " Is --root right?"
         raise UsageError(f"No sweep named {name!r} has been launched in {self.folder}.{hint}")
 

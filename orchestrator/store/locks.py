@@ -25,6 +25,10 @@ class Lock:
                 os.close(descriptor)
                 return None
             time.sleep(0.02)
+        if not (path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())):
+            # Its holder has moved it away, as `archive` does a sweep's, and it guards nothing any more.
+            os.close(descriptor)
+            return cls.acquire(path, patience=patience, shared=shared)
         return cls(descriptor)
 
     def share(self) -> None:

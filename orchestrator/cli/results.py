@@ -1,0 +1,157 @@
+"""`results`: the ranked table of one or more sweeps, for people or for scripts."""
+
+import argparse
+import csv
+import io
+import json
+import sys
+from collections.abc import Callable, Iterable
+
+from rich.measure import Measurement
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.cli.terminal import Terminal
+from orchestrator.cli.words import dollars, duration, figure, spending_words
+from orchestrator.errors import UsageError
+from orchestrator.store.documents import Json
+from orchestrator.store.history import History
+from orchestrator.store.layout import Root, SweepPaths
+from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
+from orchestrator.store.manifest import current_manifest
+from orchestrator.store.spending import paid_by
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_GATE_WORDS = {True: Text("passed", "green"), False: Text("FAILED", "bold red"), None: Text("")}
+_UNLIMITED_WIDTH = 1 << 16
+
+
+def main(arguments: argparse.Namespace) -> int:
+    root = Root.at(arguments.root)
+    sweeps = [root.launched_sweep(name) for name in dict.fromkeys(arguments.names)] or root.sweeps()
+    if not sweeps:
+        raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
+    manifests = [_manifest(root, sweep) for sweep in sweeps]
+    boards = leaderboards(manifests)
+    if len(boards) > 1:
+        measures = "; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards)
+        print(f"These sweeps measure different things, so they are ranked apart: {measures}.", file=sys.stderr)
+    if arguments.format == "json":
+        print(json.dumps([_record(board, row) for board in boards for row in board.rows], indent=2))
+    elif arguments.format == "csv":
+        _print_csv(boards)
+    else:
+        _print_tables(boards, manifests)
+    return 0
+
+
+def _manifest(root: Root, sweep: SweepPaths) -> Json:
+    manifest = current_manifest(root, sweep)
+    if "average_over" in manifest:
+        return manifest
+    return {**manifest, "average_over": History.load(root, sweep.name).segments[-1].header["average_over"]}
+
+
+def _measure(board: Leaderboard) -> str:
+    return f"{board.metric} ({board.goal})" if board.metric else "no metric"
+
+
+def _record(board: Leaderboard, row: Row) -> Json:
+    return {
+        "rank": row.rank,
+        "sweep": row.sweep,
+        "trials": row.trials,
+        "state": row.state,
+        "params": {name: value for name, value in row.values.items() if value is not None or name in board.differing},
+        "metric_name": board.metric,
+        "goal": board.goal,
+        "metric": row.metric,
+        "spread": row.spread,
+        "n": row.n,
+        "gates": {name: row.gates[name] for name in board.gates},
+        "seconds": round(row.spending.seconds, 3),
+        "gpu_hours": round(row.spending.gpu_hours, 9),
+        "cost_usd": row.spending.cost_usd and round(row.spending.cost_usd, 9),
+    }
+
+
+def _print_csv(boards: list[Leaderboard]) -> None:
+    records = [_record(board, row) for board in boards for row in board.rows]
+    nested = {name: dict.fromkeys(key for record in records for key in record[name]) for name in ("params", "gates")}
+    columns = [(name, key) for name in (records[0] if records else ()) for key in nested.get(name, [None])]
+    print(_csv_line(name if key is None else f"{name}.{key}" for name, key in columns))
+    for record in records:
+        record["trials"] = " ".join(record["trials"])
+        print(_csv_line(record[name] if key is None else record[name].get(key) for name, key in columns))
+
+
+def _csv_line(values: Iterable[object]) -> str:
+    # With any other line ending, the writer would leave a carriage return in a cell unquoted.
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_cell, values))
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _cell(value: object) -> str:
+    """A spreadsheet would run text that starts like a formula, and takes what follows an apostrophe as text."""
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+
+
+def _print_tables(boards: list[Leaderboard], manifests: list[Json]) -> None:
+    terminal = Terminal()
+    for board in boards:
+        table = _table(board, name_sweeps=len(manifests) > 1)
+        if not terminal.is_terminal:  # One line a row, for grep.
+            unlimited = terminal.options.update_width(_UNLIMITED_WIDTH)
+            terminal.width = max(terminal.width, Measurement.get(terminal, unlimited, table).maximum)
+        terminal.show(table)
+        if board.averaged:
+            terminal.line(f"Mean and standard deviation of the n completed trials, over {', '.join(board.averaged)}.")
+        terminal.line()
+    terminal.line("A row counts its failed attempts, and its shared and reused stages in full.", "dim")
+    terminal.line(f"Spent in all, with each attempt counted once: {spending_words(paid_by(manifests))}.")
+    for manifest in manifests:
+        if manifest["budget"] in ("smoke", "rehearsal"):
+            terminal.line(f"{manifest['sweep']} has budget {manifest['budget']}: it does not show how good a model is.")
+
+
+def _table(board: Leaderboard, *, name_sweeps: bool) -> Table:
+    columns: list[tuple[str, Callable[[Row], str | Text]]] = [("rank", lambda row: figure(row.rank))]
+    if name_sweeps:
+        columns.append(("sweep", lambda row: row.sweep))
+    columns.append(("trial", lambda row: row.trials[0] + (f" +{len(row.trials) - 1}" if row.trials[1:] else "")))
+    columns += [(name, _value_column(name)) for name in board.differing]
+    if board.metric:
+        columns.append((_measure(board), lambda row: figure(row.metric)))
+    if board.metric and board.averaged:
+        columns += [("spread", lambda row: figure(row.spread)), ("n", lambda row: str(row.n))]
+    columns += [(name, _gate_column(name)) for name in board.gates]
+    columns += [
+        ("time", lambda row: duration(row.spending.seconds)),
+        ("GPU hours", lambda row: figure(row.spending.gpu_hours)),
+        ("cost", lambda row: dollars(row.spending.cost_usd)),
+        ("state", lambda row: row.state),
+    ]
+    table = Table(box=None, pad_edge=False)
+    for title, _ in columns:
+        table.add_column(Text(title), overflow="fold")
+    for row in board.rows:
+        table.add_row(*(cell(row) for _, cell in columns))
+    return table
+
+
+def _value_column(name: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        value = row.values.get(name, "")
+        if isinstance(value, str) and value.isprintable():
+            return value
+        text = json.dumps(value, ensure_ascii=False)
+        return text if text.isprintable() else json.dumps(value)
+
+    return cell
+
+
+def _gate_column(name: str) -> Callable[[Row], Text]:
+    return lambda row: _GATE_WORDS[row.gates[name]]

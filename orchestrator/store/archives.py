@@ -1,0 +1,211 @@
+"""Moves sweeps into a bundle, in steps that can each be done again.
+
+The move is entered in `archives.json`; the bundle is built under another name and then renamed; and only what the
+bundle is seen to hold is removed from the root.
+"""
+
+import contextlib
+import itertools
+import os
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.store.bundle import Cargo
+from orchestrator.store.documents import Json, read_document, read_list, replace_document
+from orchestrator.store.history import History
+from orchestrator.store.housekeeping import (
+    Tell,
+    discard,
+    empty_trash,
+    housekeeping,
+    launches_held_back,
+    refuse_linked_folders,
+)
+from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.locks import Lock, is_held
+from orchestrator.store.manifest import current_manifest, write_manifest
+from orchestrator.store.needs import Needs, stored_results
+from orchestrator.store.pins import read_pins
+from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.trees import delete_tree, flush_folder, is_copied
+
+
+@dataclass(frozen=True)
+class Archived:
+    bundle: Root
+    kept: int = 0
+    """How many of the bundle's results the root still has too."""
+    changed: list[str] = field(default_factory=list)
+    """Sweeps that stay, because they are no longer what an interrupted archive copied."""
+
+
+def read_archives(root: Root) -> list[Json]:
+    return read_list(root.archives, "archives")
+
+
+def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) -> Archived:
+    names = sorted({name.rstrip("/") for name in names})
+    if paths := [name for name in names if "/" in name]:
+        raise UsageError(f"{paths[0]} is a path. Give the sweep's name, and its root with --root.")
+    if _earlier_record(root, names) is None:
+        for name in names:
+            root.launched_sweep(name)
+    refuse_linked_folders(root, *(root.sweep(name).folder for name in names))
+    with housekeeping(root, tell), _sweeps_locked(root, names):
+        record = _earlier_record(root, names)
+        if record is None or not _has_bundle(root, record):
+            record = _build_bundle(root, names, to, abandoned=record)
+        bundle, changed = _bundle_of(root, record), []
+        if not record["finished_at"]:
+            with launches_held_back(root, tell, ours=names):
+                changed = _remove_originals(root, record)
+            _rewrite_manifests(bundle)
+            _enter(root, {**record, "finished_at": time.time()})
+        empty_trash(root)
+    return Archived(bundle, len(set(stored_results(bundle)) & set(stored_results(root))), changed)
+
+
+def _earlier_record(root: Root, names: list[str]) -> Json | None:
+    """Of this same command, if it was interrupted or has nothing left to do."""
+    record = next((record for record in reversed(read_archives(root)) if record["sweeps"] == names), None)
+    if record and record["finished_at"] and any(root.sweep(name).segments() for name in names):
+        return None
+    return record
+
+
+@contextlib.contextmanager
+def _sweeps_locked(root: Root, names: list[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        for sweep in (sweep for sweep in map(root.sweep, names) if sweep.folder.exists()):
+            if (lock := Lock.acquire(sweep.lock, patience=1)) is None:
+                raise UsageError(f"The sweep {sweep.name} is running. Let it end, or `cancel {sweep.name}`.")
+            # As starting, so that an interrupted sweep is not taken for a running one.
+            held.enter_context(lock).write_note({"pid": os.getpid(), "host": platform.node(), "starting": True})
+        yield
+
+
+def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Json | None) -> Json:
+    histories = [History.load(root, root.launched_sweep(name).name) for name in names]
+    if abandoned:
+        delete_tree(_partial(root, abandoned))
+    folder = to or (root.folder / abandoned["bundle"] if abandoned else _default_place(root, names))
+    folder = folder.expanduser().resolve()
+    pins = [pin for pin in read_pins(root) if pin["sweep"] in names]
+    ours = Needs(root)
+    for history in histories:
+        ours.add_sweep(history)
+        ours.add_dropped(history)
+    ours.add_pins(pins)
+    # Results that they have replaced go along too, or they would be left to be reused in place of the newer ones.
+    theirs = {*ours.results, *(result for history in histories for result in history.all_results())}
+    leaving = _needs_of_the_rest(root, names).unneeded(theirs - ours.stand_ins)
+    results = {*ours.results, *leaving}
+    for result in results:
+        if is_held(root.result_lock(result)):
+            raise UsageError(f"A command is still at work in {root.result_folder(result)}. Archive once it has ended.")
+    cargo = Cargo(root, histories, results, ours.paths)
+    _refuse_bad_place(root, folder, cargo)
+    record = {
+        "id": abandoned["id"] if abandoned else os.urandom(8).hex(),
+        "bundle": root.relative(folder),
+        "sweeps": names,
+        "results": sorted(map(str, results - ours.stand_ins)),
+        "finished_at": None,
+    }
+    _enter(root, record)
+    finished = {root.result_folder(result) for result in leaving if isinstance(read_verdict(root, result), Receipt)}
+    try:
+        origin = {"id": record["id"], "root": str(root.folder), "sweeps": names}
+        cargo.copy_to(Root(_partial(root, record)), finished, pins, origin)
+        _partial(root, record).rename(folder)
+    except BaseException:
+        if not _has_bundle(root, record):
+            delete_tree(_partial(root, record))
+            _write_archives(root, _all_but(root, record))
+        raise
+    flush_folder(folder.parent)
+    return record
+
+
+def _remove_originals(root: Root, record: Json) -> list[str]:
+    bundle = _bundle_of(root, record)
+    present = [sweep for sweep in map(root.sweep, record["sweeps"]) if sweep.segments()]
+    copied = [sweep for sweep in present if is_copied(sweep.folder, bundle.sweep(sweep.name).folder, {sweep.lock})]
+    needs = _needs_of_the_rest(root, [sweep.name for sweep in copied])
+    results = map(ResultId.parse, record["results"])
+    results_copied = [r for r in results if is_copied(root.result_folder(r), bundle.result_folder(r))]
+    for sweep in copied:
+        discard(sweep.folder)
+    for result in needs.unneeded(results_copied):
+        discard(root.result_folder(result))
+    return [sweep.name for sweep in present if sweep not in copied]
+
+
+def _needs_of_the_rest(root: Root, names: list[str]) -> Needs:
+    needs = Needs(root)
+    histories = [History.load(root, sweep.name) for sweep in root.sweeps() if sweep.name not in names]
+    folders = {root.sweep(name).folder: name for name in names}
+    for history in histories:
+        needs.add_sweep(history)
+        for path in sorted(needs.paths | needs.inputs):
+            if name := next((folders[part] for part in (path, *path.parents) if part in folders), None):
+                raise UsageError(
+                    f"The sweep {history.sweep.name} uses {path}, which would leave with {name}. Archive both, or "
+                    f"launch {history.sweep.name} with a copy of it first."
+                )
+    for history in histories:
+        needs.add_dropped(history)
+    needs.add_pins(read_pins(root))
+    needs.add_safeguards(histories)
+    return needs
+
+
+def _rewrite_manifests(bundle: Root) -> None:
+    """Their paths are absolute, and scripts read them."""
+    for sweep in bundle.sweeps():
+        if (manifest := current_manifest(bundle, sweep))["status"] != "running":
+            write_manifest(sweep, manifest)
+
+
+def _default_place(root: Root, names: list[str]) -> Path:
+    name = f"{names[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
+    places = (root.bundles / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+    return next(place for place in places if not place.exists())
+
+
+def _refuse_bad_place(root: Root, folder: Path, cargo: Cargo) -> None:
+    if cargo.holds(folder) or (folder.is_relative_to(root.folder) and root.bundles not in folder.parents):
+        raise UsageError(
+            f"--to: {folder} is among the root's own files. Name a folder outside it or in {root.bundles}."
+        )
+    if folder.exists() and (not folder.is_dir() or folder.is_mount() or any(folder.iterdir())):
+        raise UsageError(f"--to: {folder} exists already. A bundle is a new folder, such as {folder / 'bundle'}.")
+
+
+def _bundle_of(root: Root, record: Json) -> Root:
+    return Root.at(root.folder / record["bundle"])
+
+
+def _partial(root: Root, record: Json) -> Path:
+    return _bundle_of(root, record).folder.with_name(f".{record['id']}.partial")
+
+
+def _has_bundle(root: Root, record: Json) -> bool:
+    return bool((read_document(_bundle_of(root, record).origin) or {}).get("id") == record["id"])
+
+
+def _enter(root: Root, record: Json) -> None:
+    _write_archives(root, [*_all_but(root, record), record])
+
+
+def _all_but(root: Root, record: Json) -> list[Json]:
+    return [other for other in read_archives(root) if other["id"] != record["id"]]
+
+
+def _write_archives(root: Root, records: list[Json]) -> None:
+    replace_document(root.archives, {"archives": records}, durable=True, indent=2)
+    flush_folder(root.folder)

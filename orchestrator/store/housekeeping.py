@@ -1,0 +1,77 @@
+"""How `gc`, `archive` and `pin` keep out of the way of one another and of launches, and how things leave a root."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.store.layout import Root, SweepPaths
+from orchestrator.store.locks import Lock
+from orchestrator.store.manifest import is_starting
+from orchestrator.store.trees import delete_tree
+
+Tell = Callable[[str], None]
+_TRASH = ".deleted"
+
+
+@contextmanager
+def housekeeping(root: Root, tell: Tell) -> Iterator[None]:
+    lock = Lock.acquire(root.housekeeping_lock, patience=0.5)
+    if lock is None:
+        tell("Waiting for another gc, archive or pin in this root.")
+    with lock or _wait_for(root.housekeeping_lock):
+        yield
+
+
+@contextmanager
+def launches_held_back(root: Root, tell: Tell, ours: Collection[str] = ()) -> Iterator[None]:
+    """Meanwhile, every sweep has either written down the results that it found, or not begun to look for them."""
+    told = False
+    while True:
+        with _wait_for(root.removal_lock):
+            sweeps = [SweepPaths(lock.parent) for lock in root.sweeps_folder.glob("[!.]*/.lock")]
+            starting = [sweep.name for sweep in sweeps if sweep.name not in ours and is_starting(sweep)]
+            if not starting:
+                yield
+                return
+        if not told:
+            tell(f"Waiting until {', '.join(starting)} has started.")
+            told = True
+        time.sleep(0.1)
+
+
+def wait_for_removals(root: Root) -> None:
+    """For a launch, after it has marked its lock as starting and before it looks for results."""
+    _wait_for(root.removal_lock, shared=True).release()
+
+
+def refuse_linked_folders(root: Root, *more: Path) -> None:
+    for folder in (root.results_folder, root.sweeps_folder, *more):
+        if folder.is_symlink():
+            raise UsageError(
+                f"{folder} is a link to {folder.resolve()}, and nothing is removed through a link: another root may "
+                "use it too. Put the folder in the link's place, or link the whole root."
+            )
+
+
+def discard(path: Path) -> Path:
+    """Takes it away in one step, so that nobody ever finds half of it. `empty_trash` frees the space."""
+    return path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}{_TRASH}"))
+
+
+def trash(root: Root) -> list[Path]:
+    return sorted(path for folder in (root.results_folder, root.sweeps_folder) for path in folder.glob(f".*{_TRASH}"))
+
+
+def empty_trash(root: Root) -> None:
+    for path in trash(root):
+        delete_tree(path)
+
+
+def _wait_for(path: Path, *, shared: bool = False) -> Lock:
+    lock = Lock.acquire(path, patience=math.inf, shared=shared)
+    assert lock is not None
+    return lock

@@ -1,0 +1,110 @@
+"""Walks, copies and deletes folders. A link is always treated as a link, and never followed."""
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+_SECOND = 10**9
+
+
+def walk(path: Path, skipped: Collection[Path] = ()) -> Iterator[tuple[Path, os.stat_result]]:
+    """The path itself, then all that is in it. What vanishes meanwhile is left out."""
+    try:
+        status = path.lstat()
+        children = sorted(path.iterdir()) if stat.S_ISDIR(status.st_mode) else []
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    yield path, status
+    for child in children:
+        if child not in skipped:
+            yield from walk(child, skipped)
+
+
+def size_of(path: Path) -> int:
+    return sum(status.st_size for _, status in walk(path) if stat.S_ISREG(status.st_mode))
+
+
+def link_target(link: Path) -> Path:
+    """One step only: the target may be a link itself."""
+    target = link.parent / link.readlink()
+    return Path(os.path.normpath(Path(os.path.realpath(target.parent)) / target.name))
+
+
+def copy_tree(
+    source: Path, target: Path, retarget: Callable[[Path], Path], *, hard_links: bool, skipped: Collection[Path] = ()
+) -> None:
+    """Returns once the copy is on the disk. What `target` has already is left, and sockets and pipes are not copied."""
+    folders = [target.parent]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for path, status in walk(source, skipped):
+        copy = target / path.relative_to(source)
+        if stat.S_ISDIR(status.st_mode):
+            copy.mkdir(mode=stat.S_IMODE(status.st_mode) | stat.S_IRWXU, exist_ok=True)
+            folders.append(copy)
+        elif os.path.lexists(copy):
+            continue
+        elif stat.S_ISLNK(status.st_mode):
+            copy.symlink_to(retarget(path))
+        elif stat.S_ISREG(status.st_mode) and not (hard_links and _hard_linked(path, copy)):
+            _copy_file(path, copy, status)
+    for folder in folders:
+        flush_folder(folder)
+
+
+def is_copied(source: Path, target: Path, skipped: Collection[Path] = ()) -> bool:
+    """Whether `target` has all that `source` holds now."""
+    for path, status in walk(source, skipped):
+        if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            continue
+        try:
+            copy = (target / path.relative_to(source)).lstat()
+        except OSError:
+            return False
+        if stat.S_IFMT(copy.st_mode) != stat.S_IFMT(status.st_mode):
+            return False
+        # Other filesystems keep coarser times, down to every other second.
+        rounding = 2 * _SECOND if copy.st_mtime_ns % _SECOND == 0 else _SECOND // 1000
+        changed = status.st_size != copy.st_size or status.st_mtime_ns > copy.st_mtime_ns + rounding
+        if changed and stat.S_ISREG(status.st_mode):
+            return False
+    return True
+
+
+def delete_tree(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+        return
+    for inner, status in walk(path):
+        if stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWUSR:
+            inner.chmod(status.st_mode | stat.S_IRWXU)
+    shutil.rmtree(path)
+
+
+def flush_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # Not every filesystem can.
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def _hard_linked(source: Path, target: Path) -> bool:
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        return False
+    return True
+
+
+def _copy_file(source: Path, target: Path, before: os.stat_result) -> None:
+    shutil.copyfile(source, target)
+    with target.open("rb+") as file:
+        # The time from before the copy, so that `is_copied` sees a change during it.
+        with contextlib.suppress(OSError):
+            os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+            target.chmod(stat.S_IMODE(before.st_mode))
+        os.fsync(file.fileno())
