@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from workers.models.packing import pack
+from workers.models.linear import OneDnnLinear, product
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 
 # The most logits that exist at once: 128 MB in fp32.
 CHUNK_LOGITS = 2**25
+# With no second pass to pay for, a CPU takes only as many rows as keep it busy.
+CPU_CHUNK_ROWS = 128
 
 
 def target_logprobs(
@@ -20,7 +22,7 @@ def target_logprobs(
     model = policy.model
     # Nothing from the last target on helps to predict a target.
     contexts = [sample.tokens[: sample.targets[-1]] for sample in samples]
-    for batch in pack(contexts, policy.micro_batch_tokens, model.config.hidden_size if policy.takes_trees else None):
+    for batch in policy.pack(contexts):
         paths = batch.paths()
         members = [samples[index] for index in paths]
         nodes = [path[target - 1] for index, path in paths.items() for target in samples[index].targets]
@@ -51,6 +53,8 @@ def _in_chunks(
     # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
     distinct, rows = torch.unique(torch.tensor(nodes, device=states_nh.device), return_inverse=True)
     wanted = torch.tensor(tokens, device=states_nh.device)
+    if isinstance(head, OneDnnLinear) and head.weight.dtype == torch.float32:
+        return _in_one_pass(head, states_nh[distinct] / temperature, rows, wanted)
     if len(distinct) <= chunk:
         return pick(states_nh[distinct], rows, wanted)
     logprobs = torch.zeros(len(tokens), device=states_nh.device)
@@ -59,3 +63,24 @@ def _in_chunks(
         # Recomputed in the backward pass, or the logits of all chunks would be kept until then.
         logprobs[inside] = checkpoint(pick, states_ch, rows[inside] % chunk, wanted[inside], use_reentrant=False)
     return logprobs
+
+
+def _in_one_pass(
+    head: OneDnnLinear, states_nh: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor
+) -> torch.Tensor:
+    """Neither keeps logits nor computes them twice. The head has no bias, as in all models whose head is bare.
+
+    The gradient of a token's log-probability is its row of the head, less the mean row under the distribution.
+    """
+    logprobs_t, means_ch = states_nh.new_zeros(len(tokens_t)), []
+    with torch.no_grad():
+        for number, states_ch in enumerate(torch.split(states_nh, CPU_CHUNK_ROWS)):
+            inside = rows_t // CPU_CHUNK_ROWS == number
+            logprobs_cv = head(states_ch).log_softmax(-1)
+            logprobs_t[inside] = logprobs_cv[rows_t[inside] % CPU_CHUNK_ROWS, tokens_t[inside]]
+            if states_nh.requires_grad:
+                means_ch.append(product(logprobs_cv.exp_(), head.weight.T))
+    if not means_ch:
+        return logprobs_t
+    slopes_th = head.weight[tokens_t] - torch.cat(means_ch)[rows_t]
+    return logprobs_t + ((states_nh - states_nh.detach()).index_select(0, rows_t) * slopes_th).sum(-1)

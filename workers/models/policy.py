@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,9 @@ from transformers.utils import logging as transformers_logging
 
 from workers.command import StageError
 from workers.files import replacing_folder
+from workers.models import attention
+from workers.models.linear import use_onednn
+from workers.models.packing import MicroBatch, pack
 from workers.models.renderer import Renderer
 from workers.models.settings import ModelStageSettings
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
@@ -56,6 +60,10 @@ class Policy:
         """Whether the logits are just the head's output, neither scaled nor capped."""
         return self.model.config.model_type in _BARE_HEAD
 
+    def pack(self, sequences: Sequence[Sequence[int]]) -> list[MicroBatch]:
+        hidden_size = self.model.config.hidden_size if self.takes_trees else None
+        return pack(sequences, self.micro_batch_tokens, hidden_size, on_cpu=self.device.type == "cpu")
+
     def autocast(self) -> AbstractContextManager[Any]:
         """An adapter's weights stay in fp32, and this lets them multiply in the base model's bf16."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
@@ -64,6 +72,7 @@ class Policy:
         torch.manual_seed(seed)
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
         self.adapter = get_peft_model(self.model, config).eval()
+        use_onednn(self.model)
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         found = find_adapter(folder)
@@ -81,6 +90,7 @@ class Policy:
                 raise
             cause = " ".join(str(error).split())[:300]
             raise StageError(f"the adapter in {found} does not fit {self.source.id}: {cause}") from None
+        use_onednn(self.model)
         self.adapter_digest = adapter_digest(found)
 
     def save_adapter(self, folder: Path) -> None:
@@ -152,4 +162,7 @@ def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -
         raise StageError(f"{source.id} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
     if "past_key_values" not in inspect.signature(model.forward).parameters:
         raise StageError(f"{source.id} is a {config.model_type} model, which has no key-value cache to sample with.")
-    return model.eval().requires_grad_(False)
+    if config.model_type in _ATTENTION_ONLY:
+        model.set_attn_implementation(attention.NAME)
+    use_onednn(model.eval().requires_grad_(False))
+    return model

@@ -6,17 +6,19 @@ the batch: the samples of a prompt are computed once for as long as they agree.
 
 import inspect
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
 from workers.command import StageError
-from workers.models.packing import pack
+from workers.models.cache import InPlaceCache, InPlaceLayer
 from workers.models.policy import Policy
 from workers.models.twin import Weights, set_weights, twin
 from workers.sampling.sampler import Completion, Request
+
+_Branch = tuple[int, int]
+"""A row of the batch, and a token that continues it."""
 
 
 class TransformersSampler:
@@ -53,7 +55,7 @@ class TransformersSampler:
         prompts = [list(prompt) for prompt in distinct]
         mask_bl = _left_padded([[1] * len(prompt) for prompt in prompts], device)
         if self._policy.takes_trees:
-            logits_bv, cache = self._prefill_trees(prompts)
+            logits_bv, cache = self._prefill_trees(prompts, len(requests))
         else:
             logits_bv, cache = self._prefill_rows(_left_padded(prompts, device), mask_bl)
 
@@ -62,16 +64,16 @@ class TransformersSampler:
         logprobs: list[list[float]] = [[] for _ in requests]
         while True:
             chosen = _choose(logits_bv, list(row_of.values()), [draws[at].random() for at in row_of], temperature)
-            branches: dict[tuple[int, int], int] = {}
-            for (at, row), (token, logprob) in zip(list(row_of.items()), chosen, strict=True):
+            going_on: dict[int, _Branch] = {}
+            for (at, row), (token, logprob) in zip(row_of.items(), chosen, strict=True):
                 tokens[at].append(token)
                 logprobs[at].append(logprob)
-                if token in stop_ids or len(tokens[at]) == requests[at].max_tokens:
-                    del row_of[at]
-                else:
-                    row_of[at] = branches.setdefault((row, token), len(branches))
-            if not branches:
+                if token not in stop_ids and len(tokens[at]) != requests[at].max_tokens:
+                    going_on[at] = row, token
+            if not going_on:
                 break
+            branches = _seated(going_on.values())
+            row_of = {at: branches[branch] for at, branch in going_on.items()}
             parents = [row for row, _ in branches]
             if parents != list(range(len(mask_bl))):
                 cache.reorder_cache(torch.tensor(parents, device=device))
@@ -105,12 +107,12 @@ class TransformersSampler:
         ]
         return torch.cat([logits for logits, _ in parts]), _joined([cache for _, cache in parts])
 
-    def _prefill_trees(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
+    def _prefill_trees(self, prompts: list[list[int]], most_rows: int) -> tuple[torch.Tensor, Any]:
         """Run the prompts as prefix trees, then lay their keys and values out as a left-padded batch."""
         model, device = self._policy.model, self._policy.device
         paths: dict[int, list[int]] = {}
         states, caches, offset = [], [], 0
-        for batch in pack(prompts, self._policy.micro_batch_tokens, model.config.hidden_size):
+        for batch in self._policy.pack(prompts):
             output = model.model(**batch.inputs(device), use_cache=True)
             paths |= {index: [offset + node for node in path] for index, path in batch.paths().items()}
             states.append(output.last_hidden_state.flatten(0, 1))
@@ -121,10 +123,11 @@ class TransformersSampler:
         def laid_out(parts_bhtd: list[torch.Tensor]) -> torch.Tensor:
             return torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts_bhtd])[nodes_bl].transpose(1, 2)
 
-        cache = DynamicCache(config=model.config)
-        for number, layers in enumerate(zip(*caches, strict=True)):
-            cache.update(laid_out([part.keys for part in layers]), laid_out([part.values for part in layers]), number)
-        return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), cache
+        layers = [
+            InPlaceLayer(laid_out([part.keys for part in parts]), laid_out([part.values for part in parts]), most_rows)
+            for parts in zip(*caches, strict=True)
+        ]
+        return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), InPlaceCache(layers)
 
 
 class TwinSampler(TransformersSampler):
@@ -142,6 +145,14 @@ class TwinSampler(TransformersSampler):
         if self._closed:
             raise StageError("the sampler was closed")
         return super()._forward(tokens_bt, mask_bl, cache)
+
+
+def _seated(continuations: Iterable[_Branch]) -> dict[_Branch, int]:
+    """The next row of each distinct branch, in the order of the rows. As many as can keep the row that they have."""
+    branches = list(dict.fromkeys(continuations))
+    staying = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
+    moving = (branch for branch in branches if staying.get(branch[0]) != branch)
+    return {staying.get(row) or next(moving): row for row in range(len(branches))}
 
 
 def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:

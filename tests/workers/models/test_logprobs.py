@@ -4,11 +4,15 @@ import random
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from workers.models import logprobs
+from tests.workers.models.stock import stock_copy
+from workers.models import attention, logprobs, packing
+from workers.models import policy as policy_module
 from workers.models.packing import pack
 from workers.models.sample import Sample
+from workers.models.settings import ModelStageSettings
 from workers.training import learner as learner_module
 from workers.training.learner import Learner
 from workers.training.losses import cross_entropy
@@ -31,21 +35,21 @@ def branching_samples():
     return samples
 
 
-def naive(policy, samples):
-    total = 0
+def naive(policy, samples, temperature=1.0):
+    total, model = 0, stock_copy(policy)
     for sample in samples:
-        scores = policy.model(input_ids=torch.tensor([sample.tokens])).logits[0].log_softmax(-1)
+        scores = (model(input_ids=torch.tensor([sample.tokens])).logits[0] / temperature).log_softmax(-1)
         total -= sum(
             w * scores[at - 1, sample.tokens[at]] for at, w in zip(sample.targets, sample.weights, strict=True)
         )
     loss = total / sum(len(sample.targets) for sample in samples)
-    return loss.item(), torch.autograd.grad(loss, [p for p in policy.model.parameters() if p.requires_grad])
+    return loss.item(), torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
 
 
-def assert_matches_naive(policy, samples):
-    loss, gradients = naive(policy, samples)
+def assert_matches_naive(policy, samples, temperature=1.0):
+    loss, gradients = naive(policy, samples, temperature)
     learner = Learner(policy, Ranks(), max_grad_norm=1e9)
-    assert learner.backward(samples, cross_entropy)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert learner.backward(samples, cross_entropy, temperature)["loss"] == pytest.approx(loss, abs=1e-5)
     assert max(gradient.abs().max() for gradient in gradients) > 1e-3
     for parameter, gradient in zip(learner.parameters.values(), gradients, strict=True):
         torch.testing.assert_close(parameter.grad, gradient, atol=1e-5, rtol=1e-3)
@@ -54,9 +58,54 @@ def assert_matches_naive(policy, samples):
 @pytest.mark.parametrize("budget", [1, 40, 4096])
 def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * 7 if budget > 40 else 2**25)
+    monkeypatch.setattr(logprobs, "CPU_CHUNK_ROWS", 7 if budget > 40 else 128)
+    monkeypatch.setattr(attention, "_BLOCK_QUERIES", 16)
     policy = make_policy(variant, micro_batch_tokens=budget)
     assert policy.takes_trees == (variant in ("llama", "qwen2", "qwen3"))
     assert_matches_naive(policy, branching_samples())
+
+
+@pytest.mark.parametrize("chunk", [7, 1000])
+def test_the_layers_and_the_dense_mask_of_a_gpu_match_too(make_policy, chunk, monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * chunk)
+    monkeypatch.setattr(policy_module, "use_onednn", lambda model: None)
+    monkeypatch.setattr(policy_module, "pack", lambda *arguments, on_cpu: pack(*arguments))
+    monkeypatch.setattr(packing, "blocks_of", lambda sees: None)
+    assert_matches_naive(make_policy("qwen2"), branching_samples(), temperature=0.7)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_rslora": True, "lora_dropout": 0.5},
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"bias": "all"},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"modules_to_save": ["lm_head"]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+def test_adapters_made_elsewhere_match_a_naive_pass(miniature, tmp_path, options):
+    config = LoraConfig(**{"r": 4, "target_modules": ["q_proj", "down_proj"]} | options)
+    made = get_peft_model(AutoModelForCausalLM.from_pretrained(miniature("qwen2")), config)
+    for parameter in made.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    made.save_pretrained(tmp_path, save_embedding_layers=False)
+    folders = {"model": miniature("qwen2"), "corpus": tmp_path, "output_dir": tmp_path}
+    policy = policy_module.load_policy(ModelStageSettings(device="cpu", **folders))
+    policy.load_adapter(tmp_path, trainable=True)
+    assert_matches_naive(policy, branching_samples(), temperature=0.7)
+
+
+def test_frozen_biases_are_added(make_policy):
+    policy = make_policy("qwen2")
+    for name, parameter in policy.model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
+    assert_matches_naive(policy, branching_samples(), temperature=0.7)
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "qwen3_5"])
@@ -99,16 +148,28 @@ def test_shared_prefixes_run_once_and_the_head_only_where_there_is_a_loss(make_p
     assert seen == {"body": 50 + 8, "head": 1 + 8}
 
 
+@pytest.mark.parametrize("on_cpu", [False, True])
 @pytest.mark.parametrize("hidden_size", [None, 64])
 @pytest.mark.parametrize("budget", [10, 30, 100])
-def test_micro_batches_keep_to_the_budget_and_hold_every_sequence_once(budget, hidden_size):
+def test_micro_batches_keep_to_the_budget_and_hold_every_sequence_once(budget, hidden_size, on_cpu):
     sequences = [sample.tokens for sample in branching_samples()]
     found = []
-    for batch in pack(sequences, budget, hidden_size):
+    for batch in pack(sequences, budget, hidden_size, on_cpu):
         tokens = batch.inputs(torch.device("cpu"))["input_ids"].flatten()
         assert len(tokens) <= max(budget, *(len(sequences[index]) for index in batch.paths()))
         found += [(index, tokens[path].tolist()) for index, path in batch.paths().items()]
     assert sorted(found) == list(enumerate(sequences))
+
+
+@pytest.mark.parametrize(("reply", "widths"), [(10, [20 + 2 * (100 + 80)]), (30, [360, 360]), (100, [920, 920])])
+def test_a_cpu_takes_a_large_pass_only_to_keep_the_replies_to_a_prompt_together(reply, widths):
+    sequences = [[0] * 20 + [prompt] * 100 + [n] * reply for prompt in (1, 2) for n in range(8)]
+    assert [batch.width for batch in pack(sequences, 1024, 64, on_cpu=True)] == widths
+
+
+def test_a_block_of_queries_reads_only_the_keys_of_its_branches():
+    (batch,) = pack([[0] * 128 + [n] * 128 for n in range(1, 5)], 1024, 64, on_cpu=True)
+    assert [len(keys) for keys, _ in batch.inputs(torch.device("cpu"))["blocks"]] == [128, 256, 256, 256, 256]
 
 
 def test_sequences_too_long_for_a_dense_mask_take_plain_rows():

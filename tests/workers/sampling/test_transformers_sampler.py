@@ -5,6 +5,8 @@ import shutil
 import pytest
 import torch
 
+from tests.workers.models.stock import stock_copy
+from workers.models import cache
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 
@@ -14,16 +16,18 @@ REQUESTS = [Request(prompt, 3 + 2 * seed, 10 * n + seed) for n, prompt in enumer
 
 
 @torch.no_grad()
-def naive_logprobs(policy, prompt, reply, temperature):
-    logits = policy.model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+def naive_logprobs(model, prompt, reply, temperature):
+    logits = model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3])
-def test_logprobs_match_a_naive_pass(make_policy, variant, temperature):
+def test_logprobs_match_a_naive_pass(make_policy, variant, temperature, monkeypatch):
+    monkeypatch.setattr(cache, "_SPARE_TOKENS", 3)
     policy = make_policy(variant, micro_batch_tokens=16)
+    stock = stock_copy(policy)
     for request, completion in zip(REQUESTS, TransformersSampler(policy).sample(REQUESTS, temperature), strict=True):
-        expected = naive_logprobs(policy, request.prompt, completion.tokens, temperature or 1)
+        expected = naive_logprobs(stock, request.prompt, completion.tokens, temperature or 1)
         assert completion.logprobs == pytest.approx(expected[range(len(expected)), completion.tokens], abs=2e-4)
         assert len(completion.tokens) == request.max_tokens or completion.stop_reason == "stop"
         if temperature == 0:
@@ -43,9 +47,16 @@ def test_draws_follow_the_distribution_whatever_the_generation_config_says(make_
     policy = make_policy(model=folder)
     completions = TransformersSampler(policy, 4000).sample([Request(SYSTEM, 1, seed) for seed in range(4000)], 0.6)
     counts = collections.Counter(completion.tokens[0] for completion in completions)
-    expected = naive_logprobs(policy, SYSTEM, [0], 0.6)[0].exp()
+    expected = naive_logprobs(stock_copy(policy), SYSTEM, [0], 0.6)[0].exp()
     assert expected.max() < 0.8
     assert [counts[token] / 4000 for token in range(len(expected))] == pytest.approx(expected, abs=0.025)
+
+
+def test_a_reply_that_ends_moves_one_row_of_the_cache_at_most(make_policy, monkeypatch):
+    moved, move = [], cache.InPlaceLayer.move
+    monkeypatch.setattr(cache.InPlaceLayer, "move", lambda *given: (moved.append(len(given[1])), move(*given)))
+    TransformersSampler(make_policy()).sample([Request([n, 1], 2 + n, 0) for n in range(6)], 0)
+    assert max(moved) == 1
 
 
 def test_a_shared_prefix_and_equal_replies_are_computed_once(make_policy):
