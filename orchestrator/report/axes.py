@@ -7,7 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from orchestrator.report.model_size import in_short
-from orchestrator.report.words import finite, setting, text
+from orchestrator.report.words import finite, setting
 from orchestrator.store.documents import Json
 
 _MOST_TICKS = 8
@@ -29,7 +29,7 @@ def axis_charts(metric: str, outcomes: list[Outcome]) -> list[Json]:
     charts = []
     for axis in dict.fromkeys(name for outcome in outcomes for name in outcome.params):
         own = [(outcome, outcome.params[axis]) for outcome in outcomes if axis in outcome.params]
-        if len({text(value) for _, value in own}) > 1:
+        if any(value != own[0][1] for _, value in own):
             charts.append(_chart(axis, metric, own, [setting(value) for _, value in own]))
     sized = [(outcome, outcome.parameters) for outcome in outcomes if outcome.parameters]
     if len({size for _, size in sized}) > 1:
@@ -47,8 +47,8 @@ def is_logarithmic(values: list[float]) -> bool:
 
 def _chart(title: str, metric: str, own: list[tuple[Outcome, Any]], labels: list[str]) -> Json:
     numeric = all(finite(value) is not None for _, value in own)
-    places = {name: place for place, name in enumerate(dict.fromkeys(text(value) for _, value in own))}
-    xs = [value if numeric else places[text(value)] for _, value in own]
+    places: dict[str, int] = {}
+    xs = [value if numeric else places.setdefault(repr(value), len(places)) for _, value in own]
     by_x: dict[float, list[float]] = defaultdict(list)
     for x, (outcome, _) in zip(xs, own, strict=True):
         by_x[x].append(outcome.value)

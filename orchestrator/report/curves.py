@@ -19,13 +19,14 @@ _LEAST_POINTS_A_CURVE = 24
 _MOST_METRICS_A_FILE = 1000
 _FIRST_CHARTS = 6
 EVALUATION = re.compile(r"(eval|val)/(.*/)?avg@\d+$")
-# In the order in which they are shown. Other metrics come before the last, which is bookkeeping.
+_BOOKKEEPING = re.compile(r"(time|timing|progress|batch)/|peak_memory|timestamp|.*(/max|/min|_count|policy_version)")
+# In the order in which they are shown.
 _INTEREST = (
     EVALUATION,
     re.compile(r"(reward/all/mean|avg_reward|reward)$"),
     re.compile(r"((eval|val|validation|train|avg)[/_.](.*/)?)?(loss|accuracy|acc|score)$"),
     re.compile(r"(entropy|kl|decode_len/all/mean|effective_batch_size/all)$"),
-    re.compile(r"(?!time|timing|progress|batch/|peak_memory|.*(/max|/min|_count|policy_version)$)"),
+    re.compile(r"[^/]*(/all(/mean)?)?$"),
     re.compile(""),
 )
 
@@ -70,12 +71,13 @@ def curve_blocks(lines: list[Line], ranking_figures: set[str]) -> list[Block]:
         short = [float(f"{value:.6g}") if isinstance(value, float) else value for value in values]
         return [index, shared_steps.setdefault(tuple(steps), len(shared_steps)), short]
 
-    def interest(key: tuple[str, str, str]) -> tuple[bool, int]:
+    def interest(key: tuple[str, str, str]) -> tuple[bool, bool, int]:
         metric = key[1]
         values = (value for index in charts[key] for value in lines[index].series[metric][1] if value is not None)
         first = next(values)
         place = next(place for place, pattern in enumerate(_INTEREST) if pattern.match(metric))
-        return all(value == first for value in values), -1 if metric in ranking_figures else place
+        constant = all(value == first for value in values)
+        return constant, bool(_BOOKKEEPING.match(metric)), -1 if metric in ranking_figures else place
 
     data: Json = {
         "runs": list(dict.fromkeys(run for line in lines for run in line.runs)),

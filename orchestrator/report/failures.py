@@ -64,7 +64,8 @@ def _grouped(rows: list[Json], root: str, tone: str) -> list[Failure]:
 def _failed_gates(manifest: Json, gates: list[str]) -> list[Failure]:
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for stage in manifest["stages"]:
-        if stage["result"] and (names := [g for g in gates if figure_at(stage["result"], g) not in (True, None)]):
+        verdicts = {name: figure_at(stage["result"], name) for name in gates} if stage["result"] else {}
+        if names := [name for name, held in verdicts.items() if held is not True and held is not None]:
             reasons = "\n".join(sentences(stage["result"], "failures"))
             groups[stage["stage"], ", ".join(names), reasons] += stage["run_ids"]
     return [

@@ -124,12 +124,14 @@ def _run_record(document: Json, title: str) -> Source:
     ]
     rest = {name: value for name, value in run.items() if name not in ("environments", "run_config")}
     rest["eval_config"] = {name: value for name, value in uses[1][1].items() if name != "environments"}
-    config = _pairs(run.get("run_config"))
     message, advice = _words(run.get("error_message")), _words(run.get("failure_analysis"))
     sections: dict[str, list[Block]] = {
         "Failures": [Failure("run", "failed", "bad", "", message, advice)] if message or advice else [],
-        "Environments": _table(["for", "name", "id", "version", "arguments"], environments),
-        "Settings": [*_pairs(rest), *([Fold("run_config", config)] if config else [])],
+        "Run": [
+            *_table(["environment for", "name", "id", "version", "arguments"], environments),
+            *_pairs(rest),
+            *_folded("run_config", _pairs(run.get("run_config"))),
+        ],
     }
     notes = [Note(_words(run[name]), "warn") for name in ("notice", "queue_reason") if run.get(name)]
     about = ["run record", _words(run.get("name"))]
@@ -142,11 +144,11 @@ def _pipeline_log(document: Json, title: str) -> Source:
         {
             "args": [text(word) for word in args] if isinstance(args := row.get("args", []), list) else [text(args)],
             "returncode": finite(row.get("returncode")),
-            "elapsed_seconds": max(0, finite(row.get("elapsed_seconds")) or 0),
+            "elapsed_seconds": finite(row.get("elapsed_seconds")),
         }
         for row in _objects(document["commands"])
     ]
-    whole, rows, failures = sum(row["elapsed_seconds"] for row in commands), [], list[Block]()
+    whole, rows, failures = sum(row["elapsed_seconds"] or 0 for row in commands), [], list[Block]()
     names = [_command_name(command["args"]) for command in commands]
     for place, (name, command) in enumerate(zip(names, commands, strict=True), 1):
         line, outcome, code = shlex.join(command["args"]), outcome_of(command), command["returncode"]
@@ -234,19 +236,28 @@ def _router_report(document: Json, title: str) -> Source:
         if tag != "_total"
     ]
     spent = ["calls", "tokens in", "tokens out", "cost"]
-    sections = {
-        "Epochs": _table(["epoch", "mean reward", "mean loss", "accuracy (%)", *spent], by_epoch),
-        "Models": _table(["tag", "model", "provider", *spent], models),
-        "Reward terms": _pairs(document.get("rewards")),
-        "Settings": _pairs(document.get("config")),
-    }
+    blocks = [
+        *_table(["epoch", "mean reward", "mean loss", "accuracy (%)", *spent], by_epoch),
+        *_table(["tag", "model", "provider", *spent], models),
+        *_folded("Reward terms", _pairs(document.get("rewards")), open=True),
+        *_folded("Settings", _pairs(document.get("config")), open=True),
+    ]
     # One epoch is a row of the table, and no curve.
     rows = [{name: epoch.get(name) for name in figures} for epoch in epochs if epochs[1:]]
     lines = [Line(title, [title], "", series_of(rows, "epoch"), "epoch")]
     notes = [Note(_words(document["stop_reason"]), "warn")] if document.get("stop_reason") else []
-    about = ["router report", _words(document.get("version")), _words(document.get("gpu"))]
+    about = ["router report" if models else "RL report", _words(document.get("version")), _words(document.get("gpu"))]
     status = "stopped early" if document.get("stopped_early") is True else ""
-    return Source(title, about, status, _known(facts), notes, sections, lines, [title])
+    return Source(
+        title,
+        about,
+        status,
+        _known(facts),
+        notes,
+        {"Router" if models else "Epochs": blocks},
+        lines,
+        [title] if rows else [],
+    )
 
 
 def _spent(usage: Json) -> list[Cell]:
@@ -261,6 +272,10 @@ def _table(columns: list[str], rows: list[list[Cell]]) -> list[Block]:
 def _pairs(settings: Any) -> list[Block]:
     pairs = [(name, text(value)) for name, value in flattened(_object(settings)) if value is not None]
     return [Pairs(pairs)] if pairs else []
+
+
+def _folded(title: str, blocks: list[Block], *, open: bool = False) -> list[Block]:
+    return [Fold(title, blocks, open)] if blocks else []
 
 
 def _known(facts: list[Fact]) -> list[Fact]:

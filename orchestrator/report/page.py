@@ -17,7 +17,7 @@ from orchestrator.report.words import date, tone
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _SCRIPTS = ("tables.js", "charts.js", "axes.js", "timeline.js", "curves.js")
-_SECTIONS = ("Ranking", "Evaluations", "Failures", "Axes", "Curves", "Before and after", "Timeline")
+_SECTIONS = ("Ranking", "Evaluations", "Failures", "Curves", "Axes", "Before and after", "Timeline")
 _ROWS_A_PAGE = 20
 _MOST_LIT = 5
 _COLOURS = 10

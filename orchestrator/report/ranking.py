@@ -29,7 +29,7 @@ def ranking_sections(sweeps: list[Sweep]) -> dict[str, list[Block]]:
 
 def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
     scores = [_score(row, sweeps[row.sweep]) for row in board.rows]
-    rows, caveats = [], []
+    rows, caveats, all_ok = [], [], all(row.state == "ok" for row in board.rows)
     for row, score in zip(board.rows, score_cells(scores), strict=True):
         sweep = sweeps[row.sweep]
         caveat = caveat_of(sweep.result(row.trials[0]), sweep.figure) if score.text else ""
@@ -40,7 +40,7 @@ def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
                 number_cell(row.rank),
                 Cell(_name(row, sweep, board), style="name", runs=[sweep.run(trial) for trial in row.trials]),
                 score._replace(text=f"{score.text}*") if caveat else score,
-                Cell("" if row.state == "ok" else row.state, style=tone(row.state) or "dim"),
+                Cell("") if all_ok else _state(row, sweep),
                 *(Cell(gate.value if gate.tone else "–", style=gate.tone or "dim") for gate in gates),  # noqa: RUF001
                 *(_value(row, name) for name in board.differing),
                 number_cell(row.spending.seconds, elapsed(row.spending.seconds)),
@@ -64,8 +64,8 @@ def _explanation(board: Leaderboard, scores: list[Score | None]) -> str:
     elif board.averaged:
         words.append(f"Means over {', '.join(board.averaged)}, ± their standard deviation.")
     elif any(score and score.interval for score in scores):
-        words.append("Brackets hold the interval that the stage reported, which is 95% for the built-in stages.")
-    return " ".join([*words, "A trial's time counts its shared and reused stages in full."])
+        words.append("Intervals are as the stage reported them: 95% for the built-in stages.")
+    return " ".join([*words, "Time counts shared stages in full."])
 
 
 def _name(row: Row, sweep: Sweep, board: Leaderboard) -> str:
@@ -78,11 +78,17 @@ def _name(row: Row, sweep: Sweep, board: Leaderboard) -> str:
 def _score(row: Row, sweep: Sweep) -> Score | None:
     if (value := finite(row.metric)) is None:
         return None
-    if not row.trials[1:]:
+    if not sweep.manifest.get("average_over"):
         return sweep.score(row.trials[0])
     if (spread := finite(row.spread)) is None:
-        return Score(value, None, f"n = {row.n}")
-    return Score(value, (value - spread, value + spread), f"± {number(spread)}, n = {row.n}")
+        return Score(value, trials=row.n)
+    return Score(value, (value - spread, value + spread), row.n)
+
+
+def _state(row: Row, sweep: Sweep) -> Cell:
+    step = number(sweep.pruned_at.get(row.trials[0])) if row.state == "pruned" and not row.trials[1:] else ""
+    words = f"pruned at step {step}" if step else row.state
+    return Cell(words, style=tone(words) or "dim")
 
 
 def _value(row: Row, name: str) -> Cell:

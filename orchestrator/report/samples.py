@@ -7,7 +7,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from orchestrator.report.blocks import Block, Fact, Note, Sample
-from orchestrator.report.words import finite, number, text
+from orchestrator.report.words import finite, text
 from orchestrator.store.documents import Json
 
 # The first of these that any stage has is used. Only validation data may steer a choice, so it comes first.
@@ -24,10 +24,9 @@ _MOST_SAMPLES = 6
 
 
 def in_training_order(stages: dict[str, Json]) -> dict[str, Json]:
-    """By the name that a reader knows them under. A user's stages keep their own order, after the base model."""
+    """A user's stages keep the order that they have in the manifest."""
     order = {"baselines": -2, "evaluate_sft": -1, "check_sft": -1}
-    names = sorted(stages, key=lambda name: order.get(name, 0))
-    return {name: stages[name] for name in names}
+    return dict(sorted(stages.items(), key=lambda pair: order.get(pair[0], 0)))
 
 
 def label_of(stage: str) -> str:
@@ -42,7 +41,8 @@ def sample_blocks(stages: dict[str, Json]) -> list[Block]:
             problem for problem in next(iter(replies.values()), ()) if all(problem in r for r in replies.values())
         ]
         if problems:
-            return _compared(replies, problems, file)
+            with contextlib.suppress(RecursionError):
+                return _compared(replies, problems, file)
     return []
 
 
@@ -104,6 +104,6 @@ def _reply(stage: str, row: Json) -> Fact:
     verdict, tone = ("right", "good") if row.get("correct") is True else ("wrong", "bad")
     if not isinstance(row.get("correct"), bool):
         verdict = tone = ""
-    reward = number(row.get("reward"))
+    reward = "" if finite(row.get("reward")) is None else f"{row['reward']:.3g}"
     facts = [verdict, reward and f"reward {reward}", "cut off" if row.get("truncated") is True else ""]
-    return Fact(label_of(stage), text(row["reply"]), " · ".join(filter(None, facts)), tone)
+    return Fact(label_of(stage), text(row["reply"].rstrip()), " · ".join(filter(None, facts)), tone)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from orchestrator.store.spending import paid_by
 MOST_METRICS_BYTES = 64_000_000
 _MOST_COMPARED = 3
 _MOST_NOTES = 5
-_RECORDS = ("run.json", "router_report.json")
+_RECORDS = ("run.json", "report.json")
 _TRIVIAL_POLICIES = ("majority", "random")
 
 
@@ -34,7 +33,8 @@ class Sweep:
         self.manifest = manifest
         self.title = title
         self.stages = stages_by_trial(manifest["stages"])
-        self._ranking_stage, _, self.figure = (manifest["metric"] or "").partition(".")
+        self._ranking_stage, _, self.figure = str(manifest["metric"] or "").partition(".")
+        self.pruned_at = {trial: cut["step"] for cut in manifest.get("pruned", ()) for trial in cut["trials"]}
         self._prefix = "" if alone else f"{title}/"
         best = manifest["best_run_id"]
         self._trials = sorted(manifest["trials"], key=lambda t: (t["id"] != best, t["rank"] is None, t["rank"] or 0))
@@ -59,7 +59,7 @@ class Sweep:
             "Failures": failure_blocks(manifest, list(dict.fromkeys((*BUILT_IN_GATES, *gates)))),
             "Curves": left_out,
             "Before and after": self._before_and_after(),
-            "Timeline": sweep_timeline(manifest, time.time()),
+            "Timeline": sweep_timeline(manifest),
             "Records": self._records(),
         }
         settings = [f"{name} {manifest[name]}" for name in ("budget", "training_mode") if manifest[name]]
@@ -80,7 +80,7 @@ class Sweep:
         paid = paid_by([manifest])
         timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["scope"] == "trial"]
         saved = sum((stage["elapsed_seconds"] or 0) * (len(stage["run_ids"]) - 1 + stage["reused"]) for stage in timed)
-        taken = f"sharing and reuse saved {elapsed(saved)}" if saved >= 1 else ""
+        taken = f"reuse saved {elapsed(saved)}" if saved >= 1 else ""
         facts.append(Fact("time in stages", elapsed(paid.seconds), taken))
         facts += [Fact("GPU hours", number(paid.gpu_hours))] if paid.gpu_hours else []
         return facts + ([Fact("cost", dollars(paid.cost_usd))] if dollars(paid.cost_usd) else [])
@@ -154,7 +154,7 @@ class Sweep:
         return [table, *(Note(f"* {name}: {caveat}") for name, caveat in caveats.items())]
 
     def _records(self) -> list[Block]:
-        """The run record and the router report of the best trial."""
+        """The run record and the RL report of the best trial."""
         best, folds = self.manifest["best_run_id"], list[Block]()
         for name, stage in self.stages.get(best, {}).items():
             for path in (Path(stage["path"], file) for file in _RECORDS if stage["path"]):
@@ -162,7 +162,7 @@ class Sweep:
                     with contextlib.suppress(UsageError):  # A user's stage may have its own use for the name.
                         record = file_source(read_file(path), path, path.name)
                         facts = Pairs([(fact.label, fact.value) for fact in record.facts])
-                        parts = [Fold(title, blocks, open=True) for title, blocks in record.sections.items() if blocks]
+                        parts = [block for blocks in record.sections.values() for block in blocks]
                         folds.append(Fold(f"{best}: {name}/{path.name}", [facts, *record.notes, *parts]))
         return folds
 

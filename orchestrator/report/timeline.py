@@ -23,7 +23,8 @@ class Span:
     outcome: str
     """ok, running, failed, stopped or reused."""
     retry: bool
-    lines: list[str]
+    row: Json
+    """Of `commands`."""
 
 
 def trials_in_short(names: list[str]) -> str:
@@ -38,9 +39,9 @@ def outcome_of(command: Json) -> str:
     return "failed" if command.get("reason") or command.get("returncode") != 0 else "ok"
 
 
-def sweep_timeline(manifest: Json, now: float) -> list[Block]:
+def sweep_timeline(manifest: Json) -> list[Block]:
     running = [
-        {**stage, "segment": manifest["segment"], "elapsed_seconds": max(0, now - stage["started_at"])}
+        {**stage, "segment": manifest["segment"]}
         for stage in manifest["stages"]
         if stage["state"] == "running" and stage["started_at"]
     ]
@@ -63,9 +64,9 @@ def sweep_timeline(manifest: Json, now: float) -> list[Block]:
 
 def commands_in_a_row(commands: list[Json], names: list[str]) -> list[Block]:
     """For a log that has durations and no times."""
-    seconds = [command.get("elapsed_seconds") or 0 for command in commands]
+    seconds = [command["elapsed_seconds"] or 0 for command in commands]
     spans = [
-        Span(name, "commands", start, length, outcome_of(command), False, [name, elapsed(length)])
+        Span(name, "commands", start, length, outcome_of(command), False, command)
         for command, name, start, length in zip(commands, names, accumulate(seconds, initial=0), seconds, strict=False)
     ]
     note = Note("The log has no start times, so the commands are laid end to end.")
@@ -86,7 +87,7 @@ def timeline(spans: list[Span], launches: list[float]) -> list[Block]:
         "launches": [start / size for start in launches],
         "lanes": [f"{worker} #{slot + 1}" if worker in crowded else worker for worker, slot in order],
         "attempts": [
-            {"stage": span.stage, "outcome": span.outcome, "retry": span.retry, "lines": span.lines}
+            {"stage": span.stage, "outcome": span.outcome, "retry": span.retry, "lines": _description(span)}
             | {"lane": numbers[lane], "start": round(span.start / size, 5), "length": round(span.seconds / size, 5)}
             for span, lane in sorted(drawn, key=lambda pair: pair[0].start)
         ],
@@ -99,10 +100,15 @@ def _span(row: Json, outcome: str) -> Span:
     gpus = f" GPU {','.join(row['gpus'])}" if row["gpus"] else ""
     worker = _REUSED if outcome == _REUSED else f"{row['host'] or 'unknown worker'}{gpus}"
     retry = outcome != _REUSED and (row["attempt"] or 1) > 1
-    ending = [row.get("reason") or outcome, f"attempt {row['attempt']}" if retry else ""]
-    ending += [elapsed(row["elapsed_seconds"]), worker] if outcome != _REUSED else []
-    lines = [row["stage"], trials_in_short(row["run_ids"]), ", ".join(filter(None, ending)), row["error_message"] or ""]
-    return Span(row["stage"], worker, row["started_at"], row["elapsed_seconds"] or 0, outcome, retry, lines)
+    return Span(row["stage"], worker, row["started_at"], row["elapsed_seconds"] or 0, outcome, retry, row)
+
+
+def _description(span: Span) -> list[str]:
+    row = span.row
+    ending = [row.get("reason") or span.outcome, f"attempt {row['attempt']}" if span.retry else ""]
+    ending += [elapsed(row["elapsed_seconds"]) or "time unknown", span.worker] if span.outcome != _REUSED else []
+    trials = trials_in_short(row.get("run_ids", []))
+    return [span.stage, trials, ", ".join(filter(None, ending)), row.get("error_message") or ""]
 
 
 def _plainness(span: Span) -> tuple[bool, float]:
@@ -136,5 +142,7 @@ def _totals(spans: list[Span]) -> Table:
     return Table(["stage", "attempts", "failed", "stopped", "reused", "time", "share"], rows)
 
 
-def time_cells(seconds: float, whole: float) -> list[Cell]:
+def time_cells(seconds: float | None, whole: float) -> list[Cell]:
+    if seconds is None:
+        return [Cell(""), Cell("")]
     return [number_cell(seconds, elapsed(seconds)), number_cell(seconds, f"{seconds / (whole or 1):.1%}")]

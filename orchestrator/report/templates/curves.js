@@ -1,6 +1,6 @@
 // Any metric against the step, with all runs overlaid. A null is a gap.
 
-const CHARTS_A_PAGE = 6, MOST_TOGETHER = 10, MOST_GREY_POINTS = 30000;
+const CHARTS_A_PAGE = 6, MOST_TOGETHER = 10, MOST_GREY_POINTS = 12000;
 
 function smoothed(values, weight) {
   let total = 0, share = 0;
@@ -13,11 +13,12 @@ function smoothed(values, weight) {
 }
 
 const isAlone = (y, index) => y[index] !== null && (y[index - 1] ?? null) === null && (y[index + 1] ?? null) === null;
+const isDotted = (y) => y.every((value, index) => value === null || isAlone(y, index));
 
 // Dots joined by a dotted line were measured now and then. Only a solid line says that every step was measured.
 function lineTraces(series, colour, weight, more = {}) {
   const { x, line } = series, measured = series.y.filter((value) => value !== null).length;
-  const dotted = series.y.every((value, index) => value === null || isAlone(series.y, index));
+  const dotted = isDotted(series.y);
   const y = weight && !dotted ? smoothed(series.y, weight) : series.y;
   const sizes = y.map((_, index) => (isAlone(y, index) || measured <= 12 ? 6 : 0));
   const aid = { x, mode: "lines", hoverinfo: "skip", showlegend: false };
@@ -27,36 +28,36 @@ function lineTraces(series, colour, weight, more = {}) {
     {
       x, y, name: plain(line.name), mode: sizes.some(Boolean) ? "lines+markers" : "lines", connectgaps: false, cliponaxis: false,
       line: { color: colour, width: 1.7 }, marker: { size: sizes, opacity: 1, line: { width: 0 } },
-      hoverinfo: "text", hovertext: hoverTexts(series), ...more,
+      hoverinfo: "text", hovertext: [...y.keys()].map(hoverText(series)), ...more,
     },
   ].filter(Boolean);
 }
 
-function hoverTexts({ x, y, line }) {
+function hoverText({ x, y, line }) {
   const name = hoverLines([line.name]);
-  return y.map((value, index) => (value === null ? "" : `${name}<br>${line.unit} ${x[index]}: ${rounded(value)}`));
+  return (index) => ((y[index] ?? null) === null ? "" : `${name}<br>${line.unit} ${x[index]}: ${rounded(y[index])}`);
 }
 
 // Hundreds of traces are slow, so the runs that are not highlighted share one.
-function greyTrace(all, weight) {
+function greyTraces(all, weight) {
   const x = [], y = [], hovertext = [], runs = [], most = Math.max(8, MOST_GREY_POINTS / all.length);
   for (const series of all) {
-    const values = smoothed(series.y, weight), stride = Math.ceil(values.length / most), texts = hoverTexts(series);
-    const dotted = values.every((value, index) => value === null || isAlone(values, index));
-    const add = (index) => {
-      x.push(series.x[index] ?? null); y.push(values[index] ?? null); hovertext.push(texts[index] ?? ""); runs.push(series.line.runs[0]);
-    };
-    values.forEach((value, index) => {
-      if (dotted ? value !== null : value === null || index % stride === 0 || index === values.length - 1) add(index);
-    });
-    add(-1);
+    const dotted = isDotted(series.y), values = weight && !dotted ? smoothed(series.y, weight) : series.y;
+    const indices = [...values.keys()].filter((index) => !dotted || values[index] !== null);
+    const stride = Math.ceil(indices.length / most), text = hoverText(series);
+    const kept = indices.filter((index, place) => values[index] === null || place % stride === 0 || place === indices.length - 1);
+    for (const index of [...kept, -1]) {
+      x.push(series.x[index] ?? null);
+      y.push(values[index] ?? null);
+      hovertext.push(text(index));
+      runs.push(series.line.runs[0]);
+    }
   }
-  const alone = y.map((_, index) => isAlone(y, index));
-  return {
-    x, y, hovertext, hoverinfo: "text", mode: alone.some(Boolean) ? "lines+markers" : "lines", runAt: (index) => runs[index],
-    line: { color: themed("faint"), width: 1 }, marker: { size: alone.map((is) => (is ? 4 : 0)), line: { width: 0 } },
-    opacity: all.length > 50 ? 0.6 : 1,
-  };
+  const alone = [...y.keys()].filter((index) => isAlone(y, index)), opacity = all.length > 50 ? 0.6 : 1;
+  return [
+    { x, y, hovertext, hoverinfo: "text", mode: "lines", opacity, line: { color: themed("faint"), width: 1 }, runAt: (index) => runs[index] },
+    { x: alone.map((index) => x[index]), y: alone.map((index) => y[index]), hoverinfo: "skip", mode: "markers", marker: { color: themed("faint"), size: 4 } },
+  ];
 }
 
 function showCurves(box) {
@@ -80,7 +81,7 @@ function showCurves(box) {
     const all = seriesOf(chart), weight = Number(control("smoothing").value), grey = all.filter((series) => !isLit(series));
     const colourOf = ({ line }) => (line.runs.length > 1 ? themed("dim") : lit.get(line.runs[0]));
     const bright = all.filter(isLit).reverse().flatMap((series) => lineTraces(series, colourOf(series), weight));
-    return { traces: [...(grey.length ? [greyTrace(grey, weight)] : []), ...bright], layout: layoutOf(all) };
+    return { traces: [...(grey.length ? greyTraces(grey, weight) : []), ...bright], layout: layoutOf(all) };
   }
 
   function together(charts) {

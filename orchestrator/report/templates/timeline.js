@@ -2,35 +2,42 @@
 
 drawFigures("timeline", (data, chart) => {
   const narrow = innerWidth < 640, crowded = data.attempts.length > 300;
-  const stages = [...new Set(data.attempts.map((attempt) => attempt.stage))];
-  const colourOf = (attempt) => (attempt.outcome === "failed" ? themed("bad") : attempt.outcome === "stopped"
-    ? themed("faint") : PALETTE[stages.indexOf(attempt.stage) % PALETTE.length]);
+  const stages = [...new Set(data.attempts.toSorted((a, b) => b.length - a.length).map((attempt) => attempt.stage))];
+  // The stages with the longest attempts get the strong colours.
+  const colourOf = ({ stage }) => PALETTE[stages.indexOf(stage) % PALETTE.length] + (stages.indexOf(stage) < PALETTE.length ? "" : "80");
   const common = (attempts, name) => ({
     name, y: attempts.map((attempt) => attempt.lane), hoverinfo: "text",
     hovertext: attempts.map((attempt) => hoverLines(attempt.lines)),
   });
-  const bars = (outcome, shape) => {
+  const bars = (outcome, colour, shape) => {
     const attempts = data.attempts.filter((attempt) => attempt.outcome === outcome);
     return {
-      ...common(attempts, outcome), type: "bar", orientation: "h", width: 0.74, showlegend: outcome !== "ok",
+      ...common(attempts, outcome), type: "bar", orientation: "h", width: 0.74, showlegend: outcome !== "ok" && outcome !== "failed",
       base: attempts.map((attempt) => attempt.start), x: attempts.map((attempt) => attempt.length),
       text: attempts.map((attempt) => (attempt.length > data.end / 60 && !shape ? plain(attempt.stage, 30) : "")),
       textposition: "inside", insidetextanchor: "middle", textangle: 0, textfont: { color: "#fff" },
       marker: {
-        color: attempts.map(colourOf), line: { color: themed("card"), width: crowded ? 0 : 0.5 },
-        pattern: { shape, fillmode: "overlay", fgcolor: themed("card"), size: 6 },
+        color: colour ?? attempts.map(colourOf), line: { color: themed("card"), width: crowded ? 0 : 0.5 },
+        ...(shape ? { pattern: { shape, fillmode: "overlay", fgcolor: themed("card"), size: 6 } } : {}),
       },
     };
   };
-  const marks = (name, attempts, symbol, colour) => ({
-    ...common(attempts, name), x: attempts.map((attempt) => attempt.start), mode: "markers", cliponaxis: false,
+  // A mark shows however short its attempt was.
+  const marks = (name, attempts, symbol, colour, along = 0) => ({
+    ...common(attempts, name), x: attempts.map((attempt) => attempt.start + along * attempt.length), mode: "markers", cliponaxis: false,
     marker: { symbol, size: 10, color: colour, line: { color: themed("card"), width: 1 } },
   });
   const traces = [
-    bars("ok", ""), bars("running", "."), bars("stopped", "\\"), bars("failed", "/"),
+    bars("ok"), bars("running", themed("warn"), "."), bars("stopped", themed("faint"), "\\"), bars("failed", themed("bad"), "/"),
+    marks("failed", data.attempts.filter((attempt) => attempt.outcome === "failed"), "x", themed("bad"), 1),
     marks("retry", data.attempts.filter((attempt) => attempt.retry), "triangle-right", themed("ink")),
     marks("reused", data.attempts.filter((attempt) => attempt.outcome === "reused"), "diamond", themed("good")),
   ].filter((trace) => trace.y.length);
+  if (!chart.nextElementSibling.matches(".legend")) {
+    const done = stages.filter((stage) => data.attempts.some((attempt) => attempt.stage === stage && attempt.outcome === "ok"));
+    const keys = done.slice(0, 30).map((stage) => element("span", { style: `--run: ${colourOf({ stage })}` }, stage));
+    chart.after(element("div", { className: "legend" }, ...keys));
+  }
   const showlegend = traces.some((trace) => trace.name !== "ok");
   chart.style.height = `${Math.min(900, 70 + 20 * showlegend + data.lanes.length * (data.lanes.length > 12 ? 18 : 32))}px`;
   return {

@@ -1,0 +1,83 @@
+import os
+
+import pytest
+
+from benchmarks.report_scale import chromium, find_chromium, wait_until_drawn
+from orchestrator.cli.main import build_parser
+from orchestrator.cli.report import main
+
+TRACES = "chart => chart.data.map(({x, y, name, connectgaps, hoverinfo}) => ({x, y, name, connectgaps, hoverinfo}))"
+
+
+class Shown:
+    """A report that is open in the browser."""
+
+    def __init__(self, page):
+        self.page = page
+
+    def text(self, selector="main"):
+        return "\n".join(self.page.locator(selector).all_text_contents())
+
+    def rows(self, selector):
+        rows = self.page.locator(f"{selector} tbody tr:not([hidden])")
+        return rows.evaluate_all("rows => rows.map(row => [...row.cells].map(cell => cell.textContent))")
+
+    def chart(self, selector):
+        wait_until_drawn(self.page)
+        return self.page.locator(f"{selector} .chart").first
+
+    def traces(self, selector):
+        """Those that stand for data, and not the aids to the eye."""
+        return [trace for trace in self.chart(selector).evaluate(TRACES) if trace["hoverinfo"] != "skip"]
+
+    def curves(self, query):
+        self.page.fill("[name=metric]", query)
+        return self.traces("#curves")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not find_chromium():
+        (pytest.fail if os.environ.get("REQUIRE_CHROMIUM") else pytest.skip)("needs chromium on PATH")
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a report. The test fails if the page logs anything, opens a dialog, asks for a file or scrolls sideways."""
+    faults, pages = [], []
+
+    def show(path, *, phone=False):
+        size = {"width": 390, "height": 844} if phone else {"width": 1366, "height": 800}
+        pages.append(page := browser.new_page(viewport=size, has_touch=phone))
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on(
+            "request", lambda request: request.url.startswith((path.as_uri(), "blob:")) or faults.append(request.url)
+        )
+        page.goto(path.as_uri())
+        wait_until_drawn(page)
+        return Shown(page)
+
+    yield show
+    for page in pages:
+        wait_until_drawn(page)
+        if page.evaluate("document.documentElement.scrollWidth") > page.viewport_size["width"]:
+            faults.append("the page is wider than the screen")
+        page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def report(tmp_path):
+    """Runs the verb in this process, and gives the page's path."""
+
+    def report(*words):
+        output = tmp_path / "report.html"
+        arguments = ["--root", tmp_path / "outputs", "--output", output, *words]
+        assert main(build_parser("report").parse_intermixed_args(list(map(str, arguments)))) == 0
+        return output
+
+    return report
