@@ -11,6 +11,8 @@ sweep:
   goal: max
   average_over: []
   require: []
+  search: {method: grid, trials: null, seed: 0, startup: null, parallel: null}
+  prune: {method: null, stage: null, metric: null, goal: null, min_step: null, factor: null}
 
 cluster:
   address: null

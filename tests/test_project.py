@@ -11,6 +11,7 @@ import pytest
 
 from orchestrator.cli.main import VERBS, build_parser
 from orchestrator.plan.resolvers import RESOLVER_NAMES
+from orchestrator.plan.search_settings import PRUNE_FIELDS, SEARCH_FIELDS
 from orchestrator.plan.settings import CLUSTER_FIELDS, SWEEP_FIELDS
 from orchestrator.plan.stage import STAGE_FIELDS
 from tests.orchestrator.harness import REPOSITORY
@@ -23,7 +24,8 @@ FORBIDDEN_IMPORTS = {
     "orchestrator": TRAINING,
     "orchestrator/cli": ("ray", *HYDRA),
     "orchestrator/run": ("orchestrator.cli", *HYDRA),
-    "orchestrator/plan": ("orchestrator.cli", "orchestrator.run", "orchestrator.store", "ray"),
+    "orchestrator/search": ("orchestrator.cli", "orchestrator.run", "ray", *HYDRA),
+    "orchestrator/plan": ("orchestrator.cli", "orchestrator.run", "orchestrator.search", "orchestrator.store", "ray"),
     "orchestrator/store": ("orchestrator.cli", "orchestrator.run", "orchestrator.plan", "ray", *HYDRA),
 }
 
@@ -50,6 +52,7 @@ def test_every_command_flag_field_and_resolver_is_in_the_docs():
     flags = {flag for verb in ("run", *VERBS) for flag in re.findall(r"--\w+", build_parser(verb).format_help())}
     names = [*flags, *(f"orchestrator {verb}" for verb in VERBS), *(f"${{{name}:" for name in RESOLVER_NAMES)]
     names += [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)] + [f"`cluster.{n}`" for n in CLUSTER_FIELDS]
+    names += [f"`search.{name}`" for name in SEARCH_FIELDS] + [f"`prune.{name}`" for name in PRUNE_FIELDS]
     assert [name for name in names if name not in docs] == []
 
 

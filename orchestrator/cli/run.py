@@ -52,7 +52,7 @@ def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, 
     progress.notice(describe_work(graph))
 
     def when_started() -> None:
-        if arguments.detach and graph.to_run():
+        if arguments.detach and launch.has_work(graph):
             _detach(launch, progress, place)
         progress.begin()
 

@@ -52,15 +52,20 @@ def read_axes(params: Any, command_line: list[Override], options: Callable[[str]
             raise UsageError(f"{axis.source}: this axis has no values.")
         if is_sweep_wide(axis.key):
             raise UsageError(f"{axis.source}: {axis.key} is one for the whole sweep. For a list, write [a,b].")
-    distinct = [replace(a, values=tuple({json.dumps(v): v for v in a.values}.values())) for a in axes.values()]
-    if math.prod(len(axis.values) for axis in distinct) > MOST_TRIALS:
+    return [replace(a, values=tuple({json.dumps(v): v for v in a.values}.values())) for a in axes.values()]
+
+
+def combinations(axes: list[Override]) -> Iterator[dict[str, Any]]:
+    for axis in axes:
+        if axis.is_interval:
+            raise UsageError(
+                f"{axis.source}: a grid cannot cover an interval. List the values, use range(start, stop, step), "
+                "or search it with sweep.search."
+            )
+    if math.prod(len(axis.values) for axis in axes) > MOST_TRIALS:
         raise UsageError(f"sweep.params: these axes make more than {MOST_TRIALS:,} trials, which is the limit.")
-    return distinct
-
-
-def points(axes: list[Override]) -> Iterator[list[Override]]:
-    for values in itertools.product(*(axis.values for axis in axes)):
-        yield [replace(axis, values=(value,), is_axis=False) for axis, value in zip(axes, values, strict=True)]
+    keys = [axis.key for axis in axes]
+    return (dict(zip(keys, values, strict=True)) for values in itertools.product(*(axis.values for axis in axes)))
 
 
 def read_cases(cases: Any) -> list[Case]:

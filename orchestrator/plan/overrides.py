@@ -1,12 +1,13 @@
 """Hydra's override grammar: `key=value`, `+key=value`, `~key`, and sweeps such as `key=a,b`."""
 
 import itertools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob
+from hydra.core.override_parser.types import Glob, IntervalSweep
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
@@ -19,16 +20,22 @@ MOST_TRIALS = 100_000
 class Override:
     key: str
     values: tuple[Any, ...]
-    """One value, unless this is an axis."""
+    """One value, unless this is an axis. For an interval, its two ends."""
     source: str
     """Where the user wrote it."""
     is_axis: bool = False
     adds: bool = False
     deletes: bool = False
+    spacing: Literal["listed", "ordered", "linear", "log"] = "listed"
+    """A range is ordered, and an interval linear or log."""
 
     @property
     def value(self) -> Any:
         return self.values[0]
+
+    @property
+    def is_interval(self) -> bool:
+        return self.spacing in ("linear", "log")
 
 
 def parse_override(text: str, options: Callable[[str], list[str]], source: str | None = None) -> Override:
@@ -49,7 +56,7 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
             f"{source}: this reads as several values, split at the commas. For one text, write \"{key}='...'\"; "
             "for an axis, leave out the spaces after the commas."
         )
-    return Override(
+    override = Override(
         parsed.key_or_group,
         _sweep_values(parsed, options, source) if parsed.is_sweep_override() else (parsed.value(),),
         source,
@@ -57,6 +64,9 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
         adds=parsed.is_add() or parsed.is_force_add(),
         deletes=parsed.is_delete(),
     )
+    if isinstance(sweep := parsed.value(), IntervalSweep):
+        return replace(override, spacing="log" if "log" in sweep.tags else "linear")
+    return replace(override, spacing="ordered") if parsed.is_range_sweep() else override
 
 
 def _is_sentence(value: str) -> bool:
@@ -71,10 +81,13 @@ def _is_plain_text(key: str, value: str) -> bool:
 
 
 def _sweep_values(parsed: HydraOverride, options: Callable[[str], list[str]], source: str) -> tuple[Any, ...]:
-    if parsed.is_interval_sweep():
-        raise UsageError(
-            f"{source}: a grid cannot cover an interval. List the values, or use range(start, stop, step)."
-        )
+    if isinstance(interval := parsed.value(), IntervalSweep):
+        low, high = cast(float, interval.start), cast(float, interval.end)
+        if not -math.inf < low < high < math.inf:
+            raise UsageError(f"{source}: an interval goes from a number to a higher one.")
+        if "log" in interval.tags and low <= 0:
+            raise UsageError(f"{source}: an interval on a log scale must start above 0.")
+        return low, high
     if isinstance(glob := parsed.value(), Glob):
         return tuple(glob.filter(options(parsed.key_or_group)))
     try:

@@ -6,6 +6,8 @@ from typing import Any
 from orchestrator.plan.settings import SweepSettings
 from orchestrator.plan.stage import StageSpec
 
+UNSUGGESTED = "*"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -19,7 +21,7 @@ class Recipe:
     without_gpus: bool | None = None
     """Whether `sweep.without_gpus` applied. None until the first planning decides."""
     amendments: dict[str, list[str]] = field(default_factory=dict)
-    """The overrides of reruns, by trial."""
+    """The overrides of reruns, by trial. Those under `UNSUGGESTED` are for trials that a search has yet to add."""
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,5 @@ class Plan:
     trials: list[Trial]
     config_yaml: str
     notices: list[str]
+    probes: list[Trial] = field(default_factory=list)
+    """Trials such as a search may add. They are checked, and not run."""

@@ -1,7 +1,6 @@
 """From a recipe to a plan."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,16 +12,16 @@ from orchestrator.plan.assignment import ABSENT, assigned, dotted, lookup
 from orchestrator.plan.checks import run_checks
 from orchestrator.plan.composer import Config
 from orchestrator.plan.fields import Fields
-from orchestrator.plan.grid import Case, matches, points, read_assignments, read_axes, read_cases
+from orchestrator.plan.fixed_paths import distinct_writers, refuse_unprunable, with_overlaps
+from orchestrator.plan.grid import Case, combinations, matches, read_assignments, read_axes, read_cases
 from orchestrator.plan.overrides import Override
-from orchestrator.plan.plan import Plan, Recipe, Trial
+from orchestrator.plan.plan import UNSUGGESTED, Plan, Recipe, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
 from orchestrator.plan.settings import read_settings
-from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.sweep_config import SweepConfig
-from orchestrator.plan.trial_ids import trial_ids
+from orchestrator.plan.trial_ids import params_text, trial_ids
 from orchestrator.plan.typos import refuse_misspelt_keys
-from orchestrator.plan.wiring import overlap, refuse_colliding_outputs, wire
+from orchestrator.plan.wiring import refuse_colliding_outputs, wire
 
 _LABELS = {
     "model_id": "model.id",
@@ -54,6 +53,9 @@ class Planner:
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
         self._notices: dict[str, None] = {}
+        self._fallback: list[Override] = []
+        self._has_gpus: Callable[[], bool] = lambda: False
+        self._ids: dict[str, str] = {}
         declared = read_axes(wide["sweep"].get("params"), [], self._sweep.files.options)
         for case in self._cases:
             for key in case.when.keys() & {axis.key for axis in declared}:
@@ -61,47 +63,80 @@ class Planner:
                 if not any(matches(value, case.when[key]) for value in values):
                     self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
 
-    def plan(self, has_gpus: Callable[[], bool], earlier_ids: Mapping[str, str]) -> Plan:
-        fallback = self._fallback(has_gpus)
-        chosen = [point for axes in points(self.axes) if (point := self._point(fallback, axes))]
+    def locate(self, has_gpus: Callable[[], bool], earlier_ids: Mapping[str, str]) -> None:
+        """Tell it of the cluster and of the trials' ids in the root, before anything is planned."""
+        self._has_gpus, self._ids = has_gpus, dict(earlier_ids)
+        self._fallback = self._choose_fallback()
+
+    def plan(self, points: Iterable[dict[str, Any]] | None = None, probes: Iterable[dict[str, Any]] = ()) -> Plan:
+        """`points` are the axes' values in each trial. By default, every combination."""
+        chosen = self._points(combinations(self.axes) if points is None else points)
         if not chosen:
             raise UsageError("sweep.cases: every trial is skipped.")
-        ids = trial_ids([(point.params, self._model_id(point)) for point in chosen], earlier_ids)
-        trials, configs = [], []
-        for trial_id, point in zip(ids, chosen, strict=True):
-            with _blaming(trial_id):
-                trial, config = self._amended_trial(trial_id, point, has_gpus)
-            trials.append(trial)
-            configs.append(config)
-        self._check(trials, configs, chosen)
+        everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
+        trials, configs = self._trials(everything, [])
+        self._check(trials, configs, everything)
         recipe = replace(
             self._recipe,
             files=self._sweep.files.used,
             axes={axis.key: list(axis.values) for axis in self.axes},
-            without_gpus=bool(fallback),
+            without_gpus=bool(self._fallback),
         )
-        shown = OmegaConf.to_yaml(self._sweep.with_overrides([*fallback, *self._command_line]))
-        return Plan(recipe, self.settings, _with_overlaps(trials), shown, list(self._notices))
+        shown = OmegaConf.to_yaml(self._sweep.with_overrides([*self._fallback, *self._command_line]))
+        planned = with_overlaps(trials[: len(chosen)])
+        self._ids.update((params_text(trial.params), trial.id) for trial in planned)
+        return Plan(recipe, self.settings, planned, shown, list(self._notices), trials[len(chosen) :])
 
-    def _fallback(self, has_gpus: Callable[[], bool]) -> list[Override]:
+    def plan_more(self, plan: Plan, points: Iterable[dict[str, Any]], vet: Callable[[Trial], None]) -> Plan:
+        """A plan of the new trials alone, whose recipe is that of all. `vet` may refuse them before the slow checks."""
+        amendments = plan.recipe.amendments.get(UNSUGGESTED, [])
+        trials, configs = self._trials(self._points(points), amendments)
+        trials = with_overlaps([*plan.trials, *trials])[len(plan.trials) :]
+        for trial in trials:
+            vet(trial)
+        refuse_colliding_outputs(distinct_writers([*plan.trials, *trials]))
+        _check_arguments(trials, configs)
+        self._ids.update((params_text(trial.params), trial.id) for trial in trials)
+        added = {trial.id: amendments for trial in trials if amendments}
+        recipe = replace(plan.recipe, amendments=plan.recipe.amendments | added)
+        return replace(plan, recipe=recipe, trials=trials)
+
+    def skips(self, params: dict[str, Any]) -> bool:
+        return self._point(params) is None
+
+    def _points(self, points: Iterable[dict[str, Any]]) -> list[_Point]:
+        return [point for params in points if (point := self._point(params))]
+
+    def _trials(self, points: list[_Point], amendments: list[str]) -> tuple[list[Trial], list[Config]]:
+        ids = trial_ids([(point.params, self._model_id(point)) for point in points], self._ids)
+        trials, configs = [], []
+        for trial_id, point in zip(ids, points, strict=True):
+            with _blaming(trial_id):
+                trial, config = self._amended_trial(trial_id, point, self._recipe.amendments.get(trial_id, amendments))
+            trials.append(trial)
+            configs.append(config)
+        return trials, configs
+
+    def _choose_fallback(self) -> list[Override]:
         given = {override.key for override in (*self._command_line, *self.axes)}
         overrides = [override for override in self._without_gpus if override.key not in given]
         applies = self._recipe.without_gpus
         if applies is None:
-            applies = bool(overrides) and self.settings.cluster.address is None and not has_gpus()
+            applies = bool(overrides) and self.settings.cluster.address is None and not self._has_gpus()
         if not applies:
             return []
         changes = " ".join(f"{override.key}={override.value}" for override in overrides)
         self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
         return overrides
 
-    def _point(self, fallback: list[Override], axes: list[Override]) -> _Point | None:
-        params = {axis.key: axis.value for axis in axes}
-        before_cases = [*fallback, *axes, *self._command_line]
+    def _point(self, params: dict[str, Any]) -> _Point | None:
+        axes = [replace(axis, values=(params[axis.key],), is_axis=False) for axis in self.axes]
+        before_cases = [*self._fallback, *axes, *self._command_line]
         cases = [c for c in self._cases if c.applies(lambda key, case=c: self._value(case, key, params, before_cases))]  # type: ignore[misc]
         if any(case.skip for case in cases):
             return None
-        return _Point(params, [*fallback, *axes, *(o for case in cases for o in case.overrides), *self._command_line])
+        from_cases = [override for case in cases for override in case.overrides]
+        return _Point(params, [*self._fallback, *axes, *from_cases, *self._command_line])
 
     def _value(self, case: Case, key: str, params: dict[str, Any], overrides: list[Override]) -> Any:
         choices = self._sweep.composition(overrides).choices
@@ -121,18 +156,17 @@ class Planner:
             return None
         return _label(Resolved(self._sweep.with_overrides(point.overrides)), "model.id")
 
-    def _amended_trial(self, trial_id: str, point: _Point, has_gpus: Callable[[], bool]) -> tuple[Trial, Config]:
+    def _amended_trial(self, trial_id: str, point: _Point, amendments: list[str]) -> tuple[Trial, Config]:
         """Adds the reruns' overrides one at a time, to learn which stages each of them changes."""
         overrides, unplaced = list(point.overrides), []
-        trial, config = self._trial(trial_id, point.params, overrides, has_gpus)
-        amendments = self._recipe.amendments.get(trial_id, [])
+        trial, config = self._trial(trial_id, point.params, overrides)
         amended: dict[str, list[str]] = {}
         for number, text in enumerate(amendments, 1):
             overrides.append(self._sweep.parse(text))
             unplaced.append(text)
             before = trial.stages
             try:
-                trial, config = self._trial(trial_id, point.params, overrides, has_gpus)
+                trial, config = self._trial(trial_id, point.params, overrides)
             except UsageError:
                 if number == len(amendments):
                     raise
@@ -143,13 +177,11 @@ class Planner:
             unplaced = []
         return replace(trial, amended=amended), config
 
-    def _trial(
-        self, trial_id: str, params: dict[str, Any], overrides: list[Override], has_gpus: Callable[[], bool]
-    ) -> tuple[Trial, Config]:
+    def _trial(self, trial_id: str, params: dict[str, Any], overrides: list[Override]) -> tuple[Trial, Config]:
         config = assigned(self._sweep.with_overrides(overrides), Override("trial.id", (trial_id,), "trial", adds=True))
         if config.get("device") == "auto":
-            config["device"] = "cuda" if has_gpus() else "cpu"
-            reason = "the cluster has GPUs" if has_gpus() else "the cluster has no GPU"
+            config["device"] = "cuda" if self._has_gpus() else "cpu"
+            reason = "the cluster has GPUs" if self._has_gpus() else "the cluster has no GPU"
             self._notices[f"device=auto chose {config['device']}: {reason}."] = None
         config = with_commands_split(config)
         resolved = Resolved(config)
@@ -175,12 +207,18 @@ class Planner:
         if sweep_stages := [name for name, stage in trials[0].stages.items() if stage.scope == "sweep"]:
             swept = self._sweep.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
             refuse_swept_values(configs[0], swept, sweep_stages)
-        refuse_colliding_outputs(_distinct_writers(trials))
-        run_checks(
-            (_trial_words(trial.id), config, stage)
-            for trial, config in zip(trials, configs, strict=True)
-            for stage in trial.stages.values()
-        )
+        if self.settings.prune:
+            refuse_unprunable(self.settings.prune, trials)
+        refuse_colliding_outputs(distinct_writers(trials))
+        _check_arguments(trials, configs)
+
+
+def _check_arguments(trials: list[Trial], configs: list[Config]) -> None:
+    run_checks(
+        (_trial_words(trial.id), config, stage)
+        for trial, config in zip(trials, configs, strict=True)
+        for stage in trial.stages.values()
+    )
 
 
 def _trial_words(trial_id: str) -> str:
@@ -198,33 +236,3 @@ def _blaming(trial_id: str) -> Iterator[None]:
 def _label(resolved: Resolved, key: str) -> str | None:
     value = None if lookup(resolved.raw, key) is ABSENT else resolved.value(key)
     return None if value is None else str(value)
-
-
-def _distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
-    if not any(s.outputs or "\0" not in s.result for trial in trials for s in trial.stages.values()):
-        return []
-    numbers: dict[str, int] = {}
-    writers: dict[int, tuple[str, StageSpec]] = {}
-    for trial in trials:
-        ours: dict[str, int] = {}
-        for name, stage in trial.stages.items():
-            makeup = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
-            signature = name if stage.scope == "sweep" else json.dumps(makeup, sort_keys=True)
-            ours[name] = numbers.setdefault(signature, len(numbers))
-            writers.setdefault(ours[name], (trial.id, stage))
-    return list(writers.values())
-
-
-def _with_overlaps(trials: list[Trial]) -> list[Trial]:
-    outputs = sorted({output for trial in trials for stage in trial.stages.values() for output in stage.outputs})
-    overlaps: dict[str, list[str]] = {}
-
-    def marked(stage: StageSpec) -> StageSpec:
-        for path in stage.inputs:
-            if path not in overlaps:
-                overlaps[path] = [output for output in outputs if "\0" not in output and overlap(path, output)]
-        return replace(stage, written_by_stages=tuple(output for path in stage.inputs for output in overlaps[path]))
-
-    if not outputs:
-        return trials
-    return [replace(trial, stages={name: marked(stage) for name, stage in trial.stages.items()}) for trial in trials]

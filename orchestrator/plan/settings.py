@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from orchestrator.errors import UsageError
 from orchestrator.plan.fields import Fields
 from orchestrator.plan.resolution import Resolved
+from orchestrator.plan.search_settings import PruneSettings, SearchSettings, read_prune, read_search
 
-SWEEP_FIELDS = ("name", "params", "cases", "choices", "without_gpus", "metric", "goal", "average_over", "require")
+SWEEP_FIELDS = (
+    *("name", "params", "cases", "choices", "without_gpus"),
+    *("metric", "goal", "average_over", "require", "search", "prune"),
+)
 CLUSTER_FIELDS = ("address", "cpus", "gpus", "memory", "dashboard", "autoscale")
 
 
@@ -32,6 +36,8 @@ class SweepSettings:
     goal: str
     average_over: tuple[str, ...]
     require: tuple[str, ...]
+    search: SearchSettings | None
+    prune: PruneSettings | None
     cluster: ClusterSettings
 
 
@@ -51,13 +57,16 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
     root = resolved.value("root")
     if root is None or root == "" or isinstance(root, list | dict | bool):
         raise UsageError(f"root: expected a folder, not {root!r}.")
+    metric, goal = sweep.text("metric"), sweep.choice("goal", ("max", "min"))
     return SweepSettings(
         name=name,
         root=str(root),
-        metric=sweep.text("metric"),
-        goal=sweep.choice("goal", ("max", "min")),
+        metric=metric,
+        goal=goal,
         average_over=sweep.texts("average_over"),
         require=sweep.texts("require"),
+        search=read_search(resolved.value("sweep.search"), metric),
+        prune=read_prune(resolved.value("sweep.prune"), metric, goal),
         cluster=_cluster(Fields("cluster", resolved.value("cluster"), CLUSTER_FIELDS)),
     )
 

@@ -17,6 +17,7 @@ from orchestrator.run.graph import Graph, Node
 from orchestrator.run.live import LiveView
 from orchestrator.run.occupancy import Occupancy
 from orchestrator.run.placement import Placement
+from orchestrator.run.pruning import Pruner
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.remarks import remarks_on
 from orchestrator.run.scheduler import (
@@ -36,6 +37,7 @@ from orchestrator.run.scheduler import (
     Succeeded,
     Tick,
 )
+from orchestrator.run.searching import Search
 from orchestrator.run.standings import unranked_complaint, write_trials_file
 from orchestrator.store.ranking import best_trial, ranked_trials
 from orchestrator.store.receipts import Receipt
@@ -49,20 +51,23 @@ _MOST_RECONNECTS = 30
 
 
 class Driver:
-    def __init__(self, graph: Graph, cluster: Cluster, recorder: Recorder) -> None:
+    def __init__(self, graph: Graph, cluster: Cluster, recorder: Recorder, search: Search | None) -> None:
         self.interrupts = 0
         """Raised by signal handlers. The first cancels the sweep, and the second cuts the grace short."""
         self.cancelled = False
         self._graph = graph
         self._cluster = cluster
         self._recorder = recorder
+        self._search = search
+        prune = graph.plan.settings.prune
+        self._pruner = Pruner(graph, prune, recorder.notice) if prune else None
         self._history = recorder.history
         self._nodes = {node.id: node for node in graph.all_nodes()}
         self._scheduler = Scheduler()
         self._occupancy = Occupancy(self._history.root)
         self._flights = Flights(cluster, self._occupancy)
         self._claims: GpuClaims | None = None
-        if cluster.embedded and graph.to_run():
+        if cluster.embedded and cluster.connected:
             self._claims = GpuClaims(cluster.local_gpus(), self._history.sweep.name)
         self._live = LiveView(graph, self._scheduler, self._flights, cluster, self._claims)
         self._estimates = Estimates(self._history)
@@ -80,6 +85,8 @@ class Driver:
             self._live.tell_ray(manifest)
 
     def run(self) -> None:
+        if self._pruner:
+            self._pruner.catch_up(self._graph.nodes.values())
         self._drive([node for node in self._graph.to_run() if node.spec.scope == "trial"])
         segment = self._history.segments[-1]
         trials = ranked_trials(segment.header, segment.stages.values())
@@ -103,14 +110,11 @@ class Driver:
                 self._recorder.update(node, state="cancelled" if self.cancelled else "blocked")
 
     def _drive(self, nodes: list[Node]) -> None:
-        ids = {node.id for node in nodes}
-        jobs = []
-        for node in nodes:
-            needs = tuple(dict.fromkeys(need.id for need in node.needs.values() if need.id in ids))
-            jobs.append(Job(node.id, needs, node.spec.resources, node.spec.retries, self._estimates.seconds(node)))
-        self._handle(Added(jobs))
-        while not self._scheduler.idle:
+        self._schedule(nodes)
+        while not self._scheduler.idle or (self._search and self._search.left):
             self._hear_cancellations()
+            self._prune()
+            self._fill_free_slots()
             self._tick()
             self.refresh()
             news = self._cluster.receive(0 if self._scheduler.idle else _POLL_SECONDS)
@@ -124,6 +128,37 @@ class Driver:
         if self._claims:
             self._claims.keep_only(())
 
+    def _schedule(self, nodes: list[Node]) -> None:
+        """`nodes` are unfinished, and hold all that they need and that is unfinished too."""
+        ids = {node.id for node in nodes}
+        jobs = []
+        for node in nodes:
+            needs = tuple(dict.fromkeys(need.id for need in node.needs.values() if need.id in ids))
+            jobs.append(Job(node.id, needs, node.spec.resources, node.spec.retries, self._estimates.seconds(node)))
+        self._handle(Added(jobs))
+
+    def _fill_free_slots(self) -> None:
+        if self._search is None:
+            return
+        if self.cancelled:
+            self._search.stop()
+        for more in self._search.plans_for_free_slots(self._graph, self._cluster, self._recorder.notice):
+            nodes = self._graph.grow(more)
+            self._nodes.update((node.id, node) for node in nodes)
+            self._recorder.suggested(more, nodes)
+            if self._pruner:
+                self._pruner.catch_up(node for node in nodes if node.id not in self._flights.by_job)
+            self._schedule([node for node in nodes if not node.finished])
+            self._tick()
+
+    def _prune(self) -> None:
+        for verdict in (
+            self._pruner.verdicts(map(self._nodes.__getitem__, self._flights.by_job)) if self._pruner else ()
+        ):
+            self._graph.prune(verdict)
+            self._recorder.pruned(verdict)
+            self._call_off_unwanted()
+
     def _handle(self, event: Event) -> None:
         events = deque([event])
         while events:
@@ -134,8 +169,8 @@ class Driver:
                         events.append(self._look_up(node))
                     case Launch(placement=placement):
                         self._launch(node, placement)
-                    case Stop():
-                        self._flights.stop(node.id)
+                    case Stop(ending=ending):
+                        self._flights.stop(node.id, ending)
                     case BackOff(seconds=seconds):
                         self._live.held_back[node.id] = f"retries after a pause of {seconds:g} s"
                         self._recorder.update(node, "retrying", state="queued")
@@ -186,8 +221,13 @@ class Driver:
                 self._flights.stop(job, "kill")
             return
         self._cancelled_trials.update(trial for trials in requests for trial in trials or ())
+        self._call_off_unwanted()
+
+    def _call_off_unwanted(self) -> None:
+        """A stage goes on while any trial still needs it."""
         wanted = set() if self.cancelled else self._graph.selected - self._cancelled_trials
         unwanted = [node for node in self._graph.nodes.values() if wanted.isdisjoint(node.trials)]
+        self._handle(Cancelled(frozenset(node.id for node in unwanted if self._graph.is_pruned(node)), "pruned"))
         unwanted += self._graph.sweep_nodes.values() if self.cancelled else ()
         self._handle(Cancelled(frozenset(node.id for node in unwanted)))
 
@@ -204,6 +244,7 @@ class Driver:
             return Failed(node.id)
         if binding.finished:
             self._recorder.reused(node)
+            self._read_curve(node)
             return Succeeded(node.id)
         if holder is None:
             self._recorder.update(node, **{**self._graph.entry(node), "state": "queued"})
@@ -222,6 +263,7 @@ class Driver:
         if node.spec.scope == "trial" and len(node.trials) > 1:
             trials += f" +{len(node.trials) - 1}"
         self._recorder.launched(node, command.attempt)
+        self._read_curve(node)
         name = f"{self._history.sweep.name}/{trials}/{node.spec.name}"
         self._flights.launch(node.id, name, command, node.spec.resources, placement.machine)
 
@@ -238,7 +280,13 @@ class Driver:
                 node.bound, result=receipt.result, folder=command.root.result_folder(receipt.result), receipt=receipt
             )
         self._recorder.ended(node, attempt)
+        if receipt:
+            self._read_curve(node)
         return Succeeded(node.id) if receipt else Failed(node.id, lost=attempt.reason == "worker_lost")
+
+    def _read_curve(self, node: Node) -> None:
+        if self._pruner:
+            self._pruner.catch_up([node])
 
     def _rekey(self, node: Node) -> Event:
         """The guard found other content than was keyed."""

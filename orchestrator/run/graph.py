@@ -1,12 +1,13 @@
 """The distinct stages of a plan: those that are equal, in any number of trials, are one node."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
+from orchestrator.plan.trial_ids import params_text
 from orchestrator.run.binding import Binder, Binding
 from orchestrator.store.digests import digest_of
 from orchestrator.store.documents import Json
@@ -50,8 +51,15 @@ class Graph:
         """Trial stages, each after those that it needs."""
         self.by_trial: dict[str, dict[str, Node]] = {}
         self.selected = {trial.id for trial in plan.trials} if rerun is None else set(rerun.trials)
+        self.pruned: dict[str, Json] = {}
+        """The verdict on each trial that has been given up."""
         self.history = history
-        self._force = rerun.force if rerun else ()
+        self._by_makeup: dict[str, Node] = {}
+        self._settings_of: dict[str, str] = {}
+        self._repeats: dict[str, list[str]] = {}
+        """The trials that differ only in the axes that are averaged over, by what they have in common."""
+        self._is_growing = False
+        self._force = forced = rerun.force if rerun else ()
         self._previous = history.results()
         self._kept = history.results(last_segment_only=True) if rerun else {}
         self._trials_digest = ""
@@ -59,12 +67,11 @@ class Graph:
         self.binder = Binder(history.root, plan.settings.name, generations)
         # A shared stage takes its unkeyed settings from its first trial, which should be one that is being run.
         for trial in sorted(plan.trials, key=lambda trial: trial.id not in self.selected):
-            self.by_trial[trial.id] = {}
-            for spec in trial.stages.values():
-                if spec.scope == "trial":
-                    self._add(trial, spec)
+            self._add_trial(trial)
+        self._recall_pruning(is_rerun=rerun is not None)
+        self._force, self._is_growing = (), True
         self.sweep_nodes = {
-            name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in self._force)
+            name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in forced)
             for name, spec in plan.trials[0].stages.items()
             if spec.scope == "sweep"
         }
@@ -77,6 +84,35 @@ class Graph:
 
     def is_selected(self, node: Node) -> bool:
         return node.spec.scope == "sweep" or not self.selected.isdisjoint(node.trials)
+
+    def is_pruned(self, node: Node) -> bool:
+        return bool(self.pruned) and node.spec.scope == "trial" and all(trial in self.pruned for trial in node.trials)
+
+    def prune(self, verdict: Json) -> None:
+        self.pruned.update(dict.fromkeys(verdict["trials"], verdict))
+        self.selected.difference_update(verdict["trials"])
+
+    def team_of(self, node: Node) -> frozenset["Node"]:
+        """The node and its repeats under other seeds, which pruning judges as one."""
+        trials = {repeat for trial in node.trials for repeat in self._repeats[self._settings_of[trial]]}
+        return frozenset(self.by_trial[t][node.spec.name] for t in trials if node.spec.name in self.by_trial[t])
+
+    def grow(self, more: Plan) -> list[Node]:
+        """Add trials while the sweep runs. Returns their nodes, new or shared."""
+        self.plan = replace(self.plan, recipe=more.recipe, trials=[*self.plan.trials, *more.trials])
+        self.selected.update(trial.id for trial in more.trials)
+        for trial in more.trials:
+            self._add_trial(trial)
+        return list(dict.fromkeys(node for trial in more.trials for node in self.by_trial[trial.id].values()))
+
+    def shared_with(self, trial: Trial) -> dict[str, Node]:
+        """The nodes that a trial would join."""
+        known: dict[str, Node] = {}
+        for name, spec in trial.stages.items():
+            if spec.scope == "trial" and all(need in known for need in spec.needs):
+                node = self._by_makeup.get(self._makeup(spec, {need: known[need] for need in spec.needs}))
+                known.update({name: node} if node else {})
+        return known
 
     def twin_trials(self) -> tuple[str, str] | None:
         first_with: dict[frozenset[Node], str] = {}
@@ -120,6 +156,8 @@ class Graph:
         """The node as the journal and the manifest describe it."""
         root, binding = self.history.root, node.binding
         entry: Json = {"stage": node.spec.name, "scope": node.spec.scope, "run_ids": node.trials, "state": "pending"}
+        if not node.finished and self.is_pruned(node):
+            entry["state"] = "pruned"
         request = node.spec.resources
         entry["resources"] = {"cpus": request.cpus, "gpus": request.gpus, "memory": request.memory or None}
         if binding is None:
@@ -146,17 +184,57 @@ class Graph:
         results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
         return {**results, "the trials": self._trials_digest} if node.spec.scope == "sweep" else results
 
+    def _recall_pruning(self, *, is_rerun: bool) -> None:
+        """A verdict holds for the result that it was passed on. In a rerun it holds whatever has changed since."""
+        prune = self.plan.settings.prune
+        segments = self.history.segments[-1:] if is_rerun else self.history.segments
+        verdicts = [v for segment in segments for v in segment.pruned if prune and v["settings"] == asdict(prune)]
+        by_result = {str(node.binding.result): node for node in self.nodes.values() if node.binding}
+        for verdict in verdicts:
+            trials = [trial for trial in verdict["trials"] if is_rerun and trial in self.by_trial]
+            if node := by_result.get(verdict["result"]):
+                trials = sorted({trial for member in self.team_of(node) for trial in member.trials})
+            has_work = not all(node.finished for trial in trials for node in self.by_trial[trial].values())
+            if has_work and not self._is_forced(trials, verdict["settings"]["stage"]):
+                self.prune({**verdict, "trials": trials})
+
+    def _is_forced(self, trials: list[str], stage: str) -> bool:
+        def reaches_forced(node: Node) -> bool:
+            return node.spec.name in self._force or any(map(reaches_forced, node.needs.values()))
+
+        nodes = (self.by_trial[trial].get(stage) for trial in trials if trial in self.selected)
+        return any(node and reaches_forced(node) for node in nodes)
+
+    def _add_trial(self, trial: Trial) -> None:
+        self.by_trial[trial.id] = {}
+        settings = params_text({k: v for k, v in trial.params.items() if k not in self.plan.settings.average_over})
+        self._settings_of[trial.id] = settings
+        self._repeats.setdefault(settings, []).append(trial.id)
+        for spec in trial.stages.values():
+            if spec.scope == "trial":
+                self._add(trial, spec)
+
+    def _makeup(self, spec: StageSpec, needs: dict[str, Node]) -> str:
+        contents = [item.digest for item in self.binder.contents(spec)]
+        return digest_of([spec.identity(), contents, {name: need.id for name, need in needs.items()}])
+
     def _add(self, trial: Trial, spec: StageSpec) -> None:
         ours = self.by_trial[trial.id]
         needs = {name: ours[name] for name in spec.needs}
+        # A node's id depends on how far the sweep had come when it was added, so a later trial finds it by its makeup.
+        makeup = self._makeup(spec, needs) if self.plan.settings.search else ""
+        if self._is_growing and (shared := self._by_makeup.get(makeup)):
+            ours[spec.name] = shared
+            shared.trials = [*shared.trials, trial.id]
+            return
         force = spec.name in self._force and trial.id in self.selected
         previous = self._previous.get((trial.id, spec.name))
         node = Node("", spec, needs, trial.amended.get(spec.name, []), previous, force, [trial.id])
         if all(need.finished for need in needs.values()):
             node.id = str(self.bind(node, kept_if=ours).result)
         else:
-            contents = [item.digest for item in self.binder.contents(spec)]
-            makeup = [spec.identity(), contents, {name: need.id for name, need in needs.items()}, force]
-            node.id = f"{spec.name}:{digest_of(makeup)}"
+            node.id = f"{spec.name}:{makeup or self._makeup(spec, needs)}{':forced' * force}"
         ours[spec.name] = self.nodes.setdefault(node.id, replace(node, trials=[]))
         ours[spec.name].trials.append(trial.id)
+        if makeup:
+            self._by_makeup.setdefault(makeup, ours[spec.name])

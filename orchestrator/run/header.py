@@ -15,6 +15,12 @@ from orchestrator.store.layout import Root
 _LIBRARIES = ("sweep-orchestrator", "ray", "hydra-core", "omegaconf", "torch", "transformers", "peft", "vllm")
 
 
+def trial_rows(plan: Plan) -> list[Json]:
+    trials = [{"id": trial.id, "params": trial.params, "model_id": trial.labels["model_id"]} for trial in plan.trials]
+    rows: list[Json] = json.loads(json.dumps(trials), parse_constant=str)  # An axis may hold inf, which is not JSON.
+    return rows
+
+
 def sweep_header(plan: Plan) -> Json:
     """The part that the manifest is projected from."""
     settings = plan.settings
@@ -22,9 +28,8 @@ def sweep_header(plan: Plan) -> Json:
     def label(name: str) -> str | None:
         return ",".join(dict.fromkeys(filter(None, (trial.labels[name] for trial in plan.trials)))) or None
 
-    trials = [{"id": trial.id, "params": trial.params, "model_id": trial.labels["model_id"]} for trial in plan.trials]
     return {
-        "trials": json.loads(json.dumps(trials), parse_constant=str),  # An axis may hold inf, which is not JSON.
+        "trials": trial_rows(plan),
         "metric": settings.metric,
         "goal": settings.goal,
         "average_over": list(settings.average_over),
@@ -44,6 +49,7 @@ def segment_header(plan: Plan, root: Root, command_line: list[str]) -> Json:
         "git_dirty": None if (changes := _git("status", "--porcelain", "-uno")) is None else bool(changes),
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         **sweep_header(plan),
+        "search": plan.settings.search and asdict(plan.settings.search),
         "recipe": asdict(plan.recipe),
     }
 

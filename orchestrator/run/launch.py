@@ -12,17 +12,17 @@ from typing import Self
 from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Plan, Recipe
 from orchestrator.plan.planner import Planner
-from orchestrator.plan.resources import describe_amounts
 from orchestrator.plan.trial_ids import params_text
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.driver import Driver
 from orchestrator.run.graph import Graph, Rerun
 from orchestrator.run.header import segment_header, sweep_header
 from orchestrator.run.recorder import Observer, Recorder
+from orchestrator.run.searching import Search
 from orchestrator.run.standings import final_status
 from orchestrator.store.database import ensure_database
-from orchestrator.store.documents import Json, read_document, replace_text
-from orchestrator.store.history import History, Segment
+from orchestrator.store.documents import Json, replace_text
+from orchestrator.store.history import History, Segment, earlier_trials
 from orchestrator.store.layout import Root
 from orchestrator.store.locks import Lock, read_note
 from orchestrator.store.ranking import best_trial, ranked_trials
@@ -46,6 +46,7 @@ class Launch:
         self.cluster = Cluster(settings.cluster, self.sweep)
         self._held = contextlib.ExitStack()
         self._lock: Lock | None = None
+        self._search: Search | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -54,10 +55,19 @@ class Launch:
         with self._held:
             self.cluster.close()
 
-    def plan(self) -> Plan:
-        headers = [read_document(segment.header) or {} for segment in self.sweep.segments()]
-        earlier = {params_text(t["params"]): t["id"] for header in headers for t in header.get("trials", ())}
-        return self.planner.plan(self.cluster.has_gpus, earlier)
+    def plan(self, *, suggest: bool = True) -> Plan:
+        """Without `suggest`, a search keeps to the trials that it has."""
+        earlier = earlier_trials(self.root, self.sweep)
+        self.planner.locate(self.cluster.has_gpus, {params_text(trial["params"]): trial["id"] for trial in earlier})
+        if self.planner.settings.search is None:
+            return self.planner.plan()
+        self._search = Search(self.planner, self.planner.settings.search, [trial["params"] for trial in earlier])
+        if not suggest:
+            self._search.stop()
+        return self._search.first_plan()
+
+    def has_work(self, graph: Graph) -> bool:
+        return bool(graph.to_run()) or self._is_searching()
 
     def lock(self) -> None:
         self._lock = Lock.acquire(self.sweep.lock, patience=1)
@@ -75,7 +85,11 @@ class Launch:
         if twins := graph.twin_trials():
             text = f"Trials {twins[0]} and {twins[1]} have the same stages: what differs between them changes no key."
             graph.plan = replace(plan, notices=[*plan.notices, text])
-        if graph.sweep_nodes and all(node.finished for node in graph.nodes.values()):
+        if graph.pruned:
+            text = f"Pruned trials stay pruned ({len(graph.pruned)}). To resume them, add sweep.prune=null."
+            graph.plan = replace(graph.plan, notices=[*graph.plan.notices, text])
+        settled = all(node.finished or graph.is_pruned(node) for node in graph.nodes.values())
+        if graph.sweep_nodes and settled and not self._is_searching():
             header = sweep_header(plan)
             trials = ranked_trials(header, map(graph.entry, graph.nodes.values()))
             if best := best_trial(header, trials):
@@ -89,15 +103,16 @@ class Launch:
         for text in graph.plan.notices:
             observer.notice(text)
         graph.binder.digests.save()
-        if graph.to_run():
+        if self.has_work(graph):
             self.cluster.connect()
-            self._refuse_impossible_requests(graph)
+            foreseen = [stage for trial in graph.plan.probes for stage in trial.stages.values()]
+            self.cluster.refuse_impossible([*(node.spec for node in graph.to_run()), *foreseen])
         with contextlib.suppress(sqlite3.Error):  # The recorder says so if it cannot write to it.
             ensure_database(self.root)
         self._open_segment(graph, command_line)
         recorder = Recorder(graph, observer)
         recorder.open()
-        driver = Driver(graph, self.cluster, recorder)
+        driver = Driver(graph, self.cluster, recorder, self._search)
         with _counting_interrupts(driver):
             driver.announce_cluster()
             driver.refresh(now=True)
@@ -108,6 +123,9 @@ class Launch:
             self.cluster.close()
             manifest = recorder.close(final_status(graph.history, cancelled=driver.cancelled))
         return Ending(manifest, final_status(graph.history, cancelled=driver.cancelled, only=graph.selected))
+
+    def _is_searching(self) -> bool:
+        return self._search is not None and self._search.left > 0
 
     def _sign_lock(self, *, starting: bool) -> None:
         assert self._lock is not None
@@ -120,24 +138,6 @@ class Launch:
             folder.mkdir(parents=True, exist_ok=True)
         replace_text(paths.config, graph.plan.config_yaml)
         graph.history.segments.append(Segment(paths, segment_header(graph.plan, self.root, command_line)))
-
-    def _refuse_impossible_requests(self, graph: Graph) -> None:
-        node_types = self.cluster.node_types
-        if node_types == []:
-            return
-        machines = [*self.cluster.machines, *(node_types or ())]
-        for request, node in {node.spec.resources: node for node in reversed(graph.to_run())}.items():
-            if node.spec.stand_in or any(machine.could_run(request) for machine in machines):
-                continue
-            wanted = request.amounts()
-            most = {name: max((machine.amounts.get(name, 0) for machine in machines), default=0) for name in wanted}
-            short = {name: most[name] for name in wanted if most[name] < wanted[name]}
-            offer = "no node has all of that"
-            if any(short.values()):
-                offer = f"the most on any node is {describe_amounts({k: v for k, v in short.items() if v})}"
-            elif short:
-                offer = "no node has any " + ", ".join(name.replace("_type:", " ") for name in short)
-            raise UsageError(f"stages.{node.spec.name}.resources: it asks for {describe_amounts(wanted)}, but {offer}.")
 
 
 @contextlib.contextmanager

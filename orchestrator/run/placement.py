@@ -1,9 +1,9 @@
 """Which node, and which of its GPUs, a stage can have."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from orchestrator.plan.resources import Resources
+from orchestrator.plan.resources import Resources, describe_amounts
 
 _ROUNDING = 1e-6
 
@@ -64,6 +64,31 @@ class Room:
     def fit_order(self, request: Resources) -> tuple[float, float]:
         """GPU stages fill one node before the next, and others stay off nodes with free GPUs where they can."""
         return sum(self._gpus), -self.readiness(request)
+
+
+def all_fit(requests: Iterable[Resources], machines: Sequence[Machine]) -> bool:
+    """Whether idle machines could run all of them at once."""
+    rooms = [Room(machine, ()) for machine in machines]
+    for request in requests:
+        if not (fitting := [room for room in rooms if not room.lacking(request)]):
+            return False
+        room = min(fitting, key=lambda room: room.fit_order(request))
+        room.take(request, room.choose_gpus(request) or ())
+    return True
+
+
+def why_impossible(request: Resources, machines: Sequence[Machine]) -> str | None:
+    if any(machine.could_run(request) for machine in machines):
+        return None
+    wanted = request.amounts()
+    most = {name: max((machine.amounts.get(name, 0) for machine in machines), default=0) for name in wanted}
+    short = {name: most[name] for name in wanted if most[name] < wanted[name]}
+    offer = "no node has all of that"
+    if any(short.values()):
+        offer = f"the most on any node is {describe_amounts({k: v for k, v in short.items() if v})}"
+    elif short:
+        offer = "no node has any " + ", ".join(name.replace("_type:", " ") for name in short)
+    return f"it asks for {describe_amounts(wanted)}, but {offer}"
 
 
 def _gpu_shape(request: Resources) -> tuple[int, float]:

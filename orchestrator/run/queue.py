@@ -23,7 +23,7 @@ class Queue:
         return list(self._heaps)
 
     def push(self, job: str, request: Resources, path_seconds: float, position: int) -> None:
-        rank = (-path_seconds, *(-amount for amount in _size(request)), position)
+        rank = (-path_seconds, *(-amount for amount in size_of(request)), position)
         heapq.heappush(self._heaps.setdefault(request, []), (rank, job))
 
     def discard(self, jobs: set[str]) -> None:
@@ -53,7 +53,7 @@ class Queue:
         _, job = heapq.heappop(self._heaps[shape])
         if not self._heaps[shape]:
             del self._heaps[shape]
-        self._overtaken.update(other for other in self._heaps if _size(other) > _size(shape))
+        self._overtaken.update(other for other in self._heaps if size_of(other) > size_of(shape))
         del self._overtaken[shape]
         return job
 
@@ -61,5 +61,5 @@ class Queue:
         return self._overtaken[shape] >= MOST_OVERTAKES
 
 
-def _size(request: Resources) -> Rank:
+def size_of(request: Resources) -> Rank:
     return request.gpus, request.cpus, request.memory, sum(amount for _, amount in request.custom)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Protocol
 
+from orchestrator.plan.plan import Plan
 from orchestrator.run.graph import Graph, Node
+from orchestrator.run.header import trial_rows
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import Json, replace_document
 from orchestrator.store.history import REUSE, Journal, attempt_entry, spent_so_far
@@ -27,7 +29,7 @@ class Observer(Protocol):
     def notice(self, text: str) -> None: ...
 
     def stage(self, happening: str, entry: Json) -> None:
-        """`happening` is started, waiting, retrying, reused, ok, failed, blocked or cancelled."""
+        """`happening` is started, waiting, retrying, reused, ok, failed, blocked, pruned or cancelled."""
 
     def refresh(self, manifest: Json) -> None: ...
 
@@ -55,16 +57,41 @@ class Recorder:
                 self.reused(node, quietly=True)
             elif not self._graph.is_selected(node):
                 last = before.get(node.trials[0], {}).get(node.spec.name, {})
-                kept = {name: value for name, value in last.items() if name not in self._graph.entry(node)}
-                self.update(node, **kept, state=last["state"] if last.get("state") in _FAILED else "cancelled")
+                self.update(node, **self._as_it_ended(node, last))
         finished = [node for node in self._graph.nodes.values() if node.finished]
         drop_links_except(self.history.sweep, {(t, node.spec.name) for node in finished for t in node.trials})
+        for verdict in {id(verdict): verdict for verdict in self._graph.pruned.values()}.values():
+            self._journal.add({"event": "pruned", "verdict": verdict})
         for text in self._graph.plan.notices:
             self._journal.add({"event": "notice", "text": text})
         # The header makes the segment exist, so it comes last: a rerun must find every finished stage entered.
         self.segment.paths.journal.unlink(missing_ok=True)
         self._journal.flush(durable=True)
         replace_document(self.segment.paths.header, self.segment.header, durable=True, indent=2)
+
+    def suggested(self, more: Plan, nodes: list[Node]) -> None:
+        """The trials come last and reach the disk at once: they exist only whole, and before any of them starts."""
+        for node in nodes:
+            if node.id in self.segment.stages:
+                called_off = self.segment.stages[node.id]["state"] in ("cancelled", "pruned")
+                self.update(node, run_ids=node.trials, **({"state": "pending"} if called_off else {}))
+                if node.finished:
+                    self._link(node)
+            else:
+                self.update(node, **self._graph.entry(node))
+                if node.finished:
+                    self.reused(node)
+        amendments = {t.id: more.recipe.amendments[t.id] for t in more.trials if t.id in more.recipe.amendments}
+        self._journal.add({"event": "suggested", "trials": trial_rows(more), "amendments": amendments})
+        self._journal.flush(durable=True)
+
+    def pruned(self, verdict: Json) -> None:
+        self._journal.add({"event": "pruned", "verdict": verdict})
+        self._journal.flush(durable=True)
+        first, *others = verdict["trials"]
+        who, metric = first + (f" and {len(others)} more" if others else ""), verdict["settings"]["metric"]
+        standing = f"{verdict['value']:.4g}, in place {verdict['place']} of {verdict['of']}"
+        self._observer.notice(f"Pruning {who}: at step {verdict['step']} its {metric} is {standing}.")
 
     def update(self, node: Node, happening: str | None = None, **entry: object) -> None:
         self._journal.add({"event": "stage", "id": node.id, "entry": entry})
@@ -151,6 +178,12 @@ class Recorder:
         if not self._index(manifest):
             self._observer.notice(f"{self.history.root.database} is busy or unwritable. The next launch updates it.")
         return manifest
+
+    def _as_it_ended(self, node: Node, last: Json) -> Json:
+        if self._graph.is_pruned(node):
+            return {**last, "run_ids": node.trials} if last.get("state") == "pruned" else {}
+        kept = {name: value for name, value in last.items() if name not in self._graph.entry(node)}
+        return {**kept, "state": last["state"] if last.get("state") in _FAILED else "cancelled"}
 
     def _index(self, manifest: Json) -> bool:
         try:

@@ -11,7 +11,7 @@ import yaml
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, parse_override
-from orchestrator.plan.plan import Recipe
+from orchestrator.plan.plan import UNSUGGESTED, Recipe
 from orchestrator.plan.settings import is_sweep_wide
 from orchestrator.run.graph import Graph, Rerun
 from orchestrator.run.launch import Launch
@@ -20,7 +20,7 @@ from orchestrator.store.history import History
 from orchestrator.store.layout import Root
 from orchestrator.store.ranking import select_trials
 
-_FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.cases", "sweep.without_gpus")
+_FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.cases", "sweep.without_gpus", "sweep.search")
 
 
 class RerunRequest:
@@ -30,6 +30,7 @@ class RerunRequest:
         self._header = History.load(root, name).segments[-1].header
         self._recipe = Recipe(**self._header["recipe"])
         self._selected = select_trials(self._header["trials"], trials)
+        self._suggests = not trials and bool(self._header.get("search"))
         self._force = force
         os.chdir(_launch_folder(self._header, root))
         self._overrides = {text: parse_override(text, ConfigFiles({}).options) for text in overrides}
@@ -43,7 +44,7 @@ class RerunRequest:
         return Launch(recipe, self._root)
 
     def graph(self, launch: Launch) -> Graph:
-        plan = launch.plan()
+        plan = launch.plan(suggest=self._suggests)
         stages = list(dict.fromkeys(name for trial in plan.trials for name in trial.stages))
         for name in self._force:
             if name not in stages:
@@ -63,7 +64,7 @@ class RerunRequest:
 
     def _amended(self, trials: list[str]) -> Recipe:
         amendments = dict(self._recipe.amendments)
-        for trial in trials if self._amendments else ():
+        for trial in [*trials, *[UNSUGGESTED] * self._suggests] if self._amendments else ():
             amendments[trial] = [
                 *(t for t in amendments.get(trial, []) if t not in self._amendments),
                 *self._amendments,

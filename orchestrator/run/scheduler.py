@@ -11,7 +11,8 @@ from orchestrator.run.queue import Queue
 
 MOST_LOSSES = 3
 _MOST_BACKOFF_SECONDS = 300
-Ending = Literal["ok", "failed", "blocked", "cancelled"]
+Ending = Literal["ok", "failed", "blocked", "cancelled", "pruned"]
+_CALLED_OFF = ("cancelled", "pruned")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Job:
 @dataclass(frozen=True)
 class Added:
     jobs: Sequence[Job]
-    """Each after those that it needs."""
+    """Each after those that it needs. One that was called off is wanted again."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Deferred:
 @dataclass(frozen=True)
 class Cancelled:
     jobs: frozenset[str]
+    ending: Ending = "cancelled"
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Launch:
 @dataclass(frozen=True)
 class Stop:
     job: str
+    ending: Ending = "cancelled"
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,8 @@ class Scheduler:
         self._followers: dict[str, list[str]] = defaultdict(list)
         self._path_seconds: dict[str, float] = {}
         self._asleep_until: dict[str, float] = {}
-        self._stopping: set[str] = set()
+        self._stopping: dict[str, Ending | None] = {}
+        """How each will end. None if it is wanted again, and so starts anew once it has stopped."""
         self._failures: Counter[tuple[str, bool]] = Counter()
         self._tick = Tick(0, ())
 
@@ -124,15 +128,16 @@ class Scheduler:
                 return self._add(jobs)
             case Tick():
                 return self._advance(event)
-            case Cancelled(jobs):
-                return self._cancel(jobs)
+            case Cancelled(jobs, ending):
+                return self._cancel(jobs, ending)
         self.running.pop(event.job, None)
         if event.job in self.endings:
             return []
         if isinstance(event, Succeeded):
             return self._settle(event.job, "ok")
         if event.job in self._stopping:
-            return self._settle(event.job, "cancelled")
+            called_off = self._stopping.pop(event.job)
+            return self._settle(event.job, called_off) if called_off else [LookUp(event.job)]
         if isinstance(event, Failed):
             return self._retry_or_fail(event)
         if isinstance(event, Deferred):
@@ -150,14 +155,19 @@ class Scheduler:
         return list(rooms.values())
 
     def _add(self, jobs: Sequence[Job]) -> list[Action]:
+        self._stopping.update((job.id, None) for job in jobs if job.id in self.running and job.id in self._stopping)
+        jobs = [job for job in jobs if job.id not in self._jobs or self.endings.get(job.id) in _CALLED_OFF]
         for job in jobs:
-            self._jobs[job.id], self._position[job.id] = job, len(self._jobs)
-            for need in job.needs:
-                self._followers[need].append(job.id)
+            if self.endings.pop(job.id, None) is None:
+                self._jobs[job.id], self._position[job.id] = job, len(self._jobs)
+                for need in job.needs:
+                    self._followers[need].append(job.id)
         for job in reversed(jobs):
             ahead = max((self._path_seconds[follower] for follower in self._followers[job.id]), default=0)
             self._path_seconds[job.id] = job.expected_seconds + ahead
-        return [LookUp(job.id) for job in jobs if self._is_ready(job.id)]
+        doomed = [job.id for job in jobs if any(self.endings.get(n) in ("failed", "blocked") for n in job.needs)]
+        blocked = [action for job in doomed for action in self._settle(job, "blocked")]
+        return [*blocked, *(LookUp(job.id) for job in jobs if self._is_ready(job.id))]
 
     def _advance(self, tick: Tick) -> list[Action]:
         self._tick = tick
@@ -168,16 +178,16 @@ class Scheduler:
         self.running.update((launch.job, launch.placement) for launch in launches)
         return [*launches, *map(LookUp, awake)]
 
-    def _cancel(self, jobs: frozenset[str]) -> list[Action]:
+    def _cancel(self, jobs: frozenset[str], ending: Ending) -> list[Action]:
         actions: list[Action] = []
         self.queue.discard(set(jobs))
         for job in self._jobs:
-            if job in jobs and job in self.running and job not in self._stopping:
-                self._stopping.add(job)
-                actions.append(Stop(job))
+            if job in jobs and job in self.running and not self._stopping.get(job):
+                self._stopping[job] = ending
+                actions.append(Stop(job, ending))
             elif job in jobs and job not in self.running:
                 self._asleep_until.pop(job, None)
-                actions += self._settle(job, "cancelled")
+                actions += self._settle(job, ending)
         return actions
 
     def _retry_or_fail(self, event: Failed) -> list[Action]:
@@ -201,7 +211,7 @@ class Scheduler:
             if ending == "ok":
                 actions += [LookUp(follower) for follower in self._followers[job] if self._is_ready(follower)]
             else:
-                settling += [(f, "cancelled" if ending == "cancelled" else "blocked") for f in self._followers[job]]
+                settling += [(f, ending if ending in _CALLED_OFF else "blocked") for f in self._followers[job]]
         return actions
 
     def _is_ready(self, job: str) -> bool:

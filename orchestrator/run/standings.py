@@ -45,6 +45,6 @@ def final_status(history: History, *, cancelled: bool, only: set[str] | None = N
     states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}
     if "failed" in states and not cancelled:
         return "failed"
-    if states != {"ok"}:
+    if states - {"ok", "pruned"}:
         return "cancelled"
     return "ok" if all(project(history)["required_gates"].values()) else "failed"

@@ -24,6 +24,8 @@ class Segment:
     ended: list[Attempt] = field(default_factory=list)
     open_attempts: dict[str, tuple[str, Attempt]] = field(default_factory=dict)
     """The stage and attempt of each launch whose end has not been heard of."""
+    pruned: list[Json] = field(default_factory=list)
+    """The verdicts of pruning that hold in this segment."""
     notices: list[str] = field(default_factory=list)
     dashboard: str | None = None
     status: str = "running"
@@ -40,6 +42,11 @@ class Segment:
             case "ended":
                 self.open_attempts.pop(event["attempt"]["id"], None)
                 self.ended.append(Attempt.from_json(event["attempt"]))
+            case "suggested":
+                self.header["trials"] += event["trials"]
+                self.header["recipe"]["amendments"].update(event["amendments"])
+            case "pruned":
+                self.pruned.append(event["verdict"])
             case "notice":
                 self.notices.append(event["text"])
             case "dashboard":
@@ -102,6 +109,13 @@ class History:
             if entry.get("result")
             for trial in (entry["run_ids"] if entry["scope"] == "trial" else [None])
         }
+
+
+def earlier_trials(root: Root, sweep: SweepPaths) -> list[Json]:
+    """Of all segments, in order. Only a search adds any after its header is written."""
+    headers = [(paths, read_document(paths.header) or {}) for paths in sweep.segments()]
+    whole = (_load_segment(root, paths).header if header.get("search") else header for paths, header in headers)
+    return [trial for header in whole for trial in header.get("trials", ())]
 
 
 def recorded_end(root: Root, segment: SegmentPaths, launched: Attempt) -> Attempt | None:

@@ -56,6 +56,7 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
         "best_run_id": (best_trial(header, trials) or {}).get("id"),
         "required_gates": {name: gates[name] for name in header["require"]},
         "notices": segment.notices,
+        "pruned": [{name: v[name] for name in ("trials", "step", "value", "place", "of")} for v in segment.pruned],
         "trials": trials,
         "stages": stages,
     }

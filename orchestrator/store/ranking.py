@@ -25,13 +25,10 @@ def stages_by_trial(entries: Iterable[Json]) -> dict[str, dict[str, Json]]:
 def ranked_trials(header: Json, entries: Iterable[Json]) -> list[Json]:
     """The trials in their own order, each with `state`, `metric` and `rank`. Only completed trials are ranked."""
     by_trial = stages_by_trial(entries)
-    stage, _, figure = (header["metric"] or "").partition(".")
     trials = []
     for trial in header["trials"]:
         stages = by_trial[trial["id"]]
-        value = figure_at(stages.get(stage, {}).get("figures"), figure)
-        state = _trial_state({entry["state"] for entry in stages.values()})
-        trials.append({**trial, "state": state, "metric": value if is_number(value) else None, "rank": None})
+        trials.append({**trial, "state": trial_state(stages), "metric": trial_metric(header, stages), "rank": None})
 
     groups: dict[str, list[Json]] = defaultdict(list)
     for trial in trials:
@@ -61,7 +58,14 @@ def gate(name: str, entries: Iterable[Json], completed: set[str]) -> bool | None
     return all(value is True for value in measured) if measured else None
 
 
-def _trial_state(states: set[str]) -> str:
+def trial_metric(header: Json, stages: dict[str, Json]) -> float | None:
+    stage, _, figure = (header["metric"] or "").partition(".")
+    value = figure_at(stages.get(stage, {}).get("figures"), figure)
+    return value if is_number(value) else None
+
+
+def trial_state(stages: dict[str, Json]) -> str:
+    states = {entry["state"] for entry in stages.values()}
     if "pruned" in states:
         return "pruned"
     if states & UNSETTLED:

@@ -6,12 +6,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.settings import ClusterSettings
+from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster.embedded import prepare_embedded, visible_gpus
 from orchestrator.run.cluster.messages import (
     PACKAGE_PARENT,
@@ -24,7 +25,7 @@ from orchestrator.run.cluster.messages import (
     Request,
 )
 from orchestrator.run.diagnosis import last_lines
-from orchestrator.run.placement import Machine
+from orchestrator.run.placement import Machine, why_impossible
 from orchestrator.store.layout import SweepPaths
 
 _REACH_SECONDS = 5
@@ -59,6 +60,14 @@ class Cluster:
             return bool(self.local_gpus())
         self.connect()
         return any(machine.amounts.get("GPU") for machine in (*self.machines, *(self.node_types or ())))
+
+    def refuse_impossible(self, stages: Iterable[StageSpec]) -> None:
+        if self.node_types == []:  # It can grow, and does not say by what.
+            return
+        machines = [*self.machines, *(self.node_types or ())]
+        for request, name in {s.resources: s.name for s in reversed(list(stages)) if not s.stand_in}.items():
+            if why := why_impossible(request, machines):
+                raise UsageError(f"stages.{name}.resources: {why}.")
 
     def connect(self, give_up: Callable[[], bool] = lambda: False) -> None:
         if self.connected:

@@ -14,6 +14,7 @@ from orchestrator.store.requests import stops_requested
 
 _POLL_SECONDS = 0.1
 _CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")
+_PRUNED = Diagnosis("pruned", "It was pruned.", "Other trials did better. With sweep.prune=null it resumes.")
 WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver died.", LOST)
 
 
@@ -41,6 +42,8 @@ class Supervisor:
 
     def stop_wanted(self, command: Command) -> Diagnosis | None:
         requests = stops_requested(command.segment, command.marker)
+        if "pruned" in requests:
+            return _PRUNED
         if requests & {"cancelled", "kill"}:
             return _CANCELLED
         return WORKER_LOST if requests or self.terminated or self.wait(0) else None

@@ -19,6 +19,7 @@ from orchestrator.run.scheduler import (
     Missing,
     Scheduler,
     Settle,
+    Stop,
     Succeeded,
     Tick,
 )
@@ -173,3 +174,26 @@ def test_a_gpu_that_another_sweep_holds_is_not_given_out():
     world = World([Job(name, (), Resources(gpus=1)) for name in "ab"])
     world.tick(foreign=[0])
     assert [placement.gpus for placement in world.running.values()] == [(1,)]
+
+
+def test_a_stage_that_was_called_off_runs_when_a_later_trial_wants_it():
+    stopped, stopping = Job("stopped", (), Resources()), Job("stopping", (), Resources())
+    scheduler = Scheduler()
+    scheduler.handle(Added([stopped, stopping]))
+    scheduler.handle(Missing("stopping"))
+    scheduler.handle(Tick(0, (BOX,)))
+    called_off = scheduler.handle(Cancelled(frozenset({"stopped", "stopping"}), "pruned"))
+    assert called_off == [Settle("stopped", "pruned"), Stop("stopping", "pruned")]
+    follower = Job("follower", ("stopped", "stopping"), Resources())
+    assert scheduler.handle(Added([stopped, stopping, follower])) == [LookUp("stopped")]
+    assert scheduler.handle(Failed("stopping")) == [LookUp("stopping")]
+    scheduler.handle(Succeeded("stopped"))
+    assert scheduler.handle(Succeeded("stopping")) == [Settle("stopping", "ok"), LookUp("follower")]
+
+
+def test_a_late_stage_that_needs_a_failed_one_is_blocked():
+    scheduler, first = Scheduler(), Job("first", (), Resources())
+    scheduler.handle(Added([first]))
+    scheduler.handle(Failed("first"))
+    assert scheduler.handle(Added([first, Job("late", ("first",), Resources())])) == [Settle("late", "blocked")]
+    assert scheduler.idle

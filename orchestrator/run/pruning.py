@@ -1,0 +1,83 @@
+"""Watches the running stages' curves, and names the trials that are not worth going on with."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from statistics import fmean
+
+from orchestrator.errors import near_match
+from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.run.graph import Graph, Node
+from orchestrator.search.asha import goes_on
+from orchestrator.search.curve import Curve
+from orchestrator.store.documents import Json
+from orchestrator.store.history import metrics_path
+
+
+class Pruner:
+    def __init__(self, graph: Graph, settings: PruneSettings, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._graph = graph
+        self._settings = settings
+        self._entries = graph.history.segments[-1].stages
+        self._curves: dict[Node, Curve] = {}
+
+    def catch_up(self, nodes: Iterable[Node]) -> None:
+        """Learn what stages wrote before they came under watch. That is held against others, and not against them."""
+        for node in nodes:
+            if (curve := self._curve(node)) is None:
+                continue
+            has_run = node.finished or self._graph.is_pruned(node) or (self._entries[node.id].get("attempt") or 0) > 1
+            if has_run or (node.binding and curve.path.is_relative_to(node.binding.folder)):
+                curve.read()
+            else:
+                curve.ignore_until_written()  # A fixed path may hold another run's rows.
+            if node.binding and node.binding.receipt and not curve.has_values:
+                self._complain(curve)
+
+    def verdicts(self, running: Iterable[Node]) -> Iterator[Json]:
+        """Each must be passed on to the graph before the next is asked for."""
+        for node in list(running):
+            curve = self._curve(node)
+            rungs = curve.read() if curve else []
+            if curve and not curve.is_over and not self._graph.is_pruned(node):
+                yield from [verdict for rung in rungs if (verdict := self._judge(node, rung))][:1]
+
+    def _complain(self, curve: Curve) -> None:
+        stage, name = self._settings.stage, self._settings.metric
+        self._say(
+            f"sweep.prune.metric: no row of the metrics of {stage} has a step and a number {name!r}, "
+            f"so it cannot be pruned.{near_match(name, sorted(curve.names - {'step'}))}"
+        )
+
+    def _curve(self, node: Node) -> Curve | None:
+        path = metrics_path(self._entries[node.id]) if node.spec.name == self._settings.stage else None
+        if path is None:
+            return None
+        if node not in self._curves or self._curves[node].path != self._graph.history.root.folder / path:
+            self._curves[node] = Curve(self._graph.history.root.folder / path, self._settings)
+        return self._curves[node]
+
+    def _judge(self, node: Node, rung: int) -> Json | None:
+        ours, sign = self._graph.team_of(node), 1 if self._settings.goal == "max" else -1
+        value = self._mean(ours, rung)
+        # The seeds of one setting end alike, or their mean would be that of the lucky ones.
+        if value is None or any(member.finished for member in ours):
+            return None
+        teams = {self._graph.team_of(other) for other in self._curves} - {ours}
+        rivals = [mean for team in teams if (mean := self._mean(team, rung)) is not None]
+        if goes_on(sign * value, [sign * rival for rival in rivals], self._settings.factor):
+            return None
+        return {
+            "result": str(node.bound.result),
+            "trials": sorted({trial for member in ours for trial in member.trials}),
+            "step": rung,
+            "value": value,
+            "place": 1 + sum(sign * rival > sign * value for rival in rivals),
+            "of": 1 + len(rivals),
+            "settings": asdict(self._settings),
+        }
+
+    def _mean(self, team: frozenset[Node], rung: int) -> float | None:
+        curves = [self._curves[member] for member in team if member in self._curves]
+        values = [curve.at_rung[rung] for curve in curves if rung in curve.at_rung]
+        return fmean(values) if values else None

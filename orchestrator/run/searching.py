@@ -1,0 +1,185 @@
+"""Runs a search: the trials that it starts with, and one more whenever the cluster has room."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import UsageError
+from orchestrator.plan.plan import Plan, Trial
+from orchestrator.plan.planner import Planner
+from orchestrator.plan.resources import Resources
+from orchestrator.plan.search_settings import SearchSettings
+from orchestrator.plan.trial_ids import params_text
+from orchestrator.run.cluster.client import Cluster
+from orchestrator.run.graph import Graph
+from orchestrator.run.placement import Machine, all_fit
+from orchestrator.run.queue import size_of
+from orchestrator.search.space import Params, Space
+from orchestrator.store.documents import Json
+from orchestrator.store.ranking import UNSETTLED, trial_metric, trial_state
+
+if TYPE_CHECKING:
+    from orchestrator.search.suggester import Suggester
+
+_MOST_SKIPPED_IN_A_ROW = 1000
+_MOST_REFUSED_IN_A_ROW = 50
+_MOST_FAILURES_AT_THE_START = 5
+
+
+class Search:
+    def __init__(self, planner: Planner, settings: SearchSettings, earlier_trials: list[Params]) -> None:
+        self._planner = planner
+        self._settings = settings
+        self._space = Space(planner.axes, planner.settings.average_over)
+        if not self._space.searched:
+            raise UsageError("sweep.search: there is no axis to search. Add one to sweep.params.")
+        self._earlier = self._space.suggestions_among(earlier_trials)
+        self._suggestions: list[Params] = []
+        self._trial_ids: dict[str, list[str]] = {}
+        self._told: set[str] = set()
+        self._live: list[str] = []
+        self._ended_well = self._failed = 0
+        self._is_over = False
+
+    @property
+    def left(self) -> int:
+        return 0 if self._is_over else self._settings.trials - len(self._suggestions)
+
+    def first_plan(self) -> Plan:
+        """A random search needs no results, so it is planned, and checked, whole."""
+        self._suggestions = [s for s in self._earlier if self._is_wanted(s)][: self._settings.trials]
+        notices: list[str] = []
+        while self.left and (self._settings.method == "random" or not self._suggestions):
+            if (suggestion := self._ask(notices.append)) is not None:
+                self._suggester.accept()
+                self._suggestions.append(suggestion)
+        points = [params for suggestion in self._suggestions for params in self._space.trials_of(suggestion)]
+        extremes = self._space.extremes(self._suggestions[0]) if self.left and self._suggestions else ()
+        plan = self._planner.plan(points, probes=[params for s in extremes for params in self._space.trials_of(s)])
+        self._note(plan.trials)
+        if self.left:
+            notices.append(f"The search will suggest {self.left} more, as results come in and slots come free.")
+        return replace(plan, notices=[*plan.notices, *notices])
+
+    def stop(self) -> None:
+        self._is_over = True
+
+    def plans_for_free_slots(self, graph: Graph, cluster: Cluster, say: Callable[[str], None]) -> Iterator[Plan]:
+        """Each holds the trials of one suggestion, and must join the graph before the next."""
+        refused = 0
+        while self.left and self._has_room(graph, cluster.machines):
+            self._tell_outcomes(graph)
+            if not self._ended_well and self._failed >= _MOST_FAILURES_AT_THE_START:
+                say(f"The search stops early: {self._failed} trials have failed, and none has succeeded.")
+                return self.stop()
+            if (suggestion := self._ask(say)) is None:
+                return None
+            try:
+                plan = self._planner.plan_more(
+                    graph.plan, self._space.trials_of(suggestion), partial(_vet, graph, cluster)
+                )
+            except UsageError as error:
+                self._suggester.tell_given_up(suggestion)
+                if (refused := refused + 1) == 1:
+                    say(f"The search passes over some settings: {error}")
+                if refused == _MOST_REFUSED_IN_A_ROW:
+                    say(f"The search stops early: {refused} suggestions in a row cannot run.")
+                    self.stop()
+                continue
+            self._suggester.accept()
+            self._suggestions.append(suggestion)
+            self._note(plan.trials)
+            refused = 0
+            yield plan
+        return None
+
+    @cached_property
+    def _suggester(self) -> "Suggester":
+        # Optuna is slow to import, and a finished search needs none of it.
+        from orchestrator.search.suggester import Suggester
+
+        return Suggester(self._space, self._settings, self._suggestions)
+
+    def _ask(self, say: Callable[[str], None]) -> Params | None:
+        for _ in range(_MOST_SKIPPED_IN_A_ROW):
+            if (suggestion := self._suggester.ask()) is None:
+                break
+            if self._is_wanted(suggestion):
+                return suggestion
+            self._suggester.tell_nothing(suggestion)
+        say(f"The search has no other settings to try after {len(self._suggestions)}.")
+        self.stop()
+        return None
+
+    def _is_wanted(self, suggestion: Params) -> bool:
+        return not all(map(self._planner.skips, self._space.trials_of(suggestion)))
+
+    def _note(self, trials: list[Trial]) -> None:
+        for trial in trials:
+            self._trial_ids.setdefault(params_text(self._space.suggestion_of(trial.params)), []).append(trial.id)
+            self._live.append(trial.id)
+
+    def _has_room(self, graph: Graph, machines: Sequence[Machine]) -> bool:
+        """A trial holds a slot for the largest stage that it has yet to finish, even while it waits for another.
+
+        Otherwise the whole budget would be spent, with no result to go by, while the first shared stage runs.
+        """
+        claims = {trial: claim for trial in self._live if (claim := _claim(graph, trial))}
+        self._live = list(claims)
+        if self._settings.parallel:
+            return len(claims) < self._settings.parallel
+        requests = list(claims.values())
+        return not requests or all_fit([*requests, requests[-1]], machines)
+
+    def _tell_outcomes(self, graph: Graph) -> None:
+        header = graph.history.segments[-1].header
+        for suggestion in self._suggestions:
+            if (name := params_text(suggestion)) in self._told:
+                continue
+            trials = self._trial_ids[name]
+            stages = [_entries(graph, trial) for trial in trials]
+            states = {trial_state(entries) for entries in stages}
+            values = [value for entries in stages if (value := trial_metric(header, entries)) is not None]
+            if len(values) == len(trials):
+                self._ended_well += 1
+                self._suggester.tell_score(suggestion, _signed(sum(values) / len(values), header["goal"]))
+            elif "pruned" in states:
+                self._ended_well += 1
+                verdict = next(graph.pruned[trial] for trial in trials if trial in graph.pruned)
+                reached = verdict["step"], _signed(verdict["value"], verdict["settings"]["goal"])
+                self._suggester.tell_given_up(suggestion, reached)
+            elif states & UNSETTLED:
+                continue
+            elif "cancelled" in states:
+                self._suggester.tell_nothing(suggestion)
+            else:
+                self._failed += 1
+                self._suggester.tell_given_up(suggestion)
+            self._told.add(name)
+
+
+def _vet(graph: Graph, cluster: Cluster, trial: Trial) -> None:
+    """A trial whose fate is known already is not worth a place in the budget."""
+    if cluster.connected:
+        cluster.refuse_impossible(trial.stages.values())
+    prune = graph.plan.settings.prune
+    for name, node in graph.shared_with(trial).items():
+        if graph.history.segments[-1].stages[node.id]["state"] in ("failed", "blocked"):
+            raise UsageError(f"they need a stage {name} that has failed.")
+        if prune and name == prune.stage and graph.is_pruned(node):
+            raise UsageError(f"they need a stage {name} that was pruned.")
+
+
+def _entries(graph: Graph, trial: str) -> dict[str, Json]:
+    return {name: graph.history.segments[-1].stages[node.id] for name, node in graph.by_trial[trial].items()}
+
+
+def _claim(graph: Graph, trial: str) -> Resources | None:
+    ahead = [name for name, entry in _entries(graph, trial).items() if entry["state"] in UNSETTLED]
+    requests = [graph.by_trial[trial][name].spec.resources for name in ahead if trial in graph.selected]
+    return max(requests, key=size_of, default=None)
+
+
+def _signed(value: float, goal: str) -> float:
+    return value if goal == "max" else -value

@@ -1,0 +1,68 @@
+"""Follows a metrics file as it grows, and keeps one metric's value at each rung."""
+
+from pathlib import Path
+
+from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.search.asha import rung_reached
+from orchestrator.store.documents import Json
+from orchestrator.store.figures import _rows, figure_at, is_number
+
+_REMEMBERED_BYTES = 256
+
+
+class Curve:
+    def __init__(self, path: Path, settings: PruneSettings) -> None:
+        self.path = path
+        self.at_rung: dict[int, float] = {}
+        """The first value at or after each rung. One that comes after several rungs counts for the last alone."""
+        self.names: set[str] = set()
+        self.has_values = False
+        self.is_over = False
+        """It has reached its `total_steps`, so that stopping it would save nothing."""
+        self._settings = settings
+        self._offset, self._last_bytes, self._step = 0, b"", 0.0
+        self._stale: tuple[int, int] | None = None
+
+    def ignore_until_written(self) -> None:
+        self._stale = self._stamp()
+
+    def read(self) -> list[int]:
+        """Returns the rungs that are new."""
+        if self._stale and self._stale == self._stamp():
+            return []
+        before = dict(self.at_rung)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._offset - len(self._last_bytes))
+                if file.read(len(self._last_bytes)) != self._last_bytes:
+                    # Written anew, as after a resume from an earlier checkpoint.
+                    self._offset, self._last_bytes = file.seek(0), b""
+                    self.at_rung.clear()
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break
+                    self._offset, self._last_bytes = self._offset + len(line), line[-_REMEMBERED_BYTES:]
+                    for row in _rows([line]):
+                        self._take(row)
+        except OSError:
+            return []
+        return [rung for rung, value in self.at_rung.items() if before.get(rung) != value]
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns
+
+    def _take(self, row: Json) -> None:
+        step, value = row["step"], figure_at(row, self._settings.metric)
+        self.is_over = is_number(row.get("total_steps")) and step >= row["total_steps"]
+        if not is_number(value):
+            self.names.update(() if self.has_values else (name for name in row if is_number(row[name])))
+            return
+        if step < self._step:
+            self.at_rung = {rung: kept for rung, kept in self.at_rung.items() if rung < step}
+        self._step, self.has_values = step, True
+        if rung := rung_reached(step, self._settings.min_step, self._settings.factor):
+            self.at_rung.setdefault(rung, value)
