@@ -24,6 +24,7 @@ FORBIDDEN_IMPORTS = {
     "orchestrator": TRAINING,
     "orchestrator/cli": ("ray", *HYDRA),
     "orchestrator/run": ("orchestrator.cli", *HYDRA),
+    "orchestrator/report": ("orchestrator.cli", "orchestrator.run", "orchestrator.plan", "ray", *HYDRA),
     "orchestrator/search": ("orchestrator.cli", "orchestrator.run", "ray", *HYDRA),
     "orchestrator/plan": ("orchestrator.cli", "orchestrator.run", "orchestrator.search", "orchestrator.store", "ray"),
     "orchestrator/store": ("orchestrator.cli", "orchestrator.run", "orchestrator.plan", "ray", *HYDRA),

@@ -23,6 +23,7 @@ from orchestrator.run.standings import final_status
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import Json, replace_text
 from orchestrator.store.history import History, Segment, earlier_trials
+from orchestrator.store.housekeeping import wait_for_removals
 from orchestrator.store.layout import Root
 from orchestrator.store.locks import Lock, read_note
 from orchestrator.store.ranking import best_trial, ranked_trials
@@ -79,6 +80,7 @@ class Launch:
             )
         self._held.enter_context(self._lock)
         self._sign_lock(starting=True)
+        wait_for_removals(self.root)
 
     def graph(self, plan: Plan, rerun: Rerun | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
@@ -116,6 +118,7 @@ class Launch:
         with _counting_interrupts(driver):
             driver.announce_cluster()
             driver.refresh(now=True)
+            recorder.catalogue()
             self._sign_lock(starting=False)
             when_started()
             self._sign_lock(starting=False)  # Detaching changes the process id.

@@ -8,8 +8,10 @@ from dataclasses import asdict
 from typing import Protocol
 
 from orchestrator.plan.plan import Plan
+from orchestrator.report import write_sweep_report
 from orchestrator.run.graph import Graph, Node
 from orchestrator.run.header import trial_rows
+from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import Json, replace_document
 from orchestrator.store.history import REUSE, Journal, attempt_entry, spent_so_far
@@ -177,7 +179,16 @@ class Recorder:
         write_manifest(self.history.sweep, manifest)
         if not self._index(manifest):
             self._observer.notice(f"{self.history.root.database} is busy or unwritable. The next launch updates it.")
+        self.catalogue(manifest)
+        try:
+            write_sweep_report(self.history.root, manifest)
+        except Exception as error:  # It reads whatever stages wrote, and the sweep has ended well without it.
+            self._observer.notice(f"The report was not written: {error!r}")
         return manifest
+
+    def catalogue(self, manifest: Json | None = None) -> None:
+        if complaint := update_catalog(self.history.root, manifest):
+            self._observer.notice(complaint)
 
     def _as_it_ended(self, node: Node, last: Json) -> Json:
         if self._graph.is_pruned(node):
