@@ -18,6 +18,7 @@ from orchestrator.cli.summary import print_summary
 from orchestrator.cli.terminal import Terminal
 from orchestrator.cli.words import Place, stage_name
 from orchestrator.errors import UsageError
+from orchestrator.store.catalog import ensure_catalog
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import Json
 from orchestrator.store.layout import Root, SweepPaths
@@ -32,6 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     if root.sweeps():
         with contextlib.suppress(OSError, sqlite3.Error):  # A read-only root can still be looked at.
             ensure_database(root)
+        ensure_catalog(root)
     if arguments.name is None:
         if arguments.watch:
             raise UsageError("--watch needs the name of a sweep.")

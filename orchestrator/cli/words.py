@@ -29,7 +29,12 @@ def dollars(amount: float | None) -> str:
 def spending_words(spending: Spending) -> str:
     """Such as `2h05m, 1.9 GPU hours, $3.20`."""
     parts = [duration(spending.seconds), spending.gpu_hours and f"{figure(spending.gpu_hours)} GPU hours"]
-    words = ", ".join(part for part in (*parts, dollars(spending.cost_usd)) if part)
+    cost = (
+        f"at least {dollars(spending.cost_usd)}"
+        if spending.unpriced and spending.cost_usd
+        else dollars(spending.cost_usd)
+    )
+    words = ", ".join(part for part in (*parts, cost) if part)
     return words + (f", and {counted(spending.untimed, 'lost attempt')} of unknown length" if spending.untimed else "")
 
 

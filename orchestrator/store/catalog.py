@@ -31,6 +31,13 @@ def update_catalog(root: Root, manifest: Json | None = None) -> str | None:
     return None
 
 
+def ensure_catalog(root: Root) -> None:
+    """Make it again if it is lost or corrupt."""
+    with contextlib.suppress(OSError, UsageError):
+        if read_document(root.catalog) is None:
+            update_catalog(root)
+
+
 def experiment_id(sweep: str, trial: str) -> str:
     return f"{sweep}/{trial}"
 
@@ -38,7 +45,8 @@ def experiment_id(sweep: str, trial: str) -> str:
 def _catalog(root: Root, own: Json | None) -> Json:
     experiments: list[Json] = []
     for sweep in root.sweeps():
-        with contextlib.suppress(UsageError):  # One damaged sweep does not hide the others.
+        # A sweep that is damaged, or is being archived, does not hide the others.
+        with contextlib.suppress(UsageError, IndexError, FileNotFoundError):
             experiments += _experiments(
                 root, own if own and own["sweep"] == sweep.name else current_manifest(root, sweep)
             )

@@ -67,8 +67,15 @@ def trash(root: Root) -> list[Path]:
 
 
 def empty_trash(root: Root) -> None:
+    """A folder that cannot be deleted, such as one that a container wrote, does not hold up the others."""
+    errors = []
     for path in trash(root):
-        delete_tree(path)
+        try:
+            delete_tree(path)
+        except OSError as error:
+            errors.append(f"{path} could not be deleted: {error.strerror}.")
+    if errors:
+        raise OSError("\n".join(errors))
 
 
 def _wait_for(path: Path, *, shared: bool = False) -> Lock:

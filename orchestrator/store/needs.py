@@ -1,6 +1,5 @@
 """Which of a root's results are still needed, and why."""
 
-import contextlib
 import glob
 import itertools
 import json
@@ -135,10 +134,9 @@ class Needs:
     def _add_links(self, folder: Path, why: str) -> None:
         if folder not in self._walked:
             self._walked.add(folder)
-            with contextlib.suppress(PermissionError):
-                for path, status in walk(folder, skipped={self.root.folder}):
-                    if stat.S_ISLNK(status.st_mode):
-                        self.add_path(link_target(path), why)
+            for path, status in walk(folder, skipped={self.root.folder}, lenient=True):
+                if stat.S_ISLNK(status.st_mode):
+                    self.add_path(link_target(path), why)
 
     def _outputs(self, receipt: Receipt) -> list[Path]:
         inside = [self.root.result_folder(receipt.result) / name for name in receipt.files if name.startswith("../")]

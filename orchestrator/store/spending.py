@@ -17,6 +17,8 @@ class Spending:
     """None if no stage reported a cost."""
     untimed: int = 0
     """Lost attempts, whose time is not known and so not counted."""
+    unpriced: int = 0
+    """Attempts at results that have been replaced, whose cost is no longer in the manifest."""
 
     @classmethod
     def total(cls, parts: Iterable["Spending"]) -> "Spending":
@@ -27,6 +29,7 @@ class Spending:
             gpu_hours=sum((part.gpu_hours for part in parts), 0.0),
             cost_usd=sum(costs) if costs else None,
             untimed=sum(part.untimed for part in parts),
+            unpriced=sum(part.unpriced for part in parts),
         )
 
 
@@ -39,6 +42,9 @@ def paid_by(manifests: Iterable[Json]) -> Spending:
         own = [stage for stage in manifest["stages"] if _result(stage) not in taken]
         parts += map(time_of, [*manifest["commands"], *(stage for stage in own if stage["state"] == "running")])
         costs.update((_result(stage), stage.get("cost_usd")) for stage in own)
+        priced = {stage["stage"] for stage in manifest["stages"] if stage.get("cost_usd")}
+        replaced = [row for row in manifest["commands"] if _result(row) not in costs and not _is_reuse(row)]
+        parts.append(Spending(unpriced=sum(row["stage"] in priced for row in replaced)))
     return Spending.total([*parts, *(Spending(cost_usd=cost) for cost in costs.values())])
 
 

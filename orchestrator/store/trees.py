@@ -10,21 +10,18 @@ from pathlib import Path
 _SECOND = 10**9
 
 
-def walk(path: Path, skipped: Collection[Path] = ()) -> Iterator[tuple[Path, os.stat_result]]:
-    """The path itself, then all that is in it. What vanishes meanwhile is left out."""
-    try:
+def walk(path: Path, skipped: Collection[Path] = (), *, lenient: bool = False) -> Iterator[tuple[Path, os.stat_result]]:
+    """The path itself, then all that is in it. What vanishes is left out and, if `lenient`, what may not be read."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, *([PermissionError] if lenient else [])):
         status = path.lstat()
-        children = sorted(path.iterdir()) if stat.S_ISDIR(status.st_mode) else []
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    yield path, status
-    for child in children:
-        if child not in skipped:
-            yield from walk(child, skipped)
+        yield path, status
+        for child in sorted(path.iterdir()) if stat.S_ISDIR(status.st_mode) else ():
+            if child not in skipped:
+                yield from walk(child, skipped, lenient=lenient)
 
 
 def size_of(path: Path) -> int:
-    return sum(status.st_size for _, status in walk(path) if stat.S_ISREG(status.st_mode))
+    return sum(status.st_size for _, status in walk(path, lenient=True) if stat.S_ISREG(status.st_mode))
 
 
 def link_target(link: Path) -> Path:
@@ -80,7 +77,7 @@ def delete_tree(path: Path) -> None:
         path.unlink()
         return
     for inner, status in walk(path):
-        if stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWUSR:
+        if stat.S_ISDIR(status.st_mode) and not os.access(inner, os.R_OK | os.W_OK | os.X_OK):
             inner.chmod(status.st_mode | stat.S_IRWXU)
     shutil.rmtree(path)
 
