@@ -14,7 +14,7 @@ router:
 model:
   memory: 2GB   # enough at 512 tokens a micro-batch
 corpus:
-  sft_rows: 64
+  sft_rows: 96
   validation_rows: 48
 sft:
   learning_rate: 1e-3
@@ -22,16 +22,16 @@ sft:
   micro_batch_tokens: 512
 rl:
   method: rft
-  max_steps: 16
-  batch_size: 32
+  max_steps: 24
+  batch_size: 48
   rollouts_per_example: 4
   learning_rate: 5e-4
   schedule: linear
   max_tokens: 8
-  temp_start: 1.2
-  temp_end: 0.8
+  temp_start: 0.9
+  temp_end: 0.7
   micro_batch_tokens: 512
-  checkpoint_steps: 1
+  checkpoint_seconds: 30
 evaluate:
   max_tokens: 8
   samples: 0

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from tests.hub_stand_in import running_hub
+from tests.orchestrator.harness import until
 from tests.test_pipeline_plans import LATER, TRAINING
 
 REHEARSAL = ["+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "cluster.cpus=2", "cluster.dashboard=false"]
@@ -60,3 +61,22 @@ def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project)
     measured = [f"eval/{name}/avg@1" for name in ("lenient", "strict_prose", "strict_bullets")] + ["val/avg@1"]
     assert all(last[name] is not None for name in measured)
     assert last["async_level"] == 1
+
+
+def test_the_router_sweep_stops_at_once_without_a_key_and_rehearses_on_stand_ins(project):
+    project.env.pop("TOGETHER_API_KEY", None)
+    launch, offline = ["+sweep=router", "cluster.cpus=2", "cluster.dashboard=false"], {"HF_HUB_OFFLINE": "1"}
+    loopback = [f"router.workers.{tag}.base_url=http://127.0.0.1:1/v1" for tag in ("mistral", "qwen", "gemma")]
+    assert "TOGETHER_API_KEY is not set" in project.run(*launch, *loopback, env=offline, code=1)
+    assert [row["stage"] for row in project.rows(name="router")] == ["check_workers"]
+
+    off = [f"stages.{name}.enabled=false" for name in ("merge", "check_sft", "check_rl", "benchmark", "evaluate_sft")]
+    project.run(*launch, "budget=rehearsal", *off, env=offline)
+    rehearsed = [row for row in project.rows(name="router") if row["segment"] == 2]
+    assert {"demonstrate", "rl", "robustness", "publish"} <= {row["stage"] for row in rehearsed}
+    assert not any("http" in word for row in rehearsed for word in row["args"])
+    results = {name: project.stage(name, name="router")["result"] for name in ("baselines", "rl")}
+    assert results["baselines"]["cost_usd"] > 0 <= results["rl"]["cost_usd"]
+    card = Path(project.stage("report", name="router")["path"], "README.md").read_text()
+    assert all(words in card for words in ("were stand-ins", "always @math", "always @words", "always @units"))
+    until(lambda: not project.processes())

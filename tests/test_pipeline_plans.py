@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -90,3 +91,9 @@ def test_chat_data_drops_rl_and_is_ranked_by_loss(plan, project):
     graph = plan("task=custom", "task.train=chats.jsonl")
     assert names(graph) == (TRAINING | LATER) - {"rl", "check_rl"}
     assert (graph.plan.settings.metric, graph.plan.settings.goal) == ("evaluate.validation_loss", "min")
+
+
+def test_the_routers_rewards_share_one_sft_and_how_workers_are_called_is_in_no_key(plan):
+    graph = plan("router.rewards.diversity=0,1.5", "router.api.concurrency=2,4", name="router")
+    counts = Counter(node.spec.name for node in graph.all_nodes())
+    assert [counts[name] for name in ("check_workers", "demonstrate", "sft", "rl", "evaluate")] == [1, 1, 1, 2, 2]

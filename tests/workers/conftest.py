@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from tests.workers.provider import running_provider
 from workers.data.problem import Problem
 from workers.files import write_jsonl
 
@@ -87,3 +88,9 @@ def echo_sft(miniature, echo_corpus, tmp_path_factory):
     folders = {"model": miniature(), "corpus": echo_corpus, "output_dir": folder}
     sft.run(sft.Settings(**folders, device="cpu", epochs=4, batch_size=12, learning_rate=1e-2))
     return folder
+
+
+@pytest.fixture
+def provider():
+    with running_provider() as server:
+        yield server

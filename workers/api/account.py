@@ -19,7 +19,7 @@ class Account:
         self._max_cost_usd, self._stack = max_cost_usd, stack
         self._clients: dict[tuple[str, str], Client] = {}
         self._stand_ins: dict[str, Worker] = {}
-        self._settled = False
+        self._closed = False
 
     def clients(self, workers: Mapping[str, Worker] | None) -> dict[str, Client]:
         """By tag. With no workers, the stand-ins: threads of this process, which therefore cannot outlive it."""
@@ -36,11 +36,15 @@ class Account:
         return clients
 
     def may_spend(self) -> bool:
-        return not self._settled and (self._max_cost_usd is None or self.ledger.cost_usd() < self._max_cost_usd)
+        return not self._closed and (self._max_cost_usd is None or self.ledger.cost_usd() < self._max_cost_usd)
+
+    def close(self) -> None:
+        """Begin no more calls."""
+        self._closed = True
 
     def settle(self) -> None:
-        """Begin no more calls, and wait for those under way, so that the ledger is final."""
-        self._settled = True
+        """Close, and wait for the calls under way, so that the ledger is final."""
+        self.close()
         for client in self._clients.values():
             client.wait_for_calls()
 
@@ -61,6 +65,7 @@ def open_account(
         try:
             yield account
         except BaseException:
+            account.close()
             if writes_metrics:
                 account.ledger.update_metrics()
             raise

@@ -16,9 +16,9 @@ def imitation_weights(group: Sequence[Episode], allowed: Sequence[bool], setting
     for at in sorted(rewards, key=lambda at: -rewards[at]):
         episode = group[at]
         good = not settings.rft_accept_exact_only and rewards[at] > 0 and rewards[at] >= mean - 1e-12
-        # Imitating an episode that was cut off would teach the policy not to stop.
-        whole = episode.stop_reason == "stop" and not episode.is_truncated
-        if allowed[at] and whole and (episode.reward.is_right or good):
+        # Imitation copies the faults of an episode too: a wrong form, or not stopping.
+        sound = episode.reward.valid and episode.stop_reason == "stop" and not episode.is_truncated
+        if allowed[at] and sound and (episode.reward.is_right or good):
             distinct.setdefault(tuple(episode.tokens), at)
     accepted = list(distinct.values())[: settings.rft_keep_best]
 

@@ -1,13 +1,17 @@
 import math
+import threading
 
 import pytest
 
 from workers.data.problem import Problem
+from workers.envs.checks import by_reward
 from workers.envs.env import Env, Reward
+from workers.envs.guarded import GuardedEnv
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
 from workers.sampling.rollout import Limits, rollout
 from workers.sampling.transformers_sampler import TransformersSampler
+from workers.training.environments import Environment, Mixture
 from workers.training.learner import Learner
 from workers.training.losses import clipped_policy_loss
 from workers.training.ranks import Ranks
@@ -16,8 +20,8 @@ PROBLEM = Problem("p", [{"role": "user", "content": "Go"}])
 
 
 class Again(Env):
-    def __init__(self, turns, value=1.0):
-        self.turns, self.value = turns, value
+    def __init__(self, turns, value=1.0, max_turns=32):
+        self.turns, self.value, self.max_turns = turns, value, max_turns
 
     def step(self, problem, conversation):
         if len(conversation) < 2 * self.turns:
@@ -25,8 +29,8 @@ class Again(Env):
         return Reward(self.value)
 
 
-def play(policy, env, limits, temperature=1.0, group_size=4):
-    sampler, how = TransformersSampler(policy), {"group_size": group_size, "temperature": temperature}
+def play(policy, env, limits, temperature=1.0, group_size=4, **options):
+    sampler, how = TransformersSampler(policy), {"group_size": group_size, "temperature": temperature, **options}
     return rollout([PROBLEM], env, sampler, policy.renderer, limits, seeds=["0"], **how)[0]
 
 
@@ -58,16 +62,53 @@ def test_the_first_importance_ratio_is_one_at_any_temperature(make_policy, varia
 @pytest.mark.parametrize(
     ("limits", "reason", "correct"),
     [
-        (Limits(2, 500, max_turns=3), "max_turns", False),
+        (Limits(2, 500), "max_turns", False),
         (Limits(2, 60), "max_length", False),
         (Limits(2, 5), "max_length", None),
     ],
 )
 def test_a_limit_ends_an_episode_with_its_reason_and_no_reward(make_policy, limits, reason, correct):
-    for episode in play(make_policy(), Again(turns=99), limits):
+    for episode in play(make_policy(), Again(turns=99, max_turns=3), limits):
         assert (episode.stop_reason, episode.reward.value, episode.reward.correct) == (reason, None, correct)
-        assert len(episode.replies) <= limits.max_turns
+        assert len(episode.replies) <= 3
         assert all(at < limits.max_length for at in episode.sampled)
+
+
+@pytest.mark.parametrize(("max_length", "limit", "value"), [(500, "max_turns", -6), (60, "max_length", -4)])
+def test_a_users_env_sets_its_turn_limit_and_scores_what_a_limit_ends(make_policy, tmp_path, max_length, limit, value):
+    (tmp_path / "env.py").write_text(
+        "from workers.envs.env import Env, Reward\n"
+        "class Endless(Env):\n"
+        "    max_turns = 3\n"
+        "    def step(self, problem, conversation):\n"
+        "        return [{'role': 'user', 'content': 'Again'}]\n"
+        "    def cut_off(self, problem, conversation, limit):\n"
+        "        return Reward(-(len(conversation) // 2), parts={limit: 1})\n"
+    )
+    own = load_env(EnvSettings(reward={"endless": {"use": f"{tmp_path}/env.py:Endless", "weight": 2}}))
+    env = Mixture([Environment("own", own, [PROBLEM])])
+    for episode in play(make_policy(), env, Limits(2, max_length)):
+        assert episode.stop_reason == limit
+        assert episode.reward == Reward(value, correct=False, valid=False, parts={limit: 1})
+
+
+def test_the_steps_of_a_users_env_run_side_by_side(make_policy):
+    class Meeting(Env):
+        everyone = threading.Barrier(4, timeout=30)
+
+        def step(self, problem, conversation):
+            return Reward(self.everyone.wait())
+
+    episodes = play(make_policy(), GuardedEnv(Meeting(), 1, by_reward), Limits(2, 500))
+    assert {episode.reward.value for episode in episodes} == {0, 1, 2, 3}
+
+
+def test_distinct_episodes_are_drawn_again_and_keep_their_own_log_probabilities(make_policy):
+    policy, how = make_policy(), {"temperature": 0.2, "group_size": 8}
+    plain, parted = (play(policy, Again(2), Limits(1, 500), distinct=distinct, **how) for distinct in (False, True))
+    assert len({e.replies[0].tokens[0] for e in plain}) < len({e.replies[0].tokens[0] for e in parted})
+    figures = Learner(policy, Ranks()).backward([e.as_sample(1.0) for e in parted], clipped_policy_loss, 0.2)
+    assert figures["logprob_mismatch"] < 1e-3
 
 
 def test_a_reward_that_is_not_a_number_is_no_reward(make_policy):

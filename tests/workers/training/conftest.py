@@ -8,6 +8,8 @@ import itertools, os, signal, threading
 from workers.envs.env import Env, Reward
 
 class InTurn(Env):
+    concurrency = 1
+
     def __init__(self, values):
         self.values = itertools.cycle(values)
 
@@ -17,7 +19,7 @@ class InTurn(Env):
 
 class ByProblem(Env):
     """Problems p0 to p3 are always solved, p4 to p7 never, and the rest every other time."""
-    turns = itertools.count()
+    turns, concurrency = itertools.count(), 1
 
     def step(self, problem, conversation):
         number = int(problem.id[1:])
@@ -33,6 +35,8 @@ class BySize(Env):
 
 class Stopping(Env):
     """Sends SIGTERM when it is called for the `at`th time, unless the file `once` says that it has done so."""
+    concurrency = 1
+
     def __init__(self, at, once):
         self.calls, self.at, self.once = itertools.count(1), at, once
 
