@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from orchestrator.report.blocks import Block, Curves, Note
-from orchestrator.report.words import finite, flattened
+from orchestrator.report.words import LARGEST, finite, flattened
 from orchestrator.store.documents import Json
 
 Series = tuple[list[float], list[float | None]]
 """Steps in rising order, and values. One None stands for each run of nulls."""
 
-_MOST_POINTS = 1_200_000
+_MOST_POINTS = 800_000
 _MOST_POINTS_A_CURVE = 2000
 _LEAST_POINTS_A_CURVE = 24
 _MOST_METRICS_A_FILE = 1000
@@ -50,7 +50,8 @@ def series_of(rows: Iterable[Json], unit: str = "step") -> dict[str, Series]:
         if (step := finite(row.get(unit))) is None:
             continue
         for name, value in flattened(row) if dict in map(type, row.values()) else row.items():
-            if finite(value) is not None:
+            # Millions of values pass here, so the commonest kind is spared a call.
+            if (type(value) is float and -LARGEST < value < LARGEST) or finite(value) is not None:
                 columns[name][step] = value
             elif value is None or isinstance(value, float):
                 columns[name].setdefault(step, None)
@@ -135,9 +136,10 @@ def _thinned(series: Series, most: int) -> Series:
     chosen = {0, len(steps) - 1}
     for start in range(0, len(steps), size):
         stretch = values[start : start + size]
-        measured = [value for value in stretch if value is not None]
-        chosen.update(start + stretch.index(end(measured)) for end in (min, max) if measured)
-    kept = [0]
-    for last, index in pairwise(sorted(chosen)):
-        kept += [values.index(None, last), index] if None in values[last:index] else [index]
+        if measured := [value for value in stretch if value is not None]:
+            chosen.add(start + stretch.index(min(measured)))
+            chosen.add(start + stretch.index(max(measured)))
+    if None in values:
+        chosen.update(values.index(None, a) for a, b in pairwise(sorted(chosen)) if None in values[a:b])
+    kept = sorted(chosen)
     return [steps[index] for index in kept], [values[index] for index in kept]

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
+from statistics import fmean
 
 from orchestrator.errors import UsageError
 from orchestrator.report.blocks import Block, Cell, Fact, Fold, Note, Pairs, Table
@@ -14,7 +15,7 @@ from orchestrator.report.samples import in_training_order, label_of, sample_bloc
 from orchestrator.report.scores import Score, caveat_of, score_at, score_cells
 from orchestrator.report.source import Source
 from orchestrator.report.timeline import sweep_timeline, trials_in_short
-from orchestrator.report.words import date, dollars, elapsed, gate_fact, number, several
+from orchestrator.report.words import date, dollars, elapsed, finite, gate_fact, number, several
 from orchestrator.store.documents import Json
 from orchestrator.store.figures import metrics_rows
 from orchestrator.store.manifest import BUILT_IN_GATES
@@ -70,9 +71,10 @@ class Sweep:
 
     def _facts(self, gates: dict[str, bool | None]) -> list[Fact]:
         manifest, facts = self.manifest, []
-        if (best := manifest["best_run_id"]) and (score := self.score(best)):
-            group = " of the best group" if manifest.get("average_over") else ""
-            facts.append(Fact(f"best {manifest['metric']}{group}", number(score.value), best))
+        if leaders := [trial for trial in self._trials if trial["rank"] == 1 and finite(trial["metric"]) is not None]:
+            mean = fmean(trial["metric"] for trial in leaders)
+            whose = f"mean of {leaders[0]['id']} and {len(leaders) - 1} more" if leaders[1:] else leaders[0]["id"]
+            facts.append(Fact(f"best {manifest['metric']}", number(mean), whose))
         states = Counter(trial["state"] for trial in self._trials)
         detail = ", ".join(f"{count:,} {state}" for state, count in states.items())
         facts.append(Fact("trials", f"{len(self._trials):,}", detail))
@@ -91,16 +93,15 @@ class Sweep:
             notes.append(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
         for name, stage in self.stages.get(manifest["best_run_id"], {}).items():
             notes += [f"The best trial's {name}: {warning}" for warning in sentences(stage["result"], "warnings")]
-        overridden: dict[str, list[str]] = {}
-        for stage in (stage for stage in manifest["stages"] if stage["overrides"]):
-            overridden.setdefault(f"{stage['stage']} ran with {' '.join(stage['overrides'])}", []).extend(
-                stage["run_ids"]
-            )
+        overridden: dict[str, list[str]] = defaultdict(list)
+        for stage in manifest["stages"]:
+            if stage["overrides"]:
+                overridden[f"{stage['stage']} ran with {' '.join(stage['overrides'])}"] += stage["run_ids"]
         notes += [f"{words} in {trials_in_short(trials)}." for words, trials in overridden.items()]
         shown = [*(Note(words, "warn") for words in notes), *map(Note, manifest["notices"])]
-        return shown[:_MOST_NOTES] + (
-            [Note(f"{len(shown) - _MOST_NOTES} more notes are in status.json.")] * bool(shown[_MOST_NOTES:])
-        )
+        if rest := shown[_MOST_NOTES:]:
+            shown[_MOST_NOTES:] = [Note(f"status.json has {several(len(rest), 'more note')}.")]
+        return shown
 
     def _lines(self, room: int) -> tuple[list[Line], list[Block]]:
         """The best trials' first, until so many bytes are read that the page would be slow to make."""

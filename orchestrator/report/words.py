@@ -9,7 +9,7 @@ from orchestrator.report.blocks import Cell, Fact
 from orchestrator.store.documents import Json
 
 # Far enough below the largest float that sums and differences stay finite.
-_LARGEST = 1e300
+LARGEST = 1e300
 _TONES = {
     **dict.fromkeys(("ok", "completed"), "good"),
     **dict.fromkeys(("failed", "interrupted"), "bad"),
@@ -20,7 +20,7 @@ _VERDICTS = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not mea
 
 def finite(value: Any) -> float | None:
     """The value, if it is a number that can be drawn."""
-    return value if type(value) in (int, float) and -_LARGEST < value < _LARGEST else None
+    return value if type(value) in (int, float) and -LARGEST < value < LARGEST else None
 
 
 def number(value: Any) -> str:
@@ -73,7 +73,9 @@ def tone(state: str) -> str:
 
 def gate_fact(name: str, verdict: bool | None, *, required: bool = False) -> Fact:
     words, colour = _VERDICTS[verdict]
-    return Fact(name, words, "required gate" if required else "gate", colour or ("bad" if required else ""))
+    return Fact(
+        name, words, f"{'required gate' if required else 'gate'}, all trials", colour or ("bad" if required else "")
+    )
 
 
 def flattened(document: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:

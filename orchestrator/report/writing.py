@@ -1,5 +1,8 @@
 """From manifests and files to a page on disk."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -19,6 +22,19 @@ def write_sweep_report(root: Root, manifest: Json) -> Path:
     return path
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A page is a million small objects without cycles, which the collector would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def write_report(subjects: list[Json | Path], output: Path) -> None:
     """Each subject is a sweep's manifest or a file."""
     documents = [read_file(subject) if isinstance(subject, Path) else subject for subject in subjects]

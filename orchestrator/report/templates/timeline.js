@@ -46,7 +46,7 @@ drawFigures("timeline", (data, chart) => {
       barmode: "overlay", showlegend, uniformtext: { mode: "hide", minsize: 10 },
       xaxis: axis({ type: "linear", title: titled(data.unit), range: [-data.end / 200, data.end * 1.005] }),
       yaxis: axis({
-        type: "linear", range: [data.lanes.length - 0.5, -0.5], showgrid: false, fixedrange: true, ticklabelstandoff: 6,
+        type: "linear", range: [data.lanes.length - 0.5, -0.5], showgrid: false, fixedrange: true,
         tickvals: data.lanes.map((_, lane) => lane), ticktext: data.lanes.map((name) => plain(name, narrow ? 18 : 40)),
       }),
       shapes: data.launches.map((x) => ({

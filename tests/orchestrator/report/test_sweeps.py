@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from benchmarks.report_scale import make_sweep
-from orchestrator.report import write_report, write_sweep_report
+from orchestrator.report import write_sweep_report
 from orchestrator.report.axes import is_logarithmic
 from orchestrator.report.model_size import parameter_count
 from orchestrator.report.sweep import Sweep
@@ -18,8 +18,8 @@ from orchestrator.store.layout import Root
 from tests.orchestrator.harness import Project
 
 HOSTILE = (
-    "</script><script>alert(1)</script><img src=//x.invalid onerror=alert(2)><!--"
-    '<a href="//x.invalid">link</a><b>bold</b> &lt; %{x} \'"'
+    "<b>bold</b></script><script>alert(1)</script><img src=//x.invalid onerror=alert(2)><!--"
+    '<a href="//x.invalid">link</a> &lt; %{x} \'"'
 )
 STAGE = """
     import json, os, pathlib, sys
@@ -130,18 +130,35 @@ def test_hostile_text_stays_text_beside_another_sweep_and_a_file_on_a_phone(root
         return chart.querySelector(".hoverlayer").textContent;
     }"""
     for selector in ("#curves", "#timeline", "#axes figure:has(figcaption:text-is('tag'))"):
-        assert "</script><script>alert(1)" in shown.chart(selector).evaluate(hover_one, "alert(")
+        assert "<b>bold</b></script><script>alert(1)" in shown.chart(selector).evaluate(hover_one, "bold")
     assert (
         page.locator("main a:not(.modebar-btn), main img, main svg tspan[style*=bold], main b:text-is('bold')").count()
         == 0
     )
 
 
-def test_seeds_are_shown_as_a_mean_with_its_spread(root, show, tmp_path):
-    write_report([manifest_of(root) | {"average_over": ["size"]}], tmp_path / "r.html")
-    assert [row[2:4] for row in show(tmp_path / "r.html").rows("#ranking")] == [
-        ["0.592± 0.137, n = 3", "3 ok, 1 failed"]
-    ]
+def test_seeds_are_shown_as_a_mean_with_its_spread(root, tmp_path):
+    manifest = manifest_of(root) | {"average_over": ["size"]}
+    for trial in manifest["trials"][:3]:
+        trial["rank"] = 1
+    html = write_sweep_report(Root(tmp_path), manifest).read_text()
+    for words in (
+        ">0.592</dd><dd>mean of size-100 and 2 more<",
+        "<span>0.592</span>",
+        "± 0.137, n = 3",
+        "3 ok, 1 failed",
+    ):
+        assert words in html
+
+
+def test_a_pruned_trial_is_no_failure_and_says_where_it_stopped(root, tmp_path):
+    manifest = manifest_of(root) | {"pruned": [{"trials": ["size-1000"], "step": 3}]}
+    for item in (*manifest["trials"], *manifest["stages"], *manifest["commands"]):
+        item.update({name: "pruned" for name in ("state", "reason") if item.get(name) in ("failed", "oom")})
+    html = write_sweep_report(Root(tmp_path), manifest).read_text()
+    assert "pruned at step 3" in html
+    assert '"outcome":"stopped"' in html
+    assert "<pre>Exit code 1: torch.OutOfMemoryError" not in html
 
 
 @pytest.mark.parametrize(
