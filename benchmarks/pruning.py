@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TRIALS, STEPS, MIN_STEP, FACTOR = 27, 81, 9, 3
+TRIALS, STEPS, FACTOR = 27, 81, 3
 NOISE, SECONDS_A_STEP = 0.02, 0.1
 
 
@@ -34,7 +34,7 @@ def train(seed: int, trial: int, spread: float, folder: Path) -> None:
     (folder / "result.json").write_text(json.dumps({"score": sum(scores[-9:]) / 9}))
 
 
-def sweep(seed: int, spread: float, slots: int, folder: Path) -> tuple[float, int]:
+def sweep(seed: int, spread: float, min_step: int, slots: int, folder: Path) -> tuple[float, int]:
     """The share of all steps that ran, and the true place of the trial that won."""
     command = ["python", str(Path(__file__).resolve()), "--spread", spread, "--train", seed, "${n}", "${out:}"]
     config = {
@@ -42,7 +42,7 @@ def sweep(seed: int, spread: float, slots: int, folder: Path) -> tuple[float, in
         "sweep": {
             "params": {"n": list(range(TRIALS))},
             "metric": "train.score",
-            "prune": {"method": "asha", "metric": "score", "min_step": MIN_STEP, "factor": FACTOR},
+            "prune": {"method": "asha", "metric": "score", "min_step": min_step, "factor": FACTOR},
         },
         "stages": {"train": {"cmd": command}},
         "cluster": {"cpus": slots, "dashboard": False},
@@ -60,6 +60,7 @@ def sweep(seed: int, spread: float, slots: int, folder: Path) -> tuple[float, in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--min-step", type=int, default=9)
     parser.add_argument("--slots", type=int, default=4, help="trials at once; they mostly sleep")
     parser.add_argument("--spread", type=float, default=0.2, help="deviation of the logarithm of the learning speeds")
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
@@ -69,7 +70,7 @@ def main() -> None:
     shares, places = [], []
     for seed in range(arguments.seeds):
         with tempfile.TemporaryDirectory() as folder:
-            share, place = sweep(seed, arguments.spread, arguments.slots, Path(folder))
+            share, place = sweep(seed, arguments.spread, arguments.min_step, arguments.slots, Path(folder))
         print(f"seed {seed}: {share:.1%} of the steps; the winner is truly in place {place}", flush=True)
         shares.append(share)
         places.append(place)

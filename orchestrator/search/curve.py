@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.plan.search_settings import PruneSettings
 from orchestrator.search.asha import rung_reached
 from orchestrator.store.documents import Json
-from orchestrator.store.figures import _rows, figure_at, is_number
+from orchestrator.store.figures import figure_at, is_number, parsed_rows
 
 _REMEMBERED_BYTES = 256
 
@@ -42,7 +42,7 @@ class Curve:
                     if not line.endswith(b"\n"):
                         break
                     self._offset, self._last_bytes = self._offset + len(line), line[-_REMEMBERED_BYTES:]
-                    for row in _rows([line]):
+                    for row in parsed_rows([line]):
                         self._take(row)
         except OSError:
             return []

@@ -27,13 +27,13 @@ def read_figures(path: Path) -> Json | None:
 
 def latest_metrics(path: Path) -> Json | None:
     """The last whole row that has a `step`."""
-    return next(_rows(reversed(read_tail(path, _METRICS_TAIL_BYTES).splitlines())), None)
+    return next(parsed_rows(reversed(read_tail(path, _METRICS_TAIL_BYTES).splitlines())), None)
 
 
 def metrics_rows(path: Path) -> Iterator[Json]:
     """Every whole row that has a `step`, in the file's order. A stage that resumed may repeat a step."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        yield from _rows(file)
+        yield from parsed_rows(file)
 
 
 def read_tail(path: Path, size: int) -> bytes:
@@ -57,7 +57,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _rows(lines: Iterable[bytes]) -> Iterator[Json]:
+def parsed_rows(lines: Iterable[bytes]) -> Iterator[Json]:
     for line in lines:
         try:
             row = _loads(line)
