@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
@@ -10,7 +11,7 @@ from orchestrator.report.model_size import in_short
 from orchestrator.report.words import finite, setting
 from orchestrator.store.documents import Json
 
-_MOST_TICKS = 8
+_LEAST_TICK_GAP = 0.1
 _MOST_NAMED_TICKS = 20
 
 
@@ -45,6 +46,11 @@ def is_logarithmic(values: list[float]) -> bool:
     return median(values) < (math.sqrt(low) * math.sqrt(high) + (low + high) / 2) / 2
 
 
+def _are_apart(places: list[float]) -> bool:
+    """Whether each has room for a label."""
+    return all(b - a >= _LEAST_TICK_GAP * (places[-1] - places[0]) for a, b in pairwise(places))
+
+
 def _chart(title: str, metric: str, own: list[tuple[Outcome, Any]], labels: list[str]) -> Json:
     numeric = all(finite(value) is not None for _, value in own)
     places: dict[str, int] = {}
@@ -52,13 +58,14 @@ def _chart(title: str, metric: str, own: list[tuple[Outcome, Any]], labels: list
     by_x: dict[float, list[float]] = defaultdict(list)
     for x, (outcome, _) in zip(xs, own, strict=True):
         by_x[x].append(outcome.value)
-    labelled = len(by_x) <= (_MOST_TICKS if numeric else _MOST_NAMED_TICKS)
+    log = numeric and is_logarithmic(list(by_x))
+    labelled = _are_apart(sorted(map(math.log, by_x) if log else by_x)) if numeric else len(by_x) <= _MOST_NAMED_TICKS
     return {
         "title": title,
         "metric": metric,
-        "log": numeric and is_logarithmic(list(by_x)),
+        "log": log,
         "ticks": sorted(dict(zip(xs, labels, strict=True)).items()) if labelled else [],
-        "means": [(x, fmean(values)) for x, values in by_x.items() if labelled and values[1:]],
+        "means": [(x, fmean(values)) for x, values in by_x.items() if len(by_x) <= _MOST_NAMED_TICKS and values[1:]],
         "points": [
             {"run": outcome.run, "x": x, "value": label, "y": outcome.value, "interval": outcome.interval}
             for x, label, (outcome, _) in zip(xs, labels, own, strict=True)

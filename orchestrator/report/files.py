@@ -1,6 +1,5 @@
 """Reads another run's file, and tells its format from its content."""
 
-import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -64,10 +63,13 @@ def file_source(document: Json, path: Path, title: str) -> Source:
     raise UsageError(f"{path} is in no format that a report takes: {_FORMATS}.")
 
 
-def _json_lines(content: str) -> list[Json]:
-    lines, rows = [line for line in content.split("\n") if line.strip()], []
-    for line in lines:
-        with contextlib.suppress(ValueError):
+def _json_lines(content: str) -> list[Json | None]:
+    """None stands for a line that cannot be read."""
+    rows: list[Json | None] = []
+    for line in filter(str.strip, content.replace("\r", "\n").split("\n")):
+        try:
             rows.append(json.loads(line))
+        except ValueError:
+            rows.append(None)
     # A crash tears a line now and then. If most are no rows, this is a broken document.
-    return as_objects(rows) if 2 * len(as_objects(rows)) >= len(lines) else []
+    return rows if 2 * len(as_objects(rows)) >= len(rows) else []

@@ -3,7 +3,7 @@
 from typing import Any
 
 from orchestrator.report.blocks import Block, Cell, Fact, Fold, Pairs, Table
-from orchestrator.report.words import flattened, text
+from orchestrator.report.words import finite, flattened, text
 from orchestrator.store.documents import Json
 
 
@@ -22,6 +22,14 @@ def folded(title: str, blocks: list[Block], *, open: bool = False) -> list[Block
 
 def known(facts: list[Fact]) -> list[Fact]:
     return [fact for fact in facts if fact.value]
+
+
+def as_number(value: Any) -> float | None:
+    """Of a number in quotes too."""
+    try:
+        return finite(float(value) if isinstance(value, str) else value)
+    except ValueError:
+        return None
 
 
 def as_text(value: Any) -> str:

@@ -1,10 +1,10 @@
 """A run's metrics, in a row for each step."""
 
-from orchestrator.report.blocks import Block, Cell, Fact
+from orchestrator.report.blocks import Block, Cell, Fact, Note
 from orchestrator.report.curves import EVALUATION, Line, series_of
 from orchestrator.report.formats.lenient import as_objects, as_text, table_of
 from orchestrator.report.source import Source
-from orchestrator.report.words import finite, number
+from orchestrator.report.words import finite, number, several
 from orchestrator.store.documents import Json
 
 
@@ -25,11 +25,13 @@ def step_metrics_source(document: Json, title: str) -> Source:
             facts.append(Fact(metric, f"{cells[0].text} → {cells[1].text}", f"steps {ends[0][1]:g} to {ends[1][1]:g}"))
     steps = [step for row in as_objects(document["metrics"]) if (step := finite(row.get("step"))) is not None]
     facts[1:] = [
-        Fact("last step", number(max(steps))),
+        Fact("last step", f"{max(steps):,.10g}"),
         Fact("metrics", number(len({metric for line in lines for metric in line.series})), "with a value"),
     ]
     sections: dict[str, list[Block]] = {
         "Evaluations": table_of(["run", "evaluation", "first", "last", "highest"], rows)
     }
     about = ["step metrics", *(f"run {run}" for run in by_run if run and len(by_run) == 1)]
-    return Source(title, about, facts=facts, sections=sections, lines=lines, runs=names)
+    skipped = len(document["metrics"]) - len(steps)
+    notes = [Note(f"Left out: {several(skipped, 'row')} with broken JSON or no step.", "warn")] if skipped else []
+    return Source(title, about, facts=facts, notes=notes, sections=sections, lines=lines, runs=names)

@@ -32,7 +32,7 @@ drawFigures("axes", (data) => {
     layout: {
       xaxis: axis({
         type: data.log ? "log" : "linear", exponentformat: "e", ticklabeloverflow: "allow", range: [low - room, high + room],
-        ...(data.log && high - low > 1.5 ? { dtick: Math.ceil((high - low) / 6) } : {}), ...ticks,
+        ...(data.log && high - low > 0.9 ? { dtick: high - low > 2 ? Math.ceil((high - low) / 6) : "D2" } : {}), ...ticks,
       }),
       yaxis: axis({ type: "linear", title: titled(data.metric) }),
     },

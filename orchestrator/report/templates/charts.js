@@ -39,7 +39,7 @@ function setLit(runs, on) {
 }
 
 function axis(more) {
-  return { gridcolor: themed("line"), zeroline: false, automargin: true, exponentformat: "SI", fixedrange: touch, ticklabelstandoff: 3, ...more };
+  return { gridcolor: themed("line"), zeroline: false, automargin: true, exponentformat: "SI", minorloglabels: "complete", fixedrange: touch, ticklabelstandoff: 3, ...more };
 }
 
 const titled = (text) => ({ text: plain(text, 44), standoff: 6, font: { size: 11 } });

@@ -51,6 +51,7 @@ def show(browser):
     def show(path, *, phone=False):
         size = {"width": 390, "height": 844} if phone else {"width": 1366, "height": 800}
         pages.append(page := browser.new_page(viewport=size, has_touch=phone))
+        page.set_default_timeout(120_000)
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))

@@ -43,7 +43,7 @@ FILES = {
         "commands": [
             {"args": ["python", "jobs/train.py", "--note", "a b"], "returncode": 0, "elapsed_seconds": 75.0},
             {"args": ["reuse_artifact", "adapter", "/old"], "returncode": 0, "elapsed_seconds": 0.0},
-            {"args": ["python", "-m", "jobs.test"], "returncode": 3, "elapsed_seconds": 25.0},
+            {"args": ["python", "-m", "jobs.test"], "returncode": "3", "elapsed_seconds": "25"},
         ],
         "model_sweep": ["maker/base"],
         "improved": True,
@@ -144,7 +144,9 @@ def test_step_metrics_read_alike_however_they_were_saved(tmp_path, encoding, for
     lines = "".join(f"{json.dumps(row)}\r\n\r\n" for row in rows)
     forms = {"document": json.dumps({"metrics": rows}, indent=2), "list": json.dumps(rows), "lines": lines}
     (tmp_path / "m").write_text(forms.get(form, lines + '{"step": 5, "rew'), encoding=encoding)
-    assert read_file(tmp_path / "m") == {"metrics": rows}
+    source = file_source(read_file(tmp_path / "m"), tmp_path / "m", "m")
+    assert source.lines[0].series == series_of(rows)
+    assert [note.text[:15] for note in source.notes] == (["Left out: 1 row"] if form == "torn lines" else [])
 
 
 @pytest.mark.parametrize(

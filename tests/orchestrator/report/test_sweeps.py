@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.report_scale import make_sweep
 from orchestrator.report import write_sweep_report
-from orchestrator.report.axes import is_logarithmic
+from orchestrator.report.axes import Outcome, axis_charts, is_logarithmic
 from orchestrator.report.model_size import parameter_count
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.layout import Root
@@ -130,7 +130,7 @@ def test_hostile_text_stays_text_beside_another_sweep_and_a_file_on_a_phone(root
         return chart.querySelector(".hoverlayer").textContent;
     }"""
     for selector in ("#curves", "#timeline", "#axes figure:has(figcaption:text-is('tag'))"):
-        assert "<b>bold</b></script><script>alert(1)" in shown.chart(selector).evaluate(hover_one, "bold")
+        assert "<b>bold</b></script><script>alert(1)" in shown.chart(selector).evaluate(hover_one, "script&gt;")
     assert (
         page.locator("main a:not(.modebar-btn), main img, main svg tspan[style*=bold], main b:text-is('bold')").count()
         == 0
@@ -217,6 +217,14 @@ def test_a_models_size_is_counted_from_the_weights_that_were_fetched(tmp_path):
 )
 def test_an_axis_is_logarithmic_where_its_values_are(values, expected):
     assert is_logarithmic(values) is expected
+
+
+def test_values_that_lie_close_together_get_no_label_each():
+    def ticks(*values):
+        return axis_charts("m", [Outcome("t", {"x": x}, 1, None, None) for x in values])[0]["ticks"]
+
+    assert ticks(1, 10, 100) == [(1, "1"), (10, "10"), (100, "100")]
+    assert ticks(0.1, 0.28, 0.287) == []
 
 
 def test_curves_that_do_not_fit_are_the_worst_trials_and_are_owned_up_to(root):
