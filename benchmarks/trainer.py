@@ -31,7 +31,7 @@ class Work:
     """In one of the peer's micro-batches: the fastest number on a CPU."""
 
 
-WORKS = {"grpo32": Work(32, 5, 1e-6, 4), "grpo256": Work(256, 3, 1e-6, 2), "sft": Work(None, 5, 2e-4, 1)}
+WORKS = {"grpo32": Work(32, 3, 1e-6, 2), "grpo256": Work(256, 2, 1e-6, 1), "sft": Work(None, 5, 2e-4, 1)}
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ class Recorder(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._started = time.perf_counter()
 
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        if "loss" in logs:
+    def on_log(self, *_: Any, **given: Any) -> None:
+        if "loss" in (logs := given["logs"]):
             seconds = time.perf_counter() - self._started
             tokens = int(logs["num_tokens"]) - sum(step.tokens for step in self.steps)
             gpu_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]

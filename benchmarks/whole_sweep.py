@@ -1,0 +1,137 @@
+"""Times a sweep of 2 SFT x 3 RL learning rates with evaluation, beside Hydra's multirun over a TRL script.
+
+Both sides train SmolLM2-135M-Instruct on a CPU, on the same rows of eight Banking77 intents, for the same steps.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.banking77 import COMMAND, keep_intents
+from benchmarks.measuring import PEERS, measure, peer_python
+from benchmarks.trainer_inputs import MODEL
+from workers.evaluation.intervals import paired_interval, share_interval
+from workers.evaluation.predictions import by_problem, read_predictions
+from workers.files import read_result
+from workers.models.source import find_model
+from workers.models.weights import fetch_from_hub
+
+SFT_RATES, RL_RATES = "7e-4,1e-3", "5e-5,1e-4,2e-4"
+SFT_BATCH_SIZE, MAX_TOKENS = 4, 12
+# The peer's script has no counterpart of these.
+NOT_COMPARED = ("baselines", "evaluate_sft", "ablations", "compare")
+
+
+@dataclass(frozen=True)
+class Trial:
+    steps: list[int]
+    """Of SFT and of RL."""
+    test: dict[str, float]
+    """For each problem, 1 if the greedy reply was right."""
+
+
+@dataclass(frozen=True)
+class Side:
+    seconds: float
+    trials: dict[tuple[float, float], Trial]
+    """By SFT's learning rate and RL's."""
+
+    def by_problem(self) -> list[float]:
+        trials = list(self.trials.values())
+        return [fmean(trial.test[problem] for trial in trials) for problem in sorted(trials[0].test)]
+
+
+def run_ours(options: argparse.Namespace, folder: Path) -> tuple[Side, Path]:
+    """Also returns the folder of one trial."""
+    settings = {"sft.learning_rate": SFT_RATES, "rl.learning_rate": RL_RATES, "sft.batch_size": SFT_BATCH_SIZE}
+    settings |= {"rl.max_steps": options.rl_steps, "rl.batch_size": options.rl_batch_size, "device": "cpu"}
+    settings |= {"rl.max_tokens": MAX_TOKENS, "evaluate.max_tokens": MAX_TOKENS, "evaluate.samples": 0}
+    settings |= {f"corpus.{split}_rows": getattr(options, f"{split}_rows") for split in ("sft", "validation", "test")}
+    settings |= {f"stages.{name}.enabled": "false" for name in NOT_COMPARED} | {"sweep.name": "whole"}
+    kept = [word for word in COMMAND if word.split("=")[0] not in settings]
+    argv = [sys.executable, "-m", "orchestrator", *kept, *(f"{name}={value}" for name, value in settings.items())]
+    seconds = measure(argv, folder / "ours.log", folder).seconds
+
+    sweep, trials = folder / "outputs" / "sweeps" / "whole", {}
+    for trial in json.loads((sweep / "status.json").read_text(encoding="utf-8"))["trials"]:
+        stages = sweep / "trials" / trial["id"]
+        trials[trial["params"]["sft.learning_rate"], trial["params"]["rl.learning_rate"]] = Trial(
+            [read_result(stages / name)["steps"] for name in ("sft", "rl")],
+            by_problem(read_predictions(stages / "evaluate", "test"), "accuracy"),
+        )
+    return Side(seconds, trials), stages
+
+
+def run_peer(options: argparse.Namespace, folder: Path, stages: Path) -> tuple[Side, float]:
+    """It is given our model and splits. Also returns the seconds that it spent on SFT that it had done before."""
+    settings = {"sft_rate": SFT_RATES, "rl_rate": RL_RATES, "sft_batch_size": SFT_BATCH_SIZE, "max_tokens": MAX_TOKENS}
+    settings |= {"rl_steps": options.rl_steps, "rl_batch_size": options.rl_batch_size}
+    paths = {"model": find_model(stages / "fetch").folder, "corpus": stages / "corpus"}
+    paths["hydra.sweep.dir"] = folder / "multirun"
+    settings |= {name: f"'{path.resolve()}'" for name, path in paths.items()}
+    argv = [str(peer_python()), "-m", "benchmarks.peers.trl_sweep", "--multirun"]
+    argv += [f"{name}={value}" for name, value in settings.items()]
+    seconds = measure(argv, folder / "peer.log", PEERS.parents[1], {"HF_HUB_OFFLINE": "1"}).seconds
+
+    results = [json.loads(path.read_text(encoding="utf-8")) for path in folder.glob("multirun/*/result.json")]
+    trials = {tuple(result["rates"]): Trial(result["steps"], result["test"]) for result in results}
+    repeated = sum(result["seconds"]["sft"] for result in results) * (1 - 1 / len(RL_RATES.split(",")))
+    return Side(seconds, trials), repeated
+
+
+def report(ours: Side, peer: Side, repeated_seconds: float) -> None:
+    work = [{rates: (trial.steps, set(trial.test)) for rates, trial in side.trials.items()} for side in (ours, peer)]
+    if work[0] != work[1]:
+        sys.exit("The two sides did not do the same work: their trials, steps or test problems differ.")
+    print("\n| SFT rate | RL rate | our test accuracy | the peer's |\n| --- | --- | --- | --- |")
+    for rates in sorted(ours.trials):
+        ours_own, peers_own = (fmean(side.trials[rates].test.values()) for side in (ours, peer))
+        print(f"| {rates[0]:g} | {rates[1]:g} | {ours_own:.3f} | {peers_own:.3f} |")
+    print("\nIntervals are 95%, over the test problems. The noise of training shows in the spread of the trials.")
+    for name, side in (("ours", ours), ("peer", peer)):
+        shares = side.by_problem()
+        print(f"{name}: {side.seconds:.0f} s, mean accuracy {fmean(shares):.3f} ({_span(share_interval(shares))})")
+    gain = fmean(ours.by_problem()) - fmean(peer.by_problem())
+    print(f"ours less the peer's: {gain:+.3f} ({_span(paired_interval(peer.by_problem(), ours.by_problem()))})")
+    with_sharing = peer.seconds - repeated_seconds
+    print(
+        f"{peer.seconds / ours.seconds:.2f} times as fast: {peer.seconds / with_sharing:.2f} from sharing SFT, "
+        f"times {with_sharing / ours.seconds:.2f} from the trainer, the sampler and running stages side by side"
+    )
+
+
+def _span(interval: list[float] | None) -> str:
+    return "{:.3f} to {:.3f}".format(*interval) if interval else "too few problems"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder with Banking77's train.csv and test.csv")
+    parser.add_argument("--work", type=Path, help="a new folder, in which both sides' results and logs are kept")
+    sizes = {"sft-rows": 128, "rl-steps": 8, "rl-batch-size": 32, "validation-rows": 32, "test-rows": 160}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="of each trial")
+    options = parser.parse_args()
+    if missing := [name for name in ("train.csv", "test.csv") if not (options.data / name).is_file()]:
+        parser.error(f"{options.data} has no {missing[0]}")
+    if options.work and options.work.exists():
+        parser.error(f"{options.work} exists, and results in it would be reused")
+    # Neither side's time includes a download.
+    peer_python()
+    fetch_from_hub(MODEL, None)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.work or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("train.csv", "test.csv"):
+            keep_intents(options.data / name, folder / name)
+        ours, stages = run_ours(options, folder)
+        print(f"Ours took {ours.seconds:.0f} s. Now the peer.", flush=True)
+        report(ours, *run_peer(options, folder, stages))
+
+
+if __name__ == "__main__":
+    main()
