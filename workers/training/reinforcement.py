@@ -188,6 +188,7 @@ class Reinforcement(Method):
         reason = self._stop_reason or (self._cost_reason() if self._cut_short else None)
         if reason:
             print(f"Stopped early. {reason}", flush=True)
+        self._account.ledger.update_metrics()  # Sampling may have run ahead of the last row.
         epochs = settings.epochs if self.steps == self._total_steps else None
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         write_report(settings, self._account.ledger, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
