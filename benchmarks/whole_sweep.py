@@ -112,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with Banking77's train.csv and test.csv")
     parser.add_argument("--work", type=Path, help="a new folder, in which both sides' results and logs are kept")
-    sizes = {"sft-rows": 128, "rl-steps": 8, "rl-batch-size": 32, "validation-rows": 32, "test-rows": 160}
+    sizes = {"sft-rows": 128, "rl-steps": 6, "rl-batch-size": 32, "validation-rows": 32, "test-rows": 160}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="of each trial")
     options = parser.parse_args()

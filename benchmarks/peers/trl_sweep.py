@@ -20,8 +20,8 @@ from benchmarks.peers.job import GROUP_SIZE, read_rows
 from benchmarks.peers.loading import load_model
 from benchmarks.peers.trl_trainers import Rows, grpo_trainer, sft_trainer
 
-# Of these short rows, as many as make the fastest pass on a CPU.
-MICRO_BATCH_ROWS = 16
+# About 350 tokens, the size at which TRL's GRPO step was fastest on a CPU.
+MICRO_BATCH_ROWS = 8
 EVALUATION_ROWS = 64
 
 
