@@ -37,7 +37,7 @@ def drawn(policy, reward, tokens, stop_reason="stop", ratio=1.0):
 
 
 def loss_of(objective, policy, episodes):
-    (graded,), metrics = objective.grade([Group("train", episodes)])
+    (graded,), metrics = objective.grade([Group("train", episodes)], temperature=1.0)
     samples = [each.sample for each in graded if each.sample]
     return Learner(policy, Ranks()).backward(samples, clipped_policy_loss) | metrics
 
@@ -142,7 +142,7 @@ def test_repetition_can_fire_within_any_reply(max_tokens):
 def test_the_filters_fire_at_the_defaults_and_drop_only_if_asked(make_policy, rl_settings, action, filtered):
     settings = rl_settings(max_tokens=512, filters={"gibberish": action, "repetition": action})
     episodes = [episode(0, [250], [-9.0]), episode(0, [5] * 200, [-1e-4] * 200), *[episode(1, [5], [-1.0])] * 2]
-    graded, _ = Objective(settings, make_policy(), Ranks()).grade([Group("train", episodes)])
+    graded, _ = Objective(settings, make_policy(), Ranks()).grade([Group("train", episodes)], temperature=1.0)
     metrics = batch_metrics({"train": graded})
     assert [metrics[f"filters/train/{name}"] for name in ("gibberish", "repetition")] == [0.25, 0.25]
     assert metrics["filters/all/is_filtered"] == filtered
