@@ -13,12 +13,20 @@ class Terminal(Console):
 
     def __init__(self) -> None:
         super().__init__(markup=False, emoji=False, highlight=False)
-        if not self.is_terminal:
+        self._is_plain = not self.is_terminal
+        if self._is_plain:
             self.width = shutil.get_terminal_size((160, 0)).columns
 
     def line(self, text: Any = "", style: str | None = None) -> None:
         with contextlib.suppress(OSError):
-            self.print(text, style=style, soft_wrap=True)
+            if not (self._is_plain and isinstance(text, str) and text.isascii() and text.isprintable()):
+                self.print(text, style=style, soft_wrap=True)
+                return
+            # Rendering a line takes rich a tenth of all that a short command costs.
+            try:
+                print(text, file=self.file, flush=True)
+            except BrokenPipeError:
+                self.on_broken_pipe()
 
     def show(self, renderable: Any) -> None:
         with contextlib.suppress(OSError):

@@ -35,6 +35,18 @@ class Resolved:
         except OmegaConfBaseException as error:
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
+    def become(self, config: Config) -> None:
+        """Trials differ in a few values, and building OmegaConf's tree anew would be most of planning."""
+        if not _has_same_keys(self.raw, config):
+            self._config = Resolved(config)._config
+        else:
+            try:
+                _update(self._config, self.raw, config)
+            except OmegaConfBaseException:
+                self.raw = {}  # Half updated, so of no use to the next config either.
+                self._config = Resolved(config)._config
+        self.raw = config
+
     def value(self, key: str) -> Any:
         """None if there is no such key."""
         try:
@@ -76,6 +88,20 @@ class Resolved:
         elif found := re.search(r"Unsupported interpolation type (\S+)", message):
             message = f"there is no resolver {found[1]!r}.{near_match(found[1], RESOLVER_NAMES)}"
         return UsageError(f"{place}: {re.sub('^.*UsageError raised while resolving interpolation: ', '', message)}")
+
+
+def _has_same_keys(old: Any, new: Any) -> bool:
+    return isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new)
+
+
+def _update(node: Any, old: Config, new: Config) -> None:
+    for key, value in new.items():
+        if value is old[key]:
+            continue
+        if _has_same_keys(old[key], value):
+            _update(node[key], old[key], value)
+        elif repr(value) != repr(old[key]):
+            node[key] = value
 
 
 def with_commands_split(config: Config) -> Config:
