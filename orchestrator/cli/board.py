@@ -50,6 +50,10 @@ class Board:
         lines = max(console.height - 9, 4) if self._fit_screen else len(stages) * 2 + len(self._manifest["trials"])
         activity = _shortened(list(_activity(stages)), max(lines // 2, lines - len(self._manifest["trials"])))
         yield _clipped(self._headline())
+        if search := self._manifest.get("search"):
+            lines -= 1
+            progress = Text(f"{search['method']} search: {search['used']:,} of {search['budget']:,} settings")
+            yield _clipped(progress.append(", stopped early" if search["failure"] else "", STYLES["failed"]))
         yield from self._grid(options.max_width, lines - len(activity))
         if sweep_stages := [stage for stage in stages if stage["scope"] == "sweep"]:
             cells = (Text.assemble(f"{stage['stage']} ", _cell(stage)) for stage in sweep_stages)

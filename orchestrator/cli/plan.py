@@ -21,6 +21,8 @@ def main(arguments: argparse.Namespace) -> int:
         name = stage_name(graph.entry(node))
         if node.finished:
             terminal.line(f"reuse {name}: {node.spec.stand_in or node.bound.result}", "green")
+        elif graph.is_pruned(node):
+            terminal.line(f"skip  {name}: pruned", "blue")
         else:
             terminal.line(f"run   {name}: {_why(node)} ({describe_amounts(node.spec.resources.amounts())})", "yellow")
             terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")

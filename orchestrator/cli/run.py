@@ -41,9 +41,9 @@ def launch_of(arguments: argparse.Namespace) -> Launch:
 def describe_work(graph: Graph) -> str:
     nodes, to_run = graph.all_nodes(), len(graph.to_run())
     trials, stages = counted(len(graph.plan.trials), "trial"), counted(len(nodes), "distinct stage")
-    return (
-        f"{graph.plan.settings.name}: {trials}, {stages}: {to_run} to run, {sum(n.finished for n in nodes)} up to date."
-    )
+    finished, pruned = sum(n.finished for n in nodes), sum(not n.finished and graph.is_pruned(n) for n in nodes)
+    rest = f", {pruned} pruned" if pruned else ""
+    return f"{graph.plan.settings.name}: {trials}, {stages}: {to_run} to run, {finished} up to date{rest}."
 
 
 def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:

@@ -56,6 +56,7 @@ class Planner:
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
         self._ids: dict[str, str] = {}
+        self._resolved = Resolved({})
         declared = read_axes(wide["sweep"].get("params"), [], self._sweep.files.options)
         for case in self._cases:
             for key in case.when.keys() & {axis.key for axis in declared}:
@@ -74,7 +75,7 @@ class Planner:
         if not chosen:
             raise UsageError("sweep.cases: every trial is skipped.")
         everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
-        trials, configs = self._trials(everything, [])
+        trials, configs = self._trials(everything, suggested=len(chosen))
         self._check(trials, configs, everything)
         recipe = replace(
             self._recipe,
@@ -90,7 +91,7 @@ class Planner:
     def plan_more(self, plan: Plan, points: Iterable[dict[str, Any]], vet: Callable[[Trial], None]) -> Plan:
         """A plan of the new trials alone, whose recipe is that of all. `vet` may refuse them before the slow checks."""
         amendments = plan.recipe.amendments.get(UNSUGGESTED, [])
-        trials, configs = self._trials(self._points(points), amendments)
+        trials, configs = self._trials(self._points(points), suggested=0)
         trials = with_overlaps([*plan.trials, *trials])[len(plan.trials) :]
         for trial in trials:
             vet(trial)
@@ -107,12 +108,14 @@ class Planner:
     def _points(self, points: Iterable[dict[str, Any]]) -> list[_Point]:
         return [point for params in points if (point := self._point(params))]
 
-    def _trials(self, points: list[_Point], amendments: list[str]) -> tuple[list[Trial], list[Config]]:
+    def _trials(self, points: list[_Point], *, suggested: int) -> tuple[list[Trial], list[Config]]:
+        """The points after the first `suggested` are a search's future, which reruns amend as one."""
         ids = trial_ids([(point.params, self._model_id(point)) for point in points], self._ids)
         trials, configs = [], []
-        for trial_id, point in zip(ids, points, strict=True):
+        for number, (trial_id, point) in enumerate(zip(ids, points, strict=True)):
+            amendments = self._recipe.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
             with _blaming(trial_id):
-                trial, config = self._amended_trial(trial_id, point, self._recipe.amendments.get(trial_id, amendments))
+                trial, config = self._amended_trial(trial_id, point, amendments)
             trials.append(trial)
             configs.append(config)
         return trials, configs
@@ -184,7 +187,8 @@ class Planner:
             reason = "the cluster has GPUs" if self._has_gpus() else "the cluster has no GPU"
             self._notices[f"device=auto chose {config['device']}: {reason}."] = None
         config = with_commands_split(config)
-        resolved = Resolved(config)
+        resolved = self._resolved
+        resolved.become(config)
         allowed = Fields("sweep.choices", config["sweep"].get("choices"))
         for key in allowed.values:
             Fields("", {key: _label(resolved, key)}).choice(key, allowed.texts(key))

@@ -39,6 +39,7 @@ from orchestrator.run.scheduler import (
 )
 from orchestrator.run.searching import Search
 from orchestrator.run.standings import unranked_complaint, write_trials_file
+from orchestrator.store.documents import Json
 from orchestrator.store.ranking import best_trial, ranked_trials
 from orchestrator.store.receipts import Receipt
 from orchestrator.store.requests import take_cancel_requests
@@ -80,9 +81,10 @@ class Driver:
         if self._cluster.dashboard:
             self._recorder.tell(f"Ray dashboard: {self._cluster.dashboard} ({login_hint()})")
 
-    def refresh(self, *, now: bool = False) -> None:
+    def refresh(self, *, now: bool = False) -> Json | None:
         if manifest := self._recorder.refresh(self._live.entries, now=now):
             self._live.tell_ray(manifest)
+        return manifest
 
     def run(self) -> None:
         if self._pruner:
@@ -111,7 +113,7 @@ class Driver:
 
     def _drive(self, nodes: list[Node]) -> None:
         self._schedule(nodes)
-        while not self._scheduler.idle or (self._search and self._search.left):
+        while not self._scheduler.idle or (self._search and self._search.left and not self.cancelled):
             self._hear_cancellations()
             self._prune()
             self._fill_free_slots()
@@ -138,10 +140,8 @@ class Driver:
         self._handle(Added(jobs))
 
     def _fill_free_slots(self) -> None:
-        if self._search is None:
+        if self._search is None or self.cancelled or not self._search.left:
             return
-        if self.cancelled:
-            self._search.stop()
         for more in self._search.plans_for_free_slots(self._graph, self._cluster, self._recorder.notice):
             nodes = self._graph.grow(more)
             self._nodes.update((node.id, node) for node in nodes)
@@ -150,11 +150,13 @@ class Driver:
                 self._pruner.catch_up(node for node in nodes if node.id not in self._flights.by_job)
             self._schedule([node for node in nodes if not node.finished])
             self._tick()
+        if self._search.failure:
+            self._recorder.search_failed(self._search.failure)
 
     def _prune(self) -> None:
-        for verdict in (
-            self._pruner.verdicts(map(self._nodes.__getitem__, self._flights.by_job)) if self._pruner else ()
-        ):
+        if self._pruner is None:
+            return
+        for verdict in self._pruner.verdicts(self._nodes[job] for job in self._flights.by_job):
             self._graph.prune(verdict)
             self._recorder.pruned(verdict)
             self._call_off_unwanted()

@@ -1,13 +1,12 @@
 """The distinct stages of a plan: those that are equal, in any number of trials, are one node."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
-from orchestrator.plan.trial_ids import params_text
 from orchestrator.run.binding import Binder, Binding
 from orchestrator.store.digests import digest_of
 from orchestrator.store.documents import Json
@@ -20,6 +19,7 @@ from orchestrator.store.layout import ResultId
 class Rerun:
     trials: Collection[str]
     force: Collection[str]
+    sets_pruning: bool = False
 
 
 @dataclass(eq=False)
@@ -55,9 +55,6 @@ class Graph:
         """The verdict on each trial that has been given up."""
         self.history = history
         self._by_makeup: dict[str, Node] = {}
-        self._settings_of: dict[str, str] = {}
-        self._repeats: dict[str, list[str]] = {}
-        """The trials that differ only in the axes that are averaged over, by what they have in common."""
         self._is_growing = False
         self._force = forced = rerun.force if rerun else ()
         self._previous = history.results()
@@ -68,7 +65,6 @@ class Graph:
         # A shared stage takes its unkeyed settings from its first trial, which should be one that is being run.
         for trial in sorted(plan.trials, key=lambda trial: trial.id not in self.selected):
             self._add_trial(trial)
-        self._recall_pruning(is_rerun=rerun is not None)
         self._force, self._is_growing = (), True
         self.sweep_nodes = {
             name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in forced)
@@ -91,11 +87,6 @@ class Graph:
     def prune(self, verdict: Json) -> None:
         self.pruned.update(dict.fromkeys(verdict["trials"], verdict))
         self.selected.difference_update(verdict["trials"])
-
-    def team_of(self, node: Node) -> frozenset["Node"]:
-        """The node and its repeats under other seeds, which pruning judges as one."""
-        trials = {repeat for trial in node.trials for repeat in self._repeats[self._settings_of[trial]]}
-        return frozenset(self.by_trial[t][node.spec.name] for t in trials if node.spec.name in self.by_trial[t])
 
     def grow(self, more: Plan) -> list[Node]:
         """Add trials while the sweep runs. Returns their nodes, new or shared."""
@@ -184,32 +175,8 @@ class Graph:
         results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
         return {**results, "the trials": self._trials_digest} if node.spec.scope == "sweep" else results
 
-    def _recall_pruning(self, *, is_rerun: bool) -> None:
-        """A verdict holds for the result that it was passed on. In a rerun it holds whatever has changed since."""
-        prune = self.plan.settings.prune
-        segments = self.history.segments[-1:] if is_rerun else self.history.segments
-        verdicts = [v for segment in segments for v in segment.pruned if prune and v["settings"] == asdict(prune)]
-        by_result = {str(node.binding.result): node for node in self.nodes.values() if node.binding}
-        for verdict in verdicts:
-            trials = [trial for trial in verdict["trials"] if is_rerun and trial in self.by_trial]
-            if node := by_result.get(verdict["result"]):
-                trials = sorted({trial for member in self.team_of(node) for trial in member.trials})
-            has_work = not all(node.finished for trial in trials for node in self.by_trial[trial].values())
-            if has_work and not self._is_forced(trials, verdict["settings"]["stage"]):
-                self.prune({**verdict, "trials": trials})
-
-    def _is_forced(self, trials: list[str], stage: str) -> bool:
-        def reaches_forced(node: Node) -> bool:
-            return node.spec.name in self._force or any(map(reaches_forced, node.needs.values()))
-
-        nodes = (self.by_trial[trial].get(stage) for trial in trials if trial in self.selected)
-        return any(node and reaches_forced(node) for node in nodes)
-
     def _add_trial(self, trial: Trial) -> None:
         self.by_trial[trial.id] = {}
-        settings = params_text({k: v for k, v in trial.params.items() if k not in self.plan.settings.average_over})
-        self._settings_of[trial.id] = settings
-        self._repeats.setdefault(settings, []).append(trial.id)
         for spec in trial.stages.values():
             if spec.scope == "trial":
                 self._add(trial, spec)

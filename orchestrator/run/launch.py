@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from orchestrator.errors import UsageError
@@ -20,6 +21,7 @@ from orchestrator.run.header import segment_header, sweep_header
 from orchestrator.run.recorder import Observer, Recorder
 from orchestrator.run.searching import Search
 from orchestrator.run.standings import final_status
+from orchestrator.run.verdicts import recall_verdicts
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import Json, replace_text
 from orchestrator.store.history import History, Segment, earlier_trials
@@ -84,12 +86,16 @@ class Launch:
 
     def graph(self, plan: Plan, rerun: Rerun | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
+        recall_verdicts(graph, rerun)
+        notices = list(plan.notices)
         if twins := graph.twin_trials():
             text = f"Trials {twins[0]} and {twins[1]} have the same stages: what differs between them changes no key."
-            graph.plan = replace(plan, notices=[*plan.notices, text])
+            notices.append(text)
         if graph.pruned:
-            text = f"Pruned trials stay pruned ({len(graph.pruned)}). To resume them, add sweep.prune=null."
-            graph.plan = replace(graph.plan, notices=[*graph.plan.notices, text])
+            notices.append(f"Pruned trials stay pruned ({len(graph.pruned)}). To resume them, add sweep.prune=null.")
+        if self._search and not rerun and (warning := self._search.outdated_history(graph)):
+            notices.append(warning)
+        graph.plan = replace(plan, notices=notices)
         settled = all(node.finished or graph.is_pruned(node) for node in graph.nodes.values())
         if graph.sweep_nodes and settled and not self._is_searching():
             header = sweep_header(plan)
@@ -115,17 +121,19 @@ class Launch:
         recorder = Recorder(graph, observer)
         recorder.open()
         driver = Driver(graph, self.cluster, recorder, self._search)
+        left_out = graph.by_trial.keys() - graph.selected
         with _counting_interrupts(driver):
             driver.announce_cluster()
-            driver.refresh(now=True)
-            recorder.catalogue()
+            if self.has_work(graph) and (manifest := driver.refresh(now=True)):
+                recorder.catalogue(manifest)
             self._sign_lock(starting=False)
             when_started()
             self._sign_lock(starting=False)  # Detaching changes the process id.
             driver.run()
             self.cluster.close()
-            manifest = recorder.close(final_status(graph.history, cancelled=driver.cancelled))
-        return Ending(manifest, final_status(graph.history, cancelled=driver.cancelled, only=graph.selected))
+            status = partial(final_status, graph.history, cancelled=driver.cancelled, searching=self._is_searching())
+            manifest = recorder.close(status())
+        return Ending(manifest, status(only=graph.by_trial.keys() - left_out))
 
     def _is_searching(self) -> bool:
         return self._search is not None and self._search.left > 0

@@ -7,6 +7,7 @@ from statistics import fmean
 from orchestrator.errors import near_match
 from orchestrator.plan.search_settings import PruneSettings
 from orchestrator.run.graph import Graph, Node
+from orchestrator.run.verdicts import Teams, trials_of
 from orchestrator.search.asha import goes_on
 from orchestrator.search.curve import Curve
 from orchestrator.store.documents import Json
@@ -20,17 +21,19 @@ class Pruner:
         self._settings = settings
         self._entries = graph.history.segments[-1].stages
         self._curves: dict[Node, Curve] = {}
+        self._teams = Teams(graph)
 
     def catch_up(self, nodes: Iterable[Node]) -> None:
         """Learn what stages wrote before they came under watch. That is held against others, and not against them."""
         for node in nodes:
             if (curve := self._curve(node)) is None:
                 continue
-            has_run = node.finished or self._graph.is_pruned(node) or (self._entries[node.id].get("attempt") or 0) > 1
+            entry = self._entries[node.id]
+            has_run = node.finished or self._graph.is_pruned(node) or (entry.get("attempt") or 0) > 1
             if has_run or (node.binding and curve.path.is_relative_to(node.binding.folder)):
                 curve.read()
-            else:
-                curve.ignore_until_written()  # A fixed path may hold another run's rows.
+            elif entry["state"] == "running":
+                curve.skip_present_rows()  # A fixed path may hold another run's rows.
             if node.binding and node.binding.receipt and not curve.has_values:
                 self._complain(curve)
 
@@ -58,18 +61,18 @@ class Pruner:
         return self._curves[node]
 
     def _judge(self, node: Node, rung: int) -> Json | None:
-        ours, sign = self._graph.team_of(node), 1 if self._settings.goal == "max" else -1
+        ours, sign = self._teams.of(node), 1 if self._settings.goal == "max" else -1
         value = self._mean(ours, rung)
         # The seeds of one setting end alike, or their mean would be that of the lucky ones.
         if value is None or any(member.finished for member in ours):
             return None
-        teams = {self._graph.team_of(other) for other in self._curves} - {ours}
+        teams = {self._teams.of(other) for other in self._curves} - {ours}
         rivals = [mean for team in teams if (mean := self._mean(team, rung)) is not None]
         if goes_on(sign * value, [sign * rival for rival in rivals], self._settings.factor):
             return None
         return {
             "result": str(node.bound.result),
-            "trials": sorted({trial for member in ours for trial in member.trials}),
+            "trials": trials_of(ours),
             "step": rung,
             "value": value,
             "place": 1 + sum(sign * rival > sign * value for rival in rivals),

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from pathlib import Path
 from typing import Protocol
 
 from orchestrator.plan.plan import Plan
@@ -46,6 +46,7 @@ class Recorder:
         self._manifest_due = self._database_due = 0.0
         self._indexed: object = None
         self._told: set[str] = set()
+        self._linked: dict[Node, tuple[Path, int]] = {}
         earlier = history.attempts(last_is_live=True)
         self._succeeded = {attempt.result for attempt in earlier if attempt.reason is None}
         self._tried = Counter(_without_generation(attempt.result) for attempt in earlier)
@@ -54,14 +55,15 @@ class Recorder:
         """Enter every stage as it stands. Those of trials that a rerun leaves out stay as they ended."""
         before = stages_by_trial(self.history.segments[-2].stages.values()) if len(self.history.segments) > 1 else {}
         for node in self._graph.all_nodes():
-            self.update(node, **self._graph.entry(node))
             if node.finished:
                 self.reused(node, quietly=True)
-            elif not self._graph.is_selected(node):
+                continue
+            self.update(node, **self._graph.entry(node))
+            if not self._graph.is_selected(node):
                 last = before.get(node.trials[0], {}).get(node.spec.name, {})
                 self.update(node, **self._as_it_ended(node, last))
-        finished = [node for node in self._graph.nodes.values() if node.finished]
-        drop_links_except(self.history.sweep, {(t, node.spec.name) for node in finished for t in node.trials})
+        ended = [node for node in self._graph.nodes.values() if node.finished or self._was_stopped_by_pruning(node)]
+        drop_links_except(self.history.sweep, {(t, node.spec.name) for node in ended for t in node.trials})
         for verdict in {id(verdict): verdict for verdict in self._graph.pruned.values()}.values():
             self._journal.add({"event": "pruned", "verdict": verdict})
         for text in self._graph.plan.notices:
@@ -79,10 +81,10 @@ class Recorder:
                 self.update(node, run_ids=node.trials, **({"state": "pending"} if called_off else {}))
                 if node.finished:
                     self._link(node)
+            elif node.finished:
+                self.reused(node)
             else:
                 self.update(node, **self._graph.entry(node))
-                if node.finished:
-                    self.reused(node)
         amendments = {t.id: more.recipe.amendments[t.id] for t in more.trials if t.id in more.recipe.amendments}
         self._journal.add({"event": "suggested", "trials": trial_rows(more), "amendments": amendments})
         self._journal.flush(durable=True)
@@ -94,6 +96,10 @@ class Recorder:
         who, metric = first + (f" and {len(others)} more" if others else ""), verdict["settings"]["metric"]
         standing = f"{verdict['value']:.4g}, in place {verdict['place']} of {verdict['of']}"
         self._observer.notice(f"Pruning {who}: at step {verdict['step']} its {metric} is {standing}.")
+
+    def search_failed(self, why: str) -> None:
+        self._journal.add({"event": "search_failed", "why": why})
+        self.notice(why)
 
     def update(self, node: Node, happening: str | None = None, **entry: object) -> None:
         self._journal.add({"event": "stage", "id": node.id, "entry": entry})
@@ -123,7 +129,7 @@ class Recorder:
         return self._tried[name]
 
     def launched(self, node: Node, attempt: Attempt) -> None:
-        self._journal.add({"event": "launched", "id": node.id, "attempt": asdict(attempt)})
+        self._journal.add({"event": "launched", "id": node.id, "attempt": vars(attempt)})
         self.update(node, "started", **attempt_entry(attempt), state="running")
         self._link(node)
         self._journal.flush()  # Before it can start, so that the next driver knows to look for it.
@@ -134,7 +140,7 @@ class Recorder:
         self.update(node, state="queued", log=None, attempt=None, started_at=None)
 
     def ended(self, node: Node, attempt: Attempt) -> None:
-        self._journal.add({"event": "ended", "attempt": asdict(attempt)})
+        self._journal.add({"event": "ended", "attempt": vars(attempt)})
         entry = {**attempt_entry(attempt), **self._graph.entry(node)}
         self.update(node, **entry, cost_usd=spent_so_far(self.history.root, entry) if attempt.reason else None)
         if attempt.reason is None:
@@ -151,7 +157,7 @@ class Recorder:
                 result, result, self.history.sweep.name, self.segment.paths.number, 1, node.trials, args, None, now
             )
             ending = {"finished_at": now, "elapsed_seconds": 0.0, "returncode": 0}
-            self._journal.add({"event": "ended", "attempt": {**asdict(row), **ending}})
+            self._journal.add({"event": "ended", "attempt": {**vars(row), **ending}})
         self.update(node, None if quietly else "reused", **{**self._graph.entry(node), "reused": True})
         self._link(node)
 
@@ -186,9 +192,12 @@ class Recorder:
             self._observer.notice(f"The report was not written: {error!r}")
         return manifest
 
-    def catalogue(self, manifest: Json | None = None) -> None:
+    def catalogue(self, manifest: Json) -> None:
         if complaint := update_catalog(self.history.root, manifest):
             self._observer.notice(complaint)
+
+    def _was_stopped_by_pruning(self, node: Node) -> bool:
+        return self._graph.is_pruned(node) and bool(self.segment.stages[node.id].get("log"))
 
     def _as_it_ended(self, node: Node, last: Json) -> Json:
         if self._graph.is_pruned(node):
@@ -204,8 +213,10 @@ class Recorder:
         return True
 
     def _link(self, node: Node) -> None:
-        for trial in node.trials if node.spec.scope == "trial" else ():
+        folder, count = self._linked.get(node, (None, 0))
+        for trial in node.trials[count if folder == node.bound.folder else 0 :] if node.spec.scope == "trial" else ():
             link_result(self.history.sweep, trial, node.spec.name, node.bound.folder)
+        self._linked[node] = node.bound.folder, len(node.trials)
 
 
 def _without_generation(result: str) -> str:

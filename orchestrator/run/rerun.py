@@ -21,6 +21,7 @@ from orchestrator.store.layout import Root
 from orchestrator.store.ranking import select_trials
 
 _FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.cases", "sweep.without_gpus", "sweep.search")
+_PRUNING_KEYS = ("sweep.prune", "sweep.goal")
 
 
 class RerunRequest:
@@ -49,7 +50,8 @@ class RerunRequest:
         for name in self._force:
             if name not in stages:
                 raise UsageError(f"--force: there is no stage {name!r}.{near_match(name, stages)}")
-        graph = launch.graph(plan, Rerun(self._selected, self._force))
+        sets_pruning = any(override.key.startswith(_PRUNING_KEYS) for override in self._overrides.values())
+        graph = launch.graph(plan, Rerun(self._selected, self._force, sets_pruning))
         reached = {text: self._reach(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
         recipe = replace(plan.recipe, amendments=self._amended(trials).amendments)
@@ -72,7 +74,8 @@ class RerunRequest:
         return replace(self._recipe, amendments=amendments)
 
     def _refuse_new_trials(self, override: Override) -> None:
-        if override.is_axis or override.key in (*self._recipe.axes, "sweep") or override.key.startswith(_FIXED_KEYS):
+        fixed = (*self._recipe.axes, "sweep", *(["sweep.average_over"] if self._header.get("search") else []))
+        if override.is_axis or override.key in fixed or override.key.startswith(_FIXED_KEYS):
             raise UsageError(
                 f"{override.source} would change the sweep's axes or name, and `rerun` only finishes the trials that "
                 f"it has. Launch it instead, which reuses all that it can:\n    {self._launch_command(override.source)}"

@@ -17,7 +17,7 @@ from orchestrator.run.placement import Machine, all_fit
 from orchestrator.run.queue import size_of
 from orchestrator.search.space import Params, Space
 from orchestrator.store.documents import Json
-from orchestrator.store.ranking import UNSETTLED, trial_metric, trial_state
+from orchestrator.store.ranking import UNSETTLED, stages_by_trial, trial_metric, trial_state
 
 if TYPE_CHECKING:
     from orchestrator.search.suggester import Suggester
@@ -27,8 +27,14 @@ _MOST_REFUSED_IN_A_ROW = 50
 _MOST_FAILURES_AT_THE_START = 5
 
 
+class _NeedsPrunedStageError(UsageError):
+    pass
+
+
 class Search:
     def __init__(self, planner: Planner, settings: SearchSettings, earlier_trials: list[Params]) -> None:
+        self.failure: str | None = None
+        """Why it gave up, if it did."""
         self._planner = planner
         self._settings = settings
         self._space = Space(planner.axes, planner.settings.average_over)
@@ -39,7 +45,7 @@ class Search:
         self._trial_ids: dict[str, list[str]] = {}
         self._told: set[str] = set()
         self._live: list[str] = []
-        self._ended_well = self._failed = 0
+        self._ended_well = self._unscored = self._refused = 0
         self._is_over = False
 
     @property
@@ -48,8 +54,16 @@ class Search:
 
     def first_plan(self) -> Plan:
         """A random search needs no results, so it is planned, and checked, whole."""
-        self._suggestions = [s for s in self._earlier if self._is_wanted(s)][: self._settings.trials]
+        earlier, budget = [s for s in self._earlier if self._is_wanted(s)], self._settings.trials
+        self._suggestions = earlier[:budget]
         notices: list[str] = []
+        if len(earlier) > budget:
+            notices.append(
+                f"Earlier launches have tried {len(earlier)} settings, and the budget holds only the first {budget}. "
+                f"To keep them all and search on, set sweep.search.trials above {len(earlier)}."
+            )
+        if self.left and self._has_tried_everything():
+            self._run_out(notices.append)
         while self.left and (self._settings.method == "random" or not self._suggestions):
             if (suggestion := self._ask(notices.append)) is not None:
                 self._suggester.accept()
@@ -59,40 +73,49 @@ class Search:
         plan = self._planner.plan(points, probes=[params for s in extremes for params in self._space.trials_of(s)])
         self._note(plan.trials)
         if self.left:
-            notices.append(f"The search will suggest {self.left} more, as results come in and slots come free.")
+            notices.append(f"The search suggests up to {budget} settings in all, as slots come free.")
         return replace(plan, notices=[*plan.notices, *notices])
 
     def stop(self) -> None:
         self._is_over = True
 
+    def outdated_history(self, graph: Graph) -> str | None:
+        """A warning if what it learnt from is to be run anew, as after a rehearsal."""
+        if self._settings.method != "tpe" or not graph.history.segments:
+            return None
+        stage = (graph.plan.settings.metric or "").partition(".")[0]
+        before = stages_by_trial(graph.history.segments[-1].stages.values())
+        scored = (nodes for trial, nodes in graph.by_trial.items() if before[trial].get(stage, {}).get("state") == "ok")
+        if not (count := sum(stage in nodes and not nodes[stage].finished for nodes in scored)):
+            return None
+        return (
+            f"Earlier trials run again ({count}) and use up the search's budget, although their settings were chosen "
+            "from results that no longer hold. To search afresh, give the sweep another sweep.name."
+        )
+
     def plans_for_free_slots(self, graph: Graph, cluster: Cluster, say: Callable[[str], None]) -> Iterator[Plan]:
         """Each holds the trials of one suggestion, and must join the graph before the next."""
-        refused = 0
         while self.left and self._has_room(graph, cluster.machines):
             self._tell_outcomes(graph)
-            if not self._ended_well and self._failed >= _MOST_FAILURES_AT_THE_START:
-                say(f"The search stops early: {self._failed} trials have failed, and none has succeeded.")
-                return self.stop()
-            if (suggestion := self._ask(say)) is None:
-                return None
+            if not self._ended_well and self._unscored >= _MOST_FAILURES_AT_THE_START:
+                if self._live:
+                    return  # Failures come sooner than successes.
+                metric = graph.plan.settings.metric
+                self._give_up(f"{self._unscored} settings have failed or given no {metric}, and none has a score.")
+            if not self.left or (suggestion := self._ask(say)) is None:
+                return
             try:
                 plan = self._planner.plan_more(
                     graph.plan, self._space.trials_of(suggestion), partial(_vet, graph, cluster)
                 )
             except UsageError as error:
-                self._suggester.tell_given_up(suggestion)
-                if (refused := refused + 1) == 1:
-                    say(f"The search passes over some settings: {error}")
-                if refused == _MOST_REFUSED_IN_A_ROW:
-                    say(f"The search stops early: {refused} suggestions in a row cannot run.")
-                    self.stop()
-                continue
+                self._pass_over(suggestion, error, say)
+                return  # Checks are slow, and the driver has stages to watch and a Ctrl-C to hear.
             self._suggester.accept()
             self._suggestions.append(suggestion)
             self._note(plan.trials)
-            refused = 0
+            self._refused = 0
             yield plan
-        return None
 
     @cached_property
     def _suggester(self) -> "Suggester":
@@ -108,9 +131,32 @@ class Search:
             if self._is_wanted(suggestion):
                 return suggestion
             self._suggester.tell_nothing(suggestion)
+        self._run_out(say)
+        return None
+
+    def _pass_over(self, suggestion: Params, error: UsageError, say: Callable[[str], None]) -> None:
+        self._suggester.tell_given_up(suggestion)
+        self._refused += 1
+        if self._refused == 1:
+            say(f"The search passes over some settings: {error}")
+        elif self._refused == _MOST_REFUSED_IN_A_ROW and isinstance(error, _NeedsPrunedStageError):
+            self._run_out(say)
+        elif self._refused == _MOST_REFUSED_IN_A_ROW:
+            self._give_up(f"{self._refused} suggestions in a row cannot run: {error}")
+
+    def _run_out(self, say: Callable[[str], None]) -> None:
         say(f"The search has no other settings to try after {len(self._suggestions)}.")
         self.stop()
-        return None
+
+    def _give_up(self, why: str) -> None:
+        self.failure = f"The search stops early: {why}"
+        self.stop()
+
+    def _has_tried_everything(self) -> bool:
+        tried, everything = set(map(params_text, self._suggestions)), self._space.everything()
+        return everything is not None and not any(
+            params_text(s) not in tried and self._is_wanted(s) for s in everything
+        )
 
     def _is_wanted(self, suggestion: Params) -> bool:
         return not all(map(self._planner.skips, self._space.trials_of(suggestion)))
@@ -154,7 +200,7 @@ class Search:
             elif "cancelled" in states:
                 self._suggester.tell_nothing(suggestion)
             else:
-                self._failed += 1
+                self._unscored += 1
                 self._suggester.tell_given_up(suggestion)
             self._told.add(name)
 
@@ -168,7 +214,7 @@ def _vet(graph: Graph, cluster: Cluster, trial: Trial) -> None:
         if graph.history.segments[-1].stages[node.id]["state"] in ("failed", "blocked"):
             raise UsageError(f"they need a stage {name} that has failed.")
         if prune and name == prune.stage and graph.is_pruned(node):
-            raise UsageError(f"they need a stage {name} that was pruned.")
+            raise _NeedsPrunedStageError(f"they need a stage {name} that was pruned.")
 
 
 def _entries(graph: Graph, trial: str) -> dict[str, Json]:

@@ -39,12 +39,12 @@ def unranked_complaint(history: History, trials: list[Json]) -> str | None:
     return f"sweep.metric: the result of {stage} has no number {figure!r} in trial {unranked[0]}{others}.{hint}"
 
 
-def final_status(history: History, *, cancelled: bool, only: set[str] | None = None) -> str:
+def final_status(history: History, *, cancelled: bool, searching: bool, only: set[str] | None = None) -> str:
     """Of the whole sweep, or of what was asked for: `only` these trials and the sweep stages."""
     entries = history.segments[-1].stages.values()
     states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}
-    if "failed" in states and not cancelled:
+    if ("failed" in states or history.segments[-1].search_failure) and not cancelled:
         return "failed"
-    if states - {"ok", "pruned"}:
+    if states - {"ok", "pruned"} or searching:
         return "cancelled"
     return "ok" if all(project(history)["required_gates"].values()) else "failed"

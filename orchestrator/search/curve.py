@@ -1,5 +1,6 @@
 """Follows a metrics file as it grows, and keeps one metric's value at each rung."""
 
+import math
 from pathlib import Path
 
 from orchestrator.plan.search_settings import PruneSettings
@@ -17,19 +18,22 @@ class Curve:
         """The first value at or after each rung. One that comes after several rungs counts for the last alone."""
         self.names: set[str] = set()
         self.has_values = False
-        self.is_over = False
-        """It has reached its `total_steps`, so that stopping it would save nothing."""
         self._settings = settings
-        self._offset, self._last_bytes, self._step = 0, b"", 0.0
-        self._stale: tuple[int, int] | None = None
+        self._offset, self._last_bytes = 0, b""
+        self._step, self._steps_done, self._total_steps = 0.0, 0.0, math.inf
 
-    def ignore_until_written(self) -> None:
-        self._stale = self._stamp()
+    @property
+    def is_over(self) -> bool:
+        """It has reached its `total_steps`, so that stopping it would save nothing."""
+        return self._steps_done >= self._total_steps
+
+    def skip_present_rows(self) -> None:
+        self.read()
+        self.at_rung.clear()
+        self.has_values, self._total_steps = False, math.inf
 
     def read(self) -> list[int]:
         """Returns the rungs that are new."""
-        if self._stale and self._stale == self._stamp():
-            return []
         before = dict(self.at_rung)
         try:
             with self.path.open("rb") as file:
@@ -48,16 +52,11 @@ class Curve:
             return []
         return [rung for rung, value in self.at_rung.items() if before.get(rung) != value]
 
-    def _stamp(self) -> tuple[int, int] | None:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_size, status.st_mtime_ns
-
     def _take(self, row: Json) -> None:
         step, value = row["step"], figure_at(row, self._settings.metric)
-        self.is_over = is_number(row.get("total_steps")) and step >= row["total_steps"]
+        self._steps_done = step
+        if is_number(row.get("total_steps")):
+            self._total_steps = row["total_steps"]
         if not is_number(value):
             self.names.update(() if self.has_values else (name for name in row if is_number(row[name])))
             return

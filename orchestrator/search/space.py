@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from orchestrator.plan.grid import combinations
-from orchestrator.plan.overrides import Override
+from orchestrator.plan.overrides import MOST_TRIALS, Override
 from orchestrator.plan.trial_ids import params_text
 
 Params = dict[str, Any]
@@ -41,10 +41,12 @@ class Space:
             for value in axis.values if axis.spacing == "listed" else (axis.values[0], axis.values[-1]):
                 yield {**suggestion, axis.key: value}
 
-    def everything(self) -> Iterator[Params]:
-        """Yields nothing if an axis is continuous."""
-        for values in itertools.product(*map(_countable, self.searched)):
-            yield {axis.key: value for axis, value in zip(self.searched, values, strict=True)}
+    def everything(self) -> Iterator[Params] | None:
+        """None if an axis is continuous, or there is more than any search could try."""
+        values, keys = [_countable(axis) for axis in self.searched], [axis.key for axis in self.searched]
+        if not 0 < math.prod(map(len, values)) <= MOST_TRIALS:
+            return None
+        return (dict(zip(keys, point, strict=True)) for point in itertools.product(*values))
 
 
 def rounded(axis: Override, value: float) -> float:

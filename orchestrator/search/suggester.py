@@ -37,7 +37,7 @@ class Suggester:
             if (suggestion := self._draw()) is not None:
                 return suggestion
         # Chance takes long to find the last few points of a small space.
-        for left in self._space.everything():
+        for left in self._space.everything() or ():
             if params_text(left) not in self._trials:
                 self._enter(left)
                 return left
@@ -73,10 +73,12 @@ class Suggester:
         self._misses += 1
         trial = self._study.ask(self._distributions)
         suggestion = {axis.key: _decoded(axis, trial.params[axis.key]) for axis in self._space.searched}
-        if self._trials.setdefault(params_text(suggestion), trial) is trial:
-            return suggestion
+        # The study learns from the rounded values, which are those that run and those that a resumed search has.
         self._study.tell(trial, state=TrialState.FAIL)
-        return None
+        if params_text(suggestion) in self._trials:
+            return None
+        self._enter(suggestion)
+        return suggestion
 
 
 def _distribution(axis: Override) -> BaseDistribution:

@@ -26,6 +26,8 @@ class Segment:
     """The stage and attempt of each launch whose end has not been heard of."""
     pruned: list[Json] = field(default_factory=list)
     """The verdicts of pruning that hold in this segment."""
+    search_failure: str | None = None
+    """Why the search gave up with some of its budget left."""
     notices: list[str] = field(default_factory=list)
     dashboard: str | None = None
     status: str = "running"
@@ -47,6 +49,8 @@ class Segment:
                 self.header["recipe"]["amendments"].update(event["amendments"])
             case "pruned":
                 self.pruned.append(event["verdict"])
+            case "search_failed":
+                self.search_failure = event["why"]
             case "notice":
                 self.notices.append(event["text"])
             case "dashboard":

@@ -6,10 +6,10 @@ from typing import Any
 
 from orchestrator.store.documents import SCHEMA_VERSION, Json, read_document, replace_document
 from orchestrator.store.figures import is_number
-from orchestrator.store.history import REUSE, History, metrics_path, spent_so_far
+from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.locks import is_held, read_note
-from orchestrator.store.ranking import UNSETTLED, best_trial, gate, ranked_trials
+from orchestrator.store.ranking import UNSETTLED, best_trial, gate, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
 
 BUILT_IN_GATES = ("improved", "anti_hacking_passed")
@@ -56,6 +56,7 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
         "best_run_id": (best_trial(header, trials) or {}).get("id"),
         "required_gates": {name: gates[name] for name in header["require"]},
         "notices": segment.notices,
+        "search": _search(segment),
         "pruned": [{name: v[name] for name in ("trials", "step", "value", "place", "of")} for v in segment.pruned],
         "trials": trials,
         "stages": stages,
@@ -98,6 +99,14 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Json:
 
 def _is_driven(sweep: SweepPaths) -> bool:
     return is_held(sweep.lock) and not is_starting(sweep)
+
+
+def _search(segment: Segment) -> Json | None:
+    header = segment.header
+    if not (search := header.get("search")):
+        return None
+    used = len({settings_of(header, trial) for trial in header["trials"]})
+    return {"method": search["method"], "budget": search["trials"], "used": used, "failure": segment.search_failure}
 
 
 def _command(root: Root, attempt: Attempt) -> Json:

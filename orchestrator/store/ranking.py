@@ -33,14 +33,19 @@ def ranked_trials(header: Json, entries: Iterable[Json]) -> list[Json]:
     groups: dict[str, list[Json]] = defaultdict(list)
     for trial in trials:
         if trial["state"] == "ok" and trial["metric"] is not None:
-            params = {name: value for name, value in trial["params"].items() if name not in header["average_over"]}
-            groups[json.dumps(params, sort_keys=True)].append(trial)
+            groups[settings_of(header, trial)].append(trial)
     sign = -1 if header["goal"] == "max" else 1
     by_mean = sorted(groups.values(), key=lambda group: sign * fmean(trial["metric"] for trial in group))
     for rank, group in enumerate(by_mean, 1):
         for trial in group:
             trial["rank"] = rank
     return trials
+
+
+def settings_of(header: Json, trial: Json) -> str:
+    """The same for trials that differ only in the axes that are averaged over."""
+    params = {name: value for name, value in trial["params"].items() if name not in header["average_over"]}
+    return json.dumps(params, sort_keys=True)
 
 
 def best_trial(header: Json, trials: list[Json]) -> Json | None:

@@ -57,8 +57,16 @@ def test_a_stage_that_goes_back_to_a_checkpoint_is_not_judged_twice_on_one_value
     assert write(curve, (6, 0.65)) == [6]
 
 
-def test_another_runs_rows_at_a_fixed_path_do_not_count(curve):
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_another_runs_rows_at_a_fixed_path_do_not_count(curve, mode):
     curve.path.write_text('{"step": 6, "score": 0.01}\n')
-    curve.ignore_until_written()
+    curve.skip_present_rows()
     assert curve.read() == []
-    assert (write(curve, (1, 0.5)), curve.at_rung) == ([], {})
+    assert write(curve, (0, None), mode=mode) == []
+    assert (write(curve, (3, 0.5)), curve.at_rung) == ([2], {2: 0.5})
+
+
+def test_a_stage_is_over_at_its_total_steps_even_if_only_other_rows_name_them(curve):
+    curve.path.write_text('{"step": 5, "total_steps": 6, "loss": 1}\n')
+    assert (curve.read(), curve.is_over) == ([], False)
+    assert (write(curve, (6, 0.1)), curve.is_over) == ([6], True)

@@ -2,6 +2,9 @@
 
 import pytest
 
+from orchestrator.cli.main import main
+from orchestrator.run.rerun import RerunRequest
+from orchestrator.store.layout import Root
 from tests.orchestrator.harness import until
 
 # A trial waits at its rung for the verdict: to be stopped, or to be let go by the test.
@@ -57,11 +60,42 @@ def test_a_trial_that_falls_behind_is_pruned_and_stays_so_until_pruning_is_turne
     assert "0 to run" in pruning.run("rerun", "s")
     assert pruning.stage("train", "x-3_y-1") == next(s for s in before["stages"] if s["log"] == row["log"])
     assert pruning.manifest()["pruned"] == before["pruned"]
+    assert [link.name for link in sorted(pruning.root.glob("sweeps/s/trials/x-3_y-1/*"))] == ["prepare", "train"]
 
     pruning.write("train.sh", TRAIN)
     pruning.run("+sweep=s", "sweep.prune=null")
     assert (pruned(pruning), len(pruning.manifest()["completed_run_ids"])) == ([], 6)
     assert [pruning.ran().count(f"train {x}") for x in (3, 5)] == [2, 1]
+
+
+def test_one_pruned_trial_can_be_revived_and_the_others_stay_pruned(pruning, graph_of, capsys):
+    pruning.sweep(SWEEP.replace("{x: [5, 3, 7], y: [1, 2]}", "{x: [5, 3, 2]}").replace("${y}", "; [ ${x} != 3 ]"))
+    pruning.release("5")
+    pruning.run("+sweep=s")
+    pruning.run("rerun", "s", "sweep.prune=null", "--trial", "x-3", code=1)
+    assert [trial["state"] for trial in pruning.manifest()["trials"]] == ["ok", "failed", "pruned"]
+
+    def pruned_in_rerun(*overrides, force=()):
+        request = RerunRequest(Root.at(str(pruning.root)), "s", list(overrides), [], list(force))
+        with request.launch() as launch:
+            return list(request.graph(launch).pruned)
+
+    assert pruned_in_rerun() == ["x-2"]
+    assert pruned_in_rerun("sweep.prune=null") == pruned_in_rerun(force=["prepare"]) == []
+    # The verdict on x-3 is still on record, but its stage has finished since.
+    assert list(graph_of(None).pruned) == ["x-2"]
+    assert main(["plan", "+sweep=s"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1] for line in lines if line.startswith("skip")] == ["train", "test"]
+    assert lines[-1].endswith("2 to run, 4 up to date, 2 pruned.")
+
+
+def test_a_failed_seed_fails_the_launch_although_its_setting_is_then_pruned(pruning):
+    pruning.write("train.sh", '[ "$1 $3" = "3 1" ] && exit 1' + TRAIN)
+    pruning.sweep(SWEEP.replace('"${out:}"]', '"${out:}", "${y}"]'))
+    pruning.release("5")
+    pruning.run("+sweep=s", "x=5,3", "sweep.average_over=[y]", code=1)
+    assert [trial["state"] for trial in pruning.manifest()["trials"]] == ["ok", "ok", "failed", "pruned"]
 
 
 def test_a_shared_stage_counts_once_and_results_of_earlier_launches_count(pruning):

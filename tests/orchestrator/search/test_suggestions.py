@@ -5,7 +5,9 @@ import pytest
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.overrides import parse_override
+from orchestrator.plan.plan import UNSUGGESTED, Recipe
 from orchestrator.plan.search_settings import SearchSettings
+from orchestrator.run.launch import Launch
 from orchestrator.search.space import Space, rounded
 from orchestrator.search.suggester import Suggester
 
@@ -94,6 +96,30 @@ def test_tpe_closes_in_on_the_best_settings_and_chance_does_not():
         for m in ("tpe", "random")
     }
     assert late["tpe"] > late["random"] / 2
+
+
+def test_a_resumed_search_draws_what_an_unbroken_one_would():
+    def score(suggestion):
+        return -abs(suggestion["x"] - 0.3) - abs(suggestion["y"] - 0.6)
+
+    space = Space(axes("x=interval(0,1)", "y=interval(0,1)"), ())
+    unbroken = search(space, "tpe", 20, score=score)
+    for count in range(10, 20):
+        resumed = Suggester(space, SearchSettings("tpe", 20, 0, 8, None), unbroken[:count])
+        for suggestion in unbroken[:count]:
+            resumed.tell_score(suggestion, score(suggestion))
+        assert resumed.ask() == unbroken[count]
+
+
+def test_a_vast_range_of_whole_numbers_is_never_listed(graph_of):
+    assert len(params_of(graph_of(SWEEP, "x=int(interval(0,1e12))"))) == 6
+
+
+def test_later_trials_are_checked_with_the_overrides_of_reruns(graph_of):
+    graph_of(SWEEP)
+    recipe = Recipe("s", ["sweep.search.method=tpe"], amendments={UNSUGGESTED: ["seed=7"]})
+    with Launch(recipe) as launch:
+        assert {probe.stages["a"].argv()[-1] for probe in launch.plan().probes} == {"7"}
 
 
 def test_only_earlier_trials_that_lie_in_the_space_are_its_history():
