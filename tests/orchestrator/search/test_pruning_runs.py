@@ -90,14 +90,6 @@ def test_one_pruned_trial_can_be_revived_and_the_others_stay_pruned(pruning, gra
     assert lines[-1].endswith("2 to run, 4 up to date, 2 pruned.")
 
 
-def test_a_failed_seed_fails_the_launch_although_its_setting_is_then_pruned(pruning):
-    pruning.write("train.sh", '[ "$1 $3" = "3 1" ] && exit 1' + TRAIN)
-    pruning.sweep(SWEEP.replace('"${out:}"]', '"${out:}", "${y}"]'))
-    pruning.release("5")
-    pruning.run("+sweep=s", "x=5,3", "sweep.average_over=[y]", code=1)
-    assert [trial["state"] for trial in pruning.manifest()["trials"]] == ["ok", "ok", "failed", "pruned"]
-
-
 def test_a_shared_stage_counts_once_and_results_of_earlier_launches_count(pruning):
     pruning.release("1", "9")
     pruning.run("+sweep=s", "x=1,9", "sweep.cases=[{when:{x:9,y:[2,3,4]},skip:true}]", "y=1,2,3,4")
@@ -109,7 +101,8 @@ def test_a_shared_stage_counts_once_and_results_of_earlier_launches_count(prunin
     assert pruned(pruning) == [f"x-5_y-{y}" for y in (1, 2, 3, 4)]
 
 
-def test_a_stage_that_a_live_trial_needs_goes_on_and_seeds_are_pruned_together(pruning):
+def test_a_stage_that_a_live_trial_needs_goes_on_and_seeds_are_pruned_together_unless_they_failed(pruning):
+    pruning.write("train.sh", '[ "$1 $3" = "2 0" ] && exit 1' + TRAIN)
     pruning.sweep(
         """
         x: 0
@@ -117,7 +110,7 @@ def test_a_stage_that_a_live_trial_needs_goes_on_and_seeds_are_pruned_together(p
         sweep:
           metric: train.score
           goal: min
-          params: {x: [1, 2], seed: [1, 2]}
+          params: {x: [1, 2], seed: [0, 1, 2]}
           average_over: [seed]
           prune: {metric: score, min_step: 2}
         stages:
@@ -131,8 +124,8 @@ def test_a_stage_that_a_live_trial_needs_goes_on_and_seeds_are_pruned_together(p
     until(lambda: pruning.stage("train", "x-2_seed-1").get("state") == "pruned")
     assert pruning.stage("shared")["state"] == "running"
     pruning.release("shared")
-    launch.expect(0)
-    assert pruning.ran() == ["shared", "train 1", "train 1", "train 2"]
+    launch.expect(1)
+    assert pruning.ran() == ["shared", *["train 1"] * 3, "train 2"]
     assert pruned(pruning) == ["x-2_seed-1", "x-2_seed-2"]
 
 
