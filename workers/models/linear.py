@@ -4,6 +4,7 @@ torch multiplies in fp32 with MKL, which leaves AVX-512 unused on AMD's processo
 oneDNN, which torch also ships, has neither fault.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from peft.tuners import lora
 
 # Up to this many rows it is faster to let oneDNN repack the rows than the weights.
 _FEW_ROWS = 64
+# torch and oneDNN each keep a kernel for the last 1,024 shapes, which takes over 1 GB when passes vary in size.
+# A pass needs about 15. They read these at the first product.
+for _variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "64")
 
 
 def use_onednn(model: torch.nn.Module) -> None:
