@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import time
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -9,12 +10,13 @@ from rich.filesize import decimal
 from orchestrator.cli.indexes import refresh_indexes
 from orchestrator.cli.main import PROGRAM
 from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import Place, counted
+from orchestrator.cli.words import Place, counted, duration
 from orchestrator.errors import UsageError
 from orchestrator.store.archives import read_archives
 from orchestrator.store.garbage import collect_garbage, find_garbage
-from orchestrator.store.layout import Root
-from orchestrator.store.trees import size_of
+from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.trees import space_freed
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -31,9 +33,10 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         garbage = find_garbage(root, dropped=arguments.dropped)
     for path, size in garbage.sizes.items():
-        terminal.line(f"{decimal(size):>10}  {place.path(path)}")
+        terminal.line(f"{decimal(size):>10}  {place.path(path)}  {_origin(root, path)}")
     for why, folders in garbage.spared.items():
-        terminal.line(f"Kept {counted(len(folders), 'result')} ({decimal(sum(map(size_of, folders)))}): {why}.")
+        size = sum(space_freed(folders).values())
+        terminal.line(f"Kept {counted(len(folders), 'result')} ({decimal(size)}): {why}.")
     amount = f"{counted(len(garbage.sizes), 'folder')} ({decimal(sum(garbage.sizes.values()))})"
     if not garbage.sizes:
         terminal.line("Nothing to delete.")
@@ -42,3 +45,16 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         terminal.line(f"No sweep refers to {amount}. To delete: {PROGRAM} {shlex.join(arguments.command_line)} --yes")
     return 0
+
+
+def _origin(root: Root, folder: Path) -> str:
+    """A key alone does not tell what would be given up."""
+    if folder.name.startswith("."):
+        return "left by an interrupted gc or archive"
+    receipt = read_verdict(root, ResultId.parse(folder.name))
+    if not isinstance(receipt, Receipt):
+        return "unfinished"
+    attempt = receipt.attempt
+    trial = f"/{attempt.run_ids[0]}" if len(attempt.run_ids) == 1 else ""
+    day = time.strftime("%Y-%m-%d", time.localtime(attempt.started_at))
+    return f"made by {attempt.sweep}{trial} on {day} in {duration(attempt.elapsed_seconds)}"

@@ -66,7 +66,7 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
         add("--to", metavar="FOLDER", help="the new bundle (default: a folder in the root's archive/)")
     if verb == "gc":
         add("--yes", action="store_true", help="delete them")
-        add("--dropped", action="store_true", help="also those of trials and stages that a sweep's last launch lacks")
+        add("--dropped", action="store_true", help="also what earlier launches made, and no later one has replaced")
     if verb in ("rerun", "logs", "cancel", "pin"):
         add("--trial", action="append", default=[], metavar="GLOB", help="only the trials whose ids match")
     add("--root", metavar="FOLDER", help="where the results are (default: outputs)")

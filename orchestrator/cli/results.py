@@ -1,10 +1,9 @@
 """`results`: the ranked table of one or more sweeps, for people or for scripts."""
 
 import argparse
-import csv
-import io
 import json
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable
 
 from rich.measure import Measurement
@@ -12,26 +11,31 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import dollars, duration, figure, spending_words
+from orchestrator.cli.words import dollars, duration, figure, spending_words, tie_words
 from orchestrator.errors import UsageError
+from orchestrator.store.archives import read_archives
 from orchestrator.store.documents import Json
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
 from orchestrator.store.manifest import current_manifest
-from orchestrator.store.spending import paid_by
+from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_SEPARATORS = frozenset(',;"\t\r\n')
 _GATE_WORDS = {True: Text("passed", "green"), False: Text("FAILED", "bold red"), None: Text("")}
 _UNLIMITED_WIDTH = 1 << 16
 
 
 def main(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
-    sweeps = [root.launched_sweep(name) for name in dict.fromkeys(arguments.names)] or root.sweeps()
+    sweeps = [root.launched_sweep(name) for name in arguments.names] or root.sweeps()
+    if not sweeps and (archives := read_archives(root)):
+        bundle = root.folder / archives[-1]["bundle"]
+        raise UsageError(f"The sweeps of {root.folder} were archived. Open the last with --root {bundle}")
     if not sweeps:
         raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
-    manifests = [_manifest(root, sweep) for sweep in sweeps]
+    manifests = [_manifest(root, sweep) for sweep in dict.fromkeys(sweeps)]
     boards = leaderboards(manifests)
     if len(boards) > 1:
         measures = "; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards)
@@ -46,10 +50,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _manifest(root: Root, sweep: SweepPaths) -> Json:
-    manifest = current_manifest(root, sweep)
-    if "average_over" in manifest:
-        return manifest
-    return {**manifest, "average_over": History.load(root, sweep.name).segments[-1].header["average_over"]}
+    header = History.load(root, sweep.name).segments[-1].header
+    launch = {"average_over": header["average_over"], "overrides": header["recipe"]["overrides"]}
+    return current_manifest(root, sweep) | launch
 
 
 def _measure(board: Leaderboard) -> str:
@@ -86,42 +89,47 @@ def _print_csv(boards: list[Leaderboard]) -> None:
 
 
 def _csv_line(values: Iterable[object]) -> str:
-    # With any other line ending, the writer would leave a carriage return in a cell unquoted.
-    line = io.StringIO()
-    csv.writer(line).writerow(map(_cell, values))
-    return line.getvalue().removesuffix("\r\n")
+    """Spreadsheets also split at semicolons and tabs, which the csv module leaves unquoted."""
+    cells = map(_cell, values)
+    return ",".join(cell if _SEPARATORS.isdisjoint(cell) else '"' + cell.replace('"', '""') + '"' for cell in cells)
 
 
 def _cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula, and takes what follows an apostrophe as text."""
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+    plain = unicodedata.normalize("NFKC", value)  # In East Asian locales the full-width signs start formulas too.
+    return f"'{value}" if plain.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
 
 
 def _print_tables(boards: list[Leaderboard], manifests: list[Json]) -> None:
     terminal = Terminal()
     for board in boards:
-        table = _table(board, name_sweeps=len(manifests) > 1)
+        table = _table(board, name_sweeps=len(manifests) > 1, name_trials=True)
+        width = Measurement.get(terminal, terminal.options.update_width(_UNLIMITED_WIDTH), table).maximum
         if not terminal.is_terminal:  # One line a row, for grep.
-            unlimited = terminal.options.update_width(_UNLIMITED_WIDTH)
-            terminal.width = max(terminal.width, Measurement.get(terminal, unlimited, table).maximum)
+            terminal.width = max(terminal.width, width)
+        elif width > terminal.width and board.differing:  # An id only repeats the values.
+            table = _table(board, name_sweeps=len(manifests) > 1, name_trials=False)
         terminal.show(table)
+        if tie := tie_words([row.metric for row in board.rows if row.rank]):
+            terminal.line(tie)
         if board.averaged:
             terminal.line(f"Mean and standard deviation of the n completed trials, over {', '.join(board.averaged)}.")
         terminal.line()
     terminal.line("A row counts its failed attempts, and its shared and reused stages in full.", "dim")
     terminal.line(f"Spent in all, with each attempt counted once: {spending_words(paid_by(manifests))}.")
     for manifest in manifests:
-        if manifest["budget"] in ("smoke", "rehearsal"):
+        if manifest["budget"] in DRY_RUN_BUDGETS:
             terminal.line(f"{manifest['sweep']} has budget {manifest['budget']}: it does not show how good a model is.")
 
 
-def _table(board: Leaderboard, *, name_sweeps: bool) -> Table:
+def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table:
     columns: list[tuple[str, Callable[[Row], str | Text]]] = [("rank", lambda row: figure(row.rank))]
     if name_sweeps:
         columns.append(("sweep", lambda row: row.sweep))
-    columns.append(("trial", lambda row: row.trials[0] + (f" +{len(row.trials) - 1}" if row.trials[1:] else "")))
+    if name_trials:
+        columns.append(("trial", lambda row: row.trials[0] + (f" +{len(row.trials) - 1}" if row.trials[1:] else "")))
     columns += [(name, _value_column(name)) for name in board.differing]
     if board.metric:
         columns.append((_measure(board), lambda row: figure(row.metric)))
@@ -129,7 +137,7 @@ def _table(board: Leaderboard, *, name_sweeps: bool) -> Table:
         columns += [("spread", lambda row: figure(row.spread)), ("n", lambda row: str(row.n))]
     columns += [(name, _gate_column(name)) for name in board.gates]
     columns += [
-        ("time", lambda row: duration(row.spending.seconds)),
+        ("time", lambda row: duration(row.spending.seconds) + "+" * bool(row.spending.untimed)),
         ("GPU hours", lambda row: figure(row.spending.gpu_hours)),
         ("cost", lambda row: dollars(row.spending.cost_usd)),
         ("state", lambda row: row.state),

@@ -4,10 +4,10 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import Place, counted, duration, figure, spending_words, stage_name
+from orchestrator.cli.words import Place, counted, duration, figure, spending_words, stage_name, tie_words
 from orchestrator.store.documents import Json
 from orchestrator.store.manifest import BUILT_IN_GATES
-from orchestrator.store.spending import Spending, paid_by, price_of, time_of
+from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
 
@@ -24,7 +24,7 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
     pruned = {trial["id"] for trial in manifest["trials"] if trial["state"] == "pruned"}
     if pruned:
         terminal.line(f"Pruned {len(pruned):,} of {counted(len(manifest['trials']), 'trial')}.")
-    if manifest["budget"] in ("smoke", "rehearsal"):
+    if manifest["budget"] in DRY_RUN_BUDGETS:
         terminal.line(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
     _print_spending(terminal, manifest)
     _print_savings(terminal, manifest)
@@ -55,6 +55,10 @@ def _print_ranking(terminal: Terminal, manifest: Json, place: Place) -> None:
     terminal.show(table)
     if len(ranked) > _MOST_ROWS:
         terminal.line(f"and {len(ranked) - _MOST_ROWS} more: {place.command('results')}", "dim")
+    if averaged := manifest.get("average_over"):
+        terminal.line(f"Ranks go by the mean over {', '.join(averaged)}, which `results` shows.", "dim")
+    elif tie := tie_words([trial["metric"] for trial in ranked]):
+        terminal.line(tie, "dim")
     terminal.line()
 
 

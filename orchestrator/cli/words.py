@@ -38,6 +38,12 @@ def spending_words(spending: Spending) -> str:
     return words + (f", and {counted(spending.untimed, 'lost attempt')} of unknown length" if spending.untimed else "")
 
 
+def tie_words(best_first: list[float | None]) -> str:
+    """Ranks are never shared, so a lead that is none must be owned up to."""
+    tied = best_first.count(best_first[0]) if best_first else 0
+    return f"The first {tied} are tied, and ranked in the order of their trials." if tied > 1 else ""
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -23,7 +23,7 @@ from orchestrator.store.housekeeping import (
     empty_trash,
     housekeeping,
     launches_held_back,
-    refuse_linked_folders,
+    refuse_blind_removal,
 )
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.locks import Lock, is_held
@@ -49,12 +49,10 @@ def read_archives(root: Root) -> list[Json]:
 
 def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) -> Archived:
     names = sorted({name.rstrip("/") for name in names})
-    if paths := [name for name in names if "/" in name]:
-        raise UsageError(f"{paths[0]} is a path. Give the sweep's name, and its root with --root.")
     if _earlier_record(root, names) is None:
         for name in names:
             root.launched_sweep(name)
-    refuse_linked_folders(root, *(root.sweep(name).folder for name in names))
+    refuse_blind_removal(root, *(root.sweep(name).folder for name in names))
     with housekeeping(root, tell), _sweeps_locked(root, names):
         record = _earlier_record(root, names)
         if record is None or not _has_bundle(root, record):

@@ -37,9 +37,10 @@ class Cargo:
 
     def copy_to(self, bundle: Root, leaving: Collection[Path], pins: list[Json], origin: Json) -> None:
         """`leaving` are folders that are never written again and will leave the root: their files need no copy."""
+        copies: dict[tuple[int, int], Path] = {}
         for source in sorted(self._sources):
             target = bundle.folder / source.relative_to(self._root.folder)
-            copy_tree(source, target, self._retargeted, hard_links=source in leaving, skipped=self._locks)
+            copy_tree(source, target, self._retargeted, copies, hard_links=source in leaving, skipped=self._locks)
             if not is_copied(source, target, self._locks):
                 raise UsageError(f"{source} changed while it was copied. Nothing was removed. Run the command again.")
         # Generations are counted by their locks and receipts, so none may be missing.

@@ -32,9 +32,9 @@ def update_catalog(root: Root, manifest: Json | None = None) -> str | None:
 
 
 def ensure_catalog(root: Root) -> None:
-    """Make it again if it is lost or corrupt."""
+    """Make it again if it is lost or corrupt, or has the paths of a root that has moved."""
     with contextlib.suppress(OSError, UsageError):
-        if read_document(root.catalog) is None:
+        if (read_document(root.catalog) or {}).get("root") != str(root.folder):
             update_catalog(root)
 
 
@@ -61,6 +61,7 @@ def _catalog(root: Root, own: Json | None) -> Json:
         "reference_experiments": sorted(pin["experiment_id"] for pin in read_list(root.pins, "pins")),
         "archive_bundle": archives[-1]["bundle"] if archives else None,
         "archives": archives,
+        "root": str(root.folder),
     }
 
 

@@ -3,20 +3,22 @@
 It keeps SQLite's rollback journal, because write-ahead logging corrupts on network filesystems.
 """
 
+import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.store.documents import Json, refuse_newer
+from orchestrator.errors import UsageError
+from orchestrator.store.documents import SCHEMA_VERSION, Json, refuse_newer
 from orchestrator.store.figures import is_number, metrics_rows
 from orchestrator.store.layout import Root
 from orchestrator.store.locks import Lock
 from orchestrator.store.manifest import current_manifest
-from orchestrator.store.schema import METRICS_TABLES, SWEEP_TABLES, VERSION, VIEWS
+from orchestrator.store.schema import METRICS_TABLES, SWEEP_TABLES, VIEWS
 from orchestrator.store.spending import TrialSpending, time_of
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOP
 
 
 def ensure_database(root: Root) -> None:
-    """Rebuild the database if it is lost or corrupt, and upgrade it if it is an earlier release's."""
+    """Rebuild the database if it is lost or corrupt, or lacks part of the present layout."""
     if not _is_sound(root.database):
         with _exclusive(root):
             if not _is_sound(root.database):
@@ -88,7 +90,7 @@ def _transaction(path: Path, mode: str = "rw") -> Iterator["Database"]:
         database = Database(connection, execute_plugins=False)
         with connection:
             connection.execute("begin immediate")
-            refuse_newer(connection.execute("pragma user_version").fetchone()[0], path, VERSION)
+            refuse_newer(connection.execute("pragma user_version").fetchone()[0], path)
             yield database
 
 
@@ -100,15 +102,22 @@ def _is_sound(path: Path) -> bool:
     try:
         with closing(_connect(path, "rw")) as connection:
             version = connection.execute("pragma user_version").fetchone()[0]
-            refuse_newer(version, path, VERSION)
-            names = {name for (name,) in connection.execute("select name from sqlite_master")}
-            if version != VERSION or not names >= {*SWEEP_TABLES, *METRICS_TABLES, *VIEWS}:
+            refuse_newer(version, path)
+            if version != SCHEMA_VERSION or not _has_layout(connection):
                 return False
             # The metrics are nearly all of the file, and too much to check on every `status`.
             checks = (connection.execute(f"pragma quick_check({table})").fetchone() for table in SWEEP_TABLES)
             return all(row == ("ok",) for row in checks)
     except sqlite3.DatabaseError as error:
         return _code(error) == sqlite3.SQLITE_BUSY
+
+
+def _has_layout(connection: sqlite3.Connection) -> bool:
+    def columns(name: str) -> set[str]:
+        return {column for (column,) in connection.execute("select name from pragma_table_info(?)", [name])}
+
+    tables = {**SWEEP_TABLES, **METRICS_TABLES}
+    return all(columns(name) >= wanted.keys() for name, wanted in tables.items()) and all(map(columns, VIEWS))
 
 
 def _repair(root: Root) -> None:
@@ -136,9 +145,10 @@ def _fill(database: "Database", root: Root) -> None:
             database.table(name).create(columns, replace=True).create_index([indexed])
     for name, query in VIEWS.items():
         database.create_view(name, query, replace=True)
-    database.execute(f"pragma user_version = {VERSION}")
+    database.execute(f"pragma user_version = {SCHEMA_VERSION}")
     for sweep in root.sweeps():
-        _write(database, current_manifest(root, sweep))
+        with suppress(UsageError):  # A damaged sweep must not keep the others from being launched.
+            _write(database, current_manifest(root, sweep))
 
 
 def _write(database: "Database", manifest: Json) -> None:
@@ -152,13 +162,21 @@ def _write(database: "Database", manifest: Json) -> None:
     for name, columns in SWEEP_TABLES.items():
         table = database.table(name)
         table.delete_where("sweep = ?", [manifest["sweep"]])
-        table.insert_all(
-            {**{column: row.get(column) for column in columns}, "sweep": manifest["sweep"]} for row in rows[name]
-        )
+        named = ({**row, "sweep": manifest["sweep"]} for row in rows[name])
+        table.insert_all({column: _storable(row.get(column)) for column in columns} for row in named)
     known = dict(database.execute("select path, stamp from metric_files").fetchall())
     for path in {stage["metrics"] for stage in rows["stages"] if stage["metrics"] and stage["state"] != "running"}:
         _write_metrics(database, path, known.get(path))
     _forget_unused_metrics(database)
+
+
+def _storable(value: Any) -> Any:
+    """SQLite takes no whole number beyond 64 bits, and no half of a character, as in a model's text cut short."""
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return float(value) if isinstance(value, int) and value.bit_length() > 63 else value
 
 
 def _gpu_hours(row: Json) -> Json:
@@ -184,7 +202,8 @@ def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> 
         steps[step].update(_numbers(row))
     _forget_metrics(database, path)
     database.table("metric_files").insert({"path": path, "stamp": stamp})
-    database.table("metric_steps").insert_all({"path": path, "step": n, "figures": steps[n]} for n in sorted(steps))
+    rows = ({"path": path, "step": step, "figures": _storable(steps[step])} for step in sorted(steps))
+    database.table("metric_steps").insert_all(rows)
 
 
 def _numbers(row: Json, prefix: str = "") -> Iterator[tuple[str, float]]:

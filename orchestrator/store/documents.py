@@ -65,8 +65,8 @@ def read_list(path: Path, name: str) -> list[Json]:
     return items
 
 
-def refuse_newer(version: int, path: Path, known: int = SCHEMA_VERSION) -> None:
-    if version > known:
+def refuse_newer(version: int, path: Path) -> None:
+    if version > SCHEMA_VERSION:
         raise UsageError(f"{path} has format {version}, from a newer release of the orchestrator. Upgrade to open it.")
 
 

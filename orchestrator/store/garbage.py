@@ -15,13 +15,13 @@ from orchestrator.store.housekeeping import (
     empty_trash,
     housekeeping,
     launches_held_back,
-    refuse_linked_folders,
+    refuse_blind_removal,
     trash,
 )
 from orchestrator.store.layout import Root
 from orchestrator.store.needs import REFERRED, Needs
 from orchestrator.store.pins import read_pins
-from orchestrator.store.trees import size_of
+from orchestrator.store.trees import space_freed
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,18 @@ class Garbage:
 
 
 def find_garbage(root: Root, *, dropped: bool) -> Garbage:
-    refuse_linked_folders(root)
+    refuse_blind_removal(root)
     folders, spared = _survey(root, dropped)
-    return Garbage({path: size_of(path) for path in [*folders, *trash(root)]}, spared)
+    return Garbage(space_freed([*folders, *trash(root)]), spared)
 
 
 def collect_garbage(root: Root, tell: Tell, *, dropped: bool) -> Garbage:
-    refuse_linked_folders(root)
+    refuse_blind_removal(root)
     with housekeeping(root, tell):
         with launches_held_back(root, tell):
             folders, spared = _survey(root, dropped)
             places = {path: path for path in trash(root)} | {folder: discard(folder) for folder in folders}
-        garbage = Garbage({path: size_of(place) for path, place in places.items()}, spared)
+        garbage = Garbage(dict(zip(places, space_freed(places.values()).values(), strict=True)), spared)
         empty_trash(root)
     return garbage
 

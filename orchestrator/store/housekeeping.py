@@ -48,12 +48,20 @@ def wait_for_removals(root: Root) -> None:
     _wait_for(root.removal_lock, shared=True).release()
 
 
-def refuse_linked_folders(root: Root, *more: Path) -> None:
+def refuse_blind_removal(root: Root, *more: Path) -> None:
+    """Nothing leaves a root while somebody who cannot be seen may need it."""
     for folder in (root.results_folder, root.sweeps_folder, *more):
         if folder.is_symlink():
             raise UsageError(
                 f"{folder} is a link to {folder.resolve()}, and nothing is removed through a link: another root may "
                 "use it too. Put the folder in the link's place, or link the whole root."
+            )
+    for folder in root.sweeps_folder.glob("[!.]*"):
+        # A sweep on a disk that is not mounted, another user's, half of a copy, or one put away in a subfolder.
+        if not folder.is_file() and not _is_accounted_for(SweepPaths(folder)):
+            raise UsageError(
+                f"{folder} cannot be read as a sweep, so nobody can say which results it needs. "
+                f"Restore it, or move it out of {root.sweeps_folder} to give them up."
             )
 
 
@@ -76,6 +84,13 @@ def empty_trash(root: Root) -> None:
             errors.append(f"{path} could not be deleted: {error.strerror}.")
     if errors:
         raise OSError("\n".join(errors))
+
+
+def _is_accounted_for(sweep: SweepPaths) -> bool:
+    """A launch that was refused leaves a folder with no manifest."""
+    if not os.access(sweep.folder, os.R_OK | os.X_OK):
+        return False
+    return not any(sweep.folder.rglob(sweep.manifest.name)) or bool(sweep.segments())
 
 
 def _wait_for(path: Path, *, shared: bool = False) -> Lock:

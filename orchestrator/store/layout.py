@@ -86,14 +86,6 @@ class SweepPaths:
         return self.folder / "report.html"
 
     @property
-    def suggestions(self) -> Path:
-        return self.folder / "suggestions.jsonl"
-
-    @property
-    def rungs(self) -> Path:
-        return self.folder / "rungs.jsonl"
-
-    @property
     def lock(self) -> Path:
         return self.folder / ".lock"
 
@@ -198,6 +190,8 @@ class Root:
         return [sweep for path in sorted(self.folder.glob("sweeps/[!.]*")) if (sweep := SweepPaths(path)).segments()]
 
     def launched_sweep(self, name: str) -> SweepPaths:
+        if "/" in name.rstrip("/"):
+            raise UsageError(f"{name} is a path. Give the sweep's name, and its root with --root.")
         if self.sweep(name).segments():
             return self.sweep(name)
         for record in reversed(read_list(self.archives, "archives")):

@@ -12,6 +12,7 @@ from orchestrator.store.ranking import gate, stages_by_trial
 from orchestrator.store.spending import Spending, TrialSpending
 
 _SWEEP_LABELS = ("budget", "training_mode")
+_NOT_OF_TRIALS = ("sweep", "cluster", "root", "hydra")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Leaderboard:
 
 
 def leaderboards(manifests: Iterable[Json]) -> list[Leaderboard]:
-    """One for each metric and goal, because figures of different kinds cannot be ranked together."""
+    """One for each metric and goal, because figures of different kinds cannot be ranked together.
+
+    A manifest may have been given its launch's `overrides`, which then count among the values.
+    """
     by_measure: dict[tuple[str | None, str], list[Json]] = defaultdict(list)
     for manifest in manifests:
         by_measure[manifest["metric"], manifest["goal"]].append(manifest)
@@ -101,7 +105,8 @@ def _rows(manifest: Json, gates: list[str]) -> Iterator[Row]:
         measured = [stage for trial in completed or trials for stage in stages[trial["id"]].values()]
         states = Counter(trial["state"] for trial in trials)
         models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
-        others = {"model.id": models or None, **labels}
+        overridden = _overridden([[*manifest.get("overrides", ()), *_of_reruns(stages[name])] for name in ids])
+        others = {"model.id": models or None, **labels, **{k: v for k, v in overridden.items() if k not in axes}}
         yield Row(
             sweep=manifest["sweep"],
             trials=ids,
@@ -114,6 +119,28 @@ def _rows(manifest: Json, gates: list[str]) -> Iterator[Row]:
             spending=spending.of(ids),
             completed=bool(completed),
         )
+
+
+def _of_reruns(stages: dict[str, Json]) -> list[str]:
+    return [text for stage in stages.values() for text in stage["overrides"] or ()]
+
+
+def _overridden(overrides_by_trial: list[list[str]]) -> Json:
+    """The values that command lines gave. Where the trials differ it is a list, with None for the file's value."""
+    given = [dict(map(_assignment, overrides)) for overrides in overrides_by_trial]
+    names = (name for values in given for name in values if name.partition(".")[0] not in _NOT_OF_TRIALS)
+    columns = {name: [values.get(name) for values in given] for name in names}
+    return {name: cells if len(set(map(_text, cells))) > 1 else cells[0] for name, cells in columns.items()}
+
+
+def _assignment(override: str) -> tuple[str, object]:
+    name, _, text = override.lstrip("+").partition("=")
+    if name.startswith("~"):
+        return name[1:], "(deleted)"
+    try:
+        return name, json.loads(text, parse_constant=str)
+    except ValueError:
+        return name, text
 
 
 def _is_ranked(row: Row) -> bool:

@@ -15,10 +15,11 @@ from orchestrator.store.history import History
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.locks import is_held
 from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.spending import DRY_RUN_BUDGETS
 from orchestrator.store.trees import link_target, walk
 
 REFERRED = "a sweep refers to them"
-DROPPED = "trials or stages of a sweep's earlier launches have them; --dropped frees them"
+DROPPED = "earlier launches have them, and no later one has made their like; --dropped frees them"
 _RESULT_NAME = re.compile(r"\w[\w-]{0,63}-[0-9a-f]{16}(?:\.[1-9]\d*)?", re.ASCII)
 
 
@@ -64,9 +65,13 @@ class Needs:
         self._add_links(history.sweep.folder, REFERRED)
 
     def add_dropped(self, history: History) -> None:
-        """The last results of trials and stages that only earlier segments had, as before an axis was narrowed."""
-        for result in history.results().values():
-            self.add_result(result, DROPPED)
+        """What no later segment has replaced: it lacked the trial or stage, did not finish it, or was a dry run."""
+        in_earnest = [segment for segment in history.segments if segment.header["budget"] not in DRY_RUN_BUDGETS]
+        for segments in (history.segments, in_earnest):
+            bound = [entry for segment in segments for entry in segment.stages.values() if entry.get("result")]
+            for entries in (bound, [entry for entry in bound if entry["state"] == "ok"]):
+                for result in {place: entry["result"] for entry in entries for place in _places(entry)}.values():
+                    self.add_result(ResultId.parse(result), DROPPED)
 
     def add_pins(self, pins: Iterable[Json]) -> None:
         for path in (path for pin in pins for path in pin["paths"]):

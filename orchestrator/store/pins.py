@@ -22,7 +22,9 @@ def add_pins(root: Root, manifest: Json, trials: list[str]) -> None:
     stages = stages_by_trial(manifest["stages"])
     for trial in trials:
         name = experiment_id(manifest["sweep"], trial)
-        paths = [root.relative(root.folder / stage["path"]) for stage in stages[trial].values()]
+        folders = [root.folder / stage["path"] for stage in stages[trial].values()]
+        # A `from` folder may be another sweep's link, which moves on to that sweep's next result.
+        paths = [root.relative(path) for folder in folders for path in (folder, folder.resolve())]
         pins[name] = {
             "experiment_id": name,
             "sweep": manifest["sweep"],

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-VERSION = 2
-
 
 def _columns(**names_by_type: str) -> dict[str, Any]:
     types = {"text": str, "integer": int, "real": float}

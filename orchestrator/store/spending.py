@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from orchestrator.store.documents import Json
 from orchestrator.store.history import REUSE
 
+DRY_RUN_BUDGETS = ("smoke", "rehearsal")
+"""They show that a sweep runs, not how good a model is."""
+
 
 @dataclass(frozen=True)
 class Spending:
@@ -107,7 +110,7 @@ class TrialSpending:
             if self._rows[number]["reason"] is None:
                 if _result(self._rows[number]) == _result(stage):
                     break
-                ours.clear()
+                ours = [n for n in ours if _result(self._rows[n]) == _result(stage)]
         return ours
 
 

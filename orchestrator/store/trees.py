@@ -4,10 +4,12 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 _SECOND = 10**9
+_FileId = tuple[int, int]
 
 
 def walk(path: Path, skipped: Collection[Path] = (), *, lenient: bool = False) -> Iterator[tuple[Path, os.stat_result]]:
@@ -20,8 +22,16 @@ def walk(path: Path, skipped: Collection[Path] = (), *, lenient: bool = False) -
                 yield from walk(child, skipped, lenient=lenient)
 
 
-def size_of(path: Path) -> int:
-    return sum(status.st_size for _, status in walk(path, lenient=True) if stat.S_ISREG(status.st_mode))
+def space_freed(folders: Iterable[Path]) -> dict[Path, int]:
+    """By each, if they were deleted in turn. A file with hard links frees nothing until its last name goes."""
+    names: Counter[_FileId] = Counter()
+    sizes = dict.fromkeys(folders, 0)
+    for folder in sizes:
+        for _, status in walk(folder, lenient=True):
+            names[file := (status.st_dev, status.st_ino)] += 1
+            if stat.S_ISREG(status.st_mode) and (status.st_nlink < 2 or names[file] == status.st_nlink):
+                sizes[folder] += status.st_size
+    return sizes
 
 
 def link_target(link: Path) -> Path:
@@ -31,9 +41,18 @@ def link_target(link: Path) -> Path:
 
 
 def copy_tree(
-    source: Path, target: Path, retarget: Callable[[Path], Path], *, hard_links: bool, skipped: Collection[Path] = ()
+    source: Path,
+    target: Path,
+    retarget: Callable[[Path], Path],
+    copies: dict[_FileId, Path],
+    *,
+    hard_links: bool,
+    skipped: Collection[Path] = (),
 ) -> None:
-    """Returns once the copy is on the disk. What `target` has already is left, and sockets and pipes are not copied."""
+    """Returns once the copy is on the disk. What `target` has already is left, and sockets and pipes are not copied.
+
+    `copies` is kept between calls, so that weights with several names are still stored once.
+    """
     folders = [target.parent]
     target.parent.mkdir(parents=True, exist_ok=True)
     for path, status in walk(source, skipped):
@@ -45,8 +64,13 @@ def copy_tree(
             continue
         elif stat.S_ISLNK(status.st_mode):
             copy.symlink_to(retarget(path))
-        elif stat.S_ISREG(status.st_mode) and not (hard_links and _hard_linked(path, copy)):
-            _copy_file(path, copy, status)
+        elif stat.S_ISREG(status.st_mode):
+            file = status.st_dev, status.st_ino
+            twin = copies.get(file, path if hard_links else None)
+            if not (twin and _hard_linked(twin, copy)):
+                _copy_file(path, copy, status)
+            if status.st_nlink > 1:
+                copies[file] = copy
     for folder in folders:
         flush_folder(folder)
 

@@ -1,7 +1,8 @@
-"""One root with some history, made once by real launches. Each test gets a copy of it.
+"""One root with some history. Each test gets a copy of it.
 
-`wide` ran two learning rates with two seeds. Then a trial was pinned, and `train` was forced where lr is 1.
-`deep` shares `prepare` and one `train` with it, and its other trial failed with a checkpoint.
+`wide` is stored in `format_1_history`. It ran two learning rates with two seeds. Then a trial was pinned, and `train`
+was forced where lr is 1. `deep` is launched anew. It shares `prepare` and one `train` with `wide`, and its other trial
+fails with a checkpoint.
 """
 
 import json
@@ -10,6 +11,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,19 +19,11 @@ from orchestrator.cli.main import main
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import Project
 
-TRAIN = """
-out=$1 lr=$2 seed=$3
-echo "training $lr $seed"
-if [ $lr = 3 ] || { [ $lr$seed = 20 ] && [ ! -e $out/checkpoint ]; }; then touch $out/checkpoint; sleep 0.2; exit 1; fi
-echo '{"step": 1, "loss": 9, "eval": {"reward": null}}' > $out/metrics.jsonl
-echo '{"step": 2, "loss": '$lr', "eval": {"reward": 0.5}, "note": "text"}' >> $out/metrics.jsonl
-echo $RANDOM > $out/weights
-improved=$([ $lr = 2 ] && echo true || echo false)
-echo '{"score": '$((lr * 10 + seed * 2))', "cost_usd": 0.25, "improved": '$improved'}' > $out/result.json
-"""
-BOTH = """
+STORED = Path(__file__).parent / "format_1_history"
+DEEP = """
 lr: 1
 seed: 1
+sweep: {params: {lr: [2, 3]}, metric: train.score}
 cluster: {cpus: 2, gpus: 1, dashboard: false}
 stages:
   prepare:
@@ -38,36 +32,20 @@ stages:
     cmd: [bash, train.sh, "${out:}", "${lr}", "${seed}", "${out:prepare}"]
     resources: {gpus: 0.5}
 """
-WIDE = """\
-    retries: 1
-  borrowed: {from: outputs/mine}
-  export:
-    cmd: [bash, -c, 'mkdir -p outputs/exports; echo exported > outputs/exports/table']
-    outputs: [outputs/exports]
-  best:
-    scope: sweep
-    cmd: [cp, "${out:train}/weights", "${sweep_dir:}/best"]
-    outputs: ["${sweep_dir:}/best"]
-sweep: {params: {lr: [1, 2], seed: [0, 1]}, metric: train.score, average_over: [seed]}
-"""
-DEEP = "sweep: {params: {lr: [2, 3]}, metric: train.score}\n"
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "shutil.copyfile"}
 
 
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("original") / "project")
-    project.write("train.sh", TRAIN)
-    project.write("outputs/mine/weights", "mine")
-    project.sweep(BOTH + WIDE, "wide")
-    project.sweep(BOTH + DEEP, "deep")
+    without_archives = shutil.ignore_patterns("archive", "archives.json")
+    shutil.copytree(STORED, project.folder, symlinks=True, dirs_exist_ok=True, ignore=without_archives)
+    project.sweep(DEEP, "deep")
     try:
-        project.run("+sweep=wide")
         project.output_of_deep = project.run("+sweep=deep", code=1)
-        project.run("pin", "wide", "--trial", "lr-1*seed-0")
-        project.run("rerun", "wide", "--force", "train", "--trial", "lr-1*")
     finally:
         project.clean_up()
+    (project.root / "sweeps/deep/report.html").write_text("Megabytes that no test here reads.")
     return project
 
 

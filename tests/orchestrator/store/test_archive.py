@@ -50,6 +50,7 @@ def test_a_bundle_is_a_root_of_its_own_and_other_sweeps_lose_nothing(used, place
     pinned = used.train("wide", lr=1, seed=0).with_suffix("")
     (own / "base").symlink_to(shared)
     (own / "cache").symlink_to(os.path.relpath(outside, own))
+    (used.root.sweep("wide").folder / "promoted").hardlink_to(own / "weights")
     ranking, before = used.run("results", "wide", "--format", "json"), contents(used.root.folder)
 
     used.run("archive", "wide", "--to", place)
@@ -57,6 +58,7 @@ def test_a_bundle_is_a_root_of_its_own_and_other_sweeps_lose_nothing(used, place
     assert (own.exists(), shared.exists(), pinned.exists()) == (False, True, True)
     assert [(used.root.folder / name).exists() for name in ("exports/table", "mine/weights")] == [True, True]
     assert [node.trials for node in graph_of(None, name="deep").to_run()] == [["lr-3"]]
+    assert (place / "sweeps/wide/promoted").samefile(place / "stages" / own.name / "weights")
     assert str(place) in used.run("status", "wide", code=2)
     assert (used.catalog()["archive_bundle"], len(used.catalog()["experiments"])) == (str(place), 2)
     assert (indexed(used.root.folder), indexed(place)) == ({"deep"}, {"wide"})
@@ -78,6 +80,7 @@ def test_a_bundle_has_the_checkpoints_and_the_logs_of_reused_results(used):
     assert ((bundle / checkpoint).exists(), (used.root.folder / checkpoint).exists()) == (True, False)
     used.run("archive", "wide")
     assert [record["sweeps"] for record in used.catalog()["archives"]] == [["deep"], ["wide"]]
+    assert "were archived" in used.run("results", code=2)
     assert used.run("logs", "deep", "prepare", "--root", bundle) == "prepared\n"
     assert [sweep.name for sweep in Root.at(bundle).sweeps()] == ["deep"]
 

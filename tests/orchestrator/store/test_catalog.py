@@ -66,6 +66,11 @@ def test_pins_and_archives_survive_the_catalog_and_the_database(used, damage):
     assert (len(before["reference_experiments"]), Path(before["archive_bundle"]).is_dir()) == (2, True)
 
 
+def test_status_gives_a_moved_roots_catalog_its_new_paths(used):
+    used.run("status")
+    assert {Path(entry["path"]).parents[3] for entry in used.catalog()["experiments"]} == {used.root.folder}
+
+
 def test_a_catalog_that_cannot_be_made_is_left_as_it_is(used):
     before = used.catalog()
     used.root.pins.write_text("")

@@ -77,15 +77,37 @@ def test_only_whole_rows_with_a_step_are_metrics(tmp_path):
     assert list(metrics_rows(tmp_path / "missing")) == []
 
 
-def test_the_first_formats_database_is_upgraded_and_keeps_the_users_own_tables(tmp_path):
+def test_huge_numbers_and_broken_characters_are_indexed(used):
+    manifest = used.status("deep")
+    manifest["trials"][0]["metric"] = 10**20
+    manifest["stages"][0].update(result={"sample": "cut \ud83d"}, error_message="\udcff")
+    with (used.train("deep", lr=2) / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"step": 3, "\ud83d": 1, "flops": 10**20}) + "\n" + json.dumps({"step": 10**400}))
+    index_sweep(used.root, manifest)
+    assert query(used.root, "select max(metric) from trial_results") == [(1e20,)]
+    sql = "select name, value from trial_metrics where sweep = 'deep' and step > 2 order by 1"
+    assert query(used.root, sql) == [("?", 1), ("flops", 1e20)]
+
+
+@pytest.mark.parametrize("damage", ["alter table stages drop column cost_usd", "drop view trial_metrics"])
+def test_an_incomplete_database_is_rebuilt_even_beside_a_damaged_sweep(used, damage):
+    query(used.root, damage)
+    used.root.sweep("wide").segment(1).header.write_text("{")
+    ensure_database(used.root)
+    assert query(used.root, "select distinct sweep from trial_metrics") == [("deep",)]
+    assert query(used.root, "select sum(cost_usd) from stages") == [(1.25,)]
+
+
+def test_a_database_of_an_older_layout_is_rebuilt_and_keeps_the_users_own_tables(tmp_path):
     shutil.copytree(Path(__file__).parent / "format_1/outputs", tmp_path / "outputs", symlinks=True)
     root = Root.at(tmp_path / "outputs")
-    assert query(root, "pragma user_version") == [(1,)]
+    assert query(root, "select name from sqlite_master where name = 'trial_results'") == []
     query(root, "create table notes as select 'mine' as text")
     query(root, "create view losers as select id from trials where rank > 1")
     ensure_database(root)
     assert query(root, "select trial, metric from trial_results order by rank") == [("lr-0.2", 0.2), ("lr-0.1", 0.1)]
     assert query(root, "select * from notes, losers") == [("mine", "lr-0.1")]
-    query(root, "pragma user_version = 99")
+    assert query(root, "pragma user_version") == [(1,)]
+    query(root, "pragma user_version = 2")
     with pytest.raises(UsageError, match="newer release"):
         ensure_database(root)

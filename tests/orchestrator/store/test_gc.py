@@ -34,6 +34,7 @@ def test_gc_shows_and_then_deletes_what_was_replaced_and_nothing_else(used, repl
     assert used.results() == before
     assert "gc --yes" in shown
     assert "they are pinned" in shown
+    assert f"{replaced.name}  made by wide/lr-1_seed-1 on " in shown
 
     gone = collected(used)
     assert sorted(path.name.split("-")[0] for path in gone) == ["best", "train"]
@@ -64,6 +65,55 @@ def test_narrowing_an_axis_frees_nothing_unless_asked(used):
     assert "--dropped" in used.run("gc")
     assert unfinished not in collected(used)
     assert collected(used, "--dropped") == {unfinished}
+
+
+def test_a_result_is_not_given_up_for_a_replacement_that_failed(used, replaced):
+    event = {"event": "stage", "id": f"{replaced.name}.2", "entry": {"state": "failed"}}
+    with used.root.sweep("wide").segment(2).journal.open("a") as journal:
+        journal.write(json.dumps(event) + "\n")
+    assert replaced not in collected(used)
+    assert collected(used, "--dropped") == {replaced}
+
+
+def test_a_real_result_is_not_given_up_for_that_of_a_smoke_run(used, replaced):
+    header = used.root.sweep("wide").segment(2).header
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"budget": "smoke"}))
+    assert collected(used) == set()
+    assert replaced in collected(used, "--dropped")
+
+
+@pytest.mark.parametrize("mishap", ["unmounted", "tidied away", "half copied"])
+def test_a_sweep_that_cannot_be_read_stops_gc_and_archive(used, mishap):
+    before, wide = used.results(), used.root.sweep("wide").folder
+    if mishap == "unmounted":
+        shutil.rmtree(wide)
+        wide.symlink_to(used.folder / "disk/wide")
+    elif mishap == "tidied away":
+        (wide.parent / "old").mkdir()
+        wide.rename(wide.parent / "old/wide")
+    else:
+        shutil.rmtree(wide / "segments")
+    assert "cannot be read as a sweep" in used.run("gc", "--yes", code=2)
+    assert "cannot be read as a sweep" in used.run("archive", "deep", code=2)
+    assert used.results() == before
+
+
+def test_a_pin_holds_the_result_that_a_from_link_led_to(used, project, replaced):
+    (used.folder / "latest").symlink_to(replaced)
+    project.sweep("stages: {model: {from: latest}}")
+    used.run("+sweep=s")
+    used.run("pin", "s")
+    (used.folder / "latest").unlink()
+    (used.folder / "latest").symlink_to(replaced.with_suffix(".2"))
+    assert replaced not in collected(used)
+
+
+def test_gc_promises_no_space_that_another_name_still_holds(used, replaced):
+    (replaced / "model").write_bytes(bytes(2_000_000))
+    (replaced / "twin").hardlink_to(replaced / "model")
+    assert "2 folders (2.0 MB)" in used.run("gc")
+    (used.folder / "best").hardlink_to(replaced / "model")
+    assert "MB" not in used.run("gc", "--yes")
 
 
 def test_outputs_and_from_folders_outlive_their_sweep_and_no_generation_returns(used, graph_of):

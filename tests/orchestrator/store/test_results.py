@@ -10,6 +10,7 @@ from orchestrator.cli.summary import print_summary
 from orchestrator.cli.terminal import Terminal
 from orchestrator.cli.words import Place
 from orchestrator.store.leaderboard import leaderboards
+from orchestrator.store.manifest import write_manifest
 from orchestrator.store.spending import Spending, TrialSpending, paid_by
 
 
@@ -55,7 +56,30 @@ def test_a_total_counts_each_attempt_once_and_nothing_that_was_reused(used, orig
     spent, reused = (line for line in original.output_of_deep.splitlines() if line.startswith(("Spent", "Reusing")))
     assert ("GPU hours" in spent, "Failed attempts took" in spent, "$" in spent) == (True, True, False)
     assert reused.endswith("$1.25.")
-    assert "over 2 launches" in used.run("status", "wide")
+    status = used.run("status", "wide")
+    assert ("over 2 launches" in status, "Ranks go by the mean over seed" in status) == (True, True)
+
+
+def test_a_failure_counts_for_the_result_that_resumed_it_whatever_ran_in_between(used):
+    deep = used.status("deep")
+    before, failure = TrialSpending(deep).of(["lr-3"]).seconds, deep["commands"][-1]
+    success = {**failure, "reason": None, "elapsed_seconds": 100}
+    deep["commands"] += [{**success, "key": "other"}, success]
+    assert TrialSpending(deep).of(["lr-3"]).seconds == pytest.approx(before + 100)
+
+
+def test_the_overrides_of_launches_and_reruns_are_among_the_values(used, project):
+    project.sweep("lr: 1\nnote: a\nstages: {train: {from: outputs/mine}}\nsweep: {metric: train.score}")
+    used.run("+sweep=s", "lr=1e-4", "note=b", "cluster.cpus=1")
+    assert [row["params"] for row in ranked(used, "deep", "s")] == [
+        {"lr": 2},
+        {"lr": 3},
+        {"lr": 0.0001, "note": "b"},
+    ]
+    wide = used.status("wide")
+    next(stage for stage in wide["stages"] if stage["run_ids"] == ["lr-2_seed-1"])["overrides"] = ["+batch=8"]
+    board = leaderboards([wide])[0]
+    assert (board.differing, [row.values.get("batch") for row in board.rows]) == (["lr", "batch"], [[None, 8], None])
 
 
 def test_a_lost_attempt_is_owned_up_to_and_a_running_one_counts(used):
@@ -66,6 +90,8 @@ def test_a_lost_attempt_is_owned_up_to_and_a_running_one_counts(used):
     assert paid_by([deep]) == Spending(7200, 1, 3, untimed=1)
     trial = TrialSpending(deep).of(["lr-3"])
     assert (trial.gpu_hours, trial.cost_usd, trial.untimed) == (1, 4, 1)
+    write_manifest(used.root.sweep("deep"), deep)
+    assert " 2h00m+ " in used.run("results", "deep")
 
 
 def test_pruned_trials_have_a_line_of_their_own_and_are_not_left_to_finish(used, capsys):
@@ -92,13 +118,26 @@ def test_sweeps_that_measure_different_things_are_ranked_apart(used, change, bes
     assert "ranked apart" in used.errors
 
 
+def test_a_tie_is_said_and_a_narrow_terminal_keeps_the_values_whole(used, project, monkeypatch):
+    project.write("model/result.json", '{"score": 0.5}')
+    project.sweep("lr: 1\nstages: {a: {from: model}}\nsweep: {metric: a.score, params: {lr: [0.0001, 0.0002]}}")
+    assert "The first 2 are tied" in used.run("+sweep=s")
+    assert "tied" not in used.run("results", "wide")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "62")
+    table = used.run("results", "s")
+    assert (" 0.0001 " in table, "lr-0" in table, "The first 2 are tied" in table) == (True, False, True)
+
+
 def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal(used, project):
-    values = ["=1+1", "+a", "-a", "@a", " =a", 'a,"b"\r=c', "[red]\x1b[2J", -1.5, [1, 2]]
+    values = ["=1+1", "+a", "-a", "@a", " =a", "\uff1da", 'a,"b"\r=c', "a;=1", "a\t=1", "[red]\x1b[2J", -1.5, [1, 2]]
     sweep = {"note": None, "sweep": {"params": {"note": values}}, "stages": {"a": {"from": "outputs/mine"}}}
     project.write("sweeps/s.yaml", json.dumps(sweep))
     used.run("+sweep=s")
-    rows = list(csv.DictReader(io.StringIO(used.run("results", "s", "--format", "csv"), newline="")))
-    assert [row["params.note"] for row in rows] == [*(f"'{v}" for v in values[:5]), *values[5:7], "-1.5", "[1, 2]"]
+    text = used.run("results", "s", "--format", "csv")
+    assert (',"a;=1",' in text, ',"a\t=1",' in text) == (True, True)
+    rows = list(csv.DictReader(io.StringIO(text, newline="")))
+    assert [row["params.note"] for row in rows] == [*(f"'{v}" for v in values[:6]), *values[6:10], "-1.5", "[1, 2]"]
     assert [row["params"]["note"] for row in ranked(used, "s")] == values
     table = used.run("results", "s")
     assert ("[red]" in table, "\x1b" in table) == (True, False)
@@ -114,3 +153,5 @@ def test_a_manifest_of_the_first_format_has_results(used):
         (["lr-0.1"], 0.023, None),
     ]
     assert "Did you mean wide?" in used.run("results", "wid", code=2)
+    assert "is a path" in used.run("results", used.folder / "old/sweeps/old", code=2)
+    assert ranked(used, "wide", "wide/") == ranked(used, "wide")

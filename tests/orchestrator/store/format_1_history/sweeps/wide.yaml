@@ -1,0 +1,19 @@
+lr: 1
+seed: 1
+sweep: {params: {lr: [1, 2], seed: [0, 1]}, metric: train.score, average_over: [seed]}
+cluster: {cpus: 2, gpus: 1, dashboard: false}
+stages:
+  prepare:
+    cmd: [bash, -c, 'echo prepared; echo ''{"cost_usd": 1}'' > "$0/result.json"', "${out:}"]
+  train:
+    cmd: [bash, train.sh, "${out:}", "${lr}", "${seed}", "${out:prepare}"]
+    resources: {gpus: 0.5}
+    retries: 1
+  borrowed: {from: outputs/mine}
+  export:
+    cmd: [bash, -c, 'mkdir -p outputs/exports; echo exported | tee outputs/exports/table > "$0/note"', "${out:}"]
+    outputs: [outputs/exports]
+  best:
+    scope: sweep
+    cmd: [bash, -c, 'tee "$1" < "$0/weights" > "$2/copy"', "${out:train}", "${sweep_dir:}/best", "${out:}"]
+    outputs: ["${sweep_dir:}/best"]
