@@ -20,7 +20,7 @@ from orchestrator.store.documents import Json
 from orchestrator.store.figures import metrics_rows
 from orchestrator.store.manifest import BUILT_IN_GATES
 from orchestrator.store.ranking import stages_by_trial
-from orchestrator.store.spending import paid_by
+from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 
 MOST_METRICS_BYTES = 64_000_000
 _MOST_COMPARED = 3
@@ -89,7 +89,7 @@ class Sweep:
 
     def _notes(self) -> list[Note]:
         manifest, notes = self.manifest, []
-        if manifest["budget"] in ("smoke", "rehearsal"):
+        if manifest["budget"] in DRY_RUN_BUDGETS:
             notes.append(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
         for name, stage in self.stages.get(manifest["best_run_id"], {}).items():
             notes += [f"The best trial's {name}: {warning}" for warning in sentences(stage["result"], "warnings")]
