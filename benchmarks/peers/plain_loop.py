@@ -23,7 +23,7 @@ class PlainLoop:
         self._trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(self._trained, job.learning_rate, weight_decay=0, fused=True)
         chats = [row["messages"] for row in rows for _ in range(GROUP_SIZE if job.new_tokens else 1)]
-        self._prompts: Any = self._tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        self._prompts: Any = self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
         shown = [row["demonstration"][0]["content"] + self._tokenizer.eos_token for row in rows]
         self._demonstrations = self._tokenizer(shown, add_special_tokens=False)["input_ids"]
 
