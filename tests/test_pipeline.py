@@ -4,9 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
+from orchestrator.cli.words import dollars
 from tests.hub_stand_in import running_hub
 from tests.orchestrator.harness import until
 from tests.test_pipeline_plans import LATER, TRAINING
+from workers.files import read_jsonl
 
 REHEARSAL = ["+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "cluster.cpus=2", "cluster.dashboard=false"]
 
@@ -63,20 +67,18 @@ def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project)
     assert last["async_level"] == 1
 
 
-def test_the_router_sweep_stops_at_once_without_a_key_and_rehearses_on_stand_ins(project):
+def test_the_router_sweep_rehearses_on_stand_ins_and_its_summary_tells_what_it_spent(project):
     project.env.pop("TOGETHER_API_KEY", None)
-    launch, offline = ["+sweep=router", "cluster.cpus=2", "cluster.dashboard=false"], {"HF_HUB_OFFLINE": "1"}
-    loopback = [f"router.workers.{tag}.base_url=http://127.0.0.1:1/v1" for tag in ("mistral", "qwen", "gemma")]
-    assert "TOGETHER_API_KEY is not set" in project.run(*launch, *loopback, env=offline, code=1)
-    assert [row["stage"] for row in project.rows(name="router")] == ["check_workers"]
-
-    off = [f"stages.{name}.enabled=false" for name in ("merge", "check_sft", "check_rl", "benchmark", "evaluate_sft")]
-    project.run(*launch, "budget=rehearsal", *off, env=offline)
-    rehearsed = [row for row in project.rows(name="router") if row["segment"] == 2]
-    assert {"demonstrate", "rl", "robustness", "publish"} <= {row["stage"] for row in rehearsed}
-    assert not any("http" in word for row in rehearsed for word in row["args"])
-    results = {name: project.stage(name, name="router")["result"] for name in ("baselines", "rl")}
-    assert results["baselines"]["cost_usd"] > 0 <= results["rl"]["cost_usd"]
+    off = ("merge", "check_sft", "check_rl", "benchmark", "evaluate_sft", "robustness", "publish")
+    launch = ["+sweep=router", "budget=rehearsal", "cluster.cpus=2", "cluster.dashboard=false"]
+    said = project.run(*launch, *(f"stages.{name}.enabled=false" for name in off), env={"HF_HUB_OFFLINE": "1"})
+    assert not any("http" in word for row in project.rows(name="router") for word in row["args"])
+    assert Path(project.stage("rl", name="router")["path"], "report.json").is_file()
+    calls = [call for path in project.root.glob("stages/*/calls.jsonl") for call in read_jsonl(path)]
+    assert {call["provider"] for call in calls} == {"stand-in"}
+    spent = sum(call["cost_usd"] for call in calls)
+    assert project.manifest("router")["cost_usd"] == pytest.approx(spent, abs=1e-6)
+    assert dollars(spent) in said
     card = Path(project.stage("report", name="router")["path"], "README.md").read_text()
     assert all(words in card for words in ("were stand-ins", "always @math", "always @words", "always @units"))
     until(lambda: not project.processes())

@@ -97,3 +97,7 @@ def test_the_routers_rewards_share_one_sft_and_how_workers_are_called_is_in_no_k
     graph = plan("router.rewards.diversity=0,1.5", "router.api.concurrency=2,4", name="router")
     counts = Counter(node.spec.name for node in graph.all_nodes())
     assert [counts[name] for name in ("check_workers", "demonstrate", "sft", "rl", "evaluate")] == [1, 1, 1, 2, 2]
+
+
+def test_every_stage_of_the_router_waits_for_the_check_of_the_keys(plan):
+    assert [node.spec.name for node in plan(name="router").nodes.values() if not node.needs] == ["check_workers"]

@@ -33,7 +33,7 @@ rl:
   plateau_patience: null     # batches without a rise in reward; null never stops
   plateau_min_delta: null    # 0
   plateau_window: null       # 1
-  max_cost_usd: null         # paid to the router's workers, over all attempts
+  max_cost_usd: null         # paid to the router's workers, over all attempts; another limit starts RL again
   max_async_level: 0         # how many steps sampling may run ahead; 0 is synchronous
   oversampling_factor: 1.0
   environments: null         # NAME: {weight, split, where, args}; null is the task itself, named train
@@ -92,7 +92,7 @@ stages:
     enabled: ${eq:${training_mode},full}
     cmd: [python, -m, workers.rl]
     check: [python, -m, workers.validate]
-    version: 1
+    version: 2
     settings: ${rl}
     args:
       model: "${out:fetch}"

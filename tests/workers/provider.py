@@ -13,13 +13,15 @@ HANG, TRICKLE = "hang", "trickle"
 
 def completion(content, usage=(100, 10)):
     body = {"choices": [{"message": {"role": "assistant", "content": content}}]}
-    return 200, body | ({"usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1]}} if usage else {})
+    names = ("prompt_tokens", "completion_tokens", "total_tokens")
+    return 200, body | ({"usage": dict(zip(names, usage, strict=False))} if usage else {})
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.requests.append(request | {"key": self.headers["Authorization"], "at": time.monotonic()})
+        seen = {"key": self.headers["Authorization"], "headers": str(self.headers), "at": time.monotonic()}
+        server.requests.append(request | seen)
         outcome = server.script.pop(0) if server.script else server.otherwise(request)
         if outcome == HANG:
             server.closing.wait()

@@ -1,5 +1,6 @@
 """A stage's dealings with workers: their clients, one ledger for all, and the limit on its spending."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from workers.api.settings import ApiOptions, Worker
 
 OUT_OF_MONEY = "max_cost_usd is spent"
 """The error of an episode that was cut short by it."""
+# How long a stage that fails or is stopped waits for the calls under way, which are paid for either way.
+_LAST_CALLS_SECONDS = 10
 
 
 class Account:
@@ -42,11 +45,12 @@ class Account:
         """Begin no more calls."""
         self._closed = True
 
-    def settle(self) -> None:
+    def settle(self, seconds: float | None = None) -> None:
         """Close, and wait for the calls under way, so that the ledger is final."""
         self.close()
+        deadline = seconds and time.monotonic() + seconds
         for client in self._clients.values():
-            client.wait_for_calls()
+            client.wait_for_calls(deadline)
 
     def spent(self) -> dict[str, float]:
         """For a row of metrics. Empty, like `figures`, in a stage that has no workers."""
@@ -65,7 +69,7 @@ def open_account(
         try:
             yield account
         except BaseException:
-            account.close()
+            account.settle(_LAST_CALLS_SECONDS)
             if writes_metrics:
                 account.ledger.update_metrics()
             raise

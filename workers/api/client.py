@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -48,6 +49,7 @@ class Client:
         self._client = openai.OpenAI(
             base_url=worker.base_url,
             api_key=self._key or "none",  # Or it would send OPENAI_API_KEY to whatever server this is.
+            default_headers=_headers_for(worker, self._key or "none"),
             timeout=options.timeout,
             max_retries=options.retries,
             http_client=openai.DefaultHttpxClient(trust_env=not is_local),  # A proxy cannot reach our loopback.
@@ -67,10 +69,11 @@ class Client:
             self._has_answered = True
             return self._read(messages, body)
 
-    def wait_for_calls(self) -> None:
-        for _ in range(self._options.concurrency):
-            self._slots.acquire()
-        self._slots.release(self._options.concurrency)
+    def wait_for_calls(self, deadline: float | None) -> None:
+        with ExitStack() as held:
+            for _ in range(self._options.concurrency):
+                if self._slots.acquire(timeout=deadline and max(0, deadline - time.monotonic())):
+                    held.callback(self._slots.release)
 
     def _post(self, messages: list[Message]) -> bytes | str:
         """The reply's body, or why there is none."""
@@ -128,15 +131,37 @@ class Client:
             # JSON can hold half of a surrogate pair, which no tokenizer or file takes.
             reply = Reply(text.encode(errors="replace").decode()) if text.strip() else Reply(error="empty reply")
 
-        told = [_at(answer, "usage", name) for name in ("prompt_tokens", "completion_tokens")]
-        told = [count if type(count) is int and count >= 0 else None for count in told]
-        sizes = sum(len(message["content"]) for message in messages), len(reply.text)
-        in_tok, out_tok = (
-            math.ceil(size / _CHARACTERS_IN_A_TOKEN) if count is None else count
-            for count, size in zip(told, sizes, strict=True)
-        )
-        self._ledger.add(self.tag, self.worker, in_tok, out_tok, error=reply.error, estimated=None in told)
+        in_tok, out_tok = _told_usage(_at(answer, "usage"), reply.text)
+        estimated = in_tok is None or out_tok is None
+        if in_tok is None:
+            in_tok = _guessed_tokens("".join(message["content"] for message in messages))
+        if out_tok is None:
+            out_tok = _guessed_tokens(reply.text)
+        self._ledger.add(self.tag, self.worker, in_tok, out_tok, error=reply.error, estimated=estimated)
         return reply
+
+
+def _told_usage(usage: Any, text: str) -> tuple[int | None, int | None]:
+    """The tokens in and out, as far as the server has counted them. One that does not count may write zeros."""
+    counts = (_at(usage, f"{name}_tokens") for name in ("prompt", "completion", "total"))
+    in_tok, out_tok, total = (count if type(count) is int and count > 0 else None for count in counts)
+    if in_tok and total and total > in_tok + (out_tok or 0):
+        return in_tok, total - in_tok  # Some providers bill thinking as output, and show it in the total alone.
+    return in_tok, 0 if not text and _at(usage, "completion_tokens") == 0 else out_tok
+
+
+def _guessed_tokens(text: str) -> int:
+    return math.ceil(len(text) / _CHARACTERS_IN_A_TOKEN)
+
+
+def _headers_for(worker: Worker, key: str) -> dict[str, Any]:
+    """The `openai` client adds headers from OPENAI_* variables. They may hold keys, and belong to that one account."""
+    import openai
+
+    custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+    foreign = [] if worker.api_key_env == "OPENAI_API_KEY" else ["OpenAI-Organization", "OpenAI-Project", *custom]
+    omitted = {name: openai.Omit() for name in foreign if name.lower() not in ("", "authorization")}
+    return omitted | {"Authorization": f"Bearer {key}"}
 
 
 def _key_of(tag: str, worker: Worker) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.api.settings import Worker
-from workers.files import write_jsonl
+from workers.files import FORMAT_VERSION, write_jsonl
 
 _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
 
@@ -30,7 +30,8 @@ class Ledger:
     ) -> None:
         call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self.epoch}
         usage = {"in_tok": in_tok, "out_tok": out_tok, "cost_usd": worker.cost_usd(in_tok, out_tok)}
-        line = json.dumps(call | usage | {"estimated": estimated, "error": error}).encode() + b"\n"
+        rest = {"estimated": estimated, "error": error, "schema_version": FORMAT_VERSION}
+        line = json.dumps(call | usage | rest).encode() + b"\n"
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab", buffering=0) as file:
             file.write(line)

@@ -64,7 +64,9 @@ class GuardedEnv(Env):
         except StageError:
             raise
         except Exception as error:
-            return [Reward(None, error=explain(error))] * len(turns)
+            in_a_thread = "signal only works in main thread" in str(error)
+            advice = f". Set concurrency = 1 in {type(self._env).__name__}, and rl.max_async_level=0" * in_a_thread
+            return [Reward(None, error=explain(error) + advice)] * len(turns)
         return [outcome if isinstance(outcome, list) else as_reward(outcome) for outcome in outcomes]
 
 

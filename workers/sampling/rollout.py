@@ -1,5 +1,6 @@
 """Plays problems against an environment. Training and evaluation both get their episodes here."""
 
+import copy
 import dataclasses
 import math
 import random
@@ -75,7 +76,8 @@ def rollout(
         opening = env.start(problem)
         prompt = renderer.prompt(opening)
         draws = [random.Random(f"{seed}/{member}") for member in range(group_size)]
-        groups.append([Episode(problem, list(opening), list(prompt), draw) for draw in draws])
+        # A copy each, because an environment keeps an episode's state in its messages.
+        groups.append([Episode(problem, copy.deepcopy(opening), list(prompt), draw) for draw in draws])
 
     playing = [episode for group in groups for episode in group]
     while playing := [episode for episode in playing if _may_reply(episode, env, limits)]:

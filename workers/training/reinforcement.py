@@ -114,7 +114,10 @@ class Reinforcement(Method):
         )
         inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // self._ranks.count
         with acting(opening, self._policy, done, inflight, self._account.ledger) as self._actor:
-            yield
+            try:
+                yield
+            finally:
+                self._account.close()  # Episodes may still be in play, and nothing will be learned from them.
         self._account.settle()
         self._ranks.wait()
 
@@ -150,7 +153,8 @@ class Reinforcement(Method):
             "time/wait_for_rollouts": waited,
         }
         samples = [each.sample for members in graded for each in members if each.sample]
-        self._plateau = self._plateau.after(step, reward, settings)
+        # The episodes that ended before the money did are no fair sample.
+        self._plateau = self._plateau.after(step, None if self._cut_short else reward, settings)
         return Batch(samples, self._objective.loss, counts, metrics, self._objective.loss_temperature(temperature))
 
     def stop_reason(self) -> str | None:
@@ -169,12 +173,13 @@ class Reinforcement(Method):
     def state(self) -> dict[str, Any]:
         """Episodes that were sampled ahead are not in it. A resumed run plays their problems again."""
         stream = {"position": self._position, "resting": dict(self._stream.resting)}
-        return stream | {"best": self._reviews.best, "plateau": dataclasses.asdict(self._plateau)}
+        stopping = {"plateau": dataclasses.asdict(self._plateau), "cut_short": self._cut_short}
+        return stream | stopping | {"best": self._reviews.best}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._position, self._stream.position = state["position"], dict(state["position"])
         self._stream.resting, self._reviews.best = dict(state["resting"]), state["best"]
-        self._plateau = Plateau(**state.get("plateau", {}))
+        self._plateau, self._cut_short = Plateau(**state.get("plateau", {})), state.get("cut_short", False)
 
     def conclude(self) -> dict[str, Any]:
         best, keeps_best = self._reviews.best, self._settings.keep == "best"

@@ -27,8 +27,8 @@ class EnvironmentOptions(Options):
     """The task's reward settings that it changes, such as reward_mode."""
 
     def scoring(self, task: EnvSettings) -> EnvSettings:
-        # The task's modes and check belong to the task's reward.
-        kept = {} if "reward" in self.args else task.model_dump()
+        # The task's modes and check belong to the task's reward. The router goes around any reward.
+        kept = {"router": task.router} if "reward" in self.args else task.model_dump()
         return EnvSettings.model_validate(kept | self.args)
 
 

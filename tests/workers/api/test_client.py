@@ -12,12 +12,13 @@ import pytest
 from tests.orchestrator.harness import until
 from tests.workers.provider import HANG, TRICKLE, completion, running_provider
 from workers import check_workers
+from workers.api.account import open_account
 from workers.api.client import Client, Reply
 from workers.api.ledger import Ledger
 from workers.api.settings import ApiOptions, Worker
 from workers.command import StageError
 from workers.envs.threads import concurrently
-from workers.files import read_result
+from workers.files import read_jsonl, read_result
 from workers.validate import complaints_about
 
 QUESTION = [{"role": "user", "content": "What is 2 plus 2?"}]
@@ -84,11 +85,43 @@ def test_a_reply_with_no_text_is_still_paid_for_and_odd_text_is_read(provider, c
     assert total(tmp_path)["cost_usd"] == pytest.approx(4 * 0.0003)
 
 
-@pytest.mark.parametrize(("usage", "tokens"), [(None, (5, 3)), ((None, 7), (5, 7)), (("many", -1), (5, 3))])
+@pytest.mark.parametrize(
+    ("usage", "tokens"), [(None, (5, 3)), ((None, 7), (5, 7)), (("many", -1), (5, 3)), ((0, 0, 0), (5, 3))]
+)
 def test_missing_usage_is_estimated_and_counted_as_such(provider, connect, tmp_path, usage, tokens):
     provider.script = [completion("Answer: 4", usage)]
     assert connect().ask(QUESTION).text == "Answer: 4"
     assert [total(tmp_path)[name] for name in ("in_tok", "out_tok", "estimated_calls")] == [*tokens, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "usage", "out_tok"),
+    [("4", (100, 10, 110), 10), ("4", (100, 10, 900), 800), (None, (100, 0, 612), 512), (None, (100, 0, 100), 0)],
+)
+def test_thinking_that_shows_only_in_the_total_is_paid_for(provider, connect, tmp_path, text, usage, out_tok):
+    provider.script = [completion(text, usage)]
+    connect().ask(QUESTION)
+    assert [total(tmp_path)[name] for name in ("in_tok", "out_tok", "estimated_calls")] == [100, out_tok, 0]
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_stage_that_is_stopped_counts_a_call_under_way_unless_it_hangs(provider, tmp_path, monkeypatch, hangs):
+    def stopped_stage():
+        with open_account(tmp_path, ApiOptions(retries=0, timeout=3600)) as account:
+            provider.otherwise = lambda _: (
+                until(lambda: not account.may_spend()) and (HANG if hangs else completion("4"))
+            )
+            client = account.clients({"a": provider.worker()})["@a"]
+            threading.Thread(target=client.ask, args=[QUESTION], daemon=True).start()
+            until(lambda: provider.requests)
+            raise SystemExit
+
+    monkeypatch.setattr("workers.api.account._LAST_CALLS_SECONDS", 0.1 if hangs else 60)
+    with pytest.raises(SystemExit):
+        stopped_stage()
+    assert [row["cost_usd"] for path in tmp_path.glob("metrics.jsonl") for row in read_jsonl(path)] == (
+        [] if hangs else [0.0003]
+    )
 
 
 def test_calls_run_side_by_side_up_to_the_limit(provider, connect):
@@ -144,6 +177,17 @@ def test_a_worker_gets_only_its_own_key_and_cannot_echo_it(provider, connect, mo
     connect(provider.worker(request={"max_completion_tokens": 5})).ask(QUESTION)
     sent = [(request["key"], request.get("max_tokens")) for request in provider.requests]
     assert sent == [(f"Bearer {KEY}", 512), ("Bearer none", None)]
+
+
+def test_the_headers_of_an_openai_account_reach_no_other_worker(provider, connect, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: Bearer private-1\nX-Gateway-Key: private-2")
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, f"private-{name}")
+    monkeypatch.setenv("MY_KEY", KEY)
+    for name in ("MY_KEY", None, "OPENAI_API_KEY"):
+        connect(provider.worker(api_key_env=name)).ask(QUESTION)
+    sent = [(request["key"], request["headers"].count("private-")) for request in provider.requests]
+    assert sent == [(f"Bearer {KEY}", 0), ("Bearer none", 0), ("Bearer private-OPENAI_API_KEY", 4)]
 
 
 @pytest.mark.parametrize(

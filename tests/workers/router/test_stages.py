@@ -1,18 +1,18 @@
 """The stages that pay workers, on a miniature that has learned the form of the router's actions."""
 
 import json
-import os
-import subprocess
-import sys
+import shutil
+import threading
 
 import pytest
 
-from tests.orchestrator.harness import REPOSITORY
-from tests.workers.provider import HANG, completion, running_provider
-from workers import baselines, benchmark, check, compare, demonstrate, evaluate, rl, sft
+from tests.orchestrator.harness import until
+from tests.workers.provider import completion, running_provider
+from workers import baselines, benchmark, check, compare, demonstrate, evaluate, rl, robustness, sft
 from workers.command import StageError
 from workers.files import read_jsonl, read_result
 from workers.router.settings import Weights
+from workers.training import actor
 
 CALL = 0.0003
 KEY = "sk-0123456789abcdef"
@@ -103,27 +103,20 @@ def test_rl_on_the_router_logs_each_term_and_reports_the_costs_of_each_epoch(run
     assert KEY.encode() not in stored + "".join(capsys.readouterr()).encode()
 
 
-def test_dollars_spent_between_the_last_checkpoint_and_a_kill_count_against_the_limit(
-    run, settings, provider, tmp_path
-):
+def test_dollars_spent_between_the_last_checkpoint_and_a_kill_count_against_the_limit(run, provider, tmp_path):
     def answer(request):
-        rows = (tmp_path / "out/metrics.jsonl").read_text().count("\n")
-        if rows == 3:
-            stage.kill()
-            return HANG
-        return own_name(request)
+        """In step 4, copies the folder as a kill would leave it, and ends the attempt."""
+        if (tmp_path / "first/metrics.jsonl").read_text().count("\n") < 3:
+            return own_name(request)
+        with copying:
+            if not (tmp_path / "out").exists():
+                shutil.copytree(tmp_path / "first", tmp_path / "out")
+        return 401, {}
 
-    provider.otherwise = answer
-    given = {"max_steps": 50, "checkpoint_steps": 2, "max_cost_usd": 69.5 * CALL}
-    given["env"] = {"reward": "exact", "router": router(provider)}
-    given["api"] = {"concurrency": 1}
-    flags = [
-        f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
-        for name, value in settings(rl, **given).items()
-    ]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-    stage = subprocess.Popen([sys.executable, "-m", "workers.rl", *flags], cwd=REPOSITORY, env=one_thread)
-    assert stage.wait() == -9
+    provider.otherwise, copying = answer, threading.Lock()
+    given = {"max_steps": 50, "checkpoint_steps": 2, "max_cost_usd": 69.5 * CALL, "api": {"concurrency": 1}}
+    with pytest.raises(StageError, match="refused the key"):
+        run(rl, "first", **given)
     rows = metrics(tmp_path / "out")
     assert rows[1]["cost_usd"] < rows[2]["cost_usd"]
     first_attempt = round(rows[2]["cost_usd"] / CALL)
@@ -139,6 +132,53 @@ def test_dollars_spent_between_the_last_checkpoint_and_a_kill_count_against_the_
     assert (result["stopped_early"], result["steps"]) == (True, len(metrics(folder)))
     assert result["stop_reason"].startswith("COST LIMIT: $0.021")
     assert (folder / "adapter/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("max_steps", [2, 3])
+def test_a_step_that_the_limit_cuts_short_is_no_plateau_and_a_resume_remembers_it(
+    run, provider, tmp_path, monkeypatch, max_steps
+):
+    def answer(request):
+        is_dear = (tmp_path / "out/metrics.jsonl").read_text() != ""
+        return completion("Answer: a", (10**6, 1)) if is_dear else own_name(request)
+
+    provider.otherwise = answer
+    given = {"max_steps": max_steps, "checkpoint_steps": 1, "max_cost_usd": 1, "api": {"concurrency": 1}}
+    given |= {"plateau_patience": 1, "plateau_min_delta": 100}
+    with monkeypatch.context() as patch:
+        patch.setattr("workers.training.reinforcement.write_report", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run(rl, **given)
+    folder = run(rl, **given)
+    assert 0 < metrics(folder)[-1]["progress/unscored"] < RL["batch_size"]
+    assert (read_result(folder)["steps"], report(folder)["stop_reason"][:10]) == (2, "COST LIMIT")
+
+
+def test_episodes_that_run_ahead_of_a_plateau_pay_for_no_further_call(run, provider, monkeypatch):
+    rollout, stop, stopped, calls_before = actor.rollout, actor.Actor.stop, threading.Event(), []
+
+    def held(*args, **options):
+        calls_before.append(len(provider.requests))
+        if len(calls_before) == 3:
+            stopped.wait()
+        return rollout(*args, **options)
+
+    def stop_in_the_third(self):
+        until(lambda: len(calls_before) == 3)
+        stop(self)
+        stopped.set()
+
+    monkeypatch.setattr(actor, "rollout", held)
+    monkeypatch.setattr(actor.Actor, "stop", stop_in_the_third)
+    folder = run(rl, max_async_level=1, plateau_patience=1, plateau_min_delta=100)
+    assert read_result(folder)["stop_reason"].startswith("REWARD PLATEAU")
+    assert len(provider.requests) == calls_before[2] > 0
+
+
+def test_an_environment_with_a_reward_of_its_own_is_routed_too(run, provider):
+    folder = run(rl, max_steps=1, environments={"own": {"args": {"reward": "numeric"}}})
+    assert metrics(folder)[0]["metrics/own/step_cost"] < 0
+    assert provider.requests
 
 
 def test_a_limit_that_the_first_validation_uses_up_still_leaves_an_adapter(run):
@@ -170,6 +210,9 @@ def test_the_baselines_always_call_each_worker_on_the_same_problems(run, provide
     final = run(evaluate, "final", samples=0)
     assert read_result(final)["cost_usd"] == metrics(final)[-1]["cost_usd"] > 0
     assert read_result(run(evaluate, "copy", samples=0, reuse=final))["cost_usd"] == 0
+    perturbed = run(robustness, "perturbed", evaluation=final, perturbations=["case"])
+    paid = [read_result(folder)["cost_usd"] for folder in (base, final, perturbed)]
+    assert (min(paid) > 0, sum(paid)) == (True, pytest.approx(CALL * len(provider.requests)))
     compare.run(compare.Settings(base=base, sft=final, output_dir=tmp_path / "compare"))
     assert "the model is not surely better than always @b" in read_result(tmp_path / "compare")["warnings"]
 

@@ -103,6 +103,37 @@ def test_the_steps_of_a_users_env_run_side_by_side(make_policy):
     assert {episode.reward.value for episode in episodes} == {0, 1, 2, 3}
 
 
+def test_what_an_env_keeps_in_an_episodes_messages_is_that_episodes_own(make_policy):
+    class Counting(Env):
+        def start(self, problem):
+            return [problem.messages[0] | {"seen": []}]
+
+        def step(self, problem, conversation):
+            conversation[0]["seen"].append(None)
+            return Reward(len(conversation[0]["seen"]))
+
+    assert [episode.reward.value for episode in play(make_policy(), Counting(), Limits(1, 500))] == [1] * 4
+
+
+@pytest.mark.parametrize(("name", "works"), [("function", True), ("InTurn", True), ("SideBySide", False)])
+def test_a_reward_may_set_signal_handlers_unless_it_is_an_env_in_threads(make_policy, tmp_path, name, works):
+    (tmp_path / "timed.py").write_text(
+        "import signal\n"
+        "from workers.envs.env import Env\n"
+        "def function(reply):\n"
+        "    signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))\n"
+        "    return 1\n"
+        "class SideBySide(Env):\n"
+        "    def step(self, problem, conversation):\n"
+        "        return function('')\n"
+        "class InTurn(SideBySide):\n"
+        "    concurrency = 1\n"
+    )
+    env = Mixture([Environment("own", load_env(EnvSettings(reward=f"{tmp_path}/timed.py:{name}")), [PROBLEM])])
+    for episode in play(make_policy(), env, Limits(1, 500)):
+        assert episode.reward.value == 1 if works else "Set concurrency = 1 in SideBySide" in episode.reward.error
+
+
 def test_distinct_episodes_are_drawn_again_and_keep_their_own_log_probabilities(make_policy):
     policy, how = make_policy(), {"temperature": 0.2, "group_size": 8}
     plain, parted = (play(policy, Again(2), Limits(1, 500), distinct=distinct, **how) for distinct in (False, True))
