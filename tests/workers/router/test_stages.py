@@ -11,8 +11,9 @@ from tests.workers.provider import completion, running_provider
 from workers import baselines, benchmark, check, compare, demonstrate, evaluate, rl, robustness, sft
 from workers.command import StageError
 from workers.files import read_jsonl, read_result
+from workers.router.env import RouterEnv
 from workers.router.settings import Weights
-from workers.training import actor
+from workers.training.actor import Actor
 
 CALL = 0.0003
 KEY = "sk-0123456789abcdef"
@@ -155,21 +156,22 @@ def test_a_step_that_the_limit_cuts_short_is_no_plateau_and_a_resume_remembers_i
 
 
 def test_episodes_that_run_ahead_of_a_plateau_pay_for_no_further_call(run, provider, monkeypatch):
-    rollout, stop, stopped, calls_before = actor.rollout, actor.Actor.stop, threading.Event(), []
+    step_all, stop, stopped, calls_before = RouterEnv.step_all, Actor.stop, threading.Event(), []
 
-    def held(*args, **options):
-        calls_before.append(len(provider.requests))
+    def held_in_the_third_round(self, turns):
+        if not any("step" in message for message in turns[0][1]):
+            calls_before.append(len(provider.requests))
         if len(calls_before) == 3:
             stopped.wait()
-        return rollout(*args, **options)
+        return step_all(self, turns)
 
-    def stop_in_the_third(self):
+    def stop_once_held(self):
         until(lambda: len(calls_before) == 3)
         stop(self)
         stopped.set()
 
-    monkeypatch.setattr(actor, "rollout", held)
-    monkeypatch.setattr(actor.Actor, "stop", stop_in_the_third)
+    monkeypatch.setattr(RouterEnv, "step_all", held_in_the_third_round)
+    monkeypatch.setattr(Actor, "stop", stop_once_held)
     folder = run(rl, max_async_level=1, plateau_patience=1, plateau_min_delta=100)
     assert read_result(folder)["stop_reason"].startswith("REWARD PLATEAU")
     assert len(provider.requests) == calls_before[2] > 0
