@@ -32,8 +32,13 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
     _print_gates(terminal, manifest)
     if manifest["status"] == "running":
         terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
-    elif any(_is_left_to_do(stage, manifest, pruned) for stage in manifest["stages"]):
+    elif _has_budget_left(manifest) or any(_is_left_to_do(stage, manifest, pruned) for stage in manifest["stages"]):
         terminal.line(f"To finish it: {place.command('rerun')}")
+
+
+def _has_budget_left(manifest: Json) -> bool:
+    search = manifest.get("search")
+    return bool(search and manifest["status"] != "ok" and search["used"] < search["budget"])
 
 
 def _is_left_to_do(stage: Json, manifest: Json, pruned: set[str]) -> bool:
