@@ -10,11 +10,10 @@ from pydantic import PositiveInt
 from workers.api.account import open_account
 from workers.api.settings import ApiOptions
 from workers.command import Options, main
-from workers.data.problem import Message, Problem
+from workers.data.problem import Message, Problem, read_split
 from workers.envs.threads import concurrently
 from workers.evaluation.journal import Journal, digest
 from workers.files import write_jsonl, write_result
-from workers.models.source import read_problems
 from workers.router.env import Switchboard
 from workers.router.scripts import random_actions
 from workers.router.settings import Rules
@@ -40,7 +39,7 @@ class Settings(Options):
 
 def run(settings: Settings) -> None:
     # RL takes SFT's rows last, so these are the ones that it will see least of.
-    problems = read_problems(settings.corpus, "sft") or read_problems(settings.corpus, "rl")[::-1]
+    problems = read_split(settings.corpus, "sft") or read_split(settings.corpus, "rl")[::-1]
     keyed = {digest(vars(problem)): problem for problem in problems[: settings.rows][: settings.problem_cap]}
     journal = Journal(settings.output_dir, settings.model_dump(mode="json", include={"router", "seed"}))
     with open_account(settings.output_dir, settings.api) as account:

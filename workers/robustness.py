@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from pydantic import Field, PositiveInt
 
 from workers.command import StageError, main
-from workers.data.problem import Problem
+from workers.data.problem import Problem, read_split
 from workers.evaluation.figures import split_figures, truncation_note
 from workers.evaluation.perturbations import Perturbation, perturbed
 from workers.evaluation.predictions import (
@@ -20,7 +20,7 @@ from workers.evaluation.predictions import (
 from workers.evaluation.settings import CONDITIONS, ScoringSettings
 from workers.evaluation.wording import figure, in_a_line
 from workers.files import write_jsonl
-from workers.models.source import adapter_digest, read_problems
+from workers.models.source import adapter_digest
 
 if TYPE_CHECKING:
     from workers.evaluation.examiner import Examiner
@@ -38,7 +38,7 @@ class Settings(ScoringSettings):
 
 def run(settings: Settings) -> None:
     _refuse_other_evaluation(settings)
-    problems = read_problems(settings.corpus, "test")[: settings.problem_cap][: settings.problems]
+    problems = read_split(settings.corpus, "test")[: settings.problem_cap][: settings.problems]
     saved = {row["id"]: row for row in read_predictions(settings.evaluation, "test")}
     problems = [problem for problem in problems if problem.id in saved]
     if not problems:

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from workers.command import main
-from workers.models.source import read_problems
+from workers.data.problem import read_split
 from workers.training.launch import data_parallel
 from workers.training.settings import TrainingSettings
 
@@ -24,7 +24,7 @@ class Settings(TrainingSettings):
 
 
 def run(settings: Settings) -> None:
-    problems = read_problems(settings.corpus, "sft")
+    problems = read_split(settings.corpus, "sft")
 
     from workers.models.policy import load_policy
     from workers.training.fit import fit

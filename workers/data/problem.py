@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from workers.command import StageError
 from workers.files import read_jsonl
 
 Message = dict[str, Any]
-Split = Literal["sft", "rl", "validation", "test"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Problem:
     """The row's columns, for rewards."""
 
 
-def read_split(corpus: Path, split: Split | str) -> list[Problem]:
-    """`split` may also be one of the task's named splits."""
-    return [Problem(**row) for row in read_jsonl(corpus / f"{split}.jsonl")]
+def read_split(corpus: Path, split: str) -> list[Problem]:
+    """`split` is sft, rl, validation, test or one of the task's named splits."""
+    if not (path := corpus / f"{split}.jsonl").is_file():
+        raise StageError(f"{corpus} has no {split}.jsonl. Name the folder of a finished corpus stage.")
+    return [Problem(**row) for row in read_jsonl(path)]

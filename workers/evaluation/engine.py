@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from workers.command import StageError
+from workers.data.problem import read_split
 from workers.envs.load import load_opening
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
-from workers.models.source import read_problems
 from workers.sampling.choice import open_sampler
 from workers.sampling.sampler import Request, Sampler
 from workers.sampling.transformers_sampler import TransformersSampler
@@ -47,7 +47,7 @@ def held_out_requests(settings: GenerationSettings, policy: Policy, count: int) 
     """By problem: the first openings of validation episodes that leave room for a reply."""
     requests: dict[str, Request] = {}
     opening = load_opening(settings.env)
-    for problem in read_problems(settings.corpus, "validation"):
+    for problem in read_split(settings.corpus, "validation"):
         prompt = policy.renderer.prompt(opening(problem))
         if (room := policy.max_length - len(prompt)) > 0:
             requests[problem.id] = Request(prompt, min(settings.reply_tokens, room), seed=0)

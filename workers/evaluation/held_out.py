@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from workers.data.problem import Problem
+from workers.data.problem import Problem, read_split
 from workers.evaluation.examiner import Exam, Examiner, examining
 from workers.evaluation.figures import sampled_figures, split_figures, truncation_note
 from workers.evaluation.predictions import KEY_PREFIXES, predictions_path, trivial_labels
@@ -11,12 +11,11 @@ from workers.evaluation.settings import EvaluationSettings
 from workers.evaluation.trivial import trivial_policies
 from workers.evaluation.wording import in_a_line
 from workers.files import read_result, write_jsonl
-from workers.models.source import read_problems
 
 
 def measure_held_out(settings: EvaluationSettings, adapter: Path | None) -> None:
     """With no adapter, the trivial policies are measured too."""
-    splits = {name: read_problems(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
+    splits = {name: read_split(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
     with examining(settings, adapter) as examiner:
         _measure(settings, examiner, splits, with_trivial=adapter is None)
 
@@ -26,7 +25,7 @@ def _measure(
 ) -> None:
     folder, trivial = settings.output_dir, {}
     if examiner.env and with_trivial:
-        trivial = trivial_policies(read_problems(settings.corpus, "rl"), examiner.env, examiner.policy.renderer)
+        trivial = trivial_policies(read_split(settings.corpus, "rl"), examiner.env, examiner.policy.renderer)
 
     exams = {predictions_path(folder, split): Exam(problems) for split, problems in splits.items()}
     for split in KEY_PREFIXES:

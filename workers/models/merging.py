@@ -9,10 +9,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from workers.command import StageError
+from workers.data.problem import read_split
 from workers.files import replacing_folder
 from workers.models.policy import Policy, attention_options, load_policy
 from workers.models.settings import ModelStageSettings
-from workers.models.source import find_model, read_problems
+from workers.models.source import find_model
 
 _PROBES, _PROBE_TOKENS, _COMPARED_POSITIONS = 4, 256, 16
 # A float32 merge that moves the logits by more than this share of their spread is wrong, not rounded.
@@ -25,7 +26,7 @@ class Merger:
     def __init__(self, settings: ModelStageSettings, adapter: Path, earlier_adapter: Path | None) -> None:
         self._settings, self._adapter = settings, adapter
         self.source = find_model(settings.model)
-        problems = read_problems(settings.corpus, "validation")[:_PROBES]
+        problems = read_split(settings.corpus, "validation")[:_PROBES]
         policy = load_policy(settings)
         self._probes = []
         for problem in problems:

@@ -1,4 +1,4 @@
-"""Finds the weights, the adapter and the problems that a stage's folder arguments stand for."""
+"""Finds the weights and the adapter that a stage's folder arguments stand for."""
 
 import hashlib
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from workers.command import StageError
-from workers.data.problem import Problem, Split, read_split
 from workers.files import read_result
 from workers.models.weights import download
 
@@ -52,9 +51,3 @@ def adapter_digest(folder: Path) -> str:
     """Stands for an adapter's weights."""
     with max(find_adapter(folder).glob("adapter_model.*")).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
-def read_problems(corpus: Path, split: Split | str) -> list[Problem]:
-    if not (corpus / f"{split}.jsonl").is_file():
-        raise StageError(f"{corpus} has no {split}.jsonl. Name the folder of a finished corpus stage.")
-    return read_split(corpus, split)
