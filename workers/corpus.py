@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from workers.command import Options, StageError, main
-from workers.files import read_result, write_jsonl, write_result
+from workers.files import result_if_any, write_jsonl, write_result
 
 SPLITS = ("sft", "rl", "validation", "test")
 SIZES = {
@@ -47,9 +47,8 @@ def run(settings: Settings) -> None:
     from workers.data.report import corpus_report, describe
     from workers.data.splitting import Origin, divide
 
-    if not (settings.data / "result.json").is_file():
+    if not (sources := result_if_any(settings.data).get("sources")):
         raise StageError(f"{settings.data} is not the folder of a finished bootstrap stage")
-    sources = read_result(settings.data)["sources"]
     store = Store([settings.data / source["file"] for source in sources], settings.system, settings.seed)
     division = divide(store.index(), [Origin(s["split"], s["weight"]) for s in sources], settings.sizes())
     report = corpus_report(division, sources, store)

@@ -74,3 +74,8 @@ def write_result(folder: Path, figures: dict[str, Any]) -> None:
 def read_result(folder: Path) -> dict[str, Any]:
     figures: dict[str, Any] = json.loads((folder / "result.json").read_text(encoding="utf-8"))
     return figures
+
+
+def result_if_any(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that is not a finished stage's."""
+    return read_result(folder) if (folder / "result.json").is_file() else {}

@@ -10,7 +10,7 @@ from workers.evaluation.predictions import KEY_PREFIXES, predictions_path, trivi
 from workers.evaluation.settings import EvaluationSettings
 from workers.evaluation.trivial import trivial_policies
 from workers.evaluation.wording import in_a_line
-from workers.files import read_result, write_jsonl
+from workers.files import result_if_any, write_jsonl
 
 
 def measure_held_out(settings: EvaluationSettings, adapter: Path | None) -> None:
@@ -57,7 +57,7 @@ def _measure(
 
 
 def _splits(corpus: Path) -> list[str]:
-    stored = read_result(corpus).get("splits", {}) if (corpus / "result.json").is_file() else {}
+    stored = result_if_any(corpus).get("splits", {})
     return [*KEY_PREFIXES, *(name for name in stored if name not in ("sft", "rl", *KEY_PREFIXES))]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from workers.command import StageError
 from workers.evaluation.intervals import paired_interval
-from workers.files import read_jsonl, read_result
+from workers.files import read_jsonl, result_if_any
 
 Row = dict[str, Any]
 KEY_PREFIXES = {"validation": "validation_", "test": ""}
@@ -32,7 +32,7 @@ def read_predictions(folder: Path, split: str, kind: str | None = None) -> list[
 
 
 def read_evaluation(folder: Path) -> dict[str, Any]:
-    result = read_result(folder) if (folder / "result.json").is_file() else {}
+    result = result_if_any(folder)
     if "recipe" not in result or "validation_problems" not in result:
         raise StageError(f"{folder} is not the folder of a finished baselines or evaluate stage.")
     return result

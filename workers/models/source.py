@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.command import StageError
-from workers.files import read_result
+from workers.files import result_if_any
 from workers.models.weights import download
 
 
@@ -26,7 +26,7 @@ def find_model(folder: Path) -> ModelSource:
     """`folder` is the result of `fetch`, or a Transformers model itself."""
     if (folder / "config.json").is_file():
         return ModelSource(str(folder), folder)
-    fetched = read_result(folder) if (folder / "result.json").is_file() else {}
+    fetched = result_if_any(folder)
     if "source" not in fetched:
         raise StageError(
             f"{folder} holds no model. Get one with: python -m workers.fetch --id ID --output-dir {folder}"

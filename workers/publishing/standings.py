@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.command import StageError
-from workers.files import read_result
+from workers.files import result_if_any
 
 GATES = ("improved", "anti_hacking_passed")
 
@@ -21,7 +21,7 @@ class Standings:
     def result(self, stage: str) -> dict[str, Any]:
         """The best trial's, whole. Empty for a stage that is switched off, or whose stand-in has none."""
         path = self.best["stages"].get(stage, {}).get("path")
-        return read_result(Path(path)) if path and (Path(path) / "result.json").is_file() else {}
+        return result_if_any(Path(path)) if path else {}
 
 
 def read_standings(path: Path) -> Standings:

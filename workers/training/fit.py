@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from workers.files import read_result, write_result
+from workers.files import result_if_any, write_result
 from workers.training.checkpoints import Checkpoint, Checkpoints
 from workers.training.learner import Learner
 from workers.training.method import Method
@@ -31,7 +31,7 @@ def fit(
         settings.recipe() | policy.source.figures() | {"adapter": policy.adapter_digest, "data": method.data_digest}
     )
     checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
-    finished = (folder / "result.json").exists() and read_result(folder).get("recipe") == recipe
+    finished = result_if_any(folder).get("recipe") == recipe
     # One view for all ranks, taken before any of them writes.
     if ranks.gather([finished])[0]:
         print(f"{folder} holds this run, finished. Delete it to train again.", flush=True)
