@@ -2,8 +2,6 @@
 
 import platform
 import re
-import resource
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -47,15 +45,10 @@ def time_requests(sampler: Sampler, requests: dict[str, Request]) -> tuple[list[
 
 
 def machine_figures(policy: Policy) -> dict[str, Any]:
-    if policy.device.type == "cuda":
-        name, peak = torch.cuda.get_device_name(policy.device), torch.cuda.max_memory_allocated(policy.device)
-    else:
-        name = _processor()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
-        "peak_memory_bytes": peak,
+        "peak_memory_bytes": policy.peak_memory_bytes(),
         "device": policy.device.type,
-        "device_name": name,
+        "device_name": torch.cuda.get_device_name(policy.device) if policy.device.type == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
         "dtype": str(policy.model.dtype).removeprefix("torch."),
     }

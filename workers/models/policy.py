@@ -4,6 +4,8 @@ import copy
 import inspect
 import json
 import os
+import resource
+import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -67,6 +69,12 @@ class Policy:
     def autocast(self) -> AbstractContextManager[Any]:
         """An adapter's weights stay in fp32, and this lets them multiply in the base model's bf16."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
+
+    def peak_memory_bytes(self) -> int:
+        """The most so far: of tensors on a GPU, of the whole process on a CPU."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def add_lora(self, rank: int, alpha: int, seed: int) -> None:
         torch.manual_seed(seed)

@@ -1,15 +1,12 @@
 """The one training loop: steps, metrics, checkpoints and stopping."""
 
-import resource
 import signal
-import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from transformers import set_seed
 
 from workers.files import result_if_any, write_result
@@ -110,7 +107,7 @@ class _Loop:
         for name, count in batch.counts.items():
             row |= {f"progress/{name}": count, f"progress/total_{name}": totals.get(name, 0)}
             totals[name] = totals.get(name, 0) + count
-        row["peak_memory_gb"] = max(self._ranks.gather([_peak_bytes(learner.policy.device)])) / 1e9
+        row["peak_memory_gb"] = max(self._ranks.gather([learner.policy.peak_memory_bytes()])) / 1e9
         row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self._save_seconds}
         self._save_seconds = 0.0
         if self._log:
@@ -135,12 +132,6 @@ def _resume(learner: Learner, method: Method, checkpoints: Checkpoints) -> Check
     method.restore(checkpoint.method)
     print(f"Resuming after step {checkpoint.step}", flush=True)
     return replace(checkpoint, learner={})
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _progress(row: dict[str, Any]) -> str:
