@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from workers.command import StageError
 from workers.data.problem import Problem
-from workers.models.logprobs import target_logprobs
+from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy
 
 
@@ -17,11 +15,9 @@ def demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[di
     rendered = [policy.renderer.demonstrate(problem.messages, problem.demonstration) for problem in problems]
     too_long = [any(len(sample.tokens) > policy.max_length for sample in samples) for samples in rendered]
     kept = [[] if long else samples for samples, long in zip(rendered, too_long, strict=True)]
-    summed: dict[int, float] = {}
-    with torch.no_grad():
-        for members, logprobs in target_logprobs(policy, [sample for samples in kept for sample in samples]):
-            for sample, own in zip(members, torch.split(logprobs, [len(m.targets) for m in members]), strict=True):
-                summed[id(sample)] = -own.sum().item()
+    scored = [sample for samples in kept for sample in samples]
+    logprobs = logprobs_by_sample(policy, scored)
+    summed = {id(sample): -own.sum().item() for sample, own in zip(scored, logprobs, strict=True)}
     if not all(map(math.isfinite, summed.values())):
         raise StageError("non-finite loss on held-out data. If the model was trained, lower the learning rate.")
     rows = []

@@ -39,6 +39,16 @@ def target_logprobs(
         yield members, logprobs
 
 
+def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: float = 1.0) -> list[torch.Tensor]:
+    """Of each sample's targets, in the order given, with no gradient."""
+    found: dict[int, torch.Tensor] = {}
+    with torch.no_grad():
+        for members, logprobs in target_logprobs(policy, samples, temperature):
+            parts = torch.split(logprobs, [len(member.targets) for member in members])
+            found.update(zip(map(id, members), parts, strict=True))
+    return [found[id(sample)] for sample in samples]
+
+
 def _in_chunks(
     head: Callable[[torch.Tensor], torch.Tensor],
     states_nh: torch.Tensor,

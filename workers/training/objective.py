@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import torch
-
 from workers.command import StageError
-from workers.models.logprobs import target_logprobs
+from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy
 from workers.models.sample import Sample
 from workers.models.twin import twin
@@ -90,22 +88,14 @@ class Objective:
     def _pull(self, kept: list[Graded], guide: Policy, weight: float, temperature: float) -> float | None:
         """Add the KL term to each token's advantage. Returns the estimate of the divergence, for a token."""
         samples = [each.sample for each in kept if each.sample]
-        theirs = self._ranks.gather(_logprobs(guide, self._ranks.share(samples), temperature))
+        share = logprobs_by_sample(guide, self._ranks.share(samples), temperature)
+        theirs = self._ranks.gather([logprobs.tolist() for logprobs in share])
         gaps: list[float] = []
         for each, sample, logprobs in zip(kept, samples, theirs, strict=True):
             weights = pulled_towards(sample.weights, sample.sampled_logprobs, logprobs, weight)
             each.sample = dataclasses.replace(sample, weights=weights)
             gaps += [ours - other for ours, other in zip(sample.sampled_logprobs, logprobs, strict=True)]
         return fmean(gaps) if gaps else None
-
-
-def _logprobs(policy: Policy, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
-    found: dict[int, list[float]] = {}
-    with torch.no_grad():
-        for members, logprobs in target_logprobs(policy, samples, temperature):
-            for sample, own in zip(members, torch.split(logprobs, [len(m.targets) for m in members]), strict=True):
-                found[id(sample)] = own.tolist()
-    return [found[id(sample)] for sample in samples]
 
 
 def _load_teacher(settings: RlSettings, student: Policy) -> Policy:
