@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.run.cluster.embedded import installed_gpus
+from orchestrator.run.local_gpus import installed_gpus
 from orchestrator.store.locks import Lock, read_note
 
 # Not under TMPDIR, which differs between users and jobs that share the GPUs.

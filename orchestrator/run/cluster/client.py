@@ -13,7 +13,7 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.plan.settings import ClusterSettings
 from orchestrator.plan.stage import StageSpec
-from orchestrator.run.cluster.embedded import prepare_embedded, visible_gpus
+from orchestrator.run.cluster.embedded import prepare_embedded
 from orchestrator.run.cluster.messages import (
     PACKAGE_PARENT,
     Connect,
@@ -25,6 +25,7 @@ from orchestrator.run.cluster.messages import (
     Request,
 )
 from orchestrator.run.diagnosis import last_lines
+from orchestrator.run.local_gpus import visible_gpus
 from orchestrator.run.placement import Machine, why_impossible
 from orchestrator.store.layout import SweepPaths
 
