@@ -4,8 +4,8 @@ import shlex
 from collections import defaultdict
 
 from orchestrator.report.blocks import Block, Failure, Fold, Note
-from orchestrator.report.timeline import outcome_of, trials_in_short
-from orchestrator.report.words import several, text
+from orchestrator.report.timeline import outcome_of
+from orchestrator.report.words import names_in_short, several, text
 from orchestrator.store.documents import Json
 from orchestrator.store.figures import figure_at
 
@@ -55,9 +55,7 @@ def _grouped(rows: list[Json], root: str, tone: str) -> list[Failure]:
         badge = (last["reason"] or "failed") + (f", {len(alike):,} times" if alike[1:] else "")
         details = [text(shlex.join(last["args"]), 4000)] if last["args"] else []
         details += [last["log"].removeprefix(f"{root}/")] if last["log"] else []
-        failures.append(
-            Failure(stage, badge, tone, trials_in_short(trials), message, last["failure_analysis"], details)
-        )
+        failures.append(Failure(stage, badge, tone, names_in_short(trials), message, last["failure_analysis"], details))
     return failures
 
 
@@ -69,6 +67,6 @@ def _failed_gates(manifest: Json, gates: list[str]) -> list[Failure]:
             reasons = "\n".join(sentences(stage["result"], "failures"))
             groups[stage["stage"], ", ".join(names), reasons] += stage["run_ids"]
     return [
-        Failure(f"{stage}: {names}", "gate", "bad", trials_in_short(trials), reasons)
+        Failure(f"{stage}: {names}", "gate", "bad", names_in_short(trials), reasons)
         for (stage, names, reasons), trials in groups.items()
     ]

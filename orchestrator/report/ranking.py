@@ -7,8 +7,17 @@ from orchestrator.report.blocks import Block, Cell, Charts, Note, Table
 from orchestrator.report.model_size import parameter_count
 from orchestrator.report.scores import Score, caveat_of, score_cells
 from orchestrator.report.sweep import Sweep
-from orchestrator.report.timeline import trials_in_short
-from orchestrator.report.words import dollars, elapsed, finite, gate_fact, number, number_cell, setting, tone
+from orchestrator.report.words import (
+    dollars,
+    elapsed,
+    finite,
+    gate_fact,
+    names_in_short,
+    number,
+    number_cell,
+    setting,
+    tone,
+)
 from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
 
 _MOST_CHARTS = 24
@@ -72,7 +81,7 @@ def _name(row: Row, sweep: Sweep, board: Leaderboard) -> str:
     if not row.trials[1:]:
         return sweep.run(row.trials[0])
     values = ", ".join(f"{name}={setting(row.values[name])}" for name in board.differing if name in row.values)
-    return sweep.run(values or trials_in_short(row.trials))
+    return sweep.run(values or names_in_short(row.trials))
 
 
 def _score(row: Row, sweep: Sweep) -> Score | None:

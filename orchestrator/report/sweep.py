@@ -14,8 +14,8 @@ from orchestrator.report.files import file_source, read_file
 from orchestrator.report.samples import in_training_order, label_of, sample_blocks
 from orchestrator.report.scores import Score, caveat_of, score_at, score_cells
 from orchestrator.report.source import Source
-from orchestrator.report.timeline import sweep_timeline, trials_in_short
-from orchestrator.report.words import date, dollars, elapsed, finite, gate_fact, number, several
+from orchestrator.report.timeline import sweep_timeline
+from orchestrator.report.words import date, dollars, elapsed, finite, gate_fact, names_in_short, number, several
 from orchestrator.store.documents import Json
 from orchestrator.store.figures import metrics_rows
 from orchestrator.store.manifest import BUILT_IN_GATES
@@ -64,7 +64,7 @@ class Sweep:
             "Records": self._records(),
         }
         settings = [f"{name} {manifest[name]}" for name in ("budget", "training_mode") if manifest[name]]
-        about = [trials_in_short(manifest["model_sweep"]), *settings, date(manifest["started_at"])]
+        about = [names_in_short(manifest["model_sweep"]), *settings, date(manifest["started_at"])]
         about += [f"launch {manifest['segment']}"] if manifest["segment"] > 1 else []
         runs = [self.run(trial["id"]) for trial in self._trials]
         return Source(self.title, about, manifest["status"], self._facts(gates), self._notes(), sections, lines, runs)
@@ -97,7 +97,7 @@ class Sweep:
         for stage in manifest["stages"]:
             if stage["overrides"]:
                 overridden[f"{stage['stage']} ran with {' '.join(stage['overrides'])}"] += stage["run_ids"]
-        notes += [f"{words} in {trials_in_short(trials)}." for words, trials in overridden.items()]
+        notes += [f"{words} in {names_in_short(trials)}." for words, trials in overridden.items()]
         shown = [*(Note(words, "warn") for words in notes), *map(Note, manifest["notices"])]
         if rest := shown[_MOST_NOTES:]:
             shown[_MOST_NOTES:] = [Note(f"status.json has {several(len(rest), 'more note')}.")]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from orchestrator.report.blocks import Block, Cell, Charts, Fold, Note, Table
-from orchestrator.report.words import elapsed, number_cell, time_unit
+from orchestrator.report.words import elapsed, names_in_short, number_cell, time_unit
 from orchestrator.store.documents import Json
 from orchestrator.store.history import REUSE
 
@@ -25,10 +25,6 @@ class Span:
     retry: bool
     row: Json
     """Of `commands`."""
-
-
-def trials_in_short(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def outcome_of(command: Json) -> str:
@@ -107,7 +103,7 @@ def _description(span: Span) -> list[str]:
     row = span.row
     ending = [row.get("reason") or span.outcome, f"attempt {row['attempt']}" if span.retry else ""]
     ending += [elapsed(row["elapsed_seconds"]) or "time unknown", span.worker] if span.outcome != _REUSED else []
-    trials = trials_in_short(row.get("run_ids", []))
+    trials = names_in_short(row.get("run_ids", []))
     return [span.stage, trials, ", ".join(filter(None, ending)), row.get("error_message") or ""]
 
 

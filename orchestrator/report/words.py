@@ -67,6 +67,10 @@ def several(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def names_in_short(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
 def tone(state: str) -> str:
     return _TONES.get(state.lower(), "")
 
