@@ -3,14 +3,13 @@
 import argparse
 import csv
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from benchmarks.measuring import Measurement, measure
 
 WORDS = [f"word{number}" for number in range(5000)]
 
@@ -37,14 +36,9 @@ def write(path: Path, count: int) -> None:
             file.writelines(json.dumps(row) + "\n" for row in rows(count))
 
 
-def measure(stage: str, *argv: str | Path) -> tuple[float, float]:
-    """Seconds, and the peak resident megabytes."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", f"workers.{stage}", *argv], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{stage} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+def run_stage(stage: str, output_dir: Path, *flags: str | Path) -> Measurement:
+    argv: list[str | Path] = [sys.executable, "-m", f"workers.{stage}", *flags, "--output-dir", output_dir]
+    return measure(argv, output_dir.with_suffix(".log"))
 
 
 def main() -> None:
@@ -58,11 +52,11 @@ def main() -> None:
             folder = Path(name)
             data = folder / f"rows.{options.format}"
             write(data, count)
-            first, first_peak = measure("bootstrap", "--train", data, "--output-dir", folder / "raw")
-            second, second_peak = measure("corpus", "--data", folder / "raw", "--output-dir", folder / "corpus")
+            first = run_stage("bootstrap", folder / "raw", "--train", data)
+            second = run_stage("corpus", folder / "corpus", "--data", folder / "raw")
             print(
-                f"| {count:,} | {data.stat().st_size / 1e6:.0f} MB | {first:.1f} s | {second:.1f} s "
-                f"| {first + second:.1f} s | {max(first_peak, second_peak):.0f} MB |"
+                f"| {count:,} | {data.stat().st_size / 1e6:.0f} MB | {first.seconds:.1f} s | {second.seconds:.1f} s "
+                f"| {first.seconds + second.seconds:.1f} s | {max(first.peak_bytes, second.peak_bytes) / 1e6:.0f} MB |"
             )
 
 
