@@ -28,8 +28,12 @@ class EnvironmentOptions(Options):
 
     def scoring(self, task: EnvSettings) -> EnvSettings:
         # The task's modes and check belong to the task's reward. The router goes around any reward.
-        kept = {"router": task.router} if "reward" in self.args else task.model_dump()
-        return EnvSettings.model_validate(kept | self.args)
+        kept: dict[str, Any] = {"router": task.router} if "reward" in self.args else task.model_dump()
+        changes = dict(self.args)
+        if changes.get("reward_args") and len(kept.get("reward") or ()) == 1:
+            [part] = kept["reward"].values()  # By now the task's reward_args have moved into it.
+            part["args"] = changes.pop("reward_args")
+        return EnvSettings.model_validate(kept | changes)
 
 
 class TrainingEnvironment(EnvironmentOptions):

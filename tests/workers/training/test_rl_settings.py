@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from workers.envs.settings import EnvSettings
+from workers.training.rl_options import EvalEnvironment
 from workers.validate import complaints_about
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o", "--env", '{"reward": "exact"}']
@@ -29,6 +31,7 @@ FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o
         ('--environments {"a":{"split":"test"}}', "held out"),
         ('--environments {"a":{"split":"x"}} --eval {"environments":{"b":{"split":"x"}}}', "held out"),
         ('--eval {"environments":{"b":{"args":{"reward":"exakt"}}}}', "b.args.reward: there is no reward 'exakt'"),
+        ('--eval {"environments":{"b":{"args":{"reward_args":{"tolerance":1}}}}}', "exact's argument tolerance"),
         ('--buffer {"easy_threshold":0,"hard_threshold":1}', "must be below"),
         ('--filters {"repetition_tokens":3000}', "cannot fire"),
         ("--wandb-entity team", "wandb_project"),
@@ -41,6 +44,13 @@ def test_what_cannot_work_is_refused_at_planning_time(flags, message, monkeypatc
         monkeypatch.setitem(sys.modules, package, None)
     (complaint,) = complaints_about(["python", "-m", "workers.rl", *FOLDERS, *flags.split()])
     assert message in complaint.message
+
+
+def test_an_environment_may_change_only_the_arguments_of_the_tasks_reward():
+    task = EnvSettings(reward="numeric", reward_args={"tolerance": 0.1})
+    loose = EvalEnvironment(args={"reward_args": {"tolerance": 5}}).scoring(task)
+    assert loose == EnvSettings(reward={"numeric": {"use": "numeric", "args": {"tolerance": 5}}})
+    assert task.reward["numeric"].args == {"tolerance": 0.1}
 
 
 def test_the_settings_are_checked_without_torch():
