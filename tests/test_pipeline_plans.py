@@ -78,6 +78,14 @@ def test_trials_share_the_base_and_sft_evaluations_and_only_stages_that_generate
     ]
 
 
+def test_the_advice_on_running_out_of_memory_works_for_every_stage_that_takes_batches(plan):
+    stages = ("sft", "rl", "check_sft", "check_rl", "baselines", "evaluate_sft", "evaluate", "benchmark", "robustness")
+    sizes = {name: 100 + number for number, name in enumerate(stages)}
+    nodes = plan(*(f"{name}.micro_batch_tokens={size}" for name, size in sizes.items())).all_nodes()
+    given = {node.spec.name: node.spec.args.get("micro_batch_tokens") for node in nodes}
+    assert {name: size for name, size in given.items() if size} == sizes
+
+
 def test_planning_the_stages_imports_no_heavy_library(plan):
     argvs = json.dumps([node.spec.argv() for node in plan().all_nodes()])
     command = [sys.executable, "-X", "importtime", "-m", "workers.validate"]

@@ -1,5 +1,9 @@
 # @package _global_
 # A stage of its own, so that all trials with one SFT adapter share it, in both training modes.
+evaluate_sft:                # all else is `evaluate`'s
+  micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  sample_batch_size: ${evaluate.sample_batch_size}
+
 stages:
   evaluate_sft:
     enabled: ${stages.evaluate.enabled}
@@ -16,6 +20,8 @@ stages:
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
+      micro_batch_tokens: ${evaluate_sft.micro_batch_tokens}
+      sample_batch_size: ${evaluate_sft.sample_batch_size}
       device: ${device}
       gpus: ${stages.evaluate_sft.resources.gpus}
       output_dir: "${out:}"
