@@ -1,13 +1,15 @@
 """A pipeline of fifteen scripts that pass files through fixed paths, written as a sweep over three models."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
-from tests.orchestrator.harness import REPOSITORY, Project
+from tests.orchestrator.harness import Project
 
 MODELS = ["Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-3B-Instruct"]
-REFERENCE = REPOSITORY.parent / "shared/reference/pipeline_log.json"
+REFERENCE = os.environ.get("REFERENCE_PIPELINE_LOG")
 SWEEP = """
 model: {id: null}
 home: checkpoints/sweeps/${slug:${model.id}}
@@ -147,9 +149,9 @@ def test_three_models_share_what_they_can_and_a_second_launch_runs_nothing(done)
     assert "0 to run" in done.run("+sweep=s")
 
 
-@pytest.mark.skipif(not REFERENCE.exists(), reason="needs the reference log")
+@pytest.mark.skipif(not REFERENCE, reason="REFERENCE_PIPELINE_LOG names no log of this pipeline to compare with")
 def test_the_manifest_has_the_argv_and_keys_of_the_reference(done):
-    reference, manifest = json.loads(REFERENCE.read_text()), done.manifest()
+    reference, manifest = json.loads(Path(REFERENCE).read_text()), done.manifest()
 
     def argvs(rows):
         return sorted(row["args"][:2] if row["args"][0] == "reuse_artifact" else row["args"] for row in rows)
