@@ -54,7 +54,7 @@ class Board:
             lines -= 1
             progress = Text(f"{search['method']} search: {search['used']:,} of {search['budget']:,} settings")
             yield _clipped(progress.append(", stopped early" if search["failure"] else "", STYLES["failed"]))
-        yield from self._grid(options.max_width, lines - len(activity))
+        yield from self._grid(options.max_width, max(lines - len(activity), 1))
         if sweep_stages := [stage for stage in stages if stage["scope"] == "sweep"]:
             cells = (Text.assemble(f"{stage['stage']} ", _cell(stage)) for stage in sweep_stages)
             yield _clipped(Text("then: ") + Text(", ").join(cells))

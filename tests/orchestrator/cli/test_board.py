@@ -55,6 +55,15 @@ def test_500_trials_fit_a_small_screen_with_those_that_matter_first(stage_count)
     assert "and more trials" in text
 
 
+@pytest.mark.parametrize("height", [5, 13])
+def test_a_search_shows_a_trial_however_low_the_screen_is(height):
+    searching = manifest(1) | {"search": {"method": "tpe", "used": 500, "budget": 600, "failure": None}}
+    searching["stages"][0]["queue_reason"] = "waits for 2 GPUs"
+    console = Console(file=io.StringIO(), width=80, height=height)
+    console.print(Board(searching, fit_screen=True))
+    assert "seed-499" in console.file.getvalue().splitlines()[3]
+
+
 def test_a_terminal_gets_the_live_board_and_no_color_is_honoured(project):
     project.sweep("stages: {a: {cmd: [bash, -c, 'echo [bold]text; sleep 1; exit 1']}}")
 
