@@ -12,6 +12,8 @@ from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origi
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from workers.startup import collect_rarely, skip_last_collection
+
 
 class StageError(Exception):
     """A failure that the user can mend. It is shown as one message, with no traceback."""
@@ -61,8 +63,10 @@ def parse(settings_type: type[OptionsT], argv: Sequence[str], description: str |
 
 def main(settings_type: type[OptionsT], run: Callable[[OptionsT], None], description: str | None) -> None:
     """The whole `__main__` of a stage: exit 2 for bad settings, 1 for a `StageError`."""
+    collect_rarely()
     try:
         run(parse(settings_type, sys.argv[1:], description))
+        skip_last_collection()
     except (BadSettings, StageError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadSettings) else 1)

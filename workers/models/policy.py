@@ -28,6 +28,7 @@ from workers.models.packing import MicroBatch, pack
 from workers.models.renderer import Renderer
 from workers.models.settings import ModelStageSettings
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
+from workers.startup import collect_as_usual
 
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
 _ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
@@ -120,6 +121,7 @@ def load_policy(settings: ModelStageSettings) -> Policy:
     dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
     model = _load_model(source, device, dtype)
+    collect_as_usual()
     stop_ids = model.generation_config.eos_token_id
     renderer = Renderer(
         AutoTokenizer.from_pretrained(source.folder, local_files_only=True),

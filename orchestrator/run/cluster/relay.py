@@ -150,6 +150,10 @@ def _init(connect: Connect) -> str | None:
         parameter.RayParams = functools.partial(
             parameter.RayParams, dashboard_agent_listen_port=0, no_monitor=True, include_log_monitor=False
         )
+        if not settings.dashboard:
+            # Ray would start the dashboard's process all the same, only for its usage statistics, and wait for it.
+            node: Any = ray._private.node.Node
+            node.start_api_server = lambda self, **_: setattr(self, "_webui_url", "")
         context = ray.init(
             "local",
             num_cpus=settings.cpus,
