@@ -5,9 +5,12 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from orchestrator.cli.main import VERBS, build_parser
 from orchestrator.plan.resolvers import RESOLVER_NAMES
@@ -55,6 +58,15 @@ def test_every_command_flag_field_and_resolver_is_in_the_docs():
     names += [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)] + [f"`cluster.{n}`" for n in CLUSTER_FIELDS]
     names += [f"`search.{name}`" for name in SEARCH_FIELDS] + [f"`prune.{name}`" for name in PRUNE_FIELDS]
     assert [name for name in names if name not in docs] == []
+
+
+@pytest.mark.parametrize("name", ["ray", "torch", "transformers", "peft"])
+def test_an_install_takes_no_untested_minor_release_of_a_library_whose_insides_we_use(name):
+    declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    allowed = next(line.specifier for line in map(Requirement, declared) if line.name == name)
+    tested = Version(re.search(rf"^{name}==(.+)", (REPOSITORY / "constraints.txt").read_text(), re.MULTILINE)[1])
+    assert tested in allowed
+    assert f"{tested.major}.{tested.minor + 1}.0" not in allowed
 
 
 def test_links_between_the_docs_lead_somewhere():
