@@ -6,6 +6,7 @@ installed, and the peer is a plain padded loop.
 
 import argparse
 import json
+import shlex
 import statistics
 import sys
 import tempfile
@@ -31,7 +32,7 @@ class Work:
     """In one of the peer's micro-batches: the fastest number on a CPU."""
 
 
-WORKS = {"grpo32": Work(32, 3, 1e-6, 2), "grpo256": Work(256, 2, 1e-6, 1), "sft": Work(None, 5, 2e-4, 1)}
+WORKS = {"grpo32": Work(32, 3, 1e-6, 2), "grpo256": Work(256, 3, 1e-6, 1), "sft": Work(None, 5, 2e-4, 1)}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Side:
         return f"{self.seconds:.2f} s a step ({spread}), {self.gigabytes:.2f} GB, {self.tokens:,} tokens in all"
 
 
-def run_ours(job: Job, folder: Path) -> Side:
+def run_ours(job: Job, folder: Path, more_flags: list[str]) -> Side:
     flags: dict[str, object] = {"model": job.model, "corpus": job.corpus, "device": job.device}
     flags |= {"output-dir": folder / "ours", "learning-rate": job.learning_rate, "schedule": "constant"}
     if job.new_tokens:
@@ -67,7 +68,7 @@ def run_ours(job: Job, folder: Path) -> Side:
     else:
         flags |= {"batch-size": len(job.rows()), "epochs": job.steps}
     stage = "workers.rl" if job.new_tokens else "workers.sft"
-    argv = [sys.executable, "-m", stage, *(f"--{name}={value}" for name, value in flags.items())]
+    argv = [sys.executable, "-m", stage, *(f"--{name}={value}" for name, value in flags.items()), *more_flags]
     process = measure(argv, folder / "ours.log", REPOSITORY)
     steps = [
         Step(
@@ -121,7 +122,7 @@ def compare(name: str, options: argparse.Namespace, inputs: Path) -> None:
         trl_settings=options.trl_settings,
     )
     (folder := inputs / name).mkdir()
-    print(f"{name}\n  ours: {(ours := run_ours(job, folder))}", flush=True)
+    print(f"{name}\n  ours: {(ours := run_ours(job, folder, options.our_flags))}", flush=True)
     print(f"  {peer_name}: {(peer := run_peer(peer_name, job, folder))}")
     if found := difference(job, ours, peer):
         sys.exit(f"The two sides did not do the same work: {found}.")
@@ -144,6 +145,7 @@ def main() -> None:
     parser.add_argument("--peer", choices=["trl", "plain"])
     parser.add_argument("--peer-rows", type=int, help="rows in one of the peer's micro-batches")
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="further settings for TRL, as JSON")
+    parser.add_argument("--our-flags", type=shlex.split, default=[], help="further flags for the sft and rl stages")
     options = parser.parse_args()
     if options.gsm8k and not options.gsm8k.is_file():
         parser.error(f"{options.gsm8k} is not a file")

@@ -36,7 +36,9 @@ def run(settings: Settings) -> None:
         policy.load_adapter(settings.adapter, trainable=True)
         with joined_ranks(policy.device) as ranks:
             method = Reinforcement(settings, policy, training, exams, ranks, account)
-            learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm)
+            learner = Learner(
+                policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing
+            )
             known = {
                 "base_model": policy.source.id,
                 "lora_alpha": policy.adapter.peft_config["default"].lora_alpha,

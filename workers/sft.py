@@ -36,7 +36,8 @@ def run(settings: Settings) -> None:
     policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
     method = Supervised(policy, problems, settings.epochs, settings.batch_size, settings.seed)
     with joined_ranks(policy.device) as ranks:
-        fit(Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm), method, settings)
+        learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing)
+        fit(learner, method, settings)
 
 
 if __name__ == "__main__":

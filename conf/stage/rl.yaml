@@ -67,6 +67,7 @@ rl:
   max_inflight_rollouts: null
   transcript_steps: 10
   micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
+  gradient_checkpointing: null   # true on a GPU, and on a CPU above 1B parameters
   sample_batch_size: null    # 128 on a GPU, 64 on a CPU
   checkpoint_seconds: 300
   checkpoint_steps: null
@@ -114,7 +115,8 @@ stages:
       - ${local_paths:${rl.eval.environments}}
     unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
               keep_checkpoints, sampler, vllm_url, vllm_gpus, vllm_memory, vllm_args, max_inflight_rollouts,
-              transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard, api]
+              transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard, api,
+              gradient_checkpointing]
     grace: 60s
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

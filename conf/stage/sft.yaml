@@ -13,6 +13,7 @@ sft:
   seed: 0
   # These change how the stage runs, not its result.
   micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
+  gradient_checkpointing: null   # true on a GPU, and on a CPU above 1B parameters
   checkpoint_seconds: 300
   checkpoint_steps: null
   keep_checkpoints: 2
@@ -36,7 +37,7 @@ stages:
       gpus: ${stages.sft.resources.gpus}
       output_dir: "${out:}"
     unkeyed: [device, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints,
-              wandb_project, wandb_entity, wandb_run_name, tensorboard]
+              wandb_project, wandb_entity, wandb_run_name, tensorboard, gradient_checkpointing]
     grace: 60s
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

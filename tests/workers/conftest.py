@@ -12,6 +12,7 @@ from workers.files import write_jsonl
 VARIANTS = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
+    "bf16_qwen2": ("qwen2", {"dtype": "bfloat16"}),
     "qwen3": ("qwen3", {}),
     "qwen3_5": ("qwen3_5", {}),
     "sliding_qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),

@@ -50,7 +50,7 @@ def machine_figures(policy: Policy) -> dict[str, Any]:
         "device": policy.device.type,
         "device_name": torch.cuda.get_device_name(policy.device) if policy.device.type == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
-        "dtype": str(policy.model.dtype).removeprefix("torch."),
+        "dtype": str(policy.dtype).removeprefix("torch."),
     }
 
 

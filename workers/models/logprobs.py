@@ -63,7 +63,7 @@ def _in_chunks(
     # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
     distinct, rows = torch.unique(torch.tensor(nodes, device=states_nh.device), return_inverse=True)
     wanted = torch.tensor(tokens, device=states_nh.device)
-    if isinstance(head, OneDnnLinear) and head.weight.dtype == torch.float32:
+    if isinstance(head, OneDnnLinear):
         return _in_one_pass(head, states_nh[distinct] / temperature, rows, wanted)
     if len(distinct) <= chunk:
         return pick(states_nh[distinct], rows, wanted)
@@ -86,10 +86,12 @@ def _in_one_pass(
     with torch.no_grad():
         for number, states_ch in enumerate(torch.split(states_nh, CPU_CHUNK_ROWS)):
             inside = rows_t // CPU_CHUNK_ROWS == number
-            logprobs_cv = head(states_ch).log_softmax(-1)
+            logprobs_cv = head(states_ch)
+            torch.log_softmax(logprobs_cv, -1, out=logprobs_cv)
             logprobs_t[inside] = logprobs_cv[rows_t[inside] % CPU_CHUNK_ROWS, tokens_t[inside]]
             if states_nh.requires_grad:
                 means_ch.append(product(logprobs_cv.exp_(), head.weight.T))
+            del logprobs_cv  # Or it would stay beside the next chunk's.
     if not means_ch:
         return logprobs_t
     slopes_th = head.weight[tokens_t] - torch.cat(means_ch)[rows_t]

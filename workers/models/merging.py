@@ -77,6 +77,7 @@ class Merger:
         logits = self._logits(policy.model)
         if not logits.isfinite().all():
             raise StageError(f"the adapter in {self._adapter} gives non-finite logits. Lower the learning rate.")
+        policy.widen()
         _untie_if_adapted(policy)
         model = policy.adapter.merge_and_unload().to(getattr(torch, dtype))
         # Or `generate` would run past the token with which training ended each reply.

@@ -22,9 +22,10 @@ from transformers.utils import logging as transformers_logging
 
 from workers.command import StageError
 from workers.files import replacing_folder
-from workers.models import attention
-from workers.models.linear import use_onednn
+from workers.models import attention, narrow
+from workers.models.linear import has_onednn, use_onednn
 from workers.models.packing import MicroBatch, pack
+from workers.models.recomputing import keep_fewer_activations
 from workers.models.renderer import Renderer
 from workers.models.settings import ModelStageSettings
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
@@ -39,6 +40,8 @@ _BARE_HEAD = {*_ATTENTION_ONLY, "qwen3_5_text"}
 class Policy:
     model: Any
     """The Transformers model. An adapter's layers live inside it."""
+    dtype: torch.dtype
+    """What it computes in. On a CPU its frozen weights may be held in a narrower type."""
     renderer: Renderer
     source: ModelSource
     max_length: int
@@ -69,7 +72,7 @@ class Policy:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """An adapter's weights stay in fp32, and this lets them multiply in the base model's bf16."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def peak_memory_bytes(self) -> int:
         """The most so far: of tensors on a GPU, of the whole process on a CPU."""
@@ -77,15 +80,23 @@ class Policy:
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
+    def widen(self) -> None:
+        """Hold the weights in the type that the model computes in, for those who read or change them."""
+        if self.device.type == "cpu":
+            self.model.float()
+
     def add_lora(self, rank: int, alpha: int, seed: int) -> None:
         torch.manual_seed(seed)
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
-        self.adapter = get_peft_model(self.model, config).eval()
+        with narrow.seemingly_wide(self.model):
+            self.adapter = get_peft_model(self.model, config).eval()
         use_onednn(self.model)
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         found = find_adapter(folder)
         try:
+            if not narrow.leaves_weights_alone(found):
+                self.widen()
             with warnings.catch_warnings():
                 # PEFT only warns of weights that the file lacks, and leaves them untrained.
                 warnings.filterwarnings("error", message=".*missing adapter keys")
@@ -130,7 +141,7 @@ def load_policy(settings: ModelStageSettings) -> Policy:
     )
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
     micro_batch_tokens = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
-    return Policy(model, renderer, source, min(settings.max_length, context), micro_batch_tokens)
+    return Policy(model, dtype, renderer, source, min(settings.max_length, context), micro_batch_tokens)
 
 
 def attention_options(config: Any) -> dict[str, Any]:
@@ -156,9 +167,11 @@ def _choose_device(name: str) -> torch.device:
 def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+        tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and has_onednn()
+        stays_narrow = tuned_for_cpu and narrow.is_saved_in_bf16(source.folder)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.folder,
-            dtype=dtype,
+            dtype=torch.bfloat16 if stays_narrow else dtype,
             device_map=device,
             output_loading_info=True,
             trust_remote_code=False,
@@ -174,5 +187,9 @@ def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -
         raise StageError(f"{source.id} is a {config.model_type} model, which has no key-value cache to sample with.")
     if config.model_type in _ATTENTION_ONLY:
         model.set_attn_implementation(attention.NAME)
+    if stays_narrow:
+        narrow.keep_narrow(model)
+    if tuned_for_cpu:
+        keep_fewer_activations(model)
     use_onednn(model.eval().requires_grad_(False))
     return model

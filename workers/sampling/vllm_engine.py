@@ -89,7 +89,7 @@ def engine_arguments(
 ) -> dict[str, Any]:
     on_gpu = policy.device.type == "cuda"
     # vLLM's LoRA kernels have no fp32 on a GPU.
-    dtype = "bfloat16" if policy.model.dtype == torch.bfloat16 else "float16" if on_gpu else "float32"
+    dtype = "bfloat16" if policy.dtype == torch.bfloat16 else "float16" if on_gpu else "float32"
     arguments: dict[str, Any] = {
         "model": str(policy.source.folder),
         "dtype": dtype,

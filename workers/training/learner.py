@@ -20,14 +20,24 @@ LARGE_FOR_A_CPU = 1_000_000_000
 
 
 class Learner:
-    def __init__(self, policy: Policy, ranks: Ranks, weight_decay: float = 0.0, max_grad_norm: float = 1.0) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        ranks: Ranks,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 1.0,
+        gradient_checkpointing: bool | None = None,
+    ) -> None:
         self.policy = policy
         self.ranks = ranks
         self.parameters = {name: tensor for name, tensor in policy.model.named_parameters() if tensor.requires_grad}
         self._max_grad_norm = max_grad_norm
         self._optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=weight_decay, fused=True)
+        possible = policy.model.supports_gradient_checkpointing
+        if gradient_checkpointing and not possible:
+            raise StageError(f"{policy.source.id} does not support gradient checkpointing. Leave it unset.")
         short_of_memory = policy.device.type == "cuda" or policy.model.num_parameters() > LARGE_FOR_A_CPU
-        if short_of_memory and policy.model.supports_gradient_checkpointing:
+        if gradient_checkpointing or (gradient_checkpointing is None and short_of_memory and possible):
             policy.model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def backward(self, samples: Sequence[Sample], loss: Loss, temperature: float = 1.0) -> dict[str, float]:

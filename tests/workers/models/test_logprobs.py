@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.workers.models.stock import stock_copy
-from workers.models import attention, logprobs, packing
+from workers.models import attention, linear, logprobs, packing
 from workers.models import policy as policy_module
 from workers.models.packing import pack
 from workers.models.sample import Sample
@@ -60,15 +60,22 @@ def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, mon
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * 7 if budget > 40 else 2**25)
     monkeypatch.setattr(logprobs, "CPU_CHUNK_ROWS", 7 if budget > 40 else 128)
     monkeypatch.setattr(attention, "_BLOCK_QUERIES", 16)
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 100)
     policy = make_policy(variant, micro_batch_tokens=budget)
-    assert policy.takes_trees == (variant in ("llama", "qwen2", "qwen3"))
+    assert policy.takes_trees == (variant in ("llama", "qwen2", "bf16_qwen2", "qwen3"))
     assert_matches_naive(policy, branching_samples())
 
 
+@pytest.fixture
+def layers_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(policy_module, "has_onednn", lambda: False)
+    monkeypatch.setattr(policy_module, "use_onednn", lambda model: None)
+
+
 @pytest.mark.parametrize("chunk", [7, 1000])
+@pytest.mark.usefixtures("layers_of_a_gpu")
 def test_the_layers_and_the_dense_mask_of_a_gpu_match_too(make_policy, chunk, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * chunk)
-    monkeypatch.setattr(policy_module, "use_onednn", lambda model: None)
     monkeypatch.setattr(policy_module, "pack", lambda *arguments, on_cpu: pack(*arguments))
     monkeypatch.setattr(packing, "blocks_of", lambda sees: None)
     assert_matches_naive(make_policy("qwen2"), branching_samples(), temperature=0.7)
@@ -83,6 +90,7 @@ def test_the_layers_and_the_dense_mask_of_a_gpu_match_too(make_policy, chunk, mo
         {"bias": "all"},
         {"target_modules": ["q_proj", "lm_head"]},
         {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["input_layernorm"]},
     ],
     ids=str,
 )
@@ -108,23 +116,26 @@ def test_frozen_biases_are_added(make_policy):
     assert_matches_naive(policy, branching_samples(), temperature=0.7)
 
 
-@pytest.mark.parametrize("variant", ["qwen3", "qwen3_5"])
-def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(make_policy, variant, monkeypatch):
+@pytest.mark.parametrize(("variant", "asked"), [("qwen3", None), ("qwen3_5", None), ("bf16_qwen2", True)])
+def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(make_policy, variant, asked, monkeypatch):
     policy, samples = make_policy(variant), branching_samples()
     calls = []
     policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    Learner(policy, Ranks()).backward(samples, cross_entropy)
+    if not asked:
+        monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
+    Learner(policy, Ranks(), gradient_checkpointing=None if asked else False).backward(samples, cross_entropy)
     plain_calls = len(calls)
-    monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
-    Learner(policy, Ranks()).backward(samples, cross_entropy)
+    Learner(policy, Ranks(), gradient_checkpointing=asked).backward(samples, cross_entropy)
     assert len(calls) == 3 * plain_calls
     assert_matches_naive(policy, samples)
     assert not any(module.training for module in policy.model.modules())
 
 
+@pytest.mark.usefixtures("layers_of_a_gpu")
 def test_bf16_weights_with_an_fp32_adapter_stay_close(make_policy):
     policy, samples = make_policy(), branching_samples()
     loss, _ = naive(policy, samples)
+    policy.dtype = torch.bfloat16
     for parameter in policy.model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.bfloat16()

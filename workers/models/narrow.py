@@ -1,0 +1,62 @@
+"""On a CPU, weights that were saved in bf16 stay so, and each is widened to fp32 for the moment of its use.
+
+Widening is exact, so the model computes what its fp32 copy would, in half the memory.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from safetensors import safe_open
+
+_PLAIN_LORA_WEIGHT = re.compile(r".*\.layers\.\d+\..*\.lora_[AB]\.weight")
+
+
+def is_saved_in_bf16(folder: Path) -> bool:
+    """Asks the files, since a config may name another type than its weights have."""
+    return set(_saved_types(folder, "*.safetensors").values()) == {"BF16"}
+
+
+def keep_narrow(model: Any) -> None:
+    """Make a model that was loaded in bf16 compute in fp32. Its linear layers are left to `use_onednn`."""
+    model.get_input_embeddings().__class__ = _WideningEmbedding
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.float()
+
+
+def leaves_weights_alone(adapter: Path) -> bool:
+    """Some kinds of adapter read, copy or change the model's own weights, and so need them in fp32."""
+    names = _saved_types(adapter, "adapter_model.safetensors")
+    start = getattr(PeftConfig.from_pretrained(str(adapter)), "init_lora_weights", None)
+    return bool(names) and all(map(_PLAIN_LORA_WEIGHT.fullmatch, names)) and start in (True, False, "gaussian")
+
+
+@contextmanager
+def seemingly_wide(model: torch.nn.Module) -> Iterator[None]:
+    """PEFT rounds a new adapter to the type of the weights that it finds, and does not read them."""
+    held = {weight: weight.data for weight in model.parameters() if weight.is_cpu and weight.dtype == torch.bfloat16}
+    for weight in held:
+        weight.data = torch.zeros(()).expand(weight.shape)
+    try:
+        yield
+    finally:
+        for weight, data in held.items():
+            weight.data = data
+
+
+class _WideningEmbedding(torch.nn.Embedding):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input).float()
+
+
+def _saved_types(folder: Path, pattern: str) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for path in folder.glob(pattern):
+        with safe_open(path, "pt") as file:
+            types |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 - not a dict
+    return types
