@@ -23,7 +23,7 @@ CORES = len(os.sched_getaffinity(0))
 ORCHESTRATOR = (sys.executable, "-m", "orchestrator")
 
 
-def ours(folder: Path, trials: int) -> Measurement:
+def ours(folder: Path, trials: int, *overrides: str) -> Measurement:
     """With the default settings, the dashboard included."""
     stages = {
         name: {"cmd": ["touch", "${out:}/done-${n}"], "needs": list(STAGES[:position][-1:])}
@@ -32,9 +32,14 @@ def ours(folder: Path, trials: int) -> Measurement:
     (folder / "sweeps").mkdir(exist_ok=True)
     config = {"n": 0, "sweep": {"params": {"n": f"range(0,{trials})"}}, "stages": stages}
     (folder / "sweeps" / "noop.yaml").write_text(json.dumps(config))
-    measured = measure([*ORCHESTRATOR, "+sweep=noop"], folder / "log", folder)
+    measured = measure([*ORCHESTRATOR, "+sweep=noop", *overrides], folder / "log", folder)
     expect_files(folder, "outputs/stages/*/done-*", trials)
     return measured
+
+
+def ours_without_dashboard(folder: Path, trials: int) -> Measurement:
+    """As Hydra's Ray is run."""
+    return ours(folder, trials, "cluster.dashboard=false")
 
 
 def snakemake(folder: Path, trials: int) -> Measurement:
@@ -50,9 +55,17 @@ def hydra_on_ray(folder: Path, trials: int) -> Measurement:
     fastest = ["+hydra.launcher.ray.init.include_dashboard=false", "hydra.output_subdir=null"]
     fastest += ["hydra/job_logging=disabled", "hydra/hydra_logging=disabled"]
     argv: list[str | Path] = [peer_python(), PEERS / "hydra_commands.py", "--multirun", "hydra/launcher=ray", *fastest]
-    scratch, offline = prepare_embedded([])  # Its Ray, too, stays on this machine.
+    return on_ray([*argv, f"+n=range(0,{trials})", f"+out={folder / 'out'}"], folder, trials)
+
+
+def ray_alone(folder: Path, trials: int) -> Measurement:
+    return on_ray([peer_python(), PEERS / "bare_ray.py", folder / "out", str(trials)], folder, trials)
+
+
+def on_ray(argv: list[str | Path], folder: Path, trials: int) -> Measurement:
+    scratch, offline = prepare_embedded([])  # A peer's Ray, too, stays on this machine.
     try:
-        measured = measure([*argv, f"+n=range(0,{trials})", f"+out={folder / 'out'}"], folder / "log", folder, offline)
+        measured = measure(argv, folder / "log", folder, offline)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     expect_files(folder, "out/*/*", trials)
@@ -65,20 +78,26 @@ def expect_files(folder: Path, pattern: str, trials: int) -> None:
 
 
 def beside_peers(trials: int, repeats: int) -> None:
-    tools: dict[str, Callable[[Path, int], Measurement]] = {"ours": ours, "Snakemake": snakemake, "Hydra": hydra_on_ray}
+    tools: dict[str, Callable[[Path, int], Measurement]] = {
+        "ours": ours,
+        "ours, no dashboard": ours_without_dashboard,
+        "Snakemake": snakemake,
+        "Hydra": hydra_on_ray,
+        "Ray alone": ray_alone,
+    }
     first, again = defaultdict(list), defaultdict(list)
     for _ in range(repeats):
         for name, tool in tools.items():
             with tempfile.TemporaryDirectory() as folder:
                 first[name].append(tool(Path(folder), trials).seconds)
-                if tool is not hydra_on_ray:  # It would run everything again.
+                if tool in (ours, snakemake):  # The other peers would run everything again.
                     again[name].append(tool(Path(folder), trials).seconds)
     for title, times in ((f"{trials * len(STAGES):,} commands", first), ("Again, with nothing to do", again)):
         print(title)
         for name, seconds in times.items():
             ratio = median(seconds) / median(times["ours"])
             print(
-                f"  {name:10} {median(seconds):6.1f} s  {ratio:4.1f}x ours  ({', '.join(f'{s:.1f}' for s in seconds)})"
+                f"  {name:18} {median(seconds):6.1f} s  {ratio:4.1f}x ours  ({', '.join(f'{s:.1f}' for s in seconds)})"
             )
 
 

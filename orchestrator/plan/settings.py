@@ -1,10 +1,10 @@
 """The settings that belong to the whole sweep."""
 
-import os
 import re
 from dataclasses import dataclass
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.cluster_settings import ClusterSettings, read_cluster
 from orchestrator.plan.fields import Fields
 from orchestrator.plan.resolution import Resolved
 from orchestrator.plan.search_settings import PruneSettings, SearchSettings, read_prune, read_search
@@ -13,19 +13,6 @@ SWEEP_FIELDS = (
     *("name", "params", "cases", "choices", "without_gpus"),
     *("metric", "goal", "average_over", "require", "search", "prune"),
 )
-CLUSTER_FIELDS = ("address", "cpus", "gpus", "memory", "dashboard", "autoscale")
-
-
-@dataclass(frozen=True)
-class ClusterSettings:
-    address: str | None
-    """None for an embedded Ray."""
-    cpus: int | None
-    gpus: int | None
-    memory: int | None
-    dashboard: bool
-    autoscale: bool | None
-    """None to ask the cluster."""
 
 
 @dataclass(frozen=True)
@@ -67,22 +54,5 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
         require=sweep.texts("require"),
         search=read_search(resolved.value("sweep.search"), metric),
         prune=read_prune(resolved.value("sweep.prune"), metric, goal),
-        cluster=_cluster(Fields("cluster", resolved.value("cluster"), CLUSTER_FIELDS)),
-    )
-
-
-def _cluster(fields: Fields) -> ClusterSettings:
-    address = fields.text("address") or os.environ.get("RAY_ADDRESS") or "local"
-    if "://" in address:
-        raise UsageError(
-            f"cluster.address: {address} is not a head node's HOST:PORT (6379 by default). The driver must see the "
-            "cluster's files, so run it on a node, or through `ray job submit`."
-        )
-    return ClusterSettings(
-        address=None if address == "local" else address,
-        cpus=fields.count("cpus", least=1),
-        gpus=fields.count("gpus"),
-        memory=fields.size("memory"),
-        dashboard=fields.flag("dashboard", True),
-        autoscale=None if fields.values.get("autoscale", "auto") == "auto" else fields.flag("autoscale", False),
+        cluster=read_cluster(resolved.value("cluster")),
     )

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.settings import ClusterSettings
+from orchestrator.plan.cluster_settings import ClusterSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster.embedded import prepare_embedded
 from orchestrator.run.cluster.messages import (

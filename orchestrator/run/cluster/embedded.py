@@ -32,6 +32,9 @@ def prepare_embedded(gpus: list[str]) -> tuple[Path, dict[str, str]]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this is what binds every listener to loopback.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",
+        # The raylet often calls its object store before that listens, and would then sleep for a whole second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "20",
+        "RAY_raylet_client_num_connect_attempts": "500",
     }
 
 

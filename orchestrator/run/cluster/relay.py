@@ -34,11 +34,10 @@ from orchestrator.run.cluster.messages import (
     Submit,
 )
 from orchestrator.run.cluster.nodes import Nodes
+from orchestrator.run.cluster.starting import start_embedded
 from orchestrator.run.placement import Machine
 
 _SURVEY_SECONDS = 1.0
-# Tasks pass only a few kilobytes, and Ray would otherwise set aside 30% of the memory.
-_OBJECT_STORE_BYTES = 100_000_000
 
 
 class Relay:
@@ -141,30 +140,11 @@ def _options(request: Resources) -> dict[str, Any]:
 
 def _init(connect: Connect) -> str | None:
     """Returns the dashboard's address."""
-    settings = connect.settings
-    if settings.address is not None:
-        context = ray.init(settings.address, log_to_driver=False)
+    if connect.settings.address is None:
+        dashboard = start_embedded(connect)
     else:
-        # ray.init has no arguments for these. The agent's fixed port would collide with another Ray's.
-        parameter: Any = ray._private.parameter
-        parameter.RayParams = functools.partial(
-            parameter.RayParams, dashboard_agent_listen_port=0, no_monitor=True, include_log_monitor=False
-        )
-        if not settings.dashboard:
-            # Ray would start the dashboard's process all the same, only for its usage statistics, and wait for it.
-            node: Any = ray._private.node.Node
-            node.start_api_server = lambda self, **_: setattr(self, "_webui_url", "")
-        context = ray.init(
-            "local",
-            num_cpus=settings.cpus,
-            num_gpus=connect.gpus,
-            include_dashboard=settings.dashboard,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            log_to_driver=False,
-            _memory=settings.memory,
-            _temp_dir=str(connect.scratch),
-        )
-    return f"http://{context.dashboard_url}" if context.dashboard_url else None
+        dashboard = ray.init(connect.settings.address, log_to_driver=False).dashboard_url
+    return f"http://{dashboard}" if dashboard else None
 
 
 def _exit_with(process: psutil.Process) -> None:
@@ -198,4 +178,6 @@ def main(driver: Connection) -> None:
 
 
 if __name__ == "__main__":
+    # Ray imports pyarrow wherever it is installed, to send its tables, and tasks here pass only bytes.
+    sys.modules["pyarrow"] = None  # type: ignore[assignment]
     main(Connection(int(sys.argv[1])))

@@ -41,7 +41,7 @@ def command_environment(command: Command, gpus: list[str], port: int) -> dict[st
 def reserved_port() -> Iterator[int]:
     """A free TCP port. Holding the UDP port of that number keeps other guards off it until the command binds it."""
     with socket.socket(type=socket.SOCK_DGRAM) as claim:
-        for port in random.sample(_PORTS, 200):
+        for port in (random.choice(_PORTS) for _ in range(200)):
             try:
                 with socket.socket() as probe:
                     probe.bind(("127.0.0.1", port))

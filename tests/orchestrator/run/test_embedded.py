@@ -1,6 +1,7 @@
 """The private Ray: its network, its dashboard and its GPUs."""
 
 import ipaddress
+import os
 import re
 import shutil
 import urllib.error
@@ -9,7 +10,7 @@ import urllib.request
 import psutil
 import pytest
 
-from tests.orchestrator.harness import needs_namespaces, until
+from tests.orchestrator.harness import REPOSITORY, needs_namespaces, until
 
 
 def is_loopback(text):
@@ -32,6 +33,18 @@ def test_it_binds_and_contacts_only_loopback(project):
     assert len(addresses) > 20
     assert {address for address in addresses if not is_loopback(address)} == set()
     assert "htons(53)" not in trace.read_text()
+
+
+def test_a_dashboard_that_cannot_start_is_named_and_nothing_runs(project):
+    breaking = project.folder / "breaking"
+    breaking.mkdir()
+    (breaking / "sitecustomize.py").write_text(
+        "import os, sys\nif any(word.endswith('/dashboard/dashboard.py') for word in sys.orig_argv):\n    os._exit(7)\n"
+    )
+    search_path = os.pathsep.join([str(breaking), str(REPOSITORY)])
+    launch = project.start("+sweep=plain_commands", env={"PYTHONPATH": search_path})
+    assert "its dashboard ended with code 7 (no output). Try cluster.dashboard=false." in launch.expect(2)
+    assert not (project.folder / "outputs" / "stages").exists()
 
 
 GPUS = """

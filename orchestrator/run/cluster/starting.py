@@ -1,0 +1,67 @@
+"""Starts the embedded Ray. `ray.init` has no arguments for some of this, so it reaches into Ray."""
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import parameter, ray_constants
+from ray._private.node import Node
+from ray.experimental import internal_kv
+
+from orchestrator.run.cluster.messages import Connect
+from orchestrator.run.diagnosis import last_lines
+
+# Tasks pass only a few kilobytes, and Ray would otherwise set aside 30% of the memory.
+_OBJECT_STORE_BYTES = 100_000_000
+_start_api_server = Node.start_api_server
+
+
+def start_embedded(connect: Connect) -> str | None:
+    """Returns the dashboard's host and port."""
+    settings = connect.settings
+    # The agent's fixed port would collide with another Ray's.
+    fixed: dict[str, Any] = {"dashboard_agent_listen_port": 0, "no_monitor": True, "include_log_monitor": False}
+    vars(parameter)["RayParams"] = functools.partial(parameter.RayParams, **fixed)
+    node: Any = Node
+    node.start_api_server = _start_dashboard if settings.dashboard else _skip_dashboard
+    ray.init(
+        "local",
+        num_cpus=settings.cpus,
+        num_gpus=connect.gpus,
+        include_dashboard=settings.dashboard,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        log_to_driver=False,
+        _memory=settings.memory,
+        _temp_dir=str(connect.scratch),
+    )
+    return _await_dashboard(ray._private.worker.global_worker.node) if settings.dashboard else None
+
+
+def _skip_dashboard(node: Any, **_: Any) -> None:
+    """Ray would start the dashboard's process all the same, only for its usage statistics, and wait for it."""
+    node._webui_url = ""
+
+
+def _start_dashboard(node: Any, **options: Any) -> None:
+    """Ray waits seconds for the dashboard's address before it starts anything else. An empty one lets it go on."""
+    look_up = internal_kv._internal_kv_get
+    vars(internal_kv)["_internal_kv_get"] = lambda *_, **__: b""
+    try:
+        _start_api_server(node, **options)
+    finally:
+        vars(internal_kv)["_internal_kv_get"] = look_up
+
+
+def _await_dashboard(node: Any) -> str:
+    namespace = ray_constants.KV_NAMESPACE_DASHBOARD
+    (dashboard,) = node.all_processes[ray_constants.PROCESS_TYPE_DASHBOARD]
+    while not (address := internal_kv._internal_kv_get(ray_constants.DASHBOARD_ADDRESS, namespace=namespace)):
+        if (code := dashboard.process.poll()) is not None:
+            logs = [Path(node.get_logs_dir_path(), f"dashboard.{kind}") for kind in ("log", "err")]
+            cause = ["no output", *(line for log in logs for line in last_lines(log))][-1]
+            raise RuntimeError(f"its dashboard ended with code {code} ({cause}). Try cluster.dashboard=false.")
+        time.sleep(0.02)
+    internal_kv._internal_kv_put(b"webui:url", address, namespace=namespace)
+    return address.decode()
