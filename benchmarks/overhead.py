@@ -5,6 +5,7 @@ python -m benchmarks.overhead scale
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -124,6 +125,8 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=250)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    # As pip has done for the peers, and as a first run does unless PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(PEERS.parents[1] / "orchestrator", quiet=1)
     if arguments.what == "peers":
         beside_peers(arguments.trials, arguments.repeats)
     else:

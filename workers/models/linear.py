@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 
-from workers.models.recomputing import Recipe, recipe_of
+from workers.models.gating import Recipe, recipe_of
 
 # Up to this many rows it is faster to let oneDNN repack the rows than the weights.
 _FEW_ROWS = 64

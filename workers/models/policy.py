@@ -23,9 +23,9 @@ from transformers.utils import logging as transformers_logging
 from workers.command import StageError
 from workers.files import replacing_folder
 from workers.models import attention, narrow
+from workers.models.gating import keep_fewer_activations
 from workers.models.linear import has_onednn, use_onednn
 from workers.models.packing import MicroBatch, pack
-from workers.models.recomputing import keep_fewer_activations
 from workers.models.renderer import Renderer
 from workers.models.settings import ModelStageSettings
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model

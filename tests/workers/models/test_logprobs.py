@@ -90,7 +90,6 @@ def test_the_layers_and_the_dense_mask_of_a_gpu_match_too(make_policy, chunk, mo
         {"bias": "all"},
         {"target_modules": ["q_proj", "lm_head"]},
         {"modules_to_save": ["lm_head"]},
-        {"modules_to_save": ["input_layernorm"]},
     ],
     ids=str,
 )

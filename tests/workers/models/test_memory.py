@@ -86,11 +86,9 @@ def floats_kept_for_backward(policy):
     return sum(kept.values())
 
 
-def test_the_gated_product_and_the_normalised_states_are_not_kept(make_policy, monkeypatch):
+def test_the_activated_gate_and_the_gated_product_are_not_kept(make_policy, monkeypatch):
     policy = make_policy()
     monkeypatch.setattr(policy_module, "keep_fewer_activations", lambda model: None)
     saved = floats_kept_for_backward(make_policy()) - floats_kept_for_backward(policy)
     config = policy.model.config
-    # The first layer's input needs no gradient, so there it is kept in place of its normalised form.
-    each_token = config.num_hidden_layers * 2 * (config.intermediate_size + config.hidden_size) - config.hidden_size
-    assert saved >= TOKENS.numel() * each_token
+    assert saved == TOKENS.numel() * config.num_hidden_layers * 2 * config.intermediate_size
