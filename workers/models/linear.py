@@ -44,6 +44,8 @@ def use_onednn(model: torch.nn.Module) -> None:
 
 class OneDnnLinear(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.weight.requires_grad:  # LoRA's `target_parameters` puts a trained weight here during a pass.
+            return super().forward(input)
         return _linear(input, self.weight, self.bias, None, None, 0.0)
 
 
@@ -76,7 +78,8 @@ def _widened(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weigh
 
 
 def _product_of_few(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    return _product(weight_oi, rows_ni).T.contiguous()
+    # With gaps between the rows, as in a slice, oneDNN would take its reference kernel, hundreds of times slower.
+    return _product(weight_oi, rows_ni.contiguous()).T.contiguous()
 
 
 def _product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:

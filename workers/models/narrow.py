@@ -4,7 +4,7 @@ Widening is exact, so the model computes what its fp32 copy would, in half the m
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,21 @@ import torch
 from peft import PeftConfig
 from safetensors import safe_open
 
+from workers.command import StageError
+from workers.models.weights import files_in
+
 _PLAIN_LORA_WEIGHT = re.compile(r".*\.layers\.\d+\..*\.lora_[AB]\.weight")
 
 
 def is_saved_in_bf16(folder: Path) -> bool:
-    """Asks the files, since a config may name another type than its weights have."""
-    return set(_saved_types(folder, "*.safetensors").values()) == {"BF16"}
+    """Asks the files that Transformers will read, since a config may name another type than its weights have."""
+    if (folder / "adapter_config.json").exists():
+        return False  # Transformers loads this adapter too, in the model's type.
+    try:
+        names = files_in(folder, str(folder))
+    except StageError:
+        return False  # Laid out in some other way, which Transformers may still know.
+    return set(_saved_types(folder / name for name in names if name.endswith(".safetensors")).values()) == {"BF16"}
 
 
 def keep_narrow(model: Any) -> None:
@@ -31,9 +40,11 @@ def keep_narrow(model: Any) -> None:
 
 def leaves_weights_alone(adapter: Path) -> bool:
     """Some kinds of adapter read, copy or change the model's own weights, and so need them in fp32."""
-    names = _saved_types(adapter, "adapter_model.safetensors")
-    start = getattr(PeftConfig.from_pretrained(str(adapter)), "init_lora_weights", None)
-    return bool(names) and all(map(_PLAIN_LORA_WEIGHT.fullmatch, names)) and start in (True, False, "gaussian")
+    names = _saved_types(adapter.glob("adapter_model.safetensors"))
+    config = vars(PeftConfig.from_pretrained(str(adapter)))
+    if config.get("target_parameters") or config.get("init_lora_weights") not in (True, False, "gaussian"):
+        return False
+    return bool(names) and all(map(_PLAIN_LORA_WEIGHT.fullmatch, names))
 
 
 @contextmanager
@@ -54,9 +65,9 @@ class _WideningEmbedding(torch.nn.Embedding):
         return super().forward(input).float()
 
 
-def _saved_types(folder: Path, pattern: str) -> dict[str, str]:
+def _saved_types(paths: Iterable[Path]) -> dict[str, str]:
     types: dict[str, str] = {}
-    for path in folder.glob(pattern):
+    for path in paths:
         with safe_open(path, "pt") as file:
             types |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 - not a dict
     return types

@@ -177,6 +177,8 @@ def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -
             trust_remote_code=False,
             **attention_options(config),
         )
+    except SafetensorError as error:
+        raise StageError(f"the weights in {source.folder} are damaged: {error}. Copy or download them again.") from None
     except ValueError as error:
         cause = str(error).splitlines()[0]
         raise StageError(f"Transformers cannot load {source.id} as a causal language model: {cause}") from None

@@ -1,14 +1,17 @@
 """What saves memory on a CPU: weights that stay in bf16, and activations that are not kept."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from workers.models import narrow
+from workers.command import StageError
+from workers.models import linear, narrow
 from workers.models import policy as policy_module
 from workers.models.linear import has_onednn
 from workers.models.policy import load_policy
@@ -43,6 +46,47 @@ def test_fp32_weights_are_not_rounded_because_their_config_says_bf16(miniature, 
     assert matrix_types(bare_policy(folder)) == {torch.float32}
 
 
+def assert_computes_as_in_fp32(folder, held_in):
+    policy = bare_policy(folder)
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(TOKENS).logits
+    torch.testing.assert_close(policy.model(TOKENS).logits, expected, atol=1e-4, rtol=0)
+    assert matrix_types(policy) == {held_in}
+
+
+def test_fp32_weights_are_not_rounded_because_another_file_is_in_bf16(miniature, tmp_path):
+    folder = shutil.copytree(miniature("llama"), tmp_path / "model")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    save_file({"weight": torch.ones(1, 64).bfloat16()}, folder / "value_head.safetensors")
+    assert_computes_as_in_fp32(folder, torch.float32)
+
+
+@pytest.mark.parametrize("held_in", [torch.bfloat16, torch.float32], ids=str)
+def test_every_shard_counts_and_no_other_file_does(miniature, tmp_path, held_in):
+    folder = shutil.copytree(miniature("bf16_qwen2"), tmp_path / "model", ignore=shutil.ignore_patterns("model.*"))
+    model = AutoModelForCausalLM.from_pretrained(miniature("bf16_qwen2"))
+    last = model.model.layers[-1].mlp.down_proj.to(held_in)
+    last.weight.data *= 1.1
+    model.save_pretrained(folder, max_shard_size="50KB")
+    (folder / "._model.safetensors").write_bytes(b"What macOS leaves beside a file that it copies.")
+    assert_computes_as_in_fp32(folder, held_in)
+
+
+def test_an_adapter_that_transformers_finds_beside_the_weights_is_not_rounded(miniature, tmp_path):
+    folder = shutil.copytree(miniature("bf16_qwen2"), tmp_path / "model")
+    config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).bfloat16().save_pretrained(folder)
+    assert_computes_as_in_fp32(folder, torch.float32)
+
+
+@pytest.mark.parametrize("variant", ["bf16_qwen2", "dropout_gpt2"])
+def test_weights_that_are_cut_short_are_named(miniature, tmp_path, variant):
+    weights = shutil.copytree(miniature(variant), tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(StageError, match=f"the weights in {weights.parent} are damaged"):
+        bare_policy(weights.parent)
+
+
 @pytest.mark.parametrize(
     ("options", "held_in"),
     [
@@ -53,11 +97,12 @@ def test_fp32_weights_are_not_rounded_because_their_config_says_bf16(miniature, 
         ({"bias": "all"}, torch.float32),
         ({"target_modules": ["embed_tokens", "lm_head"]}, torch.float32),
         ({"modules_to_save": ["lm_head", "input_layernorm"]}, torch.float32),
+        ({"target_modules": [], "target_parameters": ["mlp.down_proj.weight"]}, torch.float32),
     ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-def test_any_adapter_on_bf16_weights_gives_the_logits_that_peft_does_in_fp32(miniature, tmp_path, options, held_in):
+def test_any_adapter_on_bf16_weights_computes_and_learns_as_peft_does_in_fp32(miniature, tmp_path, options, held_in):
     def base():
         return AutoModelForCausalLM.from_pretrained(miniature("bf16_qwen2"), dtype=torch.float32)
 
@@ -67,10 +112,27 @@ def test_any_adapter_on_bf16_weights_gives_the_logits_that_peft_does_in_fp32(min
             parameter.data += 0.05 * torch.randn_like(parameter)
     made.save_pretrained(tmp_path, save_embedding_layers=False)
     policy = bare_policy(miniature("bf16_qwen2"))
-    policy.load_adapter(tmp_path, trainable=False)
+    policy.load_adapter(tmp_path, trainable=True)
+    models = policy.adapter, PeftModel.from_pretrained(base(), tmp_path, is_trainable=True)
+    logits = [model(TOKENS).logits for model in models]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     assert matrix_types(policy) == {held_in}
-    expected = PeftModel.from_pretrained(base(), tmp_path)(TOKENS).logits
-    torch.testing.assert_close(policy.model(TOKENS).logits, expected, atol=1e-4, rtol=0)
+    sum(each.square().mean() for each in logits).backward()
+    gradients = [{name: weight.grad for name, weight in model.named_parameters()} for model in models]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "bf16_qwen2"])
+@pytest.mark.parametrize("rows", [1, 4, 100])
+def test_no_product_falls_to_the_reference_kernel(make_policy, variant, rows, monkeypatch, capfd):
+    """oneDNN takes it without a word, for operands with gaps in them."""
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 100)
+    policy = make_policy(variant)
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        policy.model(TOKENS[:, :3].repeat(rows, 1), logits_to_keep=1).logits.sum().backward()
+    kernels = set(re.findall(r",inner_product,(\w+)", capfd.readouterr().out))
+    assert kernels
+    assert "ref" not in kernels
 
 
 def floats_kept_for_backward(policy):

@@ -128,6 +128,22 @@ def test_sigkill_in_the_middle_of_a_save_resumes_to_the_same_weights(argv, run, 
     assert_same_run(killed, tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize("stage", [sft, rl])
+def test_gradient_checkpointing_may_be_turned_on_midway(stage, run, stop_at_step_4, tmp_path, monkeypatch):
+    run(stage, tmp_path / "unbroken")
+    recomputes, step = [], Learner.step
+
+    def noting(learner, learning_rate):
+        recomputes.append(learner.policy.model.is_gradient_checkpointing)
+        step(learner, learning_rate)
+
+    monkeypatch.setattr(Learner, "step", noting)
+    stop_at_step_4(stage, tmp_path / "stopped", "--no-gradient-checkpointing")
+    run(stage, tmp_path / "stopped", "--gradient-checkpointing")
+    assert recomputes == [False] * 3 + [True] * 3
+    assert torch.equal(weights(tmp_path / "stopped"), weights(tmp_path / "unbroken"))
+
+
 def test_the_last_few_checkpoints_are_kept_and_a_damaged_one_is_passed_over(run, stop_at_step_4, tmp_path, capsys):
     stop_at_step_4(sft, tmp_path, "--checkpoint-seconds", 1e-9)
     assert checkpoint_names(tmp_path) == ["step-00000002.pt", "step-00000003.pt"]
