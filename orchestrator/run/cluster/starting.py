@@ -57,11 +57,14 @@ def _start_dashboard(node: Any, **options: Any) -> None:
 def _await_dashboard(node: Any) -> str:
     namespace = ray_constants.KV_NAMESPACE_DASHBOARD
     (dashboard,) = node.all_processes[ray_constants.PROCESS_TYPE_DASHBOARD]
+    patience = ray_constants.RAY_DASHBOARD_STARTUP_TIMEOUT_S
+    deadline = time.monotonic() + patience
     while not (address := internal_kv._internal_kv_get(ray_constants.DASHBOARD_ADDRESS, namespace=namespace)):
-        if (code := dashboard.process.poll()) is not None:
+        if (code := dashboard.process.poll()) is not None or time.monotonic() > deadline:
             logs = [Path(node.get_logs_dir_path(), f"dashboard.{kind}") for kind in ("log", "err")]
             cause = ["no output", *(line for log in logs for line in last_lines(log))][-1]
-            raise RuntimeError(f"its dashboard ended with code {code} ({cause}). Try cluster.dashboard=false.")
+            fault = f"did not start in {patience} s" if code is None else f"ended with code {code}"
+            raise RuntimeError(f"its dashboard {fault} ({cause}). Try cluster.dashboard=false.")
         time.sleep(0.02)
     internal_kv._internal_kv_put(b"webui:url", address, namespace=namespace)
     return address.decode()

@@ -1,6 +1,7 @@
 """The private Ray: its network, its dashboard and its GPUs."""
 
 import ipaddress
+import json
 import os
 import re
 import shutil
@@ -35,16 +36,44 @@ def test_it_binds_and_contacts_only_loopback(project):
     assert "htons(53)" not in trace.read_text()
 
 
-def test_a_dashboard_that_cannot_start_is_named_and_nothing_runs(project):
+@pytest.mark.parametrize(
+    ("fault", "patience", "message"),
+    [("os._exit(7)", "60", "ended with code 7"), ("signal.pause()", "1", "did not start in 1 s")],
+)
+def test_a_dashboard_that_cannot_start_is_named_and_nothing_runs(project, fault, patience, message):
     breaking = project.folder / "breaking"
     breaking.mkdir()
     (breaking / "sitecustomize.py").write_text(
-        "import os, sys\nif any(word.endswith('/dashboard/dashboard.py') for word in sys.orig_argv):\n    os._exit(7)\n"
+        f"import os, signal, sys\nif any(word.endswith('/dashboard/dashboard.py') for word in sys.orig_argv): {fault}\n"
     )
     search_path = os.pathsep.join([str(breaking), str(REPOSITORY)])
-    launch = project.start("+sweep=plain_commands", env={"PYTHONPATH": search_path})
-    assert "its dashboard ended with code 7 (no output). Try cluster.dashboard=false." in launch.expect(2)
+    env = {"PYTHONPATH": search_path, "RAY_DASHBOARD_STARTUP_TIMEOUT_S": patience}
+    launch = project.start("+sweep=plain_commands", env=env)
+    assert f"its dashboard {message} (no output). Try cluster.dashboard=false." in launch.expect(2)
     assert not (project.folder / "outputs" / "stages").exists()
+    assert not project.processes()
+
+
+def assert_dashboard_shows(project, task, output):
+    """It starts beside the node and the job, and must miss neither."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(path):
+        with opener.open(f"{project.manifest()['dashboard']}/{path}") as response:
+            return response.read()
+
+    def started():
+        tasks = json.loads(get("api/v0/tasks?detail=true"))["data"]["result"]["result"]
+        return [each["task_id"] for each in tasks if each["name"] == task and each["task_log_info"]]
+
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        get("api/v0/tasks")
+    opener.addheaders = [("Authorization", f"Bearer {(project.folder / '.ray/auth_token').read_text()}")]
+    (task_id,) = until(started)
+    assert [job["status"] for job in json.loads(get("api/jobs/"))] == ["RUNNING"]
+    (node,) = until(lambda: [n for n in json.loads(get("nodes?view=summary"))["data"]["summary"] if "mem" in n])
+    assert node["raylet"]["state"] == "ALIVE"
+    until(lambda: output in get(f"api/v0/logs/file?task_id={task_id}&suffix=out"))
 
 
 GPUS = """
@@ -52,7 +81,7 @@ x: 0
 sweep: {params: {x: [1, 2]}}
 cluster: {cpus: 3, gpus: 2}
 stages:
-  gpu: {cmd: [bash, -c, 'ran $0 $CUDA_VISIBLE_DEVICES; hold $0', "gpu${x}"], resources: {gpus: 1}}
+  gpu: {cmd: [bash, -c, 'ran $0 $CUDA_VISIBLE_DEVICES; echo said by $0; hold $0', "gpu${x}"], resources: {gpus: 1}}
   cpu: {cmd: [bash, -c, 'ran cpu "[$CUDA_VISIBLE_DEVICES]"']}
 """
 
@@ -69,12 +98,7 @@ def test_stages_see_only_their_gpus_and_a_second_sweep_waits_for_them(project):
     assert listening
     assert all(is_loopback(connection.laddr.ip) for connection in listening)
     assert "~/.ray/auth_token" in first.output
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    request = urllib.request.Request(f"{project.manifest()['dashboard']}/api/v0/tasks")
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        opener.open(request)
-    request.add_header("Authorization", f"Bearer {(project.folder / '.ray/auth_token').read_text()}")
-    until(lambda: b"s/x-1/gpu" in opener.open(request).read())
+    assert_dashboard_shows(project, task="s/x-1/gpu", output=b"said by gpu1")
 
     second = project.start("+sweep=s", "sweep.name=t", "x=3", "cluster.dashboard=false")
     until(lambda: "GPU 4 is held by sweep s" in second.output)
