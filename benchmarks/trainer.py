@@ -1,7 +1,7 @@
 """Times the steps of the sft and rl stages beside a peer's, and checks that both did the same work.
 
 With --gsm8k the model is SmolLM2-135M-Instruct and the peer is TRL. With --random-weights nothing is downloaded or
-installed, and the peer is a plain padded loop.
+installed: the stages' sampler and learner run on their own, and the peer is a plain padded loop.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from benchmarks.peers.job import GROUP_SIZE, Job, Step, read_rows
 from benchmarks.trainer_inputs import SIZES
 
 REPOSITORY = PEERS.parents[1]
+LOOPS = {"ours": "benchmarks.our_loop", "trl": "benchmarks.peers.trl_steps", "plain": "benchmarks.peers.plain_loop"}
 LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # A GPU computes in bf16.
 # Each side draws its own replies, so their lengths agree only on average.
 TOKEN_TOLERANCE = 0.15
@@ -58,7 +59,7 @@ class Side:
         return f"{self.seconds:.2f} s a step ({spread}), {self.gigabytes:.2f} GB, {self.tokens:,} tokens in all"
 
 
-def run_ours(job: Job, folder: Path, more_flags: list[str]) -> Side:
+def run_stage(job: Job, folder: Path, more_flags: list[str]) -> Side:
     flags: dict[str, object] = {"model": job.model, "corpus": job.corpus, "device": job.device}
     flags |= {"output-dir": folder / "ours", "learning-rate": job.learning_rate, "schedule": "constant"}
     if job.new_tokens:
@@ -83,11 +84,11 @@ def run_ours(job: Job, folder: Path, more_flags: list[str]) -> Side:
     return Side(steps, process.peak_bytes)
 
 
-def run_peer(peer: str, job: Job, folder: Path) -> Side:
-    python, module = (peer_python(), "trl_steps") if peer == "trl" else (Path(sys.executable), "plain_loop")
+def run_loop(name: str, job: Job, folder: Path) -> Side:
+    python = peer_python() if name == "trl" else sys.executable
     job.save(folder / "job.json")
-    argv: list[str | Path] = [python, "-m", f"benchmarks.peers.{module}", folder / "job.json", folder / "steps.jsonl"]
-    process = measure(argv, folder / "peer.log", REPOSITORY, {"HF_HUB_OFFLINE": "1"})
+    argv: list[str | Path] = [python, "-m", LOOPS[name], folder / "job.json", folder / "steps.jsonl"]
+    process = measure(argv, folder / f"{name}.log", REPOSITORY, {"HF_HUB_OFFLINE": "1"})
     return Side([Step(**row) for row in read_rows(folder / "steps.jsonl")], process.peak_bytes)
 
 
@@ -122,8 +123,9 @@ def compare(name: str, options: argparse.Namespace, inputs: Path) -> None:
         trl_settings=options.trl_settings,
     )
     (folder := inputs / name).mkdir()
-    print(f"{name}\n  ours: {(ours := run_ours(job, folder, options.our_flags))}", flush=True)
-    print(f"  {peer_name}: {(peer := run_peer(peer_name, job, folder))}")
+    ours = run_stage(job, folder, options.our_flags) if options.gsm8k else run_loop("ours", job, folder)
+    print(f"{name}\n  ours: {ours}", flush=True)
+    print(f"  {peer_name}: {(peer := run_loop(peer_name, job, folder))}")
     if found := difference(job, ours, peer):
         sys.exit(f"The two sides did not do the same work: {found}.")
     if not job.new_tokens:
@@ -149,6 +151,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.gsm8k and not options.gsm8k.is_file():
         parser.error(f"{options.gsm8k} is not a file")
+    if options.our_flags and not options.gsm8k:
+        parser.error("--our-flags needs --gsm8k: with random weights no stage runs")
     with tempfile.TemporaryDirectory() as name:
         origin = options.random_weights or options.gsm8k.resolve()
         argv = [sys.executable, "-m", "benchmarks.trainer_inputs", name, origin, options.device, str(options.scale)]

@@ -58,8 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     folder = options.folder
 
-    from workers.models.policy import load_policy
-    from workers.models.settings import ModelStageSettings
+    from benchmarks.our_loop import default_policy
     from workers.models.weights import download, fetch_from_hub
 
     if options.source in SIZES:
@@ -68,9 +67,7 @@ def main() -> None:
     else:
         (folder / "model").symlink_to(download(MODEL, *fetch_from_hub(MODEL, None)))
         pairs = ((row["question"], row["answer"]) for row in read_jsonl(Path(options.source)))
-    policy = load_policy(
-        ModelStageSettings(model=folder / "model", corpus=folder, output_dir=folder, device=options.device)
-    )
+    policy = default_policy(folder / "model", options.device)
     policy.add_lora(rank=16, alpha=32, seed=0)  # As the sft stage does by default.
     policy.save_adapter(folder / "adapter")
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from workers.api.account import open_account
 from workers.api.settings import ApiOptions
-from workers.command import Options, StageError, main
+from workers.command import Options, main
+from workers.errors import StageError
 from workers.files import write_result
 from workers.router.settings import Team
 

@@ -12,11 +12,8 @@ from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origi
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from workers.errors import StageError
 from workers.startup import collect_rarely, skip_last_collection
-
-
-class StageError(Exception):
-    """A failure that the user can mend. It is shown as one message, with no traceback."""
 
 
 class Options(BaseModel):

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from workers.command import Options, StageError, main
+from workers.command import Options, main
+from workers.errors import StageError
 from workers.files import result_if_any, write_jsonl, write_result
 
 SPLITS = ("sft", "rl", "validation", "test")

@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 from workers.api.ledger import Ledger
-from workers.command import StageError, main
+from workers.command import main
+from workers.errors import StageError
 from workers.evaluation.predictions import read_evaluation
 from workers.evaluation.settings import EvaluationSettings
 from workers.files import replacing_folder, write_result

@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from workers.command import Options, StageError, main
+from workers.command import Options, main
+from workers.errors import StageError
 from workers.files import write_result
 from workers.models import weights
 

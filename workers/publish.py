@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import field_validator
 
-from workers.command import Options, StageError, main
+from workers.command import Options, main
+from workers.errors import StageError
 from workers.files import FORMAT_VERSION, replacing_folder, write_json, write_result
 from workers.models.source import find_adapter
 from workers.publishing.standings import GATES, read_standings

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, PositiveInt
 
-from workers.command import StageError, main
+from workers.command import main
 from workers.data.problem import Problem, read_split
+from workers.errors import StageError
 from workers.evaluation.figures import split_figures, truncation_note
 from workers.evaluation.perturbations import Perturbation, perturbed
 from workers.evaluation.predictions import (

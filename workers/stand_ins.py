@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from workers.command import Options, StageError, main
+from workers.command import Options, main
+from workers.errors import StageError
 
 
 class Settings(Options):

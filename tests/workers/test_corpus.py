@@ -9,10 +9,11 @@ from collections import Counter
 import pytest
 
 from workers import bootstrap, corpus
-from workers.command import BadSettings, StageError, parse
+from workers.command import BadSettings, parse
 from workers.data.problem import read_split
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
+from workers.errors import StageError
 from workers.files import read_result
 
 

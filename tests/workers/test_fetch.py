@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from workers import fetch
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import read_result
 from workers.models.source import find_model
 

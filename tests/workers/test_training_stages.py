@@ -10,8 +10,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import baselines, evaluate, fetch, rl, sft
-from workers.command import StageError
 from workers.data.problem import read_split
+from workers.errors import StageError
 from workers.files import read_jsonl, read_result, write_jsonl
 
 EXACT = {"env": {"reward": "exact"}, "max_tokens": 4}

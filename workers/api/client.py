@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from workers.api.ledger import Ledger
 from workers.api.settings import ApiOptions, Worker
-from workers.command import StageError
 from workers.data.problem import Message
+from workers.errors import StageError
 
 _CHARACTERS_IN_A_TOKEN = 4
 _SHORTEST_SECRET = 6

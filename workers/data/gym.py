@@ -6,10 +6,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from workers.command import StageError
 from workers.data.formats import storable
 from workers.data.generators import Role
 from workers.data.problem import Problem
+from workers.errors import StageError
 
 
 def require_library() -> None:

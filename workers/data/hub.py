@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from workers.command import StageError
 from workers.data.records import Record
 from workers.data.settings import Source
+from workers.errors import StageError
 
 PATIENCE_SECONDS = 8
 WAYS_OUT = (

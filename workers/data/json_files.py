@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Self, TextIO
 
-from workers.command import StageError
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
 from workers.data.text_files import BLOCK, TextFile
+from workers.errors import StageError
 
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")

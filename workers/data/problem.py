@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import read_jsonl
 
 Message = dict[str, Any]

@@ -5,12 +5,12 @@ import glob
 from collections.abc import Iterator
 from pathlib import Path
 
-from workers.command import StageError
 from workers.data.json_files import read_json
 from workers.data.records import Record
 from workers.data.settings import Source
 from workers.data.tables import read_table
 from workers.data.text_files import TextFile
+from workers.errors import StageError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

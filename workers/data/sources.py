@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from workers.command import StageError
 from workers.data import generators, gym
 from workers.data.formats import header_names, to_problem
 from workers.data.hub import HubData
@@ -11,6 +10,7 @@ from workers.data.problem import Problem
 from workers.data.readers import find_files, read_files
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Dropped, Record, Unusable
 from workers.data.settings import Columns, Source
+from workers.errors import StageError
 
 SKIP_HINT = " (bootstrap.skip_bad_rows=true counts and skips such rows)"
 GENERATED_ROWS = {"train": 4096, "validation": 256, "test": 512}

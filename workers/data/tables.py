@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from workers.command import StageError
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
 from workers.data.text_files import TextFile
+from workers.errors import StageError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 100

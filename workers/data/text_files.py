@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from workers.command import StageError
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE
+from workers.errors import StageError
 
 BLOCK = 1 << 20
 MARKS = {

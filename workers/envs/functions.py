@@ -6,11 +6,11 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from workers.command import StageError
 from workers.data.problem import Message, Problem
 from workers.data.records import plain_name
 from workers.envs.env import Reward, Turn
 from workers.envs.user_code import explain
+from workers.errors import StageError
 
 REPLY_NAMES = ("reply", "completion", "response")
 # What TRL's trainer passes about itself. Parts are logged here anyway.

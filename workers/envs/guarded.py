@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workers.command import StageError
 from workers.data.problem import Message, Problem
 from workers.envs.checks import Check
 from workers.envs.env import Env, Limit, Reward, Turn
 from workers.envs.functions import as_reward
 from workers.envs.threads import concurrently
 from workers.envs.user_code import explain
+from workers.errors import StageError
 
 
 class GuardedEnv(Env):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.api.account import Account
-from workers.command import StageError
 from workers.data.problem import Message, Problem
 from workers.envs import checks
 from workers.envs.env import Env, Scorer
@@ -15,6 +14,7 @@ from workers.envs.rubric import RubricEnv, RubricPart
 from workers.envs.rules import RULES
 from workers.envs.settings import EnvSettings, Part
 from workers.envs.user_code import explain, load_reference
+from workers.errors import StageError
 from workers.router.env import RouterEnv
 from workers.router.wording import opening
 

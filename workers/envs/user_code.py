@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from workers.command import StageError
+from workers.errors import StageError
 
 
 def check_reference(reference: str) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from workers.command import StageError
 from workers.data.problem import read_split
 from workers.envs.load import load_opening
+from workers.errors import StageError
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
 from workers.sampling.choice import open_sampler

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from workers.api.account import OUT_OF_MONEY, Account, open_account
-from workers.command import StageError
 from workers.data.problem import Message, Problem
 from workers.envs.env import Reward
 from workers.envs.load import load_env
+from workers.errors import StageError
 from workers.evaluation.engine import chosen_sampler, load_measured, placement_of
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses

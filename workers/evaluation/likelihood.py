@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from workers.command import StageError
 from workers.data.problem import Problem
+from workers.errors import StageError
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy
 

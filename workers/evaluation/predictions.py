@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.evaluation.intervals import paired_interval
 from workers.files import read_jsonl, result_if_any
 

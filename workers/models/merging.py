@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from workers.command import StageError
 from workers.data.problem import read_split
+from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models.policy import Policy, attention_options, load_policy
 from workers.models.settings import ModelStageSettings

@@ -13,7 +13,7 @@ import torch
 from peft import PeftConfig
 from safetensors import safe_open
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.weights import files_in
 
 _PLAIN_LORA_WEIGHT = re.compile(r".*\.layers\.\d+\..*\.lora_[AB]\.weight")

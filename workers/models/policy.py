@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
@@ -20,16 +20,18 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models import attention, narrow
 from workers.models.gating import keep_fewer_activations
 from workers.models.linear import has_onednn, use_onednn
 from workers.models.packing import MicroBatch, pack
 from workers.models.renderer import Renderer
-from workers.models.settings import ModelStageSettings
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
 from workers.startup import collect_as_usual
+
+if TYPE_CHECKING:  # The trainer benchmark loads models where pydantic is not installed.
+    from workers.models.settings import ModelStageSettings
 
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
 _ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
@@ -123,7 +125,7 @@ class Policy:
             save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def load_policy(settings: ModelStageSettings) -> Policy:
+def load_policy(settings: "ModelStageSettings") -> Policy:
     """The base model, in evaluation mode for good: dropout would make training and sampling disagree."""
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     source = find_model(settings.model)

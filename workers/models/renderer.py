@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from workers.command import StageError
 from workers.data.problem import Message
+from workers.errors import StageError
 from workers.models.sample import Sample
 
 _PLAIN_TEMPLATE = (

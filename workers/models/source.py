@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import result_if_any
 from workers.models.weights import download
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.cache import InPlaceCache, InPlaceLayer
 from workers.models.policy import Policy
 from workers.models.twin import Weights, set_weights, twin

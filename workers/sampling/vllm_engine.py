@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.sampling.settings import EngineSettings
 

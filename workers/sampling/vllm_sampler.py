@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from safetensors.torch import save_file
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.twin import Weights
 from workers.sampling.sampler import Completion, Request

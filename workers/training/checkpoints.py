@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import replacing_bytes
 
 CHECKPOINT_VERSION = 1

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workers.api.account import Account
-from workers.command import StageError
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import Env, Reward, Turn
+from workers.errors import StageError
 from workers.training.rl_options import EnvironmentOptions
 from workers.training.rl_settings import RlSettings
 

@@ -4,12 +4,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from workers.command import StageError
-from workers.training.settings import TrainingSettings
+from workers.errors import StageError
 
-SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
+if TYPE_CHECKING:  # The trainer benchmark uses the learner where pydantic is not installed.
+    from workers.training.settings import TrainingSettings
+
+SettingsT = TypeVar("SettingsT", bound="TrainingSettings")
 MEETING_VARIABLE = "WORKERS_INIT_METHOD"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy
 from workers.models.sample import Sample

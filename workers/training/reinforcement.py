@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from workers.api.account import OUT_OF_MONEY, Account
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.twin import set_weights
 from workers.sampling.choice import chosen_name, open_sampler

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import FORMAT_VERSION, write_json
 from workers.training.metrics_log import run_id
 from workers.training.rl_options import EnvironmentOptions, Sampling

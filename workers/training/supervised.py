@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from workers.command import StageError
 from workers.data.problem import Problem
+from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.training.losses import cross_entropy

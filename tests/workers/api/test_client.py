@@ -16,8 +16,8 @@ from workers.api.account import open_account
 from workers.api.client import Client, Reply
 from workers.api.ledger import Ledger
 from workers.api.settings import ApiOptions, Worker
-from workers.command import StageError
 from workers.envs.threads import concurrently
+from workers.errors import StageError
 from workers.files import read_jsonl, read_result
 from workers.validate import complaints_about
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from workers.command import StageError
 from workers.data.formats import to_problem
 from workers.data.records import Unusable
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
+from workers.errors import StageError
 
 SHARED = Path(__file__).parents[4] / "shared" / "data"
 

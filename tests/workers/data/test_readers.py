@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from workers.command import StageError
 from workers.data.problem import Problem
 from workers.data.records import MAX_ROW_CHARACTERS
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
+from workers.errors import StageError
 
 NAMED = Columns(prompt="customer_text", answer="label")
 ROWS = [("Café “twice”; why?", "007"), ('He said "no"\nand left', "NA"), ("How much, in €?", "1,000")]

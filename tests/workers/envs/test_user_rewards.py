@@ -1,10 +1,10 @@
 import pytest
 from pydantic import ValidationError
 
-from workers.command import StageError
 from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
+from workers.errors import StageError
 
 CODE = """
 import re

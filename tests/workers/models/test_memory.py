@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models import linear, narrow
 from workers.models import policy as policy_module
 from workers.models.linear import has_onednn

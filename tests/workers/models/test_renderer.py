@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from workers.command import StageError
 from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
+from workers.errors import StageError
 from workers.evaluation.trivial import CannedSampler
 from workers.models.renderer import Renderer
 from workers.sampling.rollout import Limits, rollout

@@ -9,7 +9,7 @@ import pytest
 from tests.orchestrator.harness import until
 from tests.workers.provider import completion, running_provider
 from workers import baselines, benchmark, check, compare, demonstrate, evaluate, rl, robustness, sft
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import read_jsonl, read_result
 from workers.router.env import RouterEnv
 from workers.router.settings import Weights

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.twin import snapshot
 from workers.sampling import choice
 from workers.sampling.agreement import check_agreement

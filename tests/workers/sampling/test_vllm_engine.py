@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from workers import baselines, evaluate, rl, sft
-from workers.command import StageError, parse
+from workers.command import parse
+from workers.errors import StageError
 from workers.files import read_jsonl, read_result
 from workers.models.miniature import build_miniature
 from workers.models.twin import set_weights, snapshot

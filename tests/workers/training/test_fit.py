@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from workers import rl, sft
-from workers.command import StageError, parse
+from workers.command import parse
+from workers.errors import StageError
 from workers.files import read_jsonl, read_result
 from workers.training.learner import Learner
 

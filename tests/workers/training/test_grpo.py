@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from workers import sft
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import read_jsonl, read_result, write_jsonl
 from workers.training import actor, learner
 

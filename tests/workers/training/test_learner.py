@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.models.sample import Sample
 from workers.training.advantages import group_advantages
 from workers.training.learner import Learner

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from workers.command import StageError
+from workers.errors import StageError
 from workers.files import read_result
 
 RUN_KEYS = """id name user_id team_id cluster_id status kind rollouts_per_example seq_len max_steps max_tokens

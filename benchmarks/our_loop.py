@@ -1,0 +1,71 @@
+"""Runs a job with the stages' own sampler and learner: `python -m benchmarks.our_loop JOB STEPS`.
+
+Unlike the stages, it needs nothing installed but torch, transformers and peft.
+"""
+
+import random
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from benchmarks.peers.job import GROUP_SIZE, Job, Step, random_reward, write_steps
+from workers.models.policy import Policy, load_policy
+from workers.models.sample import Sample
+from workers.sampling.sampler import Request
+from workers.sampling.transformers_sampler import TransformersSampler
+from workers.training.advantages import group_advantages
+from workers.training.learner import Learner
+from workers.training.losses import clipped_policy_loss, cross_entropy
+from workers.training.ranks import Ranks
+
+
+def default_policy(model: Path, device: str) -> Policy:
+    settings: Any = SimpleNamespace(
+        model=model, device=device, max_length=2048, micro_batch_tokens=None, chat_template_kwargs=None
+    )
+    return load_policy(settings)
+
+
+class OurLoop:
+    def __init__(self, job: Job) -> None:
+        self._job, rows = job, job.rows()
+        self._policy = policy = default_policy(Path(job.model), job.device)
+        policy.load_adapter(Path(job.adapter), trainable=True)
+        self._learner, self._sampler = Learner(policy, Ranks()), TransformersSampler(policy)
+        self._prompts = [policy.renderer.prompt(row["messages"]) for row in rows for _ in range(GROUP_SIZE)]
+        self._shown = [s for row in rows for s in policy.renderer.demonstrate(row["messages"], row["demonstration"])]
+
+    def step(self) -> Step:
+        job, started = self._job, time.perf_counter()
+        samples = self._play(job.new_tokens) if job.new_tokens else self._shown
+        figures = self._learner.backward(samples, clipped_policy_loss if job.new_tokens else cross_entropy)
+        self._learner.step(job.learning_rate)
+        next(iter(self._learner.parameters.values())).sum().item()  # It waits for the GPU.
+        seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)
+        idle = sum(not any(sample.weights) for sample in samples) / len(samples)
+        gpu_bytes = self._policy.peak_memory_bytes() if job.device == "cuda" else 0
+        return Step(seconds, figures["loss"], tokens, idle, gpu_bytes)
+
+    def _play(self, new_tokens: int) -> list[Sample]:
+        replies = self._sampler.sample([Request(p, new_tokens, random.getrandbits(63)) for p in self._prompts], 1.0)
+        rewards = random_reward(replies)
+        groups = (rewards[at : at + GROUP_SIZE] for at in range(0, len(rewards), GROUP_SIZE))
+        advantages = [advantage for group in groups for advantage in group_advantages(group)]
+        samples = []
+        for prompt, reply, advantage in zip(self._prompts, replies, advantages, strict=True):
+            targets = list(range(len(prompt), len(prompt) + len(reply.tokens)))
+            samples.append(Sample(prompt + reply.tokens, targets, [advantage] * len(targets), reply.logprobs))
+        return samples
+
+
+def main(job_file: Path, steps_file: Path) -> None:
+    random.seed(0)
+    job = Job.load(job_file)
+    loop = OurLoop(job)
+    write_steps(steps_file, [loop.step() for _ in range(job.steps)])
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
