@@ -28,6 +28,7 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
         manifest = project.manifest("qwen_sizes")
         assert ran(1) == sorted(TRAINING | LATER)
         assert (manifest["status"], manifest["improved"], manifest["anti_hacking_passed"]) == ("ok", None, None)
+        assert manifest["caveat"] is None
         assert hub.paths == []
         assert "SFT and RL (this model)" in Path(stage("report")["path"], "README.md").read_text()
 
@@ -79,6 +80,8 @@ def test_the_router_sweep_rehearses_on_stand_ins_and_its_summary_tells_what_it_s
     spent = sum(call["cost_usd"] for call in calls)
     assert project.manifest("router")["cost_usd"] == pytest.approx(spent, abs=1e-6)
     assert dollars(spent) in said
+    page = (project.root / "sweeps" / "router" / "report.html").read_text()
+    assert all("their prices are made up" in text for text in (said, project.run("results", "router"), page))
     card = Path(project.stage("report", name="router")["path"], "README.md").read_text()
     assert all(words in card for words in ("were stand-ins", "always @math", "always @words", "always @units"))
     until(lambda: not project.processes())

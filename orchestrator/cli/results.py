@@ -122,6 +122,8 @@ def _print_tables(boards: list[Leaderboard], manifests: list[Json]) -> None:
     for manifest in manifests:
         if manifest["budget"] in DRY_RUN_BUDGETS:
             terminal.line(f"{manifest['sweep']} has budget {manifest['budget']}: it does not show how good a model is.")
+        if caveat := manifest.get("caveat"):
+            terminal.line(f"{manifest['sweep']}: {caveat}")
 
 
 def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table:

@@ -27,6 +27,8 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
     if manifest["budget"] in DRY_RUN_BUDGETS:
         terminal.line(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
     _print_spending(terminal, manifest)
+    if caveat := manifest.get("caveat"):
+        terminal.line(caveat)
     _print_savings(terminal, manifest)
     terminal.line(f"Results: {place.path(f'sweeps/{place.sweep}')}")
     _print_gates(terminal, manifest)

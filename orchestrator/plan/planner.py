@@ -29,6 +29,7 @@ _LABELS = {
     "device": "device",
     "training_mode": "training_mode",
     "artifact_repo_id": "artifact_repo_id",
+    "caveat": "sweep.caveat",
 }
 
 

@@ -11,7 +11,7 @@ from orchestrator.plan.search_settings import PruneSettings, SearchSettings, rea
 
 SWEEP_FIELDS = (
     *("name", "params", "cases", "choices", "without_gpus"),
-    *("metric", "goal", "average_over", "require", "search", "prune"),
+    *("metric", "goal", "average_over", "require", "search", "prune", "caveat"),
 )
 
 

@@ -91,6 +91,8 @@ class Sweep:
         manifest, notes = self.manifest, []
         if manifest["budget"] in DRY_RUN_BUDGETS:
             notes.append(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
+        if caveat := manifest.get("caveat"):
+            notes.append(caveat)
         for name, stage in self.stages.get(manifest["best_run_id"], {}).items():
             notes += [f"The best trial's {name}: {warning}" for warning in sentences(stage["result"], "warnings")]
         overridden: dict[str, list[str]] = defaultdict(list)

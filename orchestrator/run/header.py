@@ -34,7 +34,7 @@ def sweep_header(plan: Plan) -> Json:
         "goal": settings.goal,
         "average_over": list(settings.average_over),
         "require": list(settings.require),
-        **{name: label(name) for name in ("budget", "device", "training_mode", "artifact_repo_id")},
+        **{name: label(name) for name in ("budget", "device", "training_mode", "artifact_repo_id", "caveat")},
     }
 
 

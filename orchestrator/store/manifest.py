@@ -55,6 +55,7 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
         "cost_usd": round(sum(costs), 6) if costs else None,
         "best_run_id": (best_trial(header, trials) or {}).get("id"),
         "required_gates": {name: gates[name] for name in header["require"]},
+        "caveat": header.get("caveat"),
         "notices": segment.notices,
         "search": _search(segment),
         "pruned": [{name: v[name] for name in ("trials", "step", "value", "place", "of")} for v in segment.pruned],

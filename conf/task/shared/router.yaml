@@ -1,5 +1,8 @@
 # @package _global_
 # With router.enabled, the policy answers the task's questions by directing workers. docs/router.md explains these.
+sweep:
+  caveat: "${if:${router.enabled},${if:${router.stand_ins},'The workers are stand-ins: their prices are made up, and nothing was paid.',null},null}"
+
 router:
   enabled: false
   workers: null                    # TAG: {model, provider, base_url, api_key_env, price_in, price_out}
