@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, PeftType, get_peft_model, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -97,6 +97,8 @@ class Policy:
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         found = find_adapter(folder)
         try:
+            if (kind := json.loads((found / "adapter_config.json").read_bytes()).get("peft_type")) not in [*PeftType]:
+                raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")
             if not narrow.leaves_weights_alone(found):
                 self.widen()
             with warnings.catch_warnings():

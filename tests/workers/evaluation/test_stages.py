@@ -209,6 +209,13 @@ def test_a_check_reports_empty_replies(run, echo_corpus, tmp_path):
     assert read_result(run(check, adapter=adapter))["warnings"] == ["4 of 4 replies are empty"]
 
 
+@pytest.mark.parametrize("config", ["{}", '{"peft_type": "NEWER"}'])
+def test_an_adapter_of_an_unknown_kind_is_named(run, echo_sft, config, tmp_path):
+    (shutil.copytree(echo_sft / "adapter", tmp_path / "adapter") / "adapter_config.json").write_text(config)
+    with pytest.raises(StageError, match="has the peft_type"):
+        run(check, adapter=tmp_path)
+
+
 @pytest.mark.parametrize(("damage", "message"), [("nan", "non-finite"), ("cut", "damaged"), ("gap", "does not fit")])
 def test_a_check_fails_on_a_broken_adapter(run, echo_sft, damage, message, tmp_path):
     path = shutil.copytree(echo_sft / "adapter", tmp_path / "adapter") / "adapter_model.safetensors"
