@@ -47,7 +47,18 @@ def miniature(tmp_path_factory):
 
 
 @pytest.fixture
-def make_policy(miniature, tmp_path):
+def narrow_at_any_size(monkeypatch):
+    """So that a miniature in bf16 takes the path of a large model on every processor."""
+    monkeypatch.setattr("workers.models.narrow._LEAST_BYTES_SAVED", 0)
+
+
+@pytest.fixture(params=["MKL", "oneDNN"])
+def either_library(request, monkeypatch):
+    monkeypatch.setattr("workers.models.products.THROUGH_MKL", request.param == "MKL")
+
+
+@pytest.fixture
+def make_policy(miniature, tmp_path, narrow_at_any_size):
     """A miniature whose adapter is not zero, so that all of its weights get gradients."""
 
     def make(variant="llama", model=None, **settings):

@@ -23,7 +23,7 @@ def run(miniature, echo_corpus, tmp_path):
 
 
 @pytest.fixture
-def bf16_base(miniature, tmp_path):
+def bf16_base(miniature, tmp_path, narrow_at_any_size):
     folder = shutil.copytree(miniature(), tmp_path / "base")
     AutoModelForCausalLM.from_pretrained(miniature(), dtype=torch.bfloat16).save_pretrained(folder)
     return folder

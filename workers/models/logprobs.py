@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from workers.models.linear import OneDnnLinear, product
+from workers.models.linear import FusedLinear
 from workers.models.policy import Policy
+from workers.models.products import product
 from workers.models.sample import Sample
 
 # The most logits that exist at once: 128 MB in fp32.
@@ -63,7 +64,7 @@ def _in_chunks(
     # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
     distinct, rows = torch.unique(torch.tensor(nodes, device=states_nh.device), return_inverse=True)
     wanted = torch.tensor(tokens, device=states_nh.device)
-    if isinstance(head, OneDnnLinear):
+    if isinstance(head, FusedLinear):
         return _in_one_pass(head, states_nh[distinct] / temperature, rows, wanted)
     if len(distinct) <= chunk:
         return pick(states_nh[distinct], rows, wanted)
@@ -76,7 +77,7 @@ def _in_chunks(
 
 
 def _in_one_pass(
-    head: OneDnnLinear, states_nh: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor
+    head: FusedLinear, states_nh: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor
 ) -> torch.Tensor:
     """Neither keeps logits nor computes them twice. The head has no bias, as in all models whose head is bare.
 

@@ -14,12 +14,15 @@ from peft import PeftConfig
 from safetensors import safe_open
 
 from workers.errors import StageError
+from workers.models.products import THROUGH_MKL
 from workers.models.weights import files_in
 
+# Widening adds about a quarter to a step on Intel's processors, where it has to save this much. On AMD's it is free.
+_LEAST_BYTES_SAVED = 500e6 if THROUGH_MKL else 0
 _PLAIN_LORA_WEIGHT = re.compile(r".*\.layers\.\d+\..*\.lora_[AB]\.weight")
 
 
-def is_saved_in_bf16(folder: Path) -> bool:
+def should_stay_narrow(folder: Path) -> bool:
     """Asks the files that Transformers will read, since a config may name another type than its weights have."""
     if (folder / "adapter_config.json").exists():
         return False  # Transformers loads this adapter too, in the model's type.
@@ -27,11 +30,13 @@ def is_saved_in_bf16(folder: Path) -> bool:
         names = files_in(folder, str(folder))
     except StageError:
         return False  # Laid out in some other way, which Transformers may still know.
-    return set(_saved_types(folder / name for name in names if name.endswith(".safetensors")).values()) == {"BF16"}
+    files = [folder / name for name in names if name.endswith(".safetensors")]
+    is_large = sum(file.stat().st_size for file in files) >= _LEAST_BYTES_SAVED
+    return is_large and set(_saved_types(files).values()) == {"BF16"}
 
 
 def keep_narrow(model: Any) -> None:
-    """Make a model that was loaded in bf16 compute in fp32. Its linear layers are left to `use_onednn`."""
+    """Make a model that was loaded in bf16 compute in fp32. Its linear layers are left to `fuse_layers`."""
     model.get_input_embeddings().__class__ = _WideningEmbedding
     for parameter in model.parameters():
         if parameter.ndim == 1:

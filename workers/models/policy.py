@@ -24,8 +24,9 @@ from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models import attention, narrow
 from workers.models.gating import keep_fewer_activations
-from workers.models.linear import has_onednn, use_onednn
+from workers.models.linear import fuse_layers
 from workers.models.packing import MicroBatch, pack
+from workers.models.products import on_x86
 from workers.models.renderer import Renderer
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
 from workers.startup import collect_as_usual
@@ -92,7 +93,7 @@ class Policy:
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
         with narrow.seemingly_wide(self.model):
             self.adapter = get_peft_model(self.model, config).eval()
-        use_onednn(self.model)
+        fuse_layers(self.model)
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         found = find_adapter(folder)
@@ -114,7 +115,7 @@ class Policy:
                 raise
             cause = " ".join(str(error).split())[:300]
             raise StageError(f"the adapter in {found} does not fit {self.source.id}: {cause}") from None
-        use_onednn(self.model)
+        fuse_layers(self.model)
         self.adapter_digest = adapter_digest(found)
 
     def save_adapter(self, folder: Path) -> None:
@@ -171,8 +172,8 @@ def _choose_device(name: str) -> torch.device:
 def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
-        tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and has_onednn()
-        stays_narrow = tuned_for_cpu and narrow.is_saved_in_bf16(source.folder)
+        tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and on_x86()
+        stays_narrow = tuned_for_cpu and narrow.should_stay_narrow(source.folder)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.folder,
             dtype=torch.bfloat16 if stays_narrow else dtype,
@@ -197,5 +198,5 @@ def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -
         narrow.keep_narrow(model)
     if tuned_for_cpu:
         keep_fewer_activations(model)
-    use_onednn(model.eval().requires_grad_(False))
+    fuse_layers(model.eval().requires_grad_(False))
     return model

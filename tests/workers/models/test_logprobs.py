@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.workers.models.stock import stock_copy
-from workers.models import attention, linear, logprobs, packing
+from workers.models import attention, logprobs, packing, products
 from workers.models import policy as policy_module
 from workers.models.packing import pack
 from workers.models.sample import Sample
@@ -56,11 +56,12 @@ def assert_matches_naive(policy, samples, temperature=1.0):
 
 
 @pytest.mark.parametrize("budget", [1, 40, 4096])
+@pytest.mark.usefixtures("either_library")
 def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * 7 if budget > 40 else 2**25)
     monkeypatch.setattr(logprobs, "CPU_CHUNK_ROWS", 7 if budget > 40 else 128)
     monkeypatch.setattr(attention, "_BLOCK_QUERIES", 16)
-    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
     policy = make_policy(variant, micro_batch_tokens=budget)
     assert policy.takes_trees == (variant in ("llama", "qwen2", "bf16_qwen2", "qwen3"))
     assert_matches_naive(policy, branching_samples())
@@ -68,8 +69,8 @@ def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, mon
 
 @pytest.fixture
 def layers_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(policy_module, "has_onednn", lambda: False)
-    monkeypatch.setattr(policy_module, "use_onednn", lambda model: None)
+    monkeypatch.setattr(policy_module, "on_x86", lambda: False)
+    monkeypatch.setattr(policy_module, "fuse_layers", lambda model: None)
 
 
 @pytest.mark.parametrize("chunk", [7, 1000])

@@ -11,14 +11,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from workers.errors import StageError
-from workers.models import linear, narrow
+from workers.models import narrow, products
 from workers.models import policy as policy_module
-from workers.models.linear import has_onednn
 from workers.models.policy import load_policy
+from workers.models.products import on_x86
 from workers.models.settings import ModelStageSettings
 from workers.models.twin import snapshot
 
-pytestmark = pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU")
+pytestmark = [
+    pytest.mark.skipif(not on_x86(), reason="needs an x86 CPU"),
+    pytest.mark.usefixtures("narrow_at_any_size"),
+]
 TOKENS = torch.arange(100)[None]
 
 
@@ -33,10 +36,17 @@ def matrix_types(policy):
 def test_weights_saved_in_bf16_stay_so_and_a_new_adapter_is_not_rounded(make_policy, monkeypatch):
     policy = make_policy("bf16_qwen2")
     assert (matrix_types(policy), policy.dtype) == ({torch.bfloat16}, torch.float32)
-    monkeypatch.setattr(narrow, "is_saved_in_bf16", lambda folder: False)
+    monkeypatch.setattr(narrow, "should_stay_narrow", lambda folder: False)
     wide = make_policy("bf16_qwen2")
     assert matrix_types(wide) == {torch.float32}
     torch.testing.assert_close(snapshot(policy), snapshot(wide), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("short_by", "held_in"), [(0, torch.bfloat16), (1, torch.float32)], ids=str)
+def test_weights_stay_in_bf16_only_if_that_saves_enough(miniature, monkeypatch, short_by, held_in):
+    folder = miniature("bf16_qwen2")
+    monkeypatch.setattr(narrow, "_LEAST_BYTES_SAVED", (folder / "model.safetensors").stat().st_size + short_by)
+    assert_computes_as_in_fp32(folder, held_in)
 
 
 def test_fp32_weights_are_not_rounded_because_their_config_says_bf16(miniature, tmp_path):
@@ -126,7 +136,8 @@ def test_any_adapter_on_bf16_weights_computes_and_learns_as_peft_does_in_fp32(mi
 @pytest.mark.parametrize("rows", [1, 4, 100])
 def test_no_product_falls_to_the_reference_kernel(make_policy, variant, rows, monkeypatch, capfd):
     """oneDNN takes it without a word, for operands with gaps in them."""
-    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr(products, "THROUGH_MKL", False)
+    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
     policy = make_policy(variant)
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
         policy.model(TOKENS[:, :3].repeat(rows, 1), logits_to_keep=1).logits.sum().backward()

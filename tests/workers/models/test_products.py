@@ -1,0 +1,40 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from workers.models import products
+
+pytestmark = pytest.mark.skipif(not products.on_x86(), reason="needs an x86 CPU")
+
+PASSES_OF_MANY_SIZES = """
+import psutil, torch
+from workers.models import products
+from workers.models.linear import fuse_layers
+
+products.THROUGH_MKL = False
+torch.set_num_threads(1)
+layer, rows = torch.nn.Linear(576, 192).requires_grad_(False), torch.ones(800, 576)
+fuse_layers(layer)
+before = psutil.Process().memory_info().rss
+for count in range(800, 100, -1):
+    layer(rows[:count])
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+def test_passes_of_many_sizes_do_not_fill_memory_with_kernels():
+    env = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    assert int(subprocess.check_output([sys.executable, "-c", PASSES_OF_MANY_SIZES], env=env)) < 150e6
+
+
+@pytest.mark.parametrize("multiply", [products.product, products.product_of_few])
+@pytest.mark.parametrize("shape", [(30, 20), (250, 20), (20, 250)], ids=str)
+@pytest.mark.parametrize("held_in", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.usefixtures("either_library")
+def test_every_way_to_multiply_gives_the_product_in_fp32(multiply, shape, held_in, monkeypatch):
+    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
+    rows, weight = torch.randn(16, shape[1]), torch.randn(shape).to(held_in)
+    torch.testing.assert_close(multiply(rows, weight), (rows.double() @ weight.double().T).float(), atol=1e-4, rtol=0)

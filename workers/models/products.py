@@ -1,0 +1,65 @@
+"""Matrix products in fp32 on x86 CPUs, each through the library and in the order that is fastest for it.
+
+torch multiplies with MKL, which is the faster on Intel's processors and leaves AVX-512 unused on AMD's.
+Those get oneDNN, which torch also ships. Weights may be held in bf16, and are widened as they are used.
+"""
+
+import os
+from collections.abc import Callable
+
+import torch
+
+THROUGH_MKL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+# With so few rows it is faster to let the library repack the rows than the weights.
+_FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49), range(65)
+# So many rows or columns of a weight are widened at a time, and are still in the processor's cache when they are used.
+_WIDENED_AT_ONCE = 2048
+# torch and oneDNN each keep a kernel for the last 1,024 shapes, which takes over 1 GB when passes vary in size.
+# A pass needs about 15. They read these at the first product.
+for _variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "64")
+
+
+def on_x86() -> bool:
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_vectors and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def are_few(rows_ni: torch.Tensor) -> bool:
+    return len(rows_ni) in (_FEW_FOR_MKL if THROUGH_MKL else _FEW_FOR_ONEDNN)
+
+
+def product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    """`rows_ni @ weight_oi.T` in fp32, with no gradient."""
+    return _widened(_product, rows_ni, weight_oi)
+
+
+def product_of_few(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    """The same, for rows that `are_few` and a weight that is not a transposed view."""
+    return _widened(_swapped_product, rows_ni, weight_oi)
+
+
+def _widened(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    if weight_oi.dtype == torch.float32 or max(weight_oi.shape) <= _WIDENED_AT_ONCE:
+        return multiply(rows_ni, weight_oi.float())
+    outputs, inputs = weight_oi.shape
+    rows_no = rows_ni.new_zeros(len(rows_ni), outputs)
+    for at in range(0, max(outputs, inputs), _WIDENED_AT_ONCE):
+        part = slice(at, at + _WIDENED_AT_ONCE)
+        if outputs >= inputs:
+            rows_no[:, part] = multiply(rows_ni, weight_oi[part].float())
+        else:
+            rows_no += multiply(rows_ni[:, part], weight_oi[:, part].float())
+    return rows_no
+
+
+def _swapped_product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    # With gaps between the rows, as in a slice, oneDNN would take its reference kernel, hundreds of times slower.
+    return _product(weight_oi, rows_ni.contiguous()).T.contiguous()
+
+
+def _product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    if THROUGH_MKL:
+        return torch.nn.functional.linear(rows_ni, weight_oi)
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows_ni, weight_oi, None, "none", [], "")
+    return result
