@@ -1,4 +1,4 @@
-"""On a CPU, weights that were saved in bf16 stay so, and each is widened to fp32 for the moment of its use.
+"""On a CPU, weights that were saved in bf16 can stay so. Each is then widened to fp32 for the moment of its use.
 
 Widening is exact, so the model computes what its fp32 copy would, in half the memory.
 """

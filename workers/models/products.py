@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-THROUGH_MKL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
-# With so few rows it is faster to let the library repack the rows than the weights.
+THROUGH_MKL = torch.backends.mkl.is_available() and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+# With so few rows it is faster to let the library repack the rows than the weights. Up to 4, MKL gains nothing.
 _FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49), range(65)
 # So many rows or columns of a weight are widened at a time, and are still in the processor's cache when they are used.
 _WIDENED_AT_ONCE = 2048
@@ -30,7 +30,7 @@ def are_few(rows_ni: torch.Tensor) -> bool:
 
 
 def product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    """`rows_ni @ weight_oi.T` in fp32, with no gradient."""
+    """`rows_ni @ weight_oi.T` in fp32. Call it with gradients off."""
     return _widened(_product, rows_ni, weight_oi)
 
 

@@ -108,6 +108,7 @@ def test_adapters_made_elsewhere_match_a_naive_pass(miniature, tmp_path, options
     assert_matches_naive(policy, branching_samples(), temperature=0.7)
 
 
+@pytest.mark.usefixtures("either_library")
 def test_frozen_biases_are_added(make_policy):
     policy = make_policy("qwen2")
     for name, parameter in policy.model.named_parameters():

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,3 +39,8 @@ def test_every_way_to_multiply_gives_the_product_in_fp32(multiply, shape, held_i
     monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
     rows, weight = torch.randn(16, shape[1]), torch.randn(shape).to(held_in)
     torch.testing.assert_close(multiply(rows, weight), (rows.double() @ weight.double().T).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="needs Linux and MKL")
+def test_mkl_is_chosen_on_intels_processors_only():
+    assert products.THROUGH_MKL is ("GenuineIntel" in Path("/proc/cpuinfo").read_text())
