@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-THROUGH_MKL = torch.backends.mkl.is_available() and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+_HAS_MKL: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+THROUGH_MKL = _HAS_MKL and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 # With so few rows it is faster to let the library repack the rows than the weights. Up to 4, MKL gains nothing.
 _FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49), range(65)
 # So many rows or columns of a weight are widened at a time, and are still in the processor's cache when they are used.
