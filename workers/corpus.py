@@ -34,6 +34,8 @@ class Settings(Options):
     """The most validation rows, in place of the profile's."""
     test_rows: PositiveInt | None = None
     """The most rows in the test split and in each named split, in place of the profile's."""
+    disjoint: bool = False
+    """Give RL none of SFT's prompts. SFT then leaves it half of the training rows, or rl_rows if that is less."""
     seed: int = 0
     """Seeds the shuffle, and so the splits."""
 
@@ -51,8 +53,9 @@ def run(settings: Settings) -> None:
     if not (sources := result_if_any(settings.data).get("sources")):
         raise StageError(f"{settings.data} is not the folder of a finished bootstrap stage")
     store = Store([settings.data / source["file"] for source in sources], settings.system, settings.seed)
-    division = divide(store.index(), [Origin(s["split"], s["weight"]) for s in sources], settings.sizes())
-    report = corpus_report(division, sources, store)
+    origins = [Origin(source["split"], source["weight"]) for source in sources]
+    division = divide(store.index(), origins, settings.sizes(), settings.disjoint)
+    report = corpus_report(division, sources, store) | ({"disjoint": True} if settings.disjoint else {})
     print(describe(report))
     for split, rows in division.splits.items():
         if not len(rows) and split != "sft":

@@ -7,7 +7,7 @@ stages:
   bootstrap:
     cmd: [python, -m, workers.bootstrap]
     check: [python, -m, workers.validate]
-    version: 1
+    version: ${if:${eq:${stages.bootstrap.args.demonstration_remove},null},1,2}   # other tasks keep their results
     needs: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
     settings: ${bootstrap}
     args:
@@ -19,6 +19,8 @@ stages:
       answer: ${task.answer}
       demonstration: ${task.demonstration}
       answer_pattern: ${task.answer_pattern}
+      # Not for the generator that stands in for a rehearsal's data. A task file may be older than this setting.
+      demonstration_remove: ${if:${eq:${stages.bootstrap.args.rehearsal},null},${oc.select:task.demonstration_remove,null},null}
       rehearsal: ${if:${budget.rehearsal},${task.rehearsal},null}
       output_dir: "${out:}"
     inputs:

@@ -5,6 +5,7 @@ corpus:
   rl_rows: null
   validation_rows: null
   test_rows: null
+  disjoint: null         # true gives RL none of SFT's prompts
   seed: 0
 
 stages:

@@ -9,5 +9,6 @@ test: [{hub: openai/gsm8k, config: main}]
 prompt: question
 answer: answer
 answer_pattern: '####\s*(.+)$'
+demonstration_remove: '<<[^<>]*>>'   # notes for a calculator, such as <<48/2=24>>
 system: "Solve the problem step by step. End with a line of the form: #### NUMBER"
 reward: numeric

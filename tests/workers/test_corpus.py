@@ -58,6 +58,40 @@ def test_duplicates_and_test_prompts_leave_the_training_rows_and_are_counted(bui
     assert sorted(prompts(folder, "sft") + prompts(folder, "validation")) == sorted(p for p, _ in numbered("a", 20))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "wanted"),
+    [({}, (10, 10)), ({"sft_rows": 4}, (4, 16)), ({"sft_rows": 99}, (10, 10)), ({"rl_rows": 3}, (17, 3))],
+)
+def test_a_disjoint_corpus_shares_its_rows_out_between_sft_and_rl(build, table, sizes, wanted):
+    given = {split: [table(f"{split}.csv", numbered(split, 20))] for split in ("train", "validation", "test")}
+    folder = build(given, disjoint=True, **sizes)
+    sft, rl = prompts(folder, "sft"), prompts(folder, "rl")
+    assert ((len(sft), len(rl)), len({*sft, *rl})) == (wanted, 20)
+
+
+def test_a_disjoint_corpus_keeps_a_prompt_with_two_answers_on_one_side(build, table):
+    given = {split: [table(f"{split}.csv", numbered(split, 2))] for split in ("validation", "test")}
+    train = table("train.csv", [(f"q {number}", answer) for number in range(5) for answer in "ab"])
+    folder = build(given | {"train": [train]}, disjoint=True, sft_rows=3)
+    assert not {*prompts(folder, "sft")} & {*prompts(folder, "rl")}
+    assert read_result(folder)["dropped"] == {"matches_sft": 1}
+
+
+def test_a_disjoint_corpus_sets_rows_aside_for_sft_that_have_no_demonstration_yet(build, tmp_path):
+    (tmp_path / "train.jsonl").write_text("".join(f'{{"prompt": "q {number}"}}\n' for number in range(20)))
+    assert read_result(build({"train": ["train.jsonl"]}, disjoint=True, sft_rows=5))["splits"]["sft"] == 5
+
+
+def test_notes_leave_the_demonstration_and_nothing_else(build, table):
+    rows = [(f"q <<{number}>>", "4/2 = <<4/2=2>>2 and <<2+1=3>>3 #### 3") for number in range(20)]
+    train = table("train.csv", [*rows, ("only a note", "<<#### 1>>")])
+    folder = build({"train": [train], "answer_pattern": "#### (.+)", "demonstration_remove": "<<[^<>]*>>"})
+    problem = read_split(folder, "sft")[0]
+    assert (problem.demonstration[0]["content"], problem.answer) == ("4/2 = 2 and 3 #### 3", "3")
+    assert "<<" in problem.messages[0]["content"]
+    assert read_result(folder)["dropped"] == {"empty_answer": 1}
+
+
 @pytest.mark.parametrize("system", [None, "Be brief."])
 def test_a_system_message_on_one_side_does_not_hide_a_test_prompt(build, tmp_path, system):
     others = "".join(f"Story {number},Who?,a\n" for number in range(9))

@@ -51,4 +51,6 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(f"  {report['conflicting_prompts']:,} prompts have more than one answer, and keep them all")
     for split, count in report["splits"].items():
         lines.append(f"{split}: {count:,} rows" + (", carved out of the training rows" * (split in report["carved"])))
+    if report.get("disjoint"):
+        lines.append("sft and rl share no prompt. Where rows are short, rl keeps half, or rl_rows if that is less")
     return "\n".join(lines)

@@ -62,6 +62,8 @@ class Columns(Options):
     """The column or template that SFT imitates, if not the answer."""
     answer_pattern: Pattern | None = None
     """A regular expression whose first group cuts the answer out of a worked solution."""
+    demonstration_remove: Pattern | None = None
+    """A regular expression whose matches are removed from the replies that SFT imitates."""
 
 
 class Source(Columns):

@@ -1,6 +1,8 @@
 """Reads one source, of any kind, as problems."""
 
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 from workers.data import generators, gym
@@ -36,6 +38,21 @@ class SourceReader:
 
     def __iter__(self) -> Iterator[tuple[str, Problem]]:
         """Each problem with the place that it came from."""
+        pattern = self._columns.demonstration_remove
+        return self._read() if pattern is None else self._without(re.compile(pattern), self._read())
+
+    def _without(self, pattern: re.Pattern[str], read: Iterable[tuple[str, Problem]]) -> Iterator[tuple[str, Problem]]:
+        for place, problem in read:
+            shown = [
+                turn | {"content": pattern.sub("", turn["content"]).strip()} if turn["role"] == "assistant" else turn
+                for turn in problem.demonstration
+            ]
+            if any(turn["role"] == "assistant" and not (turn["content"] or "tool_calls" in turn) for turn in shown):
+                self.dropped.add("empty_answer", f"{place}, after task.demonstration_remove")
+            else:
+                yield place, replace(problem, demonstration=shown)
+
+    def _read(self) -> Iterator[tuple[str, Problem]]:
         source, role = self._source, self._source.role_in(self._split)
         rows = source.rows or GENERATED_ROWS[role]
         if source.generator is not None:

@@ -33,7 +33,7 @@ class Division:
         return rows if count is None else self.without(rows, np.arange(len(rows)) >= count, reason)
 
 
-def divide(index: Rows, origins: Sequence[Origin], sizes: Mapping[str, int | None]) -> Division:
+def divide(index: Rows, origins: Sequence[Origin], sizes: Mapping[str, int | None], disjoint: bool = False) -> Division:
     """Every row ends in a split or is dropped for one reason. Rows that share a prompt stay on one side."""
     division = Division()
     given = {}
@@ -65,6 +65,12 @@ def divide(index: Rows, origins: Sequence[Origin], sizes: Mapping[str, int | Non
             division.carved.append(split)
             train = division.without(train[~held], _matching(train[~held], train[held]), f"matches_{split}")
 
+    sft, rl = (_apart if disjoint else _overlapping)(train, sizes, division)
+    division.splits = {"sft": sft, "rl": rl, **division.splits}
+    return division
+
+
+def _overlapping(train: Rows, sizes: Mapping[str, int | None], division: Division) -> tuple[Rows, Rows]:
     sft = np.flatnonzero(train["demonstrated"])[: sizes["sft"]]
     unseen = np.ones(len(train), dtype=bool)
     unseen[sft] = False
@@ -72,8 +78,17 @@ def divide(index: Rows, origins: Sequence[Origin], sizes: Mapping[str, int | Non
     rl = np.concatenate([np.flatnonzero(unseen), sft])[: sizes["rl"]]
     unseen[rl] = False
     division.without(train, unseen, "beyond_size")
-    division.splits = {"sft": train[sft], "rl": train[rl], **division.splits}
-    return division
+    return train[sft], train[rl]
+
+
+def _apart(train: Rows, sizes: Mapping[str, int | None], division: Division) -> tuple[Rows, Rows]:
+    """Where the rows are too few for both, RL keeps half, or its size if that is less."""
+    room = max(len(train) // 2, len(train) - (sizes["rl"] or len(train)))
+    # Rows without a demonstration come last. The model can write its own for them.
+    chosen = np.argsort(~train["demonstrated"], kind="stable")[:room][: sizes["sft"]]
+    sft, rest = train[chosen], np.delete(train, chosen)
+    rest = division.without(rest, _matching(rest, sft), "matches_sft")
+    return sft, division.first(rest, sizes["rl"], "beyond_size")
 
 
 def conflicting_prompts(rows: Rows) -> int:

@@ -14,6 +14,7 @@ task:
   answer: null
   demonstration: null    # what SFT imitates, if not the answer
   answer_pattern: null   # cuts the answer out of a worked solution
+  demonstration_remove: null   # a regular expression for text that SFT must not imitate
   system: null
   reward: null           # exact, numeric, regex, json, my_rewards.py:score, or a rubric; null for chat data
   reward_args: null
