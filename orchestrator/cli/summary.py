@@ -6,7 +6,7 @@ from rich.text import Text
 from orchestrator.cli.terminal import Terminal
 from orchestrator.cli.words import Place, counted, duration, figure, spending_words, stage_name, tie_words
 from orchestrator.store.documents import Json
-from orchestrator.store.manifest import BUILT_IN_GATES
+from orchestrator.store.manifest import BUILT_IN_GATES, said_by_stages
 from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
@@ -15,6 +15,7 @@ _MOST_ROWS = 10
 def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
     _print_ranking(terminal, manifest, place)
     _print_overrides(terminal, manifest)
+    _print_sentences(terminal, manifest, "highlights")
     failed = [stage for stage in manifest["stages"] if stage["state"] == "failed"]
     for stage in failed[:_MOST_ROWS]:
         terminal.line(f"Failed: {stage_name(stage)}: {stage['error_message']}", "bold red")
@@ -32,6 +33,7 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
     _print_savings(terminal, manifest)
     terminal.line(f"Results: {place.path(f'sweeps/{place.sweep}')}")
     _print_gates(terminal, manifest)
+    _print_sentences(terminal, manifest, "alerts", "ALERT: ", "bold red")
     if manifest["status"] == "running":
         terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
     elif _has_budget_left(manifest) or any(_is_left_to_do(stage, manifest, pruned) for stage in manifest["stages"]):
@@ -77,6 +79,14 @@ def _print_overrides(terminal: Terminal, manifest: Json) -> None:
     for (name, overrides), ids in trials.items():
         more = f" and {len(ids) - _MOST_ROWS} more" if len(ids) > _MOST_ROWS else ""
         terminal.line(f"{name} ran with {overrides} in: {', '.join(ids[:_MOST_ROWS])}{more}")
+
+
+def _print_sentences(terminal: Terminal, manifest: Json, name: str, prefix: str = "", style: str = "") -> None:
+    said = said_by_stages(manifest, name)
+    for stage, sentence in said[:_MOST_ROWS]:
+        terminal.line(f"{prefix}{stage_name(stage)}: {sentence}", style)
+    if len(said) > _MOST_ROWS:
+        terminal.line(f"{prefix}status.json has {len(said) - _MOST_ROWS} more {name}.", style)
 
 
 def _print_spending(terminal: Terminal, manifest: Json) -> None:

@@ -7,7 +7,7 @@ from orchestrator.report.blocks import Block, Failure, Fold, Note
 from orchestrator.report.timeline import outcome_of
 from orchestrator.report.words import names_in_short, several, text
 from orchestrator.store.documents import Json
-from orchestrator.store.figures import figure_at
+from orchestrator.store.figures import figure_at, sentences_at
 
 _MOST_OPEN = 8
 _MOST_FOLDED = 200
@@ -33,9 +33,7 @@ def failure_blocks(manifest: Json, gates: list[str]) -> list[Block]:
 
 
 def sentences(result: Json | None, name: str) -> list[str]:
-    """A result's `failures` or `warnings`."""
-    value = (result or {}).get(name)
-    return [text(item) for item in value if isinstance(item, str)] if isinstance(value, list) else []
+    return [text(sentence) for sentence in sentences_at(result, name)]
 
 
 def _folded(title: str, failures: list[Failure], *, open: bool = False) -> Fold:

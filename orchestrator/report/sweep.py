@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
@@ -15,10 +16,10 @@ from orchestrator.report.samples import in_training_order, label_of, sample_bloc
 from orchestrator.report.scores import Score, caveat_of, score_at, score_cells
 from orchestrator.report.source import Source
 from orchestrator.report.timeline import sweep_timeline
-from orchestrator.report.words import date, dollars, elapsed, finite, gate_fact, names_in_short, number, several
+from orchestrator.report.words import date, dollars, elapsed, finite, gate_fact, names_in_short, number, several, text
 from orchestrator.store.documents import Json
 from orchestrator.store.figures import metrics_rows
-from orchestrator.store.manifest import BUILT_IN_GATES
+from orchestrator.store.manifest import BUILT_IN_GATES, said_by_stages
 from orchestrator.store.ranking import stages_by_trial
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 
@@ -101,9 +102,14 @@ class Sweep:
                 overridden[f"{stage['stage']} ran with {' '.join(stage['overrides'])}"] += stage["run_ids"]
         notes += [f"{words} in {names_in_short(trials)}." for words, trials in overridden.items()]
         shown = [*(Note(words, "warn") for words in notes), *map(Note, manifest["notices"])]
-        if rest := shown[_MOST_NOTES:]:
-            shown[_MOST_NOTES:] = [Note(f"status.json has {several(len(rest), 'more note')}.")]
-        return shown
+        alerts = [Note(words, "bad") for words in self._said("alerts")]
+        highlights = [Note(words) for words in self._said("highlights")]
+        return [*_first(alerts, "alert"), *_first(shown, "note"), *_first(highlights, "highlight")]
+
+    def _said(self, name: str) -> Iterator[str]:
+        for stage, sentence in said_by_stages(self.manifest, name):
+            whose = f" of {names_in_short(stage['run_ids'])}" if stage["scope"] == "trial" else ""
+            yield f"{stage['stage']}{whose}: {text(sentence)}"
 
     def _lines(self, room: int) -> tuple[list[Line], list[Block]]:
         """The best trials' first, until so many bytes are read that the page would be slow to make."""
@@ -176,3 +182,8 @@ def _size_of(path: str) -> int:
         return os.stat(path).st_size  # noqa: PTH116 - a large sweep asks ten thousand times
     except (OSError, ValueError):
         return 0
+
+
+def _first(notes: list[Note], kind: str) -> list[Note]:
+    rest = notes[_MOST_NOTES:]
+    return notes[:_MOST_NOTES] + ([Note(f"status.json has {several(len(rest), f'more {kind}')}.")] if rest else [])

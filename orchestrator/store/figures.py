@@ -53,6 +53,12 @@ def figure_at(figures: Json | None, name: str) -> Any:
     return figures[name] if name in figures else figure_at(figures.get(head), rest) if rest else None
 
 
+def sentences_at(figures: Json | None, name: str) -> list[str]:
+    """A result's `failures`, `warnings`, `alerts` or `highlights`."""
+    value = (figures or {}).get(name)
+    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestrator.store.documents import SCHEMA_VERSION, Json, read_document, replace_document
-from orchestrator.store.figures import is_number
+from orchestrator.store.figures import is_number, sentences_at
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.locks import is_held, read_note
@@ -66,6 +66,13 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
 
 def write_manifest(sweep: SweepPaths, manifest: Json) -> None:
     replace_document(sweep.manifest, manifest, indent=2 if len(manifest["stages"]) <= _MOST_STAGES_INDENTED else None)
+
+
+def said_by_stages(manifest: Json, name: str) -> list[tuple[Json, str]]:
+    """The `alerts` or `highlights` of all finished stages. The sweep's own stages and the best trial's come first."""
+    stages = [stage for stage in manifest["stages"] if stage["state"] == "ok"]
+    stages.sort(key=lambda stage: (stage["scope"] != "sweep", manifest["best_run_id"] not in stage["run_ids"]))
+    return [(stage, sentence) for stage in stages for sentence in sentences_at(stage["result"], name)]
 
 
 def is_starting(sweep: SweepPaths) -> bool:

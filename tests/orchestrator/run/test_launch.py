@@ -212,3 +212,14 @@ def test_looking_imports_nothing_heavy(done, words):
     imported = {line.rpartition("|")[2].strip() for line in imports if line.startswith("import time:")}
     assert "orchestrator.cli.main" in imported
     assert not imported & {"ray", "torch", "hydra", "omegaconf"}
+
+
+def test_any_stages_alerts_and_highlights_reach_the_summary_and_the_report(project):
+    project.write("said.json", '{"alerts": ["it got <worse>", 3], "highlights": ["kept 5 rows"]}')
+    project.sweep("stages: {judge: {cmd: [cp, said.json, '${out:}/result.json']}}")
+    said = project.run("+sweep=s")
+    assert "ALERT: judge: it got <worse>\n" in said
+    assert "judge: kept 5 rows\n" in said
+    page = (project.root / "sweeps/s/report.html").read_text()
+    assert '"note bad">judge of default: it got &lt;worse&gt;<' in page
+    assert "kept 5 rows" in page
