@@ -1,5 +1,14 @@
 # @package _global_
+defaults:
+  - own_demonstrations
+  - _self_
+
+sweep:
+  choices:
+    sft.demonstrations: [given, own]
+
 sft:
+  demonstrations: given      # or own: the starting model's replies that the reward calls right
   epochs: 1
   batch_size: 16
   learning_rate: 2e-4
@@ -30,7 +39,8 @@ stages:
     settings: ${sft}
     args:
       model: "${out:fetch}"
-      corpus: "${first_out:demonstrate,corpus}"
+      corpus: "${first_out:own_demonstrations,demonstrate,corpus}"
+      demonstrations: null   # it chooses that folder, and is no flag
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
       device: ${device}

@@ -25,6 +25,8 @@ from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
 
 _EPISODES_BETWEEN_SAVES = 128
+# A save waits for the longest reply, while a fast sampler's batch runs empty.
+_FAST_EPISODES_BETWEEN_SAVES = 1024
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Examiner:
             # Prompts of like length need little padding.
             waiting = sorted(problems.keys() - self._journal.rows, key=lambda key: (_length(problems[key]), key))
             done += len(problems) - len(waiting)
-            size = max(1, (self._settings.sample_batch_size or _EPISODES_BETWEEN_SAVES) // exam.samples)
+            size = max(1, self._episodes_between_saves() // exam.samples)
             for start in range(0, len(waiting), size):
                 keys = waiting[start : start + size]
                 groups = self._measure([problems[key] for key in keys], exam, sampler)
@@ -71,10 +73,22 @@ class Examiner:
             rows[path] = [row for key in problems for row in self._journal.rows[key]]
         return rows
 
+    def _episodes_between_saves(self) -> int:
+        settings, policy = self._settings, self.policy
+        fast = policy.device.type == "cuda" or chosen_name(settings, policy, placement_of(settings)) != "transformers"
+        # The router's episodes are paid for, and a kill or the limit on cost wastes all that are in play.
+        if fast and not settings.env.router:
+            return max(_FAST_EPISODES_BETWEEN_SAVES, settings.sample_batch_size or 0)
+        return settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
+
+    def forget(self) -> None:
+        """The next attempt starts afresh."""
+        self._journal.remove()
+
     def refuse_unscored(self, rows: Sequence[Row]) -> None:
         if not rows or any(row.get(field) is not None for row in rows for field in ("correct", "reward", "loss")):
             return
-        self._journal.remove()  # Or the next attempt would find these failures again, whatever was mended.
+        self.forget()  # Or the next attempt would find these failures again, whatever was mended.
         if any(row["too_long"] for row in rows):
             advice = "They are too long: raise evaluate.max_length."
         else:
