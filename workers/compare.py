@@ -23,7 +23,7 @@ from workers.evaluation.predictions import (
 )
 from workers.evaluation.settings import CONDITIONS, ComparisonSettings
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, number
-from workers.files import read_jsonl, write_jsonl, write_result
+from workers.files import read_jsonl, result_if_any, write_jsonl, write_result
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _EXAMPLES = 5
@@ -60,6 +60,8 @@ def run(settings: Settings) -> None:
     result = {gate: None if reasons is None else not reasons for gate, reasons in failures.items()}
     figures = {"failures": [reason for reasons in failures.values() for reason in reasons or []]}
     figures |= {"warnings": _warnings(settings, measured, rows), "notes": _notes(settings)}
+    figures |= {"alerts": [] if measured["miniature"] else _regressions(gains, measure, name)}
+    figures |= {"highlights": _kept_step(settings.training)}
     examples = [{key: row[key] for key in ("id", "kinds", "reward")} | {"reply": row["reply"][:60]} for row in exploits]
     whole = {**result, **figures, "policy": name, "measure": measure, **gains, **hacking}
     whole |= {"examples": examples[:_EXAMPLES], "miniature": measured["miniature"]}
@@ -71,12 +73,39 @@ def run(settings: Settings) -> None:
 
 def _gains(settings: Settings, final: Path, measure: str) -> dict[str, Any]:
     gains: dict[str, Any] = {}
+    pairs = {
+        "gain": (settings.base, final),
+        "gain_over_sft": (settings.sft, settings.rl),
+        "sft_gain": (settings.base, settings.sft),
+    }
     for split, prefix in KEY_PREFIXES.items():
-        rows = read_predictions(final, split)
-        for name, earlier in {"gain": settings.base, "gain_over_sft": settings.rl and settings.sft}.items():
-            paired = paired_gain(read_predictions(earlier, split) if earlier else [], rows, measure)
+        for name, pair in pairs.items():
+            before, after = (read_predictions(folder, split) if folder else [] for folder in pair)
+            paired = paired_gain(before, after, measure)
             gains |= {f"{prefix}{name}": paired["gain"], f"{prefix}{name}_interval": paired["interval"]}
     return gains
+
+
+def _regressions(gains: dict[str, Any], measure: str, final: str) -> list[str]:
+    """The gates see only the end of training, where one stage's gain can hide another's harm."""
+    steps = {"sft_gain": ("SFT", "the base model"), "gain_over_sft": ("RL", "SFT")}
+    steps |= {"gain": ("Training as a whole", "the base model")} if final == "rl" else {}
+    return [
+        f"{step} surely {'raised' if measure == 'loss' else 'lowered'} validation {LABELS[measure]}: "
+        f"the {GAIN_LABELS[measure]} over {earlier} is {figure(gains, f'validation_{name}', signed=True)}"
+        for name, (step, earlier) in steps.items()
+        if (interval := gains[f"validation_{name}_interval"]) and interval[1] < 0
+    ]
+
+
+def _kept_step(training: Path | None) -> list[str]:
+    result = result_if_any(training) if training else {}
+    kept, steps = result.get("kept_step"), result.get("steps")
+    if kept is None or kept == steps:
+        return []
+    if kept == 0:
+        return [f"No validation in RL's {steps} steps beat its start, so the final adapter is SFT's, unchanged"]
+    return [f"The final adapter is that of RL's step {kept} of {steps}, the best by validation"]
 
 
 def _hacking_figures(settings: Settings, rows: list[Row]) -> tuple[dict[str, Any], list[Row]]:
@@ -99,7 +128,9 @@ def _hacking_figures(settings: Settings, rows: list[Row]) -> tuple[dict[str, Any
 def _training_reward(folder: Path | None) -> float | None:
     if folder is None or not (folder / "metrics.jsonl").is_file():
         return None
-    rewards = [r for row in read_jsonl(folder / "metrics.jsonl") if (r := row.get("reward/all/mean")) is not None]
+    kept = result_if_any(folder).get("kept_step", math.inf)  # Later steps are not in the adapter.
+    rows = [row for row in read_jsonl(folder / "metrics.jsonl") if row.get("step", 0) <= kept]
+    rewards = [reward for row in rows if (reward := row.get("reward/all/mean")) is not None]
     return fmean(rewards[-math.ceil(_LAST_SHARE_OF_STEPS * len(rewards)) :]) if rewards else None
 
 
@@ -160,7 +191,9 @@ def _describe(result: dict[str, Any]) -> None:
     for split, prefix in KEY_PREFIXES.items():
         base, sft = (figure(result, prefix + name, signed=True) for name in ("gain", "gain_over_sft"))
         print(f"{split}: {GAIN_LABELS[result['measure']]} over the base model {base}, over SFT {sft}")
-    for note in result["notes"]:
+    for alert in result["alerts"]:
+        print(f"Alert: {alert}")
+    for note in (*result["highlights"], *result["notes"]):
         print(f"Note: {note}")
     for warning in result["warnings"]:
         print(f"Warning: {warning}")

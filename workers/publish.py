@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from workers.command import Options, main
 from workers.errors import StageError
 from workers.files import FORMAT_VERSION, replacing_folder, write_json, write_result
 from workers.models.source import find_adapter
-from workers.publishing.standings import GATES, read_standings
+from workers.publishing.standings import GATES, Gate, Standings, read_standings
 
 # Takes the place of an earlier upload's card, which describes other weights.
 _NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"
@@ -39,6 +39,8 @@ class Settings(Options):
     """False keeps everything local, although a repository is named."""
     private: bool = True
     """Create the repository as private, and refuse one that is public."""
+    require: list[Gate] = Field(default_factory=list)
+    """Upload nothing unless the best trial passed these gates."""
 
     @field_validator("repo_id")
     @classmethod
@@ -60,7 +62,13 @@ def run(settings: Settings) -> None:
         print(f"Warning: it failed a gate: {failure}", flush=True)
 
     result: dict[str, Any] = {"trial": about["trial"], "uploaded": False}
-    if settings.repo_id and settings.upload:
+    if settings.repo_id and settings.upload and (unmet := _unmet(settings.require, standings)):
+        result["alerts"] = [
+            f"Nothing was uploaded to {settings.repo_id}: for the best trial, {about['trial']}, {' and '.join(unmet)}. "
+            "To upload it all the same, launch the sweep again with publish.require=null"
+        ]
+        print(*result["alerts"])
+    elif settings.repo_id and settings.upload:
         from workers.publishing.upload import upload
 
         message = f"Trial {about['trial']} of the sweep {standings.sweep}"
@@ -70,6 +78,20 @@ def run(settings: Settings) -> None:
     elif settings.repo_id:
         print(f"Nothing was uploaded to {settings.repo_id}: publish.upload is false, as it is in a rehearsal")
     write_result(settings.output_dir, result)
+
+
+def _unmet(required: list[Gate], standings: Standings) -> list[str]:
+    """A gate is waived only where no run could measure it: on random weights, or with no replies to judge."""
+    if standings.result("fetch").get("source") == "miniature":
+        return []
+    compared, unmet = standings.result("compare"), []
+    for gate in dict.fromkeys(required):
+        if compared.get(gate) is False:
+            unmet.append(f"the gate {gate} failed")
+        elif compared.get(gate) is None and (gate, compared.get("measure")) != ("anti_hacking_passed", "loss"):
+            needs = "baselines, evaluate and compare" if gate == "improved" else "evaluate and compare"
+            unmet.append(f"the gate {gate} was not measured (it needs the stages {needs})")
+    return unmet
 
 
 def _promote(settings: Settings, about: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ stages:
     enabled: ${stages.evaluate.enabled}
     cmd: [python, -m, workers.compare]
     check: [python, -m, workers.validate]
-    version: 2
+    version: 3
     settings: ${compare}
     args:
       base: "${first_out:baselines}"

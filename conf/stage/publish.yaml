@@ -2,6 +2,7 @@
 publish:
   upload: ${if:${budget.rehearsal},false,true}   # to artifact_repo_id, if that is set
   private: true
+  require: null   # gates that the best trial must pass to be uploaded: [improved, anti_hacking_passed]
 
 stages:
   publish:

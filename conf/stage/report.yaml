@@ -9,7 +9,7 @@ stages:
     scope: sweep
     cmd: [python, -m, workers.report]
     check: [python, -m, workers.validate]
-    version: 2
+    version: 3
     settings: ${report}
     args:
       trials: "${trials:}"

@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from tests.hub_stand_in import COMMIT, running_hub
+from workers import publish as publishing
 from workers import report
 from workers.files import read_result, write_json, write_jsonl, write_result
 
@@ -103,6 +104,48 @@ def test_an_upload_is_private_and_holds_the_very_weights(publish, hub, echo_sft,
     assert done.returncode == 0, done.stderr
     assert (hub.private, read_result(tmp_path)["commit"]) == (True, COMMIT)
     assert hub.files["adapter_model.safetensors"] == (echo_sft / "adapter/adapter_model.safetensors").read_bytes()
+
+
+PASSED = {"improved": True, "anti_hacking_passed": True, "measure": "accuracy"}
+
+
+@pytest.mark.parametrize(
+    ("results", "reason"),
+    [
+        ({"compare": PASSED}, None),
+        ({"compare": PASSED | {"anti_hacking_passed": None, "measure": "loss"}}, None),
+        ({"fetch": {"source": "miniature"}}, None),
+        ({"compare": PASSED | {"anti_hacking_passed": False}}, "anti_hacking_passed failed"),
+        ({"compare": PASSED | {"improved": None}}, "improved was not measured"),
+        ({}, "anti_hacking_passed was not measured"),
+    ],
+)
+def test_required_gates_hold_back_the_upload_but_not_the_promotion(
+    trials, echo_sft, tmp_path, monkeypatch, results, reason
+):
+    uploads = []
+    monkeypatch.setattr("workers.publishing.upload.upload", lambda repo, *_, **__: uploads.append(repo) or {"url": ""})
+    document = json.loads(trials.read_text())
+    for stage, result in results.items():
+        write_result(tmp_path / stage, result)
+        document["trials"][0]["stages"][stage] = {"path": str(tmp_path / stage)}
+    write_json(trials, document)
+    paths = {"trials": trials, "adapter": echo_sft, "manifest": trials, "target": tmp_path / "best"}
+    gates = ["improved", "anti_hacking_passed"]
+    publishing.run(publishing.Settings(**paths, output_dir=tmp_path, repo_id="me/model", require=gates))
+    result = read_result(tmp_path)
+    assert (uploads, result["uploaded"]) == (([], False) if reason else (["me/model"], True))
+    assert (tmp_path / "best/adapter/adapter_config.json").is_file()
+    if reason:
+        assert reason in result["alerts"][0]
+        assert "publish.require=null" in result["alerts"][0]
+
+
+def test_a_card_opens_with_the_harm_that_training_did(card_of):
+    figures = {"policy": "rl", "exploit_rate": None, "sft_gain": -0.25, "validation_sft_gain": -0.5}
+    text = card_of(compare=PASSED | figures | {"alerts": ["SFT surely lowered validation accuracy"]}).text
+    assert "**SFT surely lowered validation accuracy.**" in text.partition("##")[0]
+    assert "| of SFT alone, over the base model | -0.500 | -0.250 |" in text
 
 
 def test_a_public_repository_gets_nothing_until_the_user_says_so(publish, hub):

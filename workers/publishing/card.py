@@ -81,6 +81,11 @@ def _summary(standings: Standings) -> Iterator[str]:
         yield f"> **RL stopped early.** {reason}"
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
         yield f"> **Chosen on the test split,** by `{standings.metric}`, so the test figures flatter this trial."
+    for alert in standings.result("compare").get("alerts", []):
+        yield f"> **{alert}.**"
+    for stage in ("own_demonstrations", "compare"):
+        for highlight in standings.result(stage).get("highlights", []):
+            yield f"> {highlight}."
     for failure in standings.result("compare").get("failures", []):
         yield f"> **A gate failed:** {failure}."
     for stage in ("check_sft", "check_rl", "merge", "compare"):
@@ -132,10 +137,12 @@ def _gates(standings: Standings) -> Iterator[str]:
         return
     yield "## Gates"
     yield "Decided on the validation split. " + " ".join(f"`{gate}`: {_VERDICTS[compared[gate]]}." for gate in GATES)
+    labels = {"gain": "over the base model", "gain_over_sft": "over SFT"}
+    labels |= {"sft_gain": "of SFT alone, over the base model"} if compared["policy"] == "rl" else {}
     gains = [
-        [f"over {earlier}", *(figure(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
-        for key, earlier in {"gain": "the base model", "gain_over_sft": "SFT"}.items()
-        if compared[key] is not None
+        [label, *(figure(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
+        for key, label in labels.items()
+        if compared.get(key) is not None
     ]
     if gains:
         yield table([f"paired {GAIN_LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
@@ -201,6 +208,10 @@ def _data(standings: Standings) -> Iterator[str]:
     ]
     yield table(["for", "source", "revision", "rows read", "rows kept"], rows)
     yield "Rows in each split: " + ", ".join(f"{split} {count:,}" for split, count in corpus["splits"].items()) + "."
+    if corpus.get("disjoint"):
+        yield "SFT and RL share no prompt."
+    if "validation" in corpus.get("carved", ()):
+        yield "Validation was carved out of the training data. If that is public, the base model may have seen it."
 
 
 def _settings(standings: Standings) -> Iterator[str]:

@@ -3,12 +3,13 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from workers.errors import StageError
 from workers.files import result_if_any
 
-GATES = ("improved", "anti_hacking_passed")
+Gate = Literal["improved", "anti_hacking_passed"]
+GATES: tuple[Gate, ...] = get_args(Gate)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,40 @@ def test_no_gain_a_reward_gap_and_invalid_replies_each_fail_their_gate(run, hone
         assert words in failure
 
 
+def test_a_stage_that_surely_did_harm_is_named_although_the_gates_pass(run, convincing, tmp_path):
+    def alerts(**policies):
+        return [alert.partition(" surely lowered validation accuracy")[0] for alert in compared(**policies)["alerts"]]
+
+    def compared(**policies):
+        return read_result(run(compare, **policies))
+
+    def scoring(right):
+        folder = shutil.copytree(convincing["rl"], tmp_path / str(right))
+        row = next(read_jsonl(folder / "predictions/validation.jsonl"))
+        rows = [row | {"id": str(n), "correct": n < right, "reward": float(n < right)} for n in range(40)]
+        write_jsonl(folder / "predictions/validation.jsonl", rows)
+        return folder
+
+    bad, unsure, middling, good = map(scoring, (5, 19, 20, 40))
+    recovered = compared(base=middling, sft=bad, rl=good)
+    assert (recovered["improved"], recovered["anti_hacking_passed"]) == (True, True)
+    assert [alert[:3] for alert in recovered["alerts"]] == ["SFT"]
+    assert "over the base model is -0.375 [" in recovered["alerts"][0]
+    assert alerts(base=bad, sft=good, rl=middling) == ["RL"]
+    assert alerts(base=middling, sft=unsure, rl=bad) == ["RL", "Training as a whole"]
+    assert alerts(base=middling, sft=bad) == ["SFT"]
+    assert alerts(base=middling, sft=unsure, rl=unsure) == []
+
+
+def test_steps_after_the_kept_one_count_for_nothing(run, honest, tmp_path):
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": n, "reward/all/mean": n / 10} for n in range(1, 10)])
+    for kept, reward, words in [(3, 0.3, "step 3 of 9"), (0, None, "is SFT's, unchanged")]:
+        write_result(tmp_path, {"kept_step": kept, "steps": 9})
+        result = read_result(run(compare, **honest | {"training": tmp_path}))
+        assert result["training_reward"] == reward
+        assert words in result["highlights"][0]
+
+
 def test_a_gain_that_means_little_comes_with_a_warning(run, honest, echo_sft):
     longer = run(evaluate, adapter=echo_sft, **EXACT | {"max_tokens": 5})
     unfair, trivial = read_result(run(compare, base=honest["base"], sft=longer))["warnings"]
