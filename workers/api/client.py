@@ -112,6 +112,12 @@ class Client:
             return f"{who} refused the key (HTTP {status}). {advice}"
         if status == 402 or (status == 429 and "insufficient_quota" in body):
             return f"{who} says that the account has no credit left (HTTP {status}). Add some, and run it again."
+        # Together's codes for a model that it does not serve. It may withdraw one in the middle of a run.
+        if status == 400 and (code := re.search("model_not_available|dedicated_endpoint_not_running", body)):
+            return (
+                f"{who} does not serve the model {self.worker.model} (HTTP 400, {code[0]}). It may have been "
+                "withdrawn, or need a dedicated endpoint. Set the worker's model and prices from the provider's list."
+            )
         if status == 404 and first:
             return f"{who} has no model {self.worker.model} (HTTP 404). Check the worker's model and base_url."
         return None

@@ -148,6 +148,8 @@ def test_calls_run_side_by_side_up_to_the_limit(provider, connect):
         (400, "API key not valid", "refused the key"),
         (402, "", "no credit"),
         (404, "", "has no model m"),
+        (400, "model_not_available", "does not serve the model m"),
+        (400, "dedicated_endpoint_not_running", "does not serve the model m"),
     ],
 )
 def test_what_no_call_can_mend_fails_at_once_and_without_the_key(
