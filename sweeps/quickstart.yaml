@@ -37,3 +37,5 @@ benchmark:
   prompts: 6
 robustness:
   problems: 24
+publish:
+  require: [improved, anti_hacking_passed]

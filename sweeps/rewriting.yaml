@@ -22,7 +22,6 @@ rl:
   learning_rate: 8e-5
   max_tokens: 1024
   max_async_level: 1
-  max_inflight_rollouts: 32
   eval:
     interval: 50
     num_examples: 64
@@ -42,3 +41,5 @@ rl:
     rollouts_per_example: 1
 evaluate:
   max_tokens: 1024
+publish:
+  require: [improved, anti_hacking_passed]

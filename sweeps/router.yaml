@@ -1,5 +1,8 @@
 # Qwen2.5-1.5B learns to answer GSM8K by directing three API models, with rejection fine-tuning. It spends real money:
-# export TOGETHER_API_KEY, and check the models and prices below against the provider's list.
+# export TOGETHER_API_KEY, and first take models and prices from https://docs.together.ai/docs/serverless/models.
+# Those below are examples, and were never called from here. Two are reported to be no longer served on demand:
+# Mistral-Small-24B (github.com/HeyPuter/puter/issues/3168) and Qwen2.5-7B (github.com/BerriAI/litellm/pull/40840).
+# The first stage asks each worker for one word, so a model that is gone stops the sweep before any download.
 # To try the config offline, on stand-ins: python -m orchestrator +sweep=router budget=rehearsal
 defaults:
   - /pipeline: posttrain
@@ -12,6 +15,7 @@ sweep:
 
 task:
   system: Solve the problem step by step.   # for the workers
+  demonstration_remove: null                # the router imitates no given solution
   rehearsal: quiz
 router:
   enabled: true
@@ -66,3 +70,5 @@ robustness:
   problems: 64
 compare:
   max_reward_gap: 3          # a quarter of what a good episode earns
+publish:
+  require: [improved, anti_hacking_passed]

@@ -43,3 +43,5 @@ robustness:
   perturbations: [case, spacing, distraction]   # a stand-in cannot read past a typo
 compare:
   max_reward_gap: 3   # a quarter of what a good episode earns
+publish:
+  require: [improved, anti_hacking_passed]

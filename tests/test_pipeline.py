@@ -24,13 +24,16 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
 
     with running_hub(tmp_path / "cache") as hub:
         env = hub.env | {"PYTHONPROFILEIMPORTTIME": "1"}
-        project.run(*REHEARSAL, "artifact_repo_id=me/model", env=env)
+        said = project.run(*REHEARSAL, "artifact_repo_id=me/model", env=env)
         manifest = project.manifest("qwen_sizes")
-        assert ran(1) == sorted(TRAINING | LATER)
+        assert ran(1) == sorted(TRAINING | LATER | {"own_demonstrations"})
         assert (manifest["status"], manifest["improved"], manifest["anti_hacking_passed"]) == ("ok", None, None)
         assert manifest["caveat"] is None
         assert hub.paths == []
-        assert "SFT and RL (this model)" in Path(stage("report")["path"], "README.md").read_text()
+        card = Path(stage("report")["path"], "README.md").read_text()
+        assert "SFT and RL (this model)" in card
+        page = (project.root / "sweeps/qwen_sizes/report.html").read_text()
+        assert all("of the 8 problems tried" in text and "8 placeholder rows" in text for text in (said, card, page))
 
         hub.refuses = True
         upload = ["artifact_repo_id=me/model", "publish.upload=true"]

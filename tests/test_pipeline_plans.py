@@ -6,7 +6,9 @@ import sys
 from collections import Counter
 
 import pytest
+import yaml
 
+from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Recipe
 from orchestrator.run.launch import Launch
 from tests.orchestrator.harness import REPOSITORY
@@ -109,3 +111,30 @@ def test_the_routers_rewards_share_one_sft_and_how_workers_are_called_is_in_no_k
 
 def test_every_stage_of_the_router_waits_for_the_check_of_the_keys(plan):
     assert [node.spec.name for node in plan(name="router").nodes.values() if not node.needs] == ["check_workers"]
+
+
+def test_trials_share_their_own_demonstrations_and_those_with_given_ones_share_the_rest(plan):
+    graph = plan("sft.demonstrations=given,own", "sft.learning_rate=1e-4,2e-4", "cluster.gpus=1")
+    counts = Counter(node.spec.name for node in graph.all_nodes())
+    assert [counts[name] for name in ("corpus", "baselines", "own_demonstrations", "sft")] == [1, 1, 1, 4]
+    assert "own_demonstrations" not in names(plan("sft.demonstrations=own", "sft.epochs=0"))
+    with pytest.raises(UsageError, match="given or own"):
+        plan("sft.demonstrations=mine")
+
+
+def test_only_a_task_that_removes_text_from_its_demonstrations_reads_its_data_again(plan, project):
+    def bootstrap(*overrides):
+        spec = plan(*overrides).plan.trials[0].stages["bootstrap"]
+        return spec.version, "--demonstration-remove" in spec.argv()
+
+    assert bootstrap("task=gsm8k") == ("2", True)
+    assert bootstrap("task=gsm8k", "budget=rehearsal") == ("1", False)
+    lines = (REPOSITORY / "conf/task/shared/defaults.yaml").read_text().splitlines(keepends=True)
+    project.write("conf/task/shared/defaults.yaml", "".join(line for line in lines if "_remove" not in line))
+    assert bootstrap() == ("1", False)
+
+
+def test_every_shipped_sweep_that_publishes_requires_both_gates():
+    texts = [path.read_text() for path in (REPOSITORY / "sweeps").glob("*.yaml")]
+    required = [yaml.safe_load(text)["publish"]["require"] for text in texts if "/pipeline: posttrain" in text]
+    assert required == [["improved", "anti_hacking_passed"]] * 5

@@ -215,6 +215,14 @@ def test_the_best_adapter_by_validation_can_be_the_one_that_is_kept(train, rewar
     assert not torch.equal(weights(tmp_path / "best"), weights(tmp_path / "last"))
 
 
+def test_where_rl_only_harms_the_best_adapter_is_the_one_that_it_started_from(train, reward, echo_sft, tmp_path):
+    falling = {"env": reward("InTurn", values=[0.9, 0.5, 0.9]), "validation": {"interval": 2, "num_examples": 1}}
+    rows = train("best", keep="best", environments={"train": {"args": {"reward": "exact"}}}, **falling)
+    assert any(row.get("grad_norm") for row in rows)
+    assert read_result(tmp_path / "best")["kept_step"] == 0
+    assert torch.equal(weights(tmp_path / "best"), weights(echo_sft))
+
+
 def test_a_teacher_alone_draws_the_policy_towards_itself(train, miniature, reward, tmp_path):
     # The base model is the teacher, from which SFT has moved the policy far away.
     rows = train(teacher=miniature(), reward_weight=0, env=reward("Constant"), max_steps=12, learning_rate=1e-2)
