@@ -23,7 +23,7 @@ from workers.training.ranks import Ranks
 
 def default_policy(model: Path, device: str) -> Policy:
     settings: Any = SimpleNamespace(
-        model=model, device=device, max_length=2048, micro_batch_tokens=None, chat_template_kwargs=None
+        model=model, device=device, gpu_dtype=None, max_length=2048, micro_batch_tokens=None, chat_template_kwargs=None
     )
     return load_policy(settings)
 

@@ -68,7 +68,7 @@ def make_policy(miniature, tmp_path, narrow_at_any_size):
         from workers.models.settings import ModelStageSettings
 
         folders = {"model": model or miniature(variant), "corpus": tmp_path, "output_dir": tmp_path}
-        policy = load_policy(ModelStageSettings(device="cpu", **folders, **settings))
+        policy = load_policy(ModelStageSettings(**{"device": "cpu"} | folders | settings))
         policy.add_lora(rank=4, alpha=8, seed=0)
         for name, parameter in policy.model.named_parameters():
             if "lora_B" in name:

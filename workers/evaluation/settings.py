@@ -14,7 +14,7 @@ from workers.sampling.settings import EngineSettings
 # Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
 _CIRCUMSTANCES = {
     *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir", "api", "max_cost_usd"),
-    *("device", "gpus", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
+    *("device", "gpu_dtype", "gpus", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
 }
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
 """The settings on which two evaluations must agree to be compared fairly."""

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicLayer
 
+from workers.models.devices import upload
+
 _SPARE_TOKENS = 64
 
 
@@ -12,12 +14,13 @@ class InPlaceCache(Cache):
     def __init__(self, layers: list["InPlaceLayer"]) -> None:
         super().__init__(layers=list(layers))
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        """Give each row what the row `beam_idx[row]` held. Rows that keep their place are not touched."""
-        moved = (beam_idx != torch.arange(len(beam_idx), device=beam_idx.device)).nonzero()[:, 0]
+    def reseat(self, parents: list[int], device: torch.device) -> None:
+        """Give each row what the row `parents[row]` held. Rows that keep their place are not touched."""
+        moved = [row for row, parent in enumerate(parents) if row != parent]
+        sources, targets = upload([[parents[row] for row in moved], moved], device)
         layer: Any
         for layer in self.layers:
-            layer.move(beam_idx[moved], moved, len(beam_idx))
+            layer.move(sources, targets, len(parents))
 
 
 class InPlaceLayer(DynamicLayer):
@@ -39,8 +42,9 @@ class InPlaceLayer(DynamicLayer):
         return keys, values
 
     def move(self, sources: torch.Tensor, targets: torch.Tensor, rows: int) -> None:
-        held = self._room[:, :, :, : self._length]
-        held.index_copy_(1, targets, held.index_select(1, sources))
+        if len(targets):
+            held = self._room[:, :, :, : self._length]
+            held.index_copy_(1, targets, held.index_select(1, sources))
         self._show(rows)
 
     def _store(self, keys_bgtd: torch.Tensor, values_bgtd: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ def fuse_layers(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if type(layer) in (torch.nn.Linear, FusedLinear):
             layer.__class__ = FusedLinear if _is_frozen_on_cpu(layer) else torch.nn.Linear
-        elif type(layer) is lora.Linear and _is_frozen_on_cpu(layer.base_layer) and _is_plain(layer):
+        elif type(layer) is lora.Linear and _is_frozen_on_cpu(layer.base_layer) and is_plain_lora(layer):
             layer.__class__ = _FusedLora
 
 
@@ -43,7 +43,7 @@ def _is_frozen_on_cpu(layer: Any) -> bool:
     return all(p.is_cpu and not p.requires_grad for p in layer.parameters())
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain_lora(layer: Any) -> bool:
     return isinstance(layer.base_layer, torch.nn.Linear) and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 

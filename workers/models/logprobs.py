@@ -5,84 +5,113 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from workers.models.devices import upload
 from workers.models.linear import FusedLinear
+from workers.models.memory import GPU_CHUNK_LOGITS
 from workers.models.policy import Policy
 from workers.models.products import product
 from workers.models.sample import Sample
 
-# The most logits that exist at once: 128 MB in fp32.
+# The most logits that exist at once on a CPU: 128 MB in fp32.
 CHUNK_LOGITS = 2**25
 # With no second pass to pay for, a CPU takes only as many rows as keep it busy.
 CPU_CHUNK_ROWS = 128
 
 
 def target_logprobs(
-    policy: Policy, samples: Sequence[Sample], temperature: float = 1.0
+    policy: Policy, samples: Sequence[Sample], temperature: float = 1.0, budget: int | None = None
 ) -> Iterator[tuple[list[Sample], torch.Tensor]]:
     """For each micro-batch, its samples and the log-probabilities of their targets, end to end in that order."""
-    model = policy.model
-    # Nothing from the last target on helps to predict a target.
-    contexts = [sample.tokens[: sample.targets[-1]] for sample in samples]
-    for batch in policy.pack(contexts):
+    model, device = policy.model, policy.device
+    most_logits = GPU_CHUNK_LOGITS if device.type == "cuda" else CHUNK_LOGITS
+    chunk = max(1, most_logits // model.config.get_text_config().vocab_size)
+    for batch in policy.pack([sample.context for sample in samples], budget):
         paths = batch.paths()
         members = [samples[index] for index in paths]
         nodes = [path[target - 1] for index, path in paths.items() for target in samples[index].targets]
         tokens = [sample.tokens[target] for sample in members for target in sample.targets]
-        with policy.autocast():
-            inputs = batch.inputs(policy.device)
-            if policy.has_bare_head:
-                states, head = model.model(**inputs, use_cache=False).last_hidden_state, model.lm_head
-            else:
-                states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
-            chunk = max(1, CHUNK_LOGITS // model.config.get_text_config().vocab_size)
-            logprobs = _in_chunks(head, states.flatten(0, 1), nodes, tokens, temperature, chunk)
+        nodes_t, tokens_t = upload([nodes, tokens], device)
+        inputs = batch.inputs(device, policy.dtype)
+        if policy.has_bare_head:
+            states, head = model.model(**inputs, use_cache=False).last_hidden_state, model.lm_head
+        else:
+            states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
+        states = states.flatten(0, 1)
+        if isinstance(head, FusedLinear):
+            # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
+            distinct, rows_t = torch.unique(nodes_t, return_inverse=True)
+            logprobs = _in_one_pass_on_x86(head, states[distinct] / temperature, rows_t, tokens_t)
+        elif type(head) is torch.nn.Linear and not head.weight.requires_grad:
+            logprobs = _in_one_pass(head.weight, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
+        else:
+            logprobs = _recomputed(head, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
         del states
         yield members, logprobs
 
 
 def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: float = 1.0) -> list[torch.Tensor]:
-    """Of each sample's targets, in the order given, with no gradient."""
+    """Of each sample's targets, in the order given, on the CPU and with no gradient."""
     found: dict[int, torch.Tensor] = {}
-    with torch.no_grad():
-        for members, logprobs in target_logprobs(policy, samples, temperature):
-            parts = torch.split(logprobs, [len(member.targets) for member in members])
-            found.update(zip(map(id, members), parts, strict=True))
+    while waiting := [sample for sample in samples if id(sample) not in found]:
+        try:
+            with torch.no_grad():
+                for members, logprobs in target_logprobs(policy, waiting, temperature):
+                    parts = torch.split(logprobs.cpu(), [len(member.targets) for member in members])
+                    found.update(zip(map(id, members), parts, strict=True))
+        except torch.OutOfMemoryError:
+            if (halved := policy.halved([sample.context for sample in waiting], policy.pass_tokens)) is None:
+                raise
+            policy.micro_batch_tokens = halved
     return [found[id(sample)] for sample in samples]
 
 
-def _in_chunks(
+def _recomputed(
     head: Callable[[torch.Tensor], torch.Tensor],
-    states_nh: torch.Tensor,
-    nodes: list[int],
-    tokens: list[int],
+    states_th: torch.Tensor,
+    tokens_t: torch.Tensor,
     temperature: float,
     chunk: int,
 ) -> torch.Tensor:
-    def pick(states_ch: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor) -> torch.Tensor:
-        return (head(states_ch).float() / temperature).log_softmax(-1)[rows_t, tokens_t]
+    """For any head. Each chunk's logits are computed again in the backward pass, or all would be kept until then."""
 
-    # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
-    distinct, rows = torch.unique(torch.tensor(nodes, device=states_nh.device), return_inverse=True)
-    wanted = torch.tensor(tokens, device=states_nh.device)
-    if isinstance(head, FusedLinear):
-        return _in_one_pass(head, states_nh[distinct] / temperature, rows, wanted)
-    if len(distinct) <= chunk:
-        return pick(states_nh[distinct], rows, wanted)
-    logprobs = torch.zeros(len(tokens), device=states_nh.device)
-    for number, states_ch in enumerate(torch.split(states_nh[distinct], chunk)):
-        inside = rows // chunk == number
-        # Recomputed in the backward pass, or the logits of all chunks would be kept until then.
-        logprobs[inside] = checkpoint(pick, states_ch, rows[inside] % chunk, wanted[inside], use_reentrant=False)
-    return logprobs
+    def pick(states_ch: torch.Tensor, tokens_c: torch.Tensor) -> torch.Tensor:
+        return (head(states_ch).float() / temperature).log_softmax(-1).gather(1, tokens_c[:, None])[:, 0]
+
+    if len(tokens_t) <= chunk:
+        return pick(states_th, tokens_t)
+    chunks = zip(torch.split(states_th, chunk), torch.split(tokens_t, chunk), strict=True)
+    return torch.cat([checkpoint(pick, *part, use_reentrant=False) for part in chunks])
 
 
 def _in_one_pass(
-    head: FusedLinear, states_nh: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor
+    head_vh: torch.Tensor, states_th: torch.Tensor, tokens_t: torch.Tensor, temperature: float, chunk: int
 ) -> torch.Tensor:
     """Neither keeps logits nor computes them twice. The head has no bias, as in all models whose head is bare.
 
     The gradient of a token's log-probability is its row of the head, less the mean row under the distribution.
     """
+    picked, slopes = [], []
+    with torch.no_grad():
+        for states_ch, tokens_c1 in zip(
+            torch.split(states_th, chunk), torch.split(tokens_t[:, None], chunk), strict=True
+        ):
+            logprobs_cv = (states_ch @ head_vh.T).float().div_(temperature).log_softmax(-1)
+            picked.append(logprobs_cv.gather(1, tokens_c1))
+            if states_th.requires_grad:
+                # Subtracted in fp32: for a likely token, bf16 would round the whole difference away.
+                logprobs_cv.exp_().scatter_(1, tokens_c1, picked[-1].expm1())
+                slopes.append(logprobs_cv.to(head_vh.dtype) @ head_vh)
+            del logprobs_cv  # Or it would stay beside the next chunk's.
+    logprobs_t = torch.cat(picked)[:, 0]
+    if not slopes:
+        return logprobs_t
+    return logprobs_t - ((states_th - states_th.detach()) * torch.cat(slopes)).sum(-1).float() / temperature
+
+
+def _in_one_pass_on_x86(
+    head: FusedLinear, states_nh: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor
+) -> torch.Tensor:
+    """The same in fp32, where one row of `states_nh` may predict several tokens."""
     logprobs_t, means_ch = states_nh.new_zeros(len(tokens_t)), []
     with torch.no_grad():
         for number, states_ch in enumerate(torch.split(states_nh, CPU_CHUNK_ROWS)):
@@ -92,7 +121,7 @@ def _in_one_pass(
             logprobs_t[inside] = logprobs_cv[rows_t[inside] % CPU_CHUNK_ROWS, tokens_t[inside]]
             if states_nh.requires_grad:
                 means_ch.append(product(logprobs_cv.exp_(), head.weight.T))
-            del logprobs_cv  # Or it would stay beside the next chunk's.
+            del logprobs_cv
     if not means_ch:
         return logprobs_t
     slopes_th = head.weight[tokens_t] - torch.cat(means_ch)[rows_t]

@@ -1,21 +1,26 @@
 """Packs token sequences into micro-batches in which a shared prefix appears once."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from workers.models.attention import blocks_of
+from workers.models.attention import additive_mask, blocks_of
+from workers.models.devices import upload
 
 # A tree's attention mask is dense, so its memory grows with the square of this.
 MAX_TREE_TOKENS = 4096
-# A row that is narrower than this share of its micro-batch starts another, so that little is spent on padding.
+# On a CPU, a row that is narrower than this share of its micro-batch starts another, to spend little on padding.
 _MIN_FILL = 0.75
 # On a CPU a larger pass takes more memory and is no faster, unless this share of what it adds is computed already.
 _ENOUGH_FOR_A_CPU = 512
 _WORTH_SHARING = 0.25
+# On a GPU, launching the kernels of one more pass costs about as much as computing so many tokens.
+_PASS_TOKENS = 2048
+# A tree's mask rules out the flash kernel. The one that takes a mask skips nothing, and is about half as fast.
+_MASKED_ATTENTION_COST = 4
 
 
 @dataclass
@@ -26,6 +31,10 @@ class Tree:
     positions: list[int] = field(default_factory=list)
     paths: dict[int, list[int]] = field(default_factory=dict)
     """For the index of each sequence in the tree, where in the row its tokens lie."""
+
+    @property
+    def branches(self) -> bool:
+        return self.positions[-1] != len(self.tokens) - 1
 
     def add(self, index: int, sequence: Sequence[int], shared: int) -> None:
         """Add a sequence whose first `shared` tokens are those of the sequence that was added last."""
@@ -43,6 +52,10 @@ class MicroBatch:
     def width(self) -> int:
         return max(len(tree.tokens) for tree in self.trees)
 
+    @property
+    def needs_mask(self) -> bool:
+        return any(tree.branches for tree in self.trees)
+
     def paths(self) -> dict[int, list[int]]:
         """For the index of each sequence, where its tokens lie once the rows are flattened."""
         width = self.width
@@ -52,10 +65,10 @@ class MicroBatch:
             for index, path in tree.paths.items()
         }
 
-    def inputs(self, device: torch.device) -> dict[str, Any]:
+    def inputs(self, device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
         """The model's arguments. Padding is on the right, where no causal model looks, so plain rows need no mask."""
         inputs: dict[str, Any] = {"input_ids": self._padded([tree.tokens for tree in self.trees], device)}
-        if all(tree.positions[-1] == len(tree.tokens) - 1 for tree in self.trees):
+        if not self.needs_mask:
             return inputs
         # In depth-first order, a token is seen from itself up to its last descendant.
         last_descendants = []
@@ -66,16 +79,20 @@ class MicroBatch:
                     last[node] = max(last[node], path[-1])
             last_descendants.append(last)
         nodes = torch.arange(self.width, device=device)
-        last_bk = torch.tensor(last_descendants, device=device)
+        last_bk = upload(last_descendants, device)
         sees_bqk = (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] <= last_bk[:, None, :])
         positions = self._padded([tree.positions for tree in self.trees], device)
         if device.type == "cpu":  # On a GPU, a kernel for each block would cost more than it saves.
-            inputs["blocks"] = blocks_of(sees_bqk)
-        return inputs | {"attention_mask": sees_bqk[:, None], "position_ids": positions}
+            return inputs | {
+                "attention_mask": sees_bqk[:, None],
+                "position_ids": positions,
+                "blocks": blocks_of(sees_bqk),
+            }
+        return inputs | {"attention_mask": additive_mask(sees_bqk, dtype), "position_ids": positions}
 
     def _padded(self, rows: list[list[int]], device: torch.device) -> torch.Tensor:
         width = self.width
-        return torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
+        return upload([row + [0] * (width - len(row)) for row in rows], device)
 
 
 def pack(
@@ -85,6 +102,16 @@ def pack(
 
     `hidden_size` is the model's, for weighing a larger tree against a new row. None packs plain rows.
     """
+    trees = _grow_trees(sequences, budget, hidden_size, on_cpu)
+    if on_cpu:
+        return _batched(trees, min(budget, _ENOUGH_FOR_A_CPU), _is_too_narrow_for_a_cpu)
+    choices = [trees, _grow_trees(sequences, 0, hidden_size, on_cpu)] if hidden_size else [trees]
+    packings = [_batched(choice, budget, _repays_a_gpu_pass) for choice in choices]
+    return min(packings, key=lambda batches: sum(_cost_on_a_gpu(batch, hidden_size or 1) for batch in batches))
+
+
+def _grow_trees(sequences: Sequence[Sequence[int]], budget: int, hidden_size: int | None, on_cpu: bool) -> list[Tree]:
+    """With a budget of 0 no tree branches, but equal sequences are still one row."""
     order = sorted(range(len(sequences)), key=lambda index: list(sequences[index]))
     lengths = [len(sequences[index]) for index in order]
     pairs = itertools.pairwise([(), *(sequences[index] for index in order)])
@@ -96,21 +123,34 @@ def pack(
         if on_cpu:
             gains = shared >= _WORTH_SHARING * length or held + branch <= _ENOUGH_FOR_A_CPU
         else:
-            gains = _repays_a_dense_mask(size, length, shared, hidden_size or 1)
+            grown, before, apart = (_row_cost(n, hidden_size or 1, masked=True) for n in (size, held, length))
+            gains = grown <= before + apart
         if not (shared and (shared == length or (gains and size <= min(budget, MAX_TREE_TOKENS)))):
             trees.append(Tree())
             shared = 0
         trees[-1].add(index, sequences[index], shared)
+    return trees
 
+
+def _batched(trees: list[Tree], budget: int, starts_another: Callable[[int, int, int], bool]) -> list[MicroBatch]:
+    """`starts_another` is given a micro-batch's width, the next row's, and how many more rows it would take."""
     batches: list[list[Tree]] = []
-    budget = min(budget, _ENOUGH_FOR_A_CPU) if on_cpu else budget
-    for tree in sorted(trees, key=lambda tree: -len(tree.tokens)):
-        width = len(batches[-1][0].tokens) if batches else budget + 1
-        if width <= budget and (len(batches[-1]) + 1) * width <= budget and len(tree.tokens) >= _MIN_FILL * width:
+    for done, tree in enumerate(sorted(trees, key=lambda tree: -len(tree.tokens))):
+        width = len(batches[-1][0].tokens) if batches else 0
+        seats = min(budget // width - len(batches[-1]), len(trees) - done) if batches else 0
+        if seats > 0 and not starts_another(width, len(tree.tokens), seats):
             batches[-1].append(tree)
         else:
             batches.append([tree])
     return [MicroBatch(batch) for batch in batches]
+
+
+def _is_too_narrow_for_a_cpu(width: int, length: int, seats: int) -> bool:
+    return length < _MIN_FILL * width
+
+
+def _repays_a_gpu_pass(width: int, length: int, seats: int) -> bool:
+    return (width - length) * seats > _PASS_TOKENS
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -127,7 +167,10 @@ def _branch_sizes(lengths: list[int], overlaps: list[int]) -> list[int]:
     return sizes[::-1]
 
 
-def _repays_a_dense_mask(size: int, length: int, shared: int, hidden_size: int) -> bool:
-    # Attention over about this many tokens costs as much as a token's matrix products.
-    even = 6 * hidden_size
-    return (length - shared) * (1 + 2 * size / even) <= length * (1 + length / even)
+def _cost_on_a_gpu(batch: MicroBatch, hidden_size: int) -> float:
+    return _PASS_TOKENS + len(batch.trees) * _row_cost(batch.width, hidden_size, masked=batch.needs_mask)
+
+
+def _row_cost(width: int, hidden_size: int, *, masked: bool) -> float:
+    """In tokens' matrix products. Causal attention in a row of 6 times the hidden size costs as much as those."""
+    return width * (1 + (_MASKED_ATTENTION_COST if masked else 1) * width / (6 * hidden_size))

@@ -8,7 +8,6 @@ import resource
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,9 +21,11 @@ from transformers.utils import logging as transformers_logging
 
 from workers.errors import StageError
 from workers.files import replacing_folder
-from workers.models import attention, narrow
+from workers.models import attention, gpu_layers, narrow
+from workers.models.devices import compute_dtype, free_memory
 from workers.models.gating import keep_fewer_activations
 from workers.models.linear import fuse_layers
+from workers.models.memory import MOST_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
 from workers.models.products import on_x86
 from workers.models.renderer import Renderer
@@ -37,6 +38,7 @@ if TYPE_CHECKING:  # The trainer benchmark loads models where pydantic is not in
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
 _ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
 _BARE_HEAD = {*_ATTENTION_ONLY, "qwen3_5_text"}
+_CPU_PASS_TOKENS = 1024
 
 
 @dataclass
@@ -48,7 +50,10 @@ class Policy:
     renderer: Renderer
     source: ModelSource
     max_length: int
-    micro_batch_tokens: int
+    micro_batch_tokens: int | None
+    """None leaves it to the device."""
+    gpu_share: float = 1.0
+    """How much of its GPU's memory this process may take."""
     adapter: Any = None
     """The PEFT wrapper of `model`, if it has an adapter."""
     adapter_digest: str | None = None
@@ -69,13 +74,33 @@ class Policy:
         """Whether the logits are just the head's output, neither scaled nor capped."""
         return self.model.config.model_type in _BARE_HEAD
 
-    def pack(self, sequences: Sequence[Sequence[int]]) -> list[MicroBatch]:
-        hidden_size = self.model.config.hidden_size if self.takes_trees else None
-        return pack(sequences, self.micro_batch_tokens, hidden_size, on_cpu=self.device.type == "cpu")
+    @property
+    def pass_tokens(self) -> int:
+        """The most in one forward pass, unless the learner has chosen by what fits."""
+        return self.micro_batch_tokens or (MOST_PREFILL_TOKENS if self.device.type == "cuda" else _CPU_PASS_TOKENS)
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        """An adapter's weights stay in fp32, and this lets them multiply in the base model's bf16."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    @property
+    def footprint(self) -> Footprint | None:
+        """None on a CPU, and for an architecture on which the estimate has not been checked."""
+        if self.device.type != "cuda" or not self.takes_trees:
+            return None
+        rank = getattr(self.adapter.peft_config["default"], "r", 0) if self.adapter else 0
+        return Footprint.from_config(self.model.config.to_dict(), rank, self.dtype.itemsize)
+
+    def free_memory(self) -> int:
+        return free_memory(self.device, self.gpu_share)
+
+    def pack(self, sequences: Sequence[Sequence[int]], budget: int | None = None) -> list[MicroBatch]:
+        hidden_size = self.model.config.hidden_size if self.takes_trees else None
+        return pack(sequences, budget or self.pass_tokens, hidden_size, on_cpu=self.device.type == "cpu")
+
+    def halved(self, sequences: Sequence[Sequence[int]], budget: int) -> int | None:
+        """The budget to try after running out of memory. None if the largest pass was one sequence already."""
+        largest = max(len(batch.trees) * batch.width for batch in self.pack(sequences, budget))
+        if largest <= max(map(len, sequences)):
+            return None
+        print(f"Out of memory at {largest} tokens in a micro-batch: trying {largest // 2}", flush=True)
+        return largest // 2
 
     def peak_memory_bytes(self) -> int:
         """The most so far: of tensors on a GPU, of the whole process on a CPU."""
@@ -93,7 +118,7 @@ class Policy:
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
         with narrow.seemingly_wide(self.model):
             self.adapter = get_peft_model(self.model, config).eval()
-        fuse_layers(self.model)
+        self._fuse_adapter()
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         found = find_adapter(folder)
@@ -115,7 +140,12 @@ class Policy:
                 raise
             cause = " ".join(str(error).split())[:300]
             raise StageError(f"the adapter in {found} does not fit {self.source.id}: {cause}") from None
-        fuse_layers(self.model)
+        if any(p.requires_grad and p.dtype == torch.float16 for p in self.model.parameters()):
+            raise StageError(
+                f"the adapter in {found} trains some of the model's own weights, which AdamW cannot do in fp16. "
+                "Set gpu_dtype=float32."
+            )
+        self._fuse_adapter()
         self.adapter_digest = adapter_digest(found)
 
     def save_adapter(self, folder: Path) -> None:
@@ -127,16 +157,19 @@ class Policy:
             config.save_pretrained(str(partial))
             save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})
 
+    def _fuse_adapter(self) -> None:
+        (gpu_layers.fuse_lora if self.device.type == "cuda" else fuse_layers)(self.model)
+
 
 def load_policy(settings: "ModelStageSettings") -> Policy:
     """The base model, in evaluation mode for good: dropout would make training and sampling disagree."""
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     source = find_model(settings.model)
     device = _choose_device(settings.device)
-    on_gpu = device.type == "cuda"
-    dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
-    model = _load_model(source, device, dtype)
+    if device.type == "cuda":
+        # cuDNN builds a plan for each new shape, and nearly every pass here has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    model, dtype = _load_model(source, device, settings.gpu_dtype)
     collect_as_usual()
     stop_ids = model.generation_config.eos_token_id
     renderer = Renderer(
@@ -145,8 +178,8 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
         [stop_ids] if isinstance(stop_ids, int) else stop_ids or [],
     )
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
-    micro_batch_tokens = settings.micro_batch_tokens or (8192 if on_gpu else 1024)
-    return Policy(model, dtype, renderer, source, min(settings.max_length, context), micro_batch_tokens)
+    share = min(1.0, getattr(settings, "gpus", None) or 1.0)
+    return Policy(model, dtype, renderer, source, min(settings.max_length, context), settings.micro_batch_tokens, share)
 
 
 def attention_options(config: Any) -> dict[str, Any]:
@@ -169,9 +202,11 @@ def _choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_model(source: ModelSource, device: torch.device, gpu_dtype: str | None) -> tuple[Any, torch.dtype]:
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+        dtype = compute_dtype(device, config.model_type, gpu_dtype)
+        print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
         tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and on_x86()
         stays_narrow = tuned_for_cpu and narrow.should_stay_narrow(source.folder)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -194,9 +229,11 @@ def _load_model(source: ModelSource, device: torch.device, dtype: torch.dtype) -
         raise StageError(f"{source.id} is a {config.model_type} model, which has no key-value cache to sample with.")
     if config.model_type in _ATTENTION_ONLY:
         model.set_attn_implementation(attention.NAME)
+        if device.type == "cuda":
+            gpu_layers.fuse_norms(model)
     if stays_narrow:
         narrow.keep_narrow(model)
     if tuned_for_cpu:
         keep_fewer_activations(model)
     fuse_layers(model.eval().requires_grad_(False))
-    return model
+    return model, dtype

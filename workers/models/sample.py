@@ -14,3 +14,8 @@ class Sample:
     """What each one's loss is multiplied by: 1 in a demonstration, the advantage in RL."""
     sampled_logprobs: list[float] = field(default_factory=list)
     """Each one's log-probability when it was drawn. Empty for a demonstration."""
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that a model must see. Nothing from the last target on helps to predict a target."""
+        return self.tokens[: self.targets[-1]]

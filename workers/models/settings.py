@@ -19,8 +19,10 @@ class ModelStageSettings(Options):
     max_length: PositiveInt = 2048
     """The most tokens in a prompt and its replies. Longer rows are counted and left out, never cut."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    gpu_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """What a GPU computes in. Unset, bfloat16, or float16 on a card without it. A CPU computes in float32."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward pass: lower it to save memory. Unset, 8192 on a GPU and 1024 on a CPU."""
+    """Tokens in one forward pass: lower it to save memory. Unset, what fits a GPU, and 1024 on a CPU."""
 
 
 class SamplingSettings(Options):
@@ -29,7 +31,7 @@ class SamplingSettings(Options):
     token_cap: PositiveInt | None = None
     """The budget's limit on max_tokens."""
     sample_batch_size: PositiveInt | None = None
-    """Replies generated at once: lower it to save memory. Unset, 128 on a GPU and 64 on a CPU."""
+    """Replies generated at once: lower it to save memory. Unset, what fits a GPU, and 64 on a CPU."""
 
     @property
     def reply_tokens(self) -> int:

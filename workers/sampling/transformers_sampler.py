@@ -5,6 +5,7 @@ the batch: the samples of a prompt are computed once for as long as they agree.
 """
 
 import inspect
+import math
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +13,10 @@ from typing import Any
 import torch
 
 from workers.errors import StageError
+from workers.models.attention import additive_mask
 from workers.models.cache import InPlaceCache, InPlaceLayer
+from workers.models.devices import advice_on_overflow, upload
+from workers.models.gpu_layers import adapter_cast_once
 from workers.models.policy import Policy
 from workers.models.twin import Weights, set_weights, twin
 from workers.sampling.sampler import Completion, Request
@@ -24,7 +28,9 @@ _Branch = tuple[int, int]
 class TransformersSampler:
     def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
         self._policy = policy
-        self._batch_size = batch_size or (128 if policy.device.type == "cuda" else 64)
+        self._batch_size, self._footprint = batch_size, policy.footprint
+        self._safe_size: int | None = None
+        """Known only once memory has run out."""
         self._accepted = inspect.signature(policy.model.forward).parameters
 
     def load(self, weights: Weights) -> None:
@@ -34,30 +40,42 @@ class TransformersSampler:
         # Like lengths need little padding, and equal prompts stay together.
         order = sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt))
         completions: dict[int, Completion] = {}
-        with torch.no_grad(), self._policy.autocast():
-            while batch := order[len(completions) : len(completions) + self._batch_size]:
+        size = self._rows_at_once(requests)
+        with torch.no_grad(), adapter_cast_once(self._policy.model):
+            while batch := order[len(completions) : len(completions) + size]:
                 try:
                     replies = self._generate([requests[at] for at in batch], temperature)
                 except torch.OutOfMemoryError:
                     if len(batch) == 1:
                         raise
                     # Each request seeds its own draws, so they are the same in a smaller batch.
-                    self._batch_size = len(batch) // 2
-                    print(f"Out of memory sampling {len(batch)} replies at once: trying {self._batch_size}", flush=True)
+                    size = self._safe_size = len(batch) // 2
+                    print(f"Out of memory sampling {len(batch)} replies at once: trying {size}", flush=True)
                 else:
                     completions.update(zip(batch, replies, strict=True))
         return [completions[at] for at in range(len(requests))]
+
+    def _rows_at_once(self, requests: Sequence[Request]) -> int:
+        if size := self._safe_size or self._batch_size:
+            return size
+        if not (self._footprint and requests):
+            return 128 if self._policy.device.type == "cuda" else 64
+        length = max(len(request.prompt) for request in requests) + max(request.max_tokens for request in requests)
+        fitting = self._footprint.sampled_rows(self._policy.free_memory(), length)
+        # Even batches: a GPU takes as long over a few rows as over many.
+        return math.ceil(len(requests) / math.ceil(len(requests) / fitting))
 
     def _generate(self, requests: list[Request], temperature: float) -> list[Completion]:
         device, stop_ids = self._policy.device, self._policy.renderer.stop_ids
         distinct: dict[tuple[int, ...], int] = {}
         row_of = {at: distinct.setdefault(tuple(request.prompt), len(distinct)) for at, request in enumerate(requests)}
         prompts = [list(prompt) for prompt in distinct]
-        mask_bl = _left_padded([[1] * len(prompt) for prompt in prompts], device)
+        lengths = [len(prompt) for prompt in prompts]
+        width = max(lengths)
         if self._policy.takes_trees:
             logits_bv, cache = self._prefill_trees(prompts, len(requests))
         else:
-            logits_bv, cache = self._prefill_rows(_left_padded(prompts, device), mask_bl)
+            logits_bv, cache = self._prefill_rows(prompts)
 
         draws = [random.Random(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
@@ -66,6 +84,11 @@ class TransformersSampler:
             chosen = _choose(logits_bv, list(row_of.values()), [draws[at].random() for at in row_of], temperature)
             going_on: dict[int, _Branch] = {}
             for (at, row), (token, logprob) in zip(row_of.items(), chosen, strict=True):
+                if not math.isfinite(logprob):
+                    raise StageError(
+                        "the model gave non-finite logits. If it was being trained, lower the learning rate."
+                        + advice_on_overflow(self._policy.dtype)
+                    )
                 tokens[at].append(token)
                 logprobs[at].append(logprob)
                 if token not in stop_ids and len(tokens[at]) != requests[at].max_tokens:
@@ -75,35 +98,44 @@ class TransformersSampler:
             branches = _seated(going_on.values())
             row_of = {at: branches[branch] for at, branch in going_on.items()}
             parents = [row for row, _ in branches]
-            if parents != list(range(len(mask_bl))):
-                cache.reorder_cache(torch.tensor(parents, device=device))
-            mask_bl = torch.nn.functional.pad(mask_bl[parents], (0, 1), value=1)
-            logits_bv, cache = self._forward(
-                torch.tensor([[new] for _, new in branches], device=device), mask_bl, cache
-            )
+            if parents != list(range(len(lengths))):
+                _reseat(cache, parents, device)
+            lengths, width = [lengths[row] + 1 for row in parents], width + 1
+            inputs_b2 = upload([[new, length] for (_, new), length in zip(branches, lengths, strict=True)], device)
+            logits_bv, cache = self._forward(inputs_b2[:, :1], inputs_b2[:, 1:], width, cache)
         return [
             Completion(reply, scores, "stop" if reply[-1] in stop_ids else "length")
             for reply, scores in zip(tokens, logprobs, strict=True)
         ]
 
-    def _forward(self, tokens_bt: torch.Tensor, mask_bl: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
-        positions = (mask_bl.cumsum(-1) - 1).clamp(min=0)[:, -tokens_bt.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
+    def _forward(
+        self, tokens_bt: torch.Tensor, lengths_b1: torch.Tensor, width: int, cache: Any, /
+    ) -> tuple[torch.Tensor, Any]:
+        """The rows are padded on the left to `width`, and end with `tokens_bt`."""
+        positions_bl = torch.arange(-width, 0, device=tokens_bt.device) + lengths_b1
+        sees_bl = positions_bl >= 0
+        optional = {"position_ids": positions_bl[:, -tokens_bt.shape[1] :].clamp(min=0), "logits_to_keep": 1}
+        # From a plain mask, Transformers would read whether any row is padded, and so wait for the device.
+        mask = (
+            additive_mask(sees_bl[:, None], self._policy.dtype) if isinstance(cache, InPlaceCache) else sees_bl.long()
+        )
         output = self._policy.model(
             input_ids=tokens_bt,
-            attention_mask=mask_bl,
+            attention_mask=mask,
             past_key_values=cache,
             use_cache=True,
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
         return output.logits[:, -1], output.past_key_values
 
-    def _prefill_rows(self, tokens_bl: torch.Tensor, mask_bl: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    def _prefill_rows(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
         """Run as many whole rows at a time as `micro_batch_tokens` allows. All have one width, so their caches fit."""
-        rows = max(1, self._policy.micro_batch_tokens // tokens_bl.shape[1])
+        tokens_bl = _left_padded(prompts, self._policy.device)
+        lengths_b1, width = upload([[len(prompt)] for prompt in prompts], tokens_bl.device), tokens_bl.shape[1]
+        rows = max(1, self._policy.pass_tokens // width)
         parts = [
-            self._forward(tokens_bl[at : at + rows], mask_bl[at : at + rows], None)
-            for at in range(0, len(tokens_bl), rows)
+            self._forward(tokens_bl[at : at + rows], lengths_b1[at : at + rows], width, None)
+            for at in range(0, len(prompts), rows)
         ]
         return torch.cat([logits for logits, _ in parts]), _joined([cache for _, cache in parts])
 
@@ -113,7 +145,7 @@ class TransformersSampler:
         paths: dict[int, list[int]] = {}
         states, caches, offset = [], [], 0
         for batch in self._policy.pack(prompts):
-            output = model.model(**batch.inputs(device), use_cache=True)
+            output = model.model(**batch.inputs(device, self._policy.dtype), use_cache=True)
             paths |= {index: [offset + node for node in path] for index, path in batch.paths().items()}
             states.append(output.last_hidden_state.flatten(0, 1))
             caches.append(output.past_key_values.layers)
@@ -141,10 +173,10 @@ class TwinSampler(TransformersSampler):
         """A call to `sample` that is under way fails at its next token."""
         self._closed = True
 
-    def _forward(self, tokens_bt: torch.Tensor, mask_bl: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+    def _forward(self, *inputs: Any) -> tuple[torch.Tensor, Any]:
         if self._closed:
             raise StageError("the sampler was closed")
-        return super()._forward(tokens_bt, mask_bl, cache)
+        return super()._forward(*inputs)
 
 
 def _seated(continuations: Iterable[_Branch]) -> dict[_Branch, int]:
@@ -155,9 +187,16 @@ def _seated(continuations: Iterable[_Branch]) -> dict[_Branch, int]:
     return {staying.get(row) or next(moving): row for row in range(len(branches))}
 
 
+def _reseat(cache: Any, parents: list[int], device: torch.device) -> None:
+    if isinstance(cache, InPlaceCache):
+        cache.reseat(parents, device)
+    else:
+        cache.reorder_cache(upload(parents, device))
+
+
 def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:
     width = max(map(len, rows))
-    return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+    return upload([[0] * (width - len(row)) + row for row in rows], device)
 
 
 def _joined(parts: Sequence[Any]) -> Any:
@@ -181,13 +220,14 @@ def _choose(
     logits_bv: torch.Tensor, rows: list[int], uniforms: list[float], temperature: float
 ) -> list[tuple[int, float]]:
     """A token and its log-probability for each entry of `rows`, by inverting the distribution at its uniform draw."""
+    rows_n = upload(rows, logits_bv.device)
     logprobs_bv = (logits_bv.float() / (temperature or 1.0)).log_softmax(-1)
-    if logprobs_bv.isnan().any():
-        raise StageError("the model gave non-finite logits. If it was being trained, lower the learning rate.")
     if temperature == 0:
-        tokens = logprobs_bv.argmax(-1)[rows]
+        tokens_n = logprobs_bv.argmax(-1)[rows_n]
     else:
-        cumulative_nv = logprobs_bv.exp().cumsum(-1, dtype=torch.float64)[rows]
-        points_n1 = cumulative_nv.new_tensor(uniforms)[:, None] * cumulative_nv[:, -1:]
-        tokens = torch.searchsorted(cumulative_nv, points_n1, right=True)[:, 0].clamp(max=logits_bv.shape[1] - 1)
-    return list(zip(tokens.tolist(), logprobs_bv[rows, tokens].tolist(), strict=True))
+        cumulative_nv = logprobs_bv[rows_n].exp_().double().cumsum_(-1)
+        points_n1 = upload(uniforms, logits_bv.device, torch.float64)[:, None] * cumulative_nv[:, -1:]
+        tokens_n = torch.searchsorted(cumulative_nv, points_n1, right=True)[:, 0].clamp(max=logits_bv.shape[1] - 1)
+    # The step's one read. A logit that is NaN or infinite makes all of its row's log-probabilities NaN.
+    chosen = torch.stack([tokens_n.double(), logprobs_bv[rows_n, tokens_n].double()], 1).tolist()
+    return [(int(token), logprob) for token, logprob in chosen]

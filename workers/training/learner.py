@@ -1,22 +1,22 @@
 """Samples and a loss in, one update out. It knows no algorithm."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.errors import StageError
+from workers.models.devices import advice_on_overflow, upload
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.training.losses import Loss
+from workers.training.micro_batching import MicroBatching
 from workers.training.ranks import Ranks
 
-# Above this many parameters, keeping every activation would nearly double the memory of a stage on a CPU.
-LARGE_FOR_A_CPU = 1_000_000_000
+# As in torch's GradScaler, which would drop the step that overflows. Here it is computed again at half the scale.
+_FIRST_LOSS_SCALE, _STEPS_BEFORE_DOUBLING = 2.0**16, 100
 
 
 class Learner:
@@ -31,14 +31,12 @@ class Learner:
         self.policy = policy
         self.ranks = ranks
         self.parameters = {name: tensor for name, tensor in policy.model.named_parameters() if tensor.requires_grad}
+        self.micro_batching = MicroBatching(policy, gradient_checkpointing)
         self._max_grad_norm = max_grad_norm
         self._optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=weight_decay, fused=True)
-        possible = policy.model.supports_gradient_checkpointing
-        if gradient_checkpointing and not possible:
-            raise StageError(f"{policy.source.id} does not support gradient checkpointing. Leave it unset.")
-        short_of_memory = policy.device.type == "cuda" or policy.model.num_parameters() > LARGE_FOR_A_CPU
-        if gradient_checkpointing or (gradient_checkpointing is None and short_of_memory and possible):
-            policy.model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Small gradients would vanish in fp16.
+        self._scales_loss = policy.dtype == torch.float16
+        self._loss_scale, self._steps_at_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0, 0
 
     def backward(self, samples: Sequence[Sample], loss: Loss, temperature: float = 1.0) -> dict[str, float]:
         """Find the gradient of the mean loss over all targets. Every rank is given all the samples of the step."""
@@ -47,31 +45,28 @@ class Learner:
         useful = sorted((sample for sample in samples if any(sample.weights)), key=lambda sample: sample.tokens)
         if not useful:
             return {"loss": 0.0, "grad_norm": 0.0}
-        device = self.policy.device
-        total, gap = torch.zeros((), device=device), torch.zeros((), device=device)
-        with self._recomputing():
-            for members, logprobs in target_logprobs(self.policy, self.ranks.share(useful), temperature):
-                weights = logprobs.new_tensor([weight for sample in members for weight in sample.weights])
-                sampled = logprobs.new_tensor([logprob for sample in members for logprob in sample.sampled_logprobs])
-                part = loss(logprobs, weights, sampled).sum() / targets
-                part.backward()  # type: ignore[no-untyped-call]
-                total += part.detach()
-                if len(sampled):
-                    gap += (logprobs.detach() - sampled).abs().sum()
-
-        for parameter in self.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        self.ranks.add_up([total, gap, *(parameter.grad for parameter in self.parameters.values())])
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_grad_norm)
-        figures = {"loss": total.item(), "grad_norm": norm.item()}
-        if not all(map(math.isfinite, figures.values())):
-            raise StageError(
-                f"non-finite loss ({figures['loss']}, with gradient norm {figures['grad_norm']}). "
-                "Lower the learning rate."
+        own = self.ranks.share(useful)
+        while True:
+            sums = self.micro_batching.run(
+                own, lambda budget: self._accumulate(own, loss, temperature, targets, budget)
             )
+            total, gap, norm = self._reduce(sums)
+            if math.isfinite(norm) or not math.isfinite(total) or self._loss_scale <= 1:
+                break
+            self._loss_scale, self._steps_at_scale = self._loss_scale / 2, 0
+        if not (math.isfinite(total) and math.isfinite(norm)):
+            raise StageError(
+                f"non-finite loss ({total}, with gradient norm {norm}). Lower the learning rate."
+                + advice_on_overflow(self.policy.dtype)
+            )
+        figures = {"loss": total, "grad_norm": norm}
         if drawn := sum(len(sample.sampled_logprobs) for sample in useful):
-            figures["logprob_mismatch"] = gap.item() / drawn
+            figures["logprob_mismatch"] = gap / drawn
+        if self._scales_loss:
+            figures["loss_scale"] = self._loss_scale
+            self._steps_at_scale += 1
+            if self._steps_at_scale % _STEPS_BEFORE_DOUBLING == 0:
+                self._loss_scale *= 2
         return figures
 
     def step(self, learning_rate: float) -> None:
@@ -83,23 +78,43 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        return {"weights": weights, "optimizer": self._optimizer.state_dict()}
+        scaling = {"loss_scale": [self._loss_scale, self._steps_at_scale]} if self._scales_loss else {}
+        return {"weights": weights, "optimizer": self._optimizer.state_dict(), **scaling}
 
     def restore(self, state: dict[str, Any]) -> None:
         with torch.no_grad():
             for name, parameter in self.parameters.items():
                 parameter.copy_(state["weights"][name])
         self._optimizer.load_state_dict(state["optimizer"])
+        if self._scales_loss and "loss_scale" in state:
+            self._loss_scale, self._steps_at_scale = state["loss_scale"]
 
-    @contextmanager
-    def _recomputing(self) -> Iterator[None]:
-        """Layers checkpoint their activations only in training mode. Their insides stay out of it, and drop nothing."""
-        modules = self.policy.model.modules()
-        layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
-        for layer in layers:
-            layer.training = True
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.training = False
+    def _accumulate(
+        self, samples: Sequence[Sample], loss: Loss, temperature: float, targets: int, budget: int
+    ) -> torch.Tensor:
+        """This rank's gradient, from nothing. Returns its part of the loss, and of the gap to the sampler."""
+        self._optimizer.zero_grad()
+        device = self.policy.device
+        sums = torch.zeros(2, device=device)
+        for members, logprobs in target_logprobs(self.policy, samples, temperature, budget):
+            weights = upload([weight for sample in members for weight in sample.weights], device, logprobs.dtype)
+            sampled = upload([value for sample in members for value in sample.sampled_logprobs], device, logprobs.dtype)
+            part = loss(logprobs, weights, sampled).sum() / targets
+            (part * self._loss_scale).backward()  # type: ignore[no-untyped-call]
+            sums[0] += part.detach()
+            if len(sampled):
+                sums[1] += (logprobs.detach() - sampled).abs().sum()
+        return sums
+
+    def _reduce(self, sums: torch.Tensor) -> list[float]:
+        """Add up over the ranks, unscale and clip. Returns the sums and the gradient's norm, in one read."""
+        gradients = []
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(parameter.grad)
+        self.ranks.add_up([sums, *gradients])
+        if self._scales_loss:
+            for gradient in gradients:
+                gradient /= self._loss_scale
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_grad_norm)
+        return torch.cat([sums, norm[None]]).tolist()

@@ -12,7 +12,7 @@ _CIRCUMSTANCES = {
     *("model", "corpus", "adapter", "output_dir", "device", "gpus", "micro_batch_tokens", "sample_batch_size"),
     *("checkpoint_seconds", "checkpoint_steps", "keep_checkpoints", "teacher", "max_inflight_rollouts"),
     *("sampler", "vllm_url", "vllm_gpus", "vllm_memory", "vllm_args", "transcript_steps", "api"),
-    *("wandb_entity", "wandb_project", "wandb_run_name", "tensorboard", "gradient_checkpointing"),
+    *("wandb_entity", "wandb_project", "wandb_run_name", "tensorboard", "gradient_checkpointing", "gpu_dtype"),
 }
 
 
@@ -31,7 +31,7 @@ class TrainingSettings(ModelStageSettings):
     gpus: NonNegativeFloat = 1
     """Above 1, train data-parallel in this many processes."""
     gradient_checkpointing: bool | None = None
-    """Compute each layer twice, to save memory. Unset: on a GPU, and on a CPU above 1B parameters."""
+    """Compute each layer twice, to save memory. Unset: where a GPU needs it, and on a CPU above 1B parameters."""
     checkpoint_seconds: PositiveFloat = 300
     """Save a checkpoint once this long has passed since the last."""
     checkpoint_steps: PositiveInt | None = None

@@ -1,58 +1,20 @@
 """The packed paths against a naive forward pass of each sequence alone."""
 
-import random
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from tests.workers.models.stock import stock_copy
-from workers.models import attention, logprobs, packing, products
+from tests.workers.models.stock import assert_matches_naive, branching_samples
+from workers.models import attention, logprobs, products
 from workers.models import policy as policy_module
 from workers.models.packing import pack
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
-from workers.training import learner as learner_module
+from workers.training import micro_batching
 from workers.training.learner import Learner
 from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
-
-
-def branching_samples():
-    """A shared system prefix, two prompts, and replies that agree in part, in whole, and not at all."""
-    draw = random.Random(0)
-
-    def words(count):
-        return [draw.randrange(256) for _ in range(count)]
-
-    system, samples = words(12), []
-    for prompt in (system + words(5), system + words(9), words(7)):
-        start = words(3)
-        for reply in (start + words(4), start + words(1), start, start, words(6), words(1)):
-            targets = [at for at in range(len(prompt), len(prompt + reply)) if at != len(prompt) + 1]
-            samples.append(Sample(prompt + reply, targets, [draw.uniform(-1, 1) for _ in targets]))
-    return samples
-
-
-def naive(policy, samples, temperature=1.0):
-    total, model = 0, stock_copy(policy)
-    for sample in samples:
-        scores = (model(input_ids=torch.tensor([sample.tokens])).logits[0] / temperature).log_softmax(-1)
-        total -= sum(
-            w * scores[at - 1, sample.tokens[at]] for at, w in zip(sample.targets, sample.weights, strict=True)
-        )
-    loss = total / sum(len(sample.targets) for sample in samples)
-    return loss.item(), torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
-
-
-def assert_matches_naive(policy, samples, temperature=1.0):
-    loss, gradients = naive(policy, samples, temperature)
-    learner = Learner(policy, Ranks(), max_grad_norm=1e9)
-    assert learner.backward(samples, cross_entropy, temperature)["loss"] == pytest.approx(loss, abs=1e-5)
-    assert max(gradient.abs().max() for gradient in gradients) > 1e-3
-    for parameter, gradient in zip(learner.parameters.values(), gradients, strict=True):
-        torch.testing.assert_close(parameter.grad, gradient, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("budget", [1, 40, 4096])
@@ -65,21 +27,6 @@ def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, mon
     policy = make_policy(variant, micro_batch_tokens=budget)
     assert policy.takes_trees == (variant in ("llama", "qwen2", "bf16_qwen2", "qwen3"))
     assert_matches_naive(policy, branching_samples())
-
-
-@pytest.fixture
-def layers_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(policy_module, "on_x86", lambda: False)
-    monkeypatch.setattr(policy_module, "fuse_layers", lambda model: None)
-
-
-@pytest.mark.parametrize("chunk", [7, 1000])
-@pytest.mark.usefixtures("layers_of_a_gpu")
-def test_the_layers_and_the_dense_mask_of_a_gpu_match_too(make_policy, chunk, monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * chunk)
-    monkeypatch.setattr(policy_module, "pack", lambda *arguments, on_cpu: pack(*arguments))
-    monkeypatch.setattr(packing, "blocks_of", lambda sees: None)
-    assert_matches_naive(make_policy("qwen2"), branching_samples(), temperature=0.7)
 
 
 @pytest.mark.parametrize(
@@ -123,24 +70,13 @@ def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(make_polic
     calls = []
     policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     if not asked:
-        monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
+        monkeypatch.setattr(micro_batching, "LARGE_FOR_A_CPU", 0)
     Learner(policy, Ranks(), gradient_checkpointing=None if asked else False).backward(samples, cross_entropy)
     plain_calls = len(calls)
     Learner(policy, Ranks(), gradient_checkpointing=asked).backward(samples, cross_entropy)
     assert len(calls) == 3 * plain_calls
     assert_matches_naive(policy, samples)
     assert not any(module.training for module in policy.model.modules())
-
-
-@pytest.mark.usefixtures("layers_of_a_gpu")
-def test_bf16_weights_with_an_fp32_adapter_stay_close(make_policy):
-    policy, samples = make_policy(), branching_samples()
-    loss, _ = naive(policy, samples)
-    policy.dtype = torch.bfloat16
-    for parameter in policy.model.parameters():
-        if not parameter.requires_grad:
-            parameter.data = parameter.data.bfloat16()
-    assert Learner(policy, Ranks()).backward(samples, cross_entropy)["loss"] == pytest.approx(loss, abs=0.02)
 
 
 def test_a_cap_on_attention_scores_is_applied(make_policy, miniature):

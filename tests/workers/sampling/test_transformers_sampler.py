@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.workers.models.stock import stock_copy
+from tests.workers.models.stock import naive_logprobs, stock_copy
 from workers.models import cache
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
@@ -13,12 +13,6 @@ from workers.sampling.transformers_sampler import TransformersSampler
 SYSTEM = list(range(40, 52))
 PROMPTS = [[*SYSTEM, 1, 2, 3], [*SYSTEM, 4], SYSTEM, [7, 8, 9]]
 REQUESTS = [Request(prompt, 3 + 2 * seed, 10 * n + seed) for n, prompt in enumerate(PROMPTS) for seed in range(4)]
-
-
-@torch.no_grad()
-def naive_logprobs(model, prompt, reply, temperature):
-    logits = model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3])

@@ -1,0 +1,44 @@
+"""The device that a stage computes on: its choice, its floating-point type, and the way of numbers to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from workers.errors import StageError
+from workers.models.memory import USABLE_SHARE, room_on
+
+# Their activations exceed fp16's range.
+_OVERFLOWING = ("gemma2", "gemma3", "glm4")
+
+
+def compute_dtype(device: torch.device, model_type: str, asked: str | None) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "bfloat16" and not has_bf16:
+        raise StageError(f"gpu_dtype is bfloat16, which {torch.cuda.get_device_name(device)} lacks. Leave it unset.")
+    if asked:
+        dtype: torch.dtype = getattr(torch, asked)
+        return dtype
+    if has_bf16:
+        return torch.bfloat16
+    return torch.float32 if model_type.startswith(_OVERFLOWING) else torch.float16
+
+
+def advice_on_overflow(dtype: torch.dtype) -> str:
+    """To end a message about numbers that are not finite."""
+    return " If the model overflows fp16, set gpu_dtype=float32." if dtype == torch.float16 else ""
+
+
+def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Unlike `torch.tensor(values, device=...)`, it does not wait for the work that a GPU has queued."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+def free_memory(device: torch.device, share: float) -> int:
+    """The bytes that a pass may take now, of a GPU of which `share` is this process's."""
+    free, total = torch.cuda.mem_get_info(device)
+    allocated = torch.cuda.memory_allocated(device)
+    cached = torch.cuda.memory_reserved(device) - allocated
+    return min(int((free + cached) * USABLE_SHARE), room_on(total * share, allocated))

@@ -1,0 +1,117 @@
+"""How much of a GPU a model's tensors take, from its config alone, and the batches that fit in what is left.
+
+`plan` and the stages both go by it, so it imports no torch. All sizes are in bytes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+# The most logits that exist at once in training.
+GPU_CHUNK_LOGITS = 2**26
+# Beyond these, a GPU is busy and a larger batch gains nothing.
+MOST_TRAINING_TOKENS, MOST_PREFILL_TOKENS, MOST_SAMPLED_ROWS = 16384, 8192, 512
+# A smaller pass leaves a GPU waiting for its launches, which costs more than checkpointing's second forward pass.
+_FEWEST_TRAINING_TOKENS = 1024
+# CUDA's context and libraries take this much beside the tensors, and the allocator loses a share to fragments.
+CONTEXT_BYTES, USABLE_SHARE = 600_000_000, 0.9
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of a dense decoder with a gated MLP, such as Llama or Qwen, with LoRA on every linear layer but the head."""
+
+    layers: int
+    hidden: int
+    intermediate: int
+    query_width: int
+    key_width: int
+    vocabulary: int
+    tied_head: bool
+    normalises_heads: bool
+    itemsize: int
+    """Of the type that it computes in."""
+    lora_rank: int
+    """0 without an adapter."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], lora_rank: int = 0, itemsize: int = 2) -> Self | None:
+        """From a `config.json`. None for a model of another build, such as a mixture of experts."""
+        text = config.get("text_config") or config
+        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+        if not all(isinstance(text.get(name), int) for name in names) or any("expert" in n and text[n] for n in text):
+            return None
+        layers, hidden, intermediate, heads, vocabulary = (text[name] for name in names)
+        head = text.get("head_dim") or hidden // heads
+        return cls(
+            layers=layers,
+            hidden=hidden,
+            intermediate=intermediate,
+            query_width=heads * head,
+            key_width=(text.get("num_key_value_heads") or heads) * head,
+            vocabulary=vocabulary,
+            tied_head=bool(text.get("tie_word_embeddings", config.get("tie_word_embeddings"))),
+            normalises_heads=str(text.get("model_type")).startswith("qwen3"),
+            itemsize=itemsize,
+            lora_rank=lora_rank,
+        )
+
+    @property
+    def weights(self) -> int:
+        """The base model's, and the adapter's in fp32."""
+        layer = self.hidden * (2 * self.query_width + 2 * self.key_width + 3 * self.intermediate)
+        embeddings = self.vocabulary * self.hidden * (1 if self.tied_head else 2)
+        return (self.layers * layer + embeddings) * self.itemsize + self._adapter_parameters * _FP32
+
+    @property
+    def optimizer(self) -> int:
+        """The adapter's gradient and AdamW's two moments."""
+        return 3 * self._adapter_parameters * _FP32
+
+    def training_pass(self, tokens: int, checkpointing: bool) -> int:
+        """The peak of one micro-batch, beside `weights` and `optimizer`."""
+        heads = self.query_width + self.key_width
+        kept = 4 * self.hidden + (3 if self.normalises_heads else 2) * heads + 4 * self.intermediate
+        kept += 7 * self.lora_rank
+        backward = 2 * self.intermediate + 2 * self.hidden
+        logits = min(tokens * self.vocabulary, GPU_CHUNK_LOGITS) * 2 * _FP32
+        if checkpointing:
+            inputs = (self.layers + 3) * self.hidden
+            return tokens * inputs * self.itemsize + max(logits, tokens * (kept + backward) * self.itemsize)
+        held = tokens * (self.layers * kept + 3 * self.hidden) + self._adapter_parameters
+        return held * self.itemsize + max(logits, tokens * backward * self.itemsize)
+
+    def sampling_pass(self, rows: int, length: int, prefill_tokens: int = 0) -> int:
+        """The peak of sampling `rows` replies that reach `length` tokens with their prompts, beside `weights`."""
+        cache = rows * length * self.layers * 2 * self.key_width * self.itemsize
+        drawing = rows * self.vocabulary * (self.itemsize + 4 * _FP32)
+        prefill = prefill_tokens * (3 * self.intermediate + 4 * self.hidden) * self.itemsize
+        return self._adapter_parameters * self.itemsize + cache + max(drawing, prefill)
+
+    def micro_batch(
+        self, room: int, longest: int, tokens: int | None = None, checkpointing: bool | None = None
+    ) -> tuple[int, bool]:
+        """The tokens of a micro-batch and whether to checkpoint, unless they are given, for a pass of `room` bytes.
+
+        `longest` is the longest sequence, which cannot be split.
+        """
+        if checkpointing is None:
+            checkpointing = self.training_pass(max(longest, tokens or _FEWEST_TRAINING_TOKENS), False) > room
+        sizes = range(MOST_TRAINING_TOKENS, _FEWEST_TRAINING_TOKENS, -256)
+        fitting = (size for size in sizes if self.training_pass(size, checkpointing) <= room)
+        return tokens or next(fitting, _FEWEST_TRAINING_TOKENS), checkpointing
+
+    def sampled_rows(self, room: int, length: int) -> int:
+        """How many replies to sample at once in `room` bytes."""
+        return next((rows for rows in range(MOST_SAMPLED_ROWS, 1, -1) if self.sampling_pass(rows, length) <= room), 1)
+
+    @property
+    def _adapter_parameters(self) -> int:
+        ends = 7 * self.hidden + 2 * self.query_width + 2 * self.key_width + 3 * self.intermediate
+        return self.layers * ends * self.lora_rank
+
+
+def room_on(card_bytes: float, taken: float) -> int:
+    """What one pass may take of a card, or of a stage's share of it, when tensors hold `taken` bytes already."""
+    return int((card_bytes - CONTEXT_BYTES - taken) * USABLE_SHARE)
