@@ -1,12 +1,16 @@
 """Fold an adapter into its base model, as a folder that plain Transformers loads, and measure what that keeps."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import PositiveFloat
+import psutil
+from pydantic import PositiveFloat, PositiveInt
 
 from workers.command import Options, main
 from workers.files import write_result
+
+_MOST_BORROWED_THREADS = 8
 
 
 class Settings(Options):
@@ -24,13 +28,15 @@ class Settings(Options):
     """Of the saved weights. With auto, the base checkpoint's, or float32 if that would lose the update."""
     max_relative_gap: PositiveFloat = 0.25
     """The update counts as lost if merging moves the logits by more than this share of what training did."""
+    threads: PositiveInt | None = None
+    """Unset, the stage's CPUs, or as many as are idle, up to 8, if those are more."""
 
 
 def run(settings: Settings) -> None:
     from workers.models.merging import Merger
     from workers.models.settings import ModelStageSettings
 
-    # On a CPU the weights are float32, so the only rounding is the one that is being measured.
+    # A CPU computes in float32, so the only rounding is the one that is being measured.
     shared = settings.model_dump(include={"model", "corpus", "output_dir", "chat_template_kwargs"})
     merger = Merger(ModelStageSettings(device="cpu", **shared), settings.adapter, settings.earlier_adapter)
     dtype = merger.checkpoint_dtype if settings.dtype == "auto" else settings.dtype
@@ -56,5 +62,20 @@ def run(settings: Settings) -> None:
     write_result(settings.output_dir, merger.source.figures() | figures)
 
 
+def use_threads(wanted: int | None) -> None:
+    """Idle cores are borrowed. To reserve them would bar a small cluster, and keep its GPU's stages waiting."""
+    import torch
+
+    loads = psutil.cpu_percent(0.1, percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+    idle = sum(load < 50 for core, load in enumerate(loads) if core in allowed)
+    torch.set_num_threads(wanted or max(torch.get_num_threads(), min(idle, _MOST_BORROWED_THREADS)))
+
+
+def _command(settings: Settings) -> None:
+    use_threads(settings.threads)
+    run(settings)
+
+
 if __name__ == "__main__":
-    main(Settings, run, __doc__)
+    main(Settings, _command, __doc__)

@@ -2,6 +2,7 @@
 merge:
   dtype: auto                # auto, float32, bfloat16 or float16
   max_relative_gap: 0.25     # above it, the update counts as lost
+  threads: null              # the idle cores, up to 8
 
 stages:
   merge:
@@ -17,5 +18,6 @@ stages:
       earlier_adapter: "${if:${stages.rl.enabled},${out:sft},null}"
       chat_template_kwargs: ${model.chat_template_kwargs}
       output_dir: "${out:}"
-    resources:                 # always on a CPU, in float32
-      memory: ${if:${budget.rehearsal},1GB,${model.memory}}
+    unkeyed: [threads]
+    resources:                 # always on a CPU
+      memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}

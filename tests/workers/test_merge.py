@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import merge
 from workers.files import read_result
+from workers.models import shards
 
 TOKENS = torch.arange(20)[None]
 
@@ -92,3 +93,32 @@ def test_a_model_with_capped_attention_is_merged(run, make_policy, miniature, tm
     make_policy("capped_gemma2").save_adapter(tmp_path / "adapter")
     result, _ = run(model=miniature("capped_gemma2"), adapter=tmp_path / "adapter")
     assert result["max_logit_gap"] < 1e-3
+
+
+@pytest.mark.parametrize(("variant", "dtype", "tied"), [("qwen2", "bfloat16", True), ("qwen3", "float32", False)])
+def test_a_bf16_model_is_merged_in_parts_to_the_weights_of_a_whole_merge(
+    run, make_policy, miniature, tmp_path, monkeypatch, variant, dtype, tied
+):
+    base = shutil.copytree(miniature(variant), tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, tie_word_embeddings=tied).save_pretrained(base)
+    make_policy(model=base).save_adapter(tmp_path / "adapter")
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 50_000)
+    result, model = run(model=base, adapter=tmp_path / "adapter", dtype=dtype)
+    assert len(list((tmp_path / "model").glob("*.safetensors"))) > 2
+    assert (model.dtype, result["update_lost"]) == (getattr(torch, dtype), False)
+    wide = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    whole = PeftModel.from_pretrained(wide, tmp_path / "adapter").merge_and_unload().to(model.dtype)
+    torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("loads", "wanted", "expected"),
+    [([0] * 16, None, 8), ([0, 99, 0, 3], None, 3), ([99, 99], None, 1), ([0] * 4, 2, 2)],
+)
+def test_a_merge_borrows_idle_cores(monkeypatch, loads, wanted, expected):
+    monkeypatch.setattr("psutil.cpu_percent", lambda *_, **__: loads)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(len(loads))))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    merge.use_threads(wanted)
+    assert chosen == [expected]

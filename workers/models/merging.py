@@ -13,6 +13,7 @@ from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models.policy import Policy, attention_options, load_policy
 from workers.models.settings import ModelStageSettings
+from workers.models.shards import load_from_disk, save_merged_shards
 from workers.models.source import find_model
 
 _PROBES, _PROBE_TOKENS, _COMPARED_POSITIONS = 4, 256, 16
@@ -45,10 +46,9 @@ class Merger:
 
     def merge(self, dtype: str, folder: Path) -> dict[str, Any]:
         with replacing_folder(folder) as partial:
-            wanted = self._save(dtype, partial)
+            wanted, in_parts = self._save(dtype, partial)
             gc.collect()
-            attention = attention_options(AutoConfig.from_pretrained(partial))
-            got = self._logits(AutoModelForCausalLM.from_pretrained(partial, dtype=torch.float32, **attention))
+            got = self._logits(load_from_disk(partial) if in_parts else _load_whole(partial))
             if not got.isfinite().all():
                 raise StageError(f"the model gives non-finite logits once merged in {dtype}. Set merge.dtype=float32.")
             gap = _size(got - wanted)
@@ -69,27 +69,30 @@ class Merger:
             "top_token_agreement": (got.argmax(-1) == wanted.argmax(-1)).float().mean().item(),
         }
 
-    def _save(self, dtype: str, folder: Path) -> torch.Tensor:
-        """Returns the logits of the unmerged adapter."""
+    def _save(self, dtype: str, folder: Path) -> tuple[torch.Tensor, bool]:
+        """Returns the logits of the unmerged adapter, and whether the model was never whole in float32."""
         gc.collect()
         policy = load_policy(self._settings)
         policy.load_adapter(self._adapter, trainable=False)
         logits = self._logits(policy.model)
         if not logits.isfinite().all():
             raise StageError(f"the adapter in {self._adapter} gives non-finite logits. Lower the learning rate.")
-        policy.widen()
-        _untie_if_adapted(policy)
-        model = policy.adapter.merge_and_unload().to(getattr(torch, dtype))
+        model = policy.model
         # Or `generate` would run past the token with which training ended each reply.
         model.generation_config.eos_token_id = sorted(policy.renderer.stop_ids)
         # `save_pretrained` refuses settings that load well, such as a temperature without do_sample.
         generation, model.generation_config = model.generation_config, GenerationConfig()  # type: ignore[no-untyped-call]
-        model.save_pretrained(folder)
+        # Weights are still in bf16 only for a plain LoRA on Llama, Qwen2 or Qwen3.
+        if in_parts := any(weight.dtype == torch.bfloat16 for weight in model.parameters()):
+            save_merged_shards(policy.adapter, getattr(torch, dtype), folder)
+        else:
+            _untie_if_adapted(policy)
+            policy.adapter.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(folder)
         generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
         for weights in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", weights)  # safetensors lets only the owner read them.
         policy.renderer.tokenizer.save_pretrained(folder)
-        return logits
+        return logits, in_parts
 
     def _logits(self, model: Any) -> torch.Tensor:
         """Centred, because a shift of all logits changes no probability."""
@@ -97,6 +100,11 @@ class Merger:
             rows = [model(torch.tensor([probe])).logits[0, -_COMPARED_POSITIONS:].clone() for probe in self._probes]
         logits_tv = torch.cat(rows)
         return logits_tv - logits_tv.mean(-1, keepdim=True)
+
+
+def _load_whole(folder: Path) -> Any:
+    attention = attention_options(AutoConfig.from_pretrained(folder))
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **attention)
 
 
 def _untie_if_adapted(policy: Policy) -> None:
