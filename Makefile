@@ -1,17 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# vLLM comes with an NVIDIA GPU. `make install EXTRAS=dev,wandb` chooses otherwise, and is remembered.
+INSTALLED := $(shell cat .venv/.installed 2>/dev/null)
+EXTRAS ?= $(or $(INSTALLED),$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo dev,vllm || echo dev))
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart gpu-check test lint
 
 install: .venv/.installed
 
+ifneq ($(EXTRAS),$(INSTALLED))
+.PHONY: .venv/.installed
+endif
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	echo $(EXTRAS) >$@
 
 quickstart: install
 	$(BIN)/python -m orchestrator +sweep=quickstart
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
