@@ -47,7 +47,10 @@ def run(settings: Settings) -> None:
                 "teacher": method.figures["teacher"],
                 "sampler": method.figures["sampler"],
             }
-            fit(learner, method, settings, on_start=lambda: record.start(known))
+            try:
+                fit(learner, method, settings, on_start=lambda: record.start(known))
+            finally:
+                record.amend({"sampler": method.figures["sampler"]})  # vLLM may have failed to start.
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from workers.errors import StageError
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
 from workers.sampling.choice import open_sampler
+from workers.sampling.placement import Placement
 from workers.sampling.sampler import Request, Sampler
 from workers.sampling.transformers_sampler import TransformersSampler
-from workers.sampling.vllm_engine import Placement
 
 
 def load_measured(settings: GenerationSettings, adapter: Path | None) -> Policy:

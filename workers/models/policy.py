@@ -22,9 +22,11 @@ from transformers.utils import logging as transformers_logging
 from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models import attention, gpu_layers, narrow
+from workers.models.adapter_names import named_for_saving
 from workers.models.devices import compute_dtype, free_memory
 from workers.models.gating import keep_fewer_activations
 from workers.models.linear import fuse_layers
+from workers.models.linear_attention import choose_kernels
 from workers.models.memory import MOST_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
 from workers.models.products import on_x86
@@ -153,6 +155,7 @@ class Policy:
         config.base_model_name_or_path, config.revision = self.source.id, self.source.revision
         config.inference_mode = True
         state = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)
+        state = named_for_saving(state, self.model, self.source.folder)
         with replacing_folder(folder) as partial:
             config.save_pretrained(str(partial))
             save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})
@@ -196,7 +199,8 @@ def _choose_device(name: str) -> torch.device:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise StageError(
             f"device is cuda, but torch {torch.__version__} cannot use GPU {index} (CUDA_VISIBLE_DEVICES={visible}). "
-            "Check nvidia-smi and that this is a CUDA build of torch, or set device=cpu."
+            "It takes a CUDA build of torch that suits the driver in nvidia-smi: CUDA 13 needs driver 580 or later. "
+            "On this machine, `python -m orchestrator plan` with the sweep prints what mends it. Or set device=cpu."
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
@@ -207,6 +211,7 @@ def _load_model(source: ModelSource, device: torch.device, gpu_dtype: str | None
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
         dtype = compute_dtype(device, config.model_type, gpu_dtype)
         print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
+        choose_kernels(config, device)
         tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and on_x86()
         stays_narrow = tuned_for_cpu and narrow.should_stay_narrow(source.folder)
         loaded: Any = AutoModelForCausalLM.from_pretrained(

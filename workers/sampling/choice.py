@@ -3,46 +3,34 @@
 import hashlib
 import os
 import shutil
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
+from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.twin import snapshot
 from workers.sampling.agreement import check_agreement
+from workers.sampling.placement import SHARED, Placement, sampler_name, why_not_vllm
 from workers.sampling.sampler import UpdatableSampler
-from workers.sampling.settings import EngineSettings, has_vllm
+from workers.sampling.settings import EngineSettings
 from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
-from workers.sampling.vllm_engine import LocalEngine, Placement, engine_arguments, engine_environment, memory_share
+from workers.sampling.vllm_engine import LocalEngine, engine_arguments, engine_environment
 from workers.sampling.vllm_sampler import Engine, VllmSampler
 from workers.sampling.vllm_server import HOW_TO_SERVE, Server
 
-_SHARED = Placement()
-# The rest of vLLM's memory is for activations and the cache.
-_MOST_FOR_WEIGHTS = 0.7
+# The models for which `auto` has tried an engine in vain.
+_without_engine: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
-def chosen_name(settings: EngineSettings, policy: Policy, placement: Placement = _SHARED) -> str:
-    """What a result records: transformers, vllm or vllm_server."""
-    weights_share = 0.0
-    if policy.device.type == "cuda":
-        weights = sum(tensor.nbytes for tensor in policy.model.parameters())
-        weights_share = weights / torch.cuda.get_device_properties(policy.device).total_memory
-    return sampler_name(settings, policy.device.type, placement, weights_share)
-
-
-def sampler_name(
-    settings: EngineSettings, device_type: str, placement: Placement = _SHARED, weights_share: float = 0.0
-) -> str:
-    """`weights_share` is the part of the GPU's memory that one copy of the weights takes."""
-    if settings.vllm_url:
-        return "vllm_server"
-    if settings.sampler != "auto":
-        return settings.sampler
-    fits = weights_share < _MOST_FOR_WEIGHTS * memory_share(settings, placement)
-    return "vllm" if placement.own_gpus or (device_type == "cuda" and has_vllm() and fits) else "transformers"
+def chosen_name(settings: EngineSettings, policy: Policy, placement: Placement = SHARED) -> str:
+    """What a result records: transformers, vllm or vllm_server. Ask after `open_sampler`, whose engine may fail."""
+    if _may_fall_back(settings, placement) and policy.model in _without_engine:
+        return "transformers"
+    return sampler_name(settings, policy.device.type, placement, _weights_share(policy))
 
 
 @contextmanager
@@ -52,27 +40,48 @@ def open_sampler(
     output_dir: Path,
     batch_size: int | None,
     *,
-    placement: Placement = _SHARED,
+    placement: Placement = SHARED,
     beside_training: bool = False,
 ) -> Iterator[UpdatableSampler]:
     """A sampler of the policy as it is now. `beside_training`: it will sample while the policy is being changed."""
-    name = chosen_name(settings, policy, placement)
-    if name == "transformers":
-        faster = policy.device.type == "cuda" and settings.sampler == "auto"
-        why = (
-            "a second copy of the weights does not fit vllm_memory" if has_vllm() else "the vllm extra is not installed"
-        )
-        print("Sampling with Transformers" + (f"; {why}" if faster else ""), flush=True)
-        if not beside_training:
-            yield TransformersSampler(policy, batch_size)
-            return
-        apart = TwinSampler(policy, batch_size)
-        try:
-            yield apart
-        finally:
-            apart.close()
-        return
+    with ExitStack() as stack:
+        sampler: UpdatableSampler | None = None
+        if chosen_name(settings, policy, placement) != "transformers":
+            try:
+                sampler = stack.enter_context(_open_vllm(policy, settings, output_dir, batch_size, placement))
+            except (StageError, torch.OutOfMemoryError) as error:
+                if not _may_fall_back(settings, placement):
+                    raise
+                _without_engine.add(policy.model)
+                print(f"Warning: going on without vLLM, because sampler is auto. {error}", flush=True)
+        if sampler is None:
+            could_be_faster = policy.device.type == "cuda" and settings.sampler == "auto"
+            why = could_be_faster and why_not_vllm(settings, placement, _weights_share(policy))
+            print("Sampling with Transformers" + (f"; {why}" if why else ""), flush=True)
+            if beside_training:
+                sampler = apart = TwinSampler(policy, batch_size)
+                stack.callback(apart.close)
+            else:
+                sampler = TransformersSampler(policy, batch_size)
+        yield sampler
 
+
+def _may_fall_back(settings: EngineSettings, placement: Placement) -> bool:
+    """A server, or GPUs set aside for vLLM, ask for it as plainly as sampler=vllm does."""
+    return settings.sampler == "auto" and not settings.vllm_url and not placement.own_gpus
+
+
+def _weights_share(policy: Policy) -> float:
+    if policy.device.type != "cuda":
+        return 0.0
+    weights = sum(tensor.nbytes for tensor in policy.model.parameters())
+    return float(weights / torch.cuda.get_device_properties(policy.device).total_memory)
+
+
+@contextmanager
+def _open_vllm(
+    policy: Policy, settings: EngineSettings, output_dir: Path, batch_size: int | None, placement: Placement
+) -> Iterator[VllmSampler]:
     folder = output_dir.resolve() / f".sampler-{os.environ.get('RANK', 0)}"
     owner = "policy-" + hashlib.sha256(bytes(folder)).hexdigest()[:12]
     engine: Engine

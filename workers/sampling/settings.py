@@ -12,7 +12,7 @@ _OUR_ARGUMENTS = {"model", "enable_lora", "logprobs_mode", "generation_config", 
 
 class EngineSettings(Options):
     sampler: Literal["auto", "transformers", "vllm"] = "auto"
-    """auto is vllm on a GPU where it is installed."""
+    """auto is vllm on a GPU where it is installed, fits and starts."""
     vllm_url: str | None = None
     """A running vLLM server to sample from, such as http://127.0.0.1:8000."""
     vllm_memory: Annotated[float, Field(gt=0, le=1)] | None = None

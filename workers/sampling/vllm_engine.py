@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -14,21 +13,12 @@ import torch
 
 from workers.errors import StageError
 from workers.models.policy import Policy
+from workers.sampling.placement import Placement, memory_share
 from workers.sampling.settings import EngineSettings
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # An engine that saw these would try to join the trainers' process group.
 _TORCHRUN = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where the engine of one training process runs."""
-
-    own_gpus: tuple[int, ...] = ()
-    """Counted among the stage's GPUs. With none, it shares the trainer's."""
-    share: float = 1.0
-    """How much of the trainer's GPU is the stage's."""
 
 
 class LocalEngine:
@@ -80,19 +70,15 @@ class LocalEngine:
         return value
 
 
-def memory_share(settings: EngineSettings, placement: Placement) -> float:
-    return settings.vllm_memory or (0.9 if placement.own_gpus else 0.4 * placement.share)
-
-
 def engine_arguments(
     policy: Policy, settings: EngineSettings, placement: Placement, batch_size: int | None
 ) -> dict[str, Any]:
     on_gpu = policy.device.type == "cuda"
     # vLLM's LoRA kernels have no fp32 on a GPU.
-    dtype = "bfloat16" if policy.dtype == torch.bfloat16 else "float16" if on_gpu else "float32"
+    dtype = torch.float16 if on_gpu and policy.dtype == torch.float32 else policy.dtype
     arguments: dict[str, Any] = {
         "model": str(policy.source.folder),
-        "dtype": dtype,
+        "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": policy.max_length,
         "tensor_parallel_size": len(placement.own_gpus) or 1,
         "language_model_only": True,
@@ -105,8 +91,9 @@ def engine_arguments(
     else:
         arguments["kv_cache_memory_bytes"] = 2**30
     if batch_size or on_gpu:
-        # vLLM's own default can exceed the cache blocks that a hybrid model has on a small GPU.
-        arguments["max_num_seqs"] = batch_size or 128
+        # A hybrid model needs a cache block for each, or vLLM does not start. Other models' replies wait for room.
+        is_hybrid = "linear_attention" in (getattr(policy.model.config, "layer_types", None) or ())
+        arguments["max_num_seqs"] = batch_size or (128 if is_hybrid else 256)
     if policy.adapter:
         config = policy.adapter.peft_config["default"]
         rank = max([config.r, *config.rank_pattern.values()])

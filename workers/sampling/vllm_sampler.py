@@ -1,7 +1,6 @@
 """Sampling with vLLM. Each version of the policy is an unmerged LoRA adapter: a merge in bf16 would erase an update."""
 
 import copy
-import json
 import math
 import shutil
 import uuid
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 from safetensors.torch import save_file
 
 from workers.errors import StageError
+from workers.models.adapter_names import named_as_in_checkpoint
 from workers.models.policy import Policy
 from workers.models.twin import Weights
 from workers.sampling.sampler import Completion, Request
@@ -33,15 +33,14 @@ class VllmSampler:
     def __init__(self, engine: Engine, policy: Policy, folder: Path, owner: str) -> None:
         """Adapters reach the engine through `folder`, under names that start with `owner`."""
         self._engine, self._policy, self._folder, self._owner = engine, policy, folder, owner
-        config = json.loads((policy.source.folder / "config.json").read_text(encoding="utf-8"))
-        self._is_multimodal = "vision_config" in config and not hasattr(policy.model.config, "vision_config")
 
     def load(self, weights: Weights) -> None:
         # vLLM keys its weights and its prefix cache on an adapter's name and path, so neither is ever used again.
         name = f"{self._owner}-{uuid.uuid4().hex[:12]}"
         config = copy.copy(self._policy.adapter.peft_config["default"])
         config.save_pretrained(str(self._folder / name))
-        tensors = {self._served_name(key): tensor.contiguous() for key, tensor in weights.items()}
+        served = named_as_in_checkpoint(weights, self._policy.model, self._policy.source.folder)
+        tensors = {key: tensor.contiguous() for key, tensor in served.items()}
         save_file(tensors, self._folder / name / "adapter_model.safetensors")
         self._engine.load(name, self._folder / name)
         for path in self._folder.iterdir():
@@ -63,9 +62,3 @@ class VllmSampler:
         return [
             Completion(tokens, scores, "stop" if tokens[-1] in stop_ids else "length") for tokens, scores in replies
         ]
-
-    def _served_name(self, key: str) -> str:
-        """We train a multimodal checkpoint's language model alone. vLLM has it where the checkpoint does."""
-        if self._is_multimodal:
-            return key.replace("base_model.model.model.", "base_model.model.model.language_model.", 1)
-        return key

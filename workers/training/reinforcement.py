@@ -17,8 +17,8 @@ from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.twin import set_weights
 from workers.sampling.choice import chosen_name, open_sampler
+from workers.sampling.placement import Placement
 from workers.sampling.rollout import Limits
-from workers.sampling.vllm_engine import Placement
 from workers.training.actor import Assignment, Groups, acting
 from workers.training.environments import Environment, Mixture
 from workers.training.episode_metrics import batch_metrics, episode_counts, mean_reward
@@ -114,6 +114,7 @@ class Reinforcement(Method):
         )
         inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // self._ranks.count
         with acting(opening, self._policy, done, inflight, self._account.ledger) as self._actor:
+            self.figures["sampler"] = chosen_name(settings, self._policy, self._placement)
             try:
                 yield
             finally:

@@ -27,6 +27,10 @@ class RunRecord:
         self._open()
         self._write(known | {"status": "RUNNING", "started_at": self._run["started_at"] or _now()})
 
+    def amend(self, changes: dict[str, Any]) -> None:
+        if self._run:
+            self._write(changes)
+
     def end(self, status: str, error: BaseException | None = None) -> None:
         if not self._run:
             # An attempt that never began leaves a finished run's record alone, and only the first rank keeps one.

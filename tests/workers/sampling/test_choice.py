@@ -1,18 +1,34 @@
 """What can be known about the vLLM sampler without an engine: where it would run, and what it is handed."""
 
+import importlib
+import json
+import os
 import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from safetensors import safe_open
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
+from workers import evaluate, rl
 from workers.errors import StageError
+from workers.files import read_result
+from workers.models.linear_attention import choose_kernels
+from workers.models.policy import load_policy
+from workers.models.settings import ModelStageSettings
 from workers.models.twin import snapshot
-from workers.sampling import choice
+from workers.sampling import choice, placement
 from workers.sampling.agreement import check_agreement
+from workers.sampling.placement import Placement
 from workers.sampling.settings import EngineSettings
-from workers.sampling.transformers_sampler import TwinSampler
-from workers.sampling.vllm_engine import Placement, engine_environment
+from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
+from workers.sampling.vllm_engine import engine_arguments, engine_environment
 from workers.sampling.vllm_sampler import VllmSampler
 
 
@@ -21,10 +37,10 @@ from workers.sampling.vllm_sampler import VllmSampler
     [("cuda", True, "vllm"), ("cuda", False, "transformers"), ("cpu", True, "transformers")],
 )
 def test_auto_is_vllm_on_a_gpu_where_it_is_installed(monkeypatch, device, installed, expected):
-    monkeypatch.setattr(choice, "has_vllm", lambda: installed)
-    assert choice.sampler_name(EngineSettings(), device) == expected
-    assert choice.sampler_name(EngineSettings(sampler="transformers"), device) == "transformers"
-    assert choice.sampler_name(EngineSettings(), device, weights_share=0.5) == "transformers"
+    monkeypatch.setattr(placement, "has_vllm", lambda: installed)
+    assert placement.sampler_name(EngineSettings(), device) == expected
+    assert placement.sampler_name(EngineSettings(sampler="transformers"), device) == "transformers"
+    assert placement.sampler_name(EngineSettings(), device, weights_share=0.5) == "transformers"
 
 
 def test_an_engine_sees_its_own_gpus_and_nothing_of_torchrun():
@@ -37,12 +53,104 @@ def test_an_engine_sees_its_own_gpus_and_nothing_of_torchrun():
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3_5"])
-def test_an_adapter_is_served_under_the_names_of_the_checkpoint(make_policy, variant, tmp_path):
+def test_an_adapter_is_served_and_saved_under_the_names_of_the_checkpoint(make_policy, variant, tmp_path):
     policy = make_policy(variant)
-    sampler = VllmSampler(None, policy, tmp_path, "owner")
-    with safe_open(policy.source.folder / "model.safetensors", "pt") as file:
-        modules = {f"base_model.model.{name.removesuffix('.weight')}" for name in list(file.keys())}
-    assert {sampler._served_name(name).partition(".lora_")[0] for name in snapshot(policy)} <= modules
+    policy.save_adapter(tmp_path / "adapters/saved")
+    VllmSampler(Mock(), policy, tmp_path / "served", "owner").load(snapshot(policy))
+    checkpoint = load_file(policy.source.folder / "model.safetensors")
+    modules = {f"base_model.model.{name.removesuffix('.weight')}" for name in checkpoint}
+    saved, served = (load_file(path) for path in tmp_path.glob("*/*/adapter_model.safetensors"))
+    assert saved.keys() == served.keys()
+    assert {name.partition(".lora_")[0] for name in saved} <= modules
+
+
+def test_a_multimodal_models_adapter_loads_under_the_saved_names_and_the_released_ones(make_policy, tmp_path):
+    policy, tokens = make_policy("qwen3_5"), torch.arange(20)[None]
+    base = policy.source.folder
+    policy.save_adapter(tmp_path / "saved")
+    policy.adapter.save_pretrained(tmp_path / "released")
+    assert not any("language_model" in name for name in load_file(tmp_path / "released/adapter_model.safetensors"))
+    for folder in (tmp_path / "saved", tmp_path / "released"):
+        ours = load_policy(ModelStageSettings(device="cpu", model=base, corpus=folder, output_dir=folder))
+        ours.load_adapter(folder, trainable=False)
+        as_on_the_card = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+        for model in (ours.model, as_on_the_card):
+            assert torch.allclose(model(tokens).logits, policy.model(tokens).logits, atol=1e-4)
+
+
+def test_missing_kernels_are_named_on_a_gpu_and_installed_ones_are_hidden_on_a_cpu(monkeypatch, tmp_path, capsys):
+    config = SimpleNamespace(layer_types=["linear_attention"])
+    with patch.dict(sys.modules, fla=None):
+        choose_kernels(config, torch.device("cuda"))
+        assert "[linear-attention]" in capsys.readouterr().out
+        del sys.modules["fla"]
+        (tmp_path / "fla.py").touch()
+        monkeypatch.syspath_prepend(tmp_path)
+        choose_kernels(config, torch.device("cuda"))
+        assert not capsys.readouterr().out
+        choose_kernels(config, torch.device("cpu"))
+        with pytest.raises(ImportError):
+            importlib.import_module("fla")
+
+
+@pytest.fixture
+def broken_vllm(monkeypatch, tmp_path):
+    """The engine's process imports a vLLM that cannot start, and `auto` chooses as it does on a GPU."""
+    (site := tmp_path / "site").mkdir()
+    (site / "vllm.py").write_text("raise RuntimeError('no kernel image')")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", f"{site}{os.pathsep}{Path(choice.__file__).parents[2]}")
+    monkeypatch.setattr(choice, "sampler_name", lambda given, _, *more: placement.sampler_name(given, "cuda", *more))
+
+
+def test_auto_goes_on_without_an_engine_that_fails_and_records_it(
+    broken_vllm, miniature, echo_corpus, echo_sft, tmp_path, capsys
+):
+    common = {"model": miniature(), "corpus": echo_corpus, "adapter": echo_sft, "device": "cpu", "max_tokens": 2}
+    common |= {"env": {"reward": "exact"}}
+    rl.run(rl.Settings(**common, output_dir=tmp_path / "rl", max_steps=1, batch_size=2, rollouts_per_example=2))
+    evaluate.run(evaluate.Settings(**common, output_dir=tmp_path / "evaluate", samples=0))
+    said = capsys.readouterr().out
+    assert said.count("going on without vLLM") == said.count("no kernel image") == 2
+    run = json.loads((tmp_path / "rl/run.json").read_text())["run"]
+    records = [run, read_result(tmp_path / "rl"), read_result(tmp_path / "evaluate")]
+    assert [record["sampler"] for record in records] == ["transformers"] * 3
+    with pytest.raises(StageError, match="no kernel image"):
+        evaluate.run(evaluate.Settings(**common, output_dir=tmp_path / "asked", sampler="vllm"))
+
+
+def test_auto_goes_on_without_an_engine_that_samples_another_model(broken_vllm, make_policy, monkeypatch, tmp_path):
+    engine = Mock(sample=lambda prompts, _: [([1, 2], [-0.1, -0.1])] * len(prompts))
+    monkeypatch.setattr(choice, "LocalEngine", lambda *_: engine)
+    policy = make_policy()
+    assert choice.chosen_name(EngineSettings(), policy) == "vllm"
+    with choice.open_sampler(policy, EngineSettings(), tmp_path, None) as sampler:
+        engine.close.assert_called_once()
+        assert isinstance(sampler, TransformersSampler)
+    assert choice.chosen_name(EngineSettings(), policy) == "transformers"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"problem_cap": 8, "step_cap": 2}, "transformers"),
+        ({"problem_cap": 8}, "vllm"),
+        ({"problem_cap": 8, "step_cap": 2, "sampler": "vllm"}, "vllm"),
+    ],
+)
+def test_auto_starts_no_engine_for_a_few_replies(broken_vllm, given, expected):
+    settings = rl.Settings(model="m", corpus="c", adapter="a", output_dir="o", env={"reward": "exact"}, **given)
+    assert placement.sampler_name(settings, "cuda") == expected
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "rows"), [("qwen2", "float16", 256), ("qwen2", "bfloat16", 256), ("qwen3_5", "bfloat16", 128)]
+)
+def test_an_engine_on_a_gpu_computes_in_the_policys_type(make_policy, monkeypatch, variant, dtype, rows):
+    policy = replace(make_policy(variant), dtype=getattr(torch, dtype))
+    monkeypatch.setattr(type(policy), "device", torch.device("cuda"))
+    arguments = engine_arguments(policy, EngineSettings(), Placement(), None)
+    assert (arguments["dtype"], arguments["max_num_seqs"]) == (dtype, rows)
 
 
 def test_log_probabilities_that_leave_out_the_temperature_are_noticed(make_policy):
