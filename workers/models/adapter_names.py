@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 _TRAINED, _IN_CHECKPOINT = "base_model.model.model.", "base_model.model.model.language_model."
-_SHORTENED_BY_PEFT = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
 def named_as_in_checkpoint(weights: dict[str, torch.Tensor], model: Any, folder: Path) -> dict[str, torch.Tensor]:
@@ -22,7 +21,6 @@ def named_as_in_checkpoint(weights: dict[str, torch.Tensor], model: Any, folder:
 
 
 def named_for_saving(weights: dict[str, torch.Tensor], model: Any, folder: Path) -> dict[str, torch.Tensor]:
-    """The checkpoint's names wherever PEFT shortens them again as it loads, so that one file suits it and vLLM."""
-    is_plain_lora = all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in weights)
-    suits_both = is_plain_lora and model.config.model_type in _SHORTENED_BY_PEFT
-    return named_as_in_checkpoint(weights, model, folder) if suits_both else weights
+    """Under both names, where they differ. PEFT and vLLM each take the ones that they know, and leave the others."""
+    served = named_as_in_checkpoint(weights, model, folder)
+    return weights | {name: tensor.clone() for name, tensor in served.items() if name not in weights}

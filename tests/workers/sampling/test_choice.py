@@ -59,11 +59,12 @@ def test_an_adapter_is_served_and_saved_under_the_names_of_the_checkpoint(make_p
     VllmSampler(Mock(), policy, tmp_path / "served", "owner").load(snapshot(policy))
     checkpoint = load_file(policy.source.folder / "model.safetensors")
     modules = {f"base_model.model.{name.removesuffix('.weight')}" for name in checkpoint}
-    saved, served = (load_file(path) for path in tmp_path.glob("*/*/adapter_model.safetensors"))
-    assert saved.keys() == served.keys()
-    assert {name.partition(".lora_")[0] for name in saved} <= modules
+    saved, served = (load_file(path) for path in sorted(tmp_path.glob("*/*/adapter_model.safetensors")))
+    assert {name.partition(".lora_")[0] for name in served} <= modules
+    torch.testing.assert_close(saved, snapshot(policy) | served, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("error:.*adapter")
 def test_a_multimodal_models_adapter_loads_under_the_saved_names_and_the_released_ones(make_policy, tmp_path):
     policy, tokens = make_policy("qwen3_5"), torch.arange(20)[None]
     base = policy.source.folder
