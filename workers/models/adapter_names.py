@@ -14,8 +14,7 @@ def named_as_in_checkpoint(weights: dict[str, torch.Tensor], model: Any, folder:
 
     vLLM would pass over weights of those names without an error.
     """
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    if "vision_config" not in config or hasattr(model.config, "vision_config"):
+    if not _is_taken_out(model, folder):
         return weights
     return {name.replace(_TRAINED, _IN_CHECKPOINT, 1): tensor for name, tensor in weights.items()}
 
@@ -24,3 +23,13 @@ def named_for_saving(weights: dict[str, torch.Tensor], model: Any, folder: Path)
     """Under both names, where they differ. PEFT and vLLM each take the ones that they know, and leave the others."""
     served = named_as_in_checkpoint(weights, model, folder)
     return weights | {name: tensor.clone() for name, tensor in served.items() if name not in weights}
+
+
+def shortening(model: Any, folder: Path) -> dict[str, str] | None:
+    """PEFT's `key_mapping`, with which it does not warn of the second names."""
+    return {r"^model\.language_model\.": "model."} if _is_taken_out(model, folder) else None
+
+
+def _is_taken_out(model: Any, folder: Path) -> bool:
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    return "vision_config" in config and not hasattr(model.config, "vision_config")

@@ -22,7 +22,7 @@ from transformers.utils import logging as transformers_logging
 from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models import attention, gpu_layers, narrow
-from workers.models.adapter_names import named_for_saving
+from workers.models.adapter_names import named_for_saving, shortening
 from workers.models.devices import compute_dtype, free_memory
 from workers.models.gating import keep_fewer_activations
 from workers.models.linear import fuse_layers
@@ -133,7 +133,11 @@ class Policy:
                 # PEFT only warns of weights that the file lacks, and leaves them untrained.
                 warnings.filterwarnings("error", message=".*missing adapter keys")
                 self.adapter = PeftModel.from_pretrained(
-                    self.model, str(found), is_trainable=trainable, torch_device=str(self.device)
+                    self.model,
+                    str(found),
+                    is_trainable=trainable,
+                    torch_device=str(self.device),
+                    key_mapping=shortening(self.model, self.source.folder),
                 ).eval()
         except (SafetensorError, json.JSONDecodeError) as error:
             raise StageError(f"the adapter in {found} is damaged: {error}. Train it again.") from None

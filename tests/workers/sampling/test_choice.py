@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -64,7 +65,7 @@ def test_an_adapter_is_served_and_saved_under_the_names_of_the_checkpoint(make_p
     torch.testing.assert_close(saved, snapshot(policy) | served, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("error:.*adapter")
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
 def test_a_multimodal_models_adapter_loads_under_the_saved_names_and_the_released_ones(make_policy, tmp_path):
     policy, tokens = make_policy("qwen3_5"), torch.arange(20)[None]
     base = policy.source.folder
@@ -73,7 +74,8 @@ def test_a_multimodal_models_adapter_loads_under_the_saved_names_and_the_release
     assert not any("language_model" in name for name in load_file(tmp_path / "released/adapter_model.safetensors"))
     for folder in (tmp_path / "saved", tmp_path / "released"):
         ours = load_policy(ModelStageSettings(device="cpu", model=base, corpus=folder, output_dir=folder))
-        ours.load_adapter(folder, trainable=False)
+        with warnings.catch_warnings(action="error"):
+            ours.load_adapter(folder, trainable=False)
         as_on_the_card = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
         for model in (ours.model, as_on_the_card):
             assert torch.allclose(model(tokens).logits, policy.model(tokens).logits, atol=1e-4)
