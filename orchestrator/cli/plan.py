@@ -7,6 +7,7 @@ from orchestrator.cli.run import describe_work, launch_of
 from orchestrator.cli.terminal import Terminal
 from orchestrator.cli.words import stage_name
 from orchestrator.plan.resources import describe_amounts
+from orchestrator.run.findings import findings_of, to_heed
 from orchestrator.run.graph import Node
 
 
@@ -26,6 +27,15 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             terminal.line(f"run   {name}: {_why(node)} ({describe_amounts(node.spec.resources.amounts())})", "yellow")
             terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")
+            for finding in findings_of(graph, node):
+                if finding.kind == "note":
+                    terminal.line(f"        {finding.text}")
+                elif finding.kind == "warning":
+                    terminal.line(f"        Warning: {finding.text}", "red")
+    for text in to_heed(graph, "warning"):
+        terminal.line(f"Warning: {text}", "red")
+    for text in to_heed(graph, "refusal"):
+        terminal.line(f"A launch would be refused. {text}", "bold red")
     terminal.line(describe_work(graph), "bold")
     return 0
 

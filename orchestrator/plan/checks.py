@@ -1,53 +1,124 @@
-"""Asks each stage's `check` command about its arguments, for all trials at once."""
+"""Asks each stage's `check` command about its arguments and this machine's GPUs, for all trials at once."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.assignment import ABSENT, lookup
 from orchestrator.plan.composer import Config
+from orchestrator.plan.plan import FINDING_KINDS, Finding, Findings, Trial
 from orchestrator.plan.resolution import origin
-from orchestrator.plan.stage import StageSpec
+from orchestrator.plan.trial_ids import trial_words
 
+CONTEXT_VARIABLE = "ORCHESTRATOR_CHECK_CONTEXT"
 _PATIENCE_SECONDS = 300
 _MOST_COMPLAINTS = 8
 
+Argv = tuple[str, ...]
 
-def run_checks(stages: Iterable[tuple[str, Config, StageSpec]]) -> None:
-    """Each stage comes with words that name its trial, and that trial's config."""
-    by_check: dict[tuple[str, ...], dict[tuple[str, ...], tuple[str, Config, str]]] = defaultdict(dict)
-    for where, config, stage in stages:
-        if stage.check:
-            by_check[stage.check].setdefault(tuple(stage.argv()), (where, config, stage.name))
+
+@dataclass(frozen=True)
+class _Use:
+    """One argv may stand for several stages: it names the stages that it follows, and not their settings."""
+
+    gpus: float
+    upstream: tuple[tuple[str, Argv], ...]
+
+
+@dataclass(frozen=True)
+class _Asker:
+    trial: str
+    stage: str
+    config: Config
+
+
+@dataclass(frozen=True)
+class _Answer:
+    complaints: list[tuple[str | None, str]]
+    findings: list[tuple[_Use, Finding]]
+
+
+Questions = dict[Argv, dict[_Use, list[_Asker]]]
+
+
+def run_checks(trials: Iterable[tuple[Trial, Config]], gpus: Sequence[dict[str, Any]] = ()) -> Findings:
+    """Raises for a complaint, and returns all else that the checks say."""
     lines: dict[str, str] = {}
-    for check, questions in by_check.items():
-        for (where, config, name), complaints in zip(questions.values(), _ask(check, list(questions)), strict=True):
-            for argument, message in complaints:
-                lines.setdefault(f"{_place(config, name, argument)}: {message}", where)
+    findings: Findings = {}
+    for check, questions in _questions(trials).items():
+        for uses, answer in zip(questions.values(), _ask(check, questions, gpus), strict=True):
+            first = next(iter(uses.values()))[0]
+            for argument, message in answer.complaints:
+                lines.setdefault(f"{_place(first.config, first.stage, argument)}: {message}", trial_words(first.trial))
+            for use, finding in answer.findings:
+                for asker in uses[use]:
+                    findings.setdefault((asker.trial, asker.stage), []).append(finding)
     if lines:
         raise UsageError("\n".join(line + where for line, where in list(lines.items())[:_MOST_COMPLAINTS]))
+    return findings
 
 
-def _ask(check: tuple[str, ...], argvs: list[tuple[str, ...]]) -> list[list[tuple[str | None, str]]]:
+def _questions(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, Questions]:
+    by_check: dict[Argv, Questions] = defaultdict(dict)
+    for trial, config in trials:
+        if not any(stage.check for stage in trial.stages.values()):
+            continue
+        argvs = {name: tuple(stage.argv()) for name, stage in trial.stages.items()}
+        before: dict[str, set[str]] = {}
+        for name, stage in trial.stages.items():
+            before[name] = set(stage.needs).union(*(before.get(need, ()) for need in stage.needs))
+            if stage.check:
+                gpus = 0 if stage.stand_in else stage.resources.gpus
+                known = (n for n in argvs if gpus and n in before[name] and not trial.stages[n].stand_in)
+                use = _Use(gpus, tuple((n, argvs[n]) for n in known))
+                uses = by_check[stage.check].setdefault(argvs[name], {})
+                uses.setdefault(use, []).append(_Asker(trial.id, name, config))
+    return by_check
+
+
+def _ask(check: Argv, questions: Questions, gpus: Sequence[dict[str, Any]]) -> list[_Answer]:
     command = [sys.executable if check[0] == "python" else check[0], *check[1:]]
     failed = f"The check command `{' '.join(check)}` failed"
+    uses = [[{"gpus": use.gpus, "upstream": dict(use.upstream)} for use in own] for own in questions.values()]
     try:
-        process = subprocess.run(
-            command, input=json.dumps(argvs), capture_output=True, text=True, timeout=_PATIENCE_SECONDS, check=True
-        )
-        answers = [[(c.get("argument"), str(c["message"])) for c in answer] for answer in json.loads(process.stdout)]
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as context:
+            print(json.dumps({"gpus": gpus, "uses": uses}), file=context, flush=True)
+            process = subprocess.run(
+                command,
+                input=json.dumps(list(questions)),
+                env=os.environ | {CONTEXT_VARIABLE: context.name},
+                capture_output=True,
+                text=True,
+                timeout=_PATIENCE_SECONDS,
+                check=True,
+            )
+        printed = zip(json.loads(process.stdout), questions.values(), strict=True)
+        return [_read(entries, list(own)) for entries, own in printed]
     except subprocess.CalledProcessError as error:
         raise UsageError(f"{failed}: {(error.stderr.strip().splitlines() or [error])[-1]}") from None
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UsageError(f"{failed}: {error}") from None
-    except (ValueError, TypeError, KeyError, AttributeError):
-        answers = []
-    if len(answers) != len(argvs):
-        raise UsageError(f"{failed}: it must print one JSON list of complaints for each argv that it reads.")
-    return answers
+    except (ValueError, TypeError, LookupError, AttributeError):
+        raise UsageError(f"{failed}: it must print one JSON list of complaints for each argv that it reads.") from None
+
+
+def _read(entries: list[dict[str, Any]], uses: list[_Use]) -> _Answer:
+    answer = _Answer([], [])
+    for entry in entries:
+        kinds = [kind for kind in FINDING_KINDS if kind in entry]
+        if "message" in entry or not kinds:
+            answer.complaints.append((entry.get("argument"), str(entry["message"])))
+            continue
+        meant = uses if entry.get("use") is None else [uses[entry["use"]]]
+        answer.findings.extend((use, Finding(kind, str(entry[kind]))) for use in meant for kind in kinds)
+    return answer
 
 
 def _place(config: Config, stage: str, argument: str | None) -> str:

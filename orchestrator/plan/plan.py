@@ -7,6 +7,19 @@ from orchestrator.plan.settings import SweepSettings
 from orchestrator.plan.stage import StageSpec
 
 UNSUGGESTED = "*"
+FINDING_KINDS = ("note", "warning", "refusal")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a `check` command says of a stage whose arguments are sound."""
+
+    kind: str
+    text: str
+
+
+Findings = dict[tuple[str, str], list[Finding]]
+"""By trial and stage."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +58,4 @@ class Plan:
     notices: list[str]
     probes: list[Trial] = field(default_factory=list)
     """Trials such as a search may add. They are checked, and not run."""
+    findings: Findings = field(default_factory=dict)

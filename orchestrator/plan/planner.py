@@ -1,6 +1,6 @@
 """From a recipe to a plan."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +19,7 @@ from orchestrator.plan.plan import UNSUGGESTED, Plan, Recipe, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
 from orchestrator.plan.settings import read_settings
 from orchestrator.plan.sweep_config import SweepConfig
-from orchestrator.plan.trial_ids import params_text, trial_ids
+from orchestrator.plan.trial_ids import params_text, trial_ids, trial_words
 from orchestrator.plan.typos import refuse_misspelt_keys
 from orchestrator.plan.wiring import refuse_colliding_outputs, wire
 
@@ -56,6 +56,7 @@ class Planner:
         self._notices: dict[str, None] = {}
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
+        self._gpus: Callable[[], Sequence[dict[str, Any]]] = list
         self._ids: dict[str, str] = {}
         self._resolved = Resolved({})
         declared = read_axes(wide["sweep"].get("params"), [], self._sweep.files.options)
@@ -65,9 +66,11 @@ class Planner:
                 if not any(matches(value, case.when[key]) for value in values):
                     self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
 
-    def locate(self, has_gpus: Callable[[], bool], earlier_ids: Mapping[str, str]) -> None:
+    def locate(
+        self, has_gpus: Callable[[], bool], gpus: Callable[[], Sequence[dict[str, Any]]], earlier_ids: Mapping[str, str]
+    ) -> None:
         """Tell it of the cluster and of the trials' ids in the root, before anything is planned."""
-        self._has_gpus, self._ids = has_gpus, dict(earlier_ids)
+        self._has_gpus, self._gpus, self._ids = has_gpus, gpus, dict(earlier_ids)
         self._fallback = self._choose_fallback()
 
     def plan(self, points: Iterable[dict[str, Any]] | None = None, probes: Iterable[dict[str, Any]] = ()) -> Plan:
@@ -78,6 +81,8 @@ class Planner:
         everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
         trials, configs = self._trials(everything, suggested=len(chosen))
         self._check(trials, configs, everything)
+        wants_gpus = any(stage.check and stage.resources.gpus for trial in trials for stage in trial.stages.values())
+        findings = run_checks(zip(trials, configs, strict=True), self._gpus() if wants_gpus else ())
         recipe = replace(
             self._recipe,
             files=self._sweep.files.used,
@@ -87,7 +92,7 @@ class Planner:
         shown = OmegaConf.to_yaml(self._sweep.with_overrides([*self._fallback, *self._command_line]))
         planned = with_overlaps(trials[: len(chosen)])
         self._ids.update((params_text(trial.params), trial.id) for trial in planned)
-        return Plan(recipe, self.settings, planned, shown, list(self._notices), trials[len(chosen) :])
+        return Plan(recipe, self.settings, planned, shown, list(self._notices), trials[len(chosen) :], findings)
 
     def plan_more(self, plan: Plan, points: Iterable[dict[str, Any]], vet: Callable[[Trial], None]) -> Plan:
         """A plan of the new trials alone, whose recipe is that of all. `vet` may refuse them before the slow checks."""
@@ -97,7 +102,7 @@ class Planner:
         for trial in trials:
             vet(trial)
         refuse_colliding_outputs(distinct_writers([*plan.trials, *trials]))
-        _check_arguments(trials, configs)
+        run_checks(zip(trials, configs, strict=True))
         self._ids.update((params_text(trial.params), trial.id) for trial in trials)
         added = {trial.id: amendments for trial in trials if amendments}
         recipe = replace(plan.recipe, amendments=plan.recipe.amendments | added)
@@ -215,19 +220,6 @@ class Planner:
         if self.settings.prune:
             refuse_unprunable(self.settings.prune, trials)
         refuse_colliding_outputs(distinct_writers(trials))
-        _check_arguments(trials, configs)
-
-
-def _check_arguments(trials: list[Trial], configs: list[Config]) -> None:
-    run_checks(
-        (_trial_words(trial.id), config, stage)
-        for trial, config in zip(trials, configs, strict=True)
-        for stage in trial.stages.values()
-    )
-
-
-def _trial_words(trial_id: str) -> str:
-    return "" if trial_id == "default" else f" (in trial {trial_id})"
 
 
 @contextmanager
@@ -235,7 +227,7 @@ def _blaming(trial_id: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{error}{_trial_words(trial_id)}") from None
+        raise UsageError(f"{error}{trial_words(trial_id)}") from None
 
 
 def _label(resolved: Resolved, key: str) -> str | None:

@@ -44,3 +44,8 @@ def _label(value: Any) -> str:
 
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+
+
+def trial_words(trial_id: str) -> str:
+    """Follows a message about one trial."""
+    return "" if trial_id == "default" else f" (in trial {trial_id})"

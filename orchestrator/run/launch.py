@@ -16,8 +16,10 @@ from orchestrator.plan.planner import Planner
 from orchestrator.plan.trial_ids import params_text
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.driver import Driver
+from orchestrator.run.findings import to_heed
 from orchestrator.run.graph import Graph, Rerun
 from orchestrator.run.header import segment_header, sweep_header
+from orchestrator.run.local_gpus import describe_gpus
 from orchestrator.run.recorder import Observer, Recorder
 from orchestrator.run.searching import Search
 from orchestrator.run.standings import final_status
@@ -61,7 +63,8 @@ class Launch:
     def plan(self, *, suggest: bool = True) -> Plan:
         """Without `suggest`, a search keeps to the trials that it has."""
         earlier = earlier_trials(self.root, self.sweep)
-        self.planner.locate(self.cluster.has_gpus, {params_text(trial["params"]): trial["id"] for trial in earlier})
+        ids = {params_text(trial["params"]): trial["id"] for trial in earlier}
+        self.planner.locate(self.cluster.has_gpus, lambda: describe_gpus(self.cluster.local_gpus()), ids)
         if self.planner.settings.search is None:
             return self.planner.plan()
         self._search = Search(self.planner, self.planner.settings.search, [trial["params"] for trial in earlier])
@@ -112,6 +115,10 @@ class Launch:
             observer.notice(text)
         graph.binder.digests.save()
         if self.has_work(graph):
+            if refusals := to_heed(graph, "refusal"):
+                raise UsageError("\n".join(refusals))
+            for text in to_heed(graph, "warning"):
+                observer.notice(f"Warning: {text}")
             self.cluster.connect()
             foreseen = [stage for trial in graph.plan.probes for stage in trial.stages.values()]
             self.cluster.refuse_impossible([*(node.spec for node in graph.to_run()), *foreseen])

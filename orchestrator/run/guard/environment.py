@@ -24,6 +24,8 @@ def command_environment(command: Command, gpus: list[str], port: int) -> dict[st
         inherited = {**os.environ, **portable}
     return {
         "PYTHONUNBUFFERED": "1",
+        # GPUs are found and locked by nvidia-smi's numbers. CUDA would count the fastest first.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **inherited,
         # So that `torchrun` and the like are found although the virtual environment is not activated.
         "PATH": f"{inherited.get('PATH', os.defpath)}{os.pathsep}{Path(command.python).parent}",
