@@ -138,3 +138,10 @@ def test_every_shipped_sweep_that_publishes_requires_both_gates():
     texts = [path.read_text() for path in (REPOSITORY / "sweeps").glob("*.yaml")]
     required = [yaml.safe_load(text)["publish"]["require"] for text in texts if "/pipeline: posttrain" in text]
     assert required == [["improved", "anti_hacking_passed"]] * 5
+
+
+def test_gpu_dtype_reaches_every_stage_that_holds_a_gpu_and_is_keyed_only_in_a_timing(plan):
+    usual, wide = (plan("cluster.gpus=1", "sft.demonstrations=own", *more) for more in ([], ["gpu_dtype=float32"]))
+    pairs = [(one.spec, other.spec) for one, other in zip(usual.all_nodes(), wide.all_nodes(), strict=True)]
+    assert all(("--gpu-dtype" in spec.argv()) == bool(spec.resources.gpus) for _, spec in pairs)
+    assert {one.name for one, other in pairs if one.identity() != other.identity()} == {"benchmark"}

@@ -23,6 +23,7 @@ defaults:
       - publish
 
 device: auto          # auto, cuda or cpu
+gpu_dtype: null       # bfloat16, float16 or float32; null is bfloat16, or float16 on a card without it
 training_mode: full   # full, or sft-baseline to drop RL
 artifact_repo_id: null
 

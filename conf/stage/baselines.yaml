@@ -30,11 +30,12 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.baselines.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
+    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
               api, max_cost_usd]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

@@ -22,6 +22,7 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}

@@ -22,10 +22,11 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    unkeyed: [device, gpu_dtype, micro_batch_tokens, sample_batch_size]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

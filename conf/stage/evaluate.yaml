@@ -7,8 +7,8 @@ evaluate:
   temperature: 1.0           # of the samples
   seed: 0
   # These change how the stage runs, not its result.
-  micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
-  sample_batch_size: null    # 128 on a GPU, 64 on a CPU
+  micro_batch_tokens: null   # what fits a GPU; 1024 on a CPU
+  sample_batch_size: null    # what fits a GPU; 64 on a CPU
   sampler: auto              # transformers or vllm; auto is vllm on a GPU where it is installed
   vllm_url: null             # a running server
   vllm_memory: null          # its share of the GPU: 0.4
@@ -34,11 +34,12 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.evaluate.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
+    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
               api, max_cost_usd]
     resources:
       gpus: ${if:${eq:${stages.evaluate.args.reuse},null},${stages.evaluate_sft.resources.gpus},0}

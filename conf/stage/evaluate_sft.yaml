@@ -23,11 +23,12 @@ stages:
       micro_batch_tokens: ${evaluate_sft.micro_batch_tokens}
       sample_batch_size: ${evaluate_sft.sample_batch_size}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.evaluate_sft.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
+    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
               api, max_cost_usd]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

@@ -33,11 +33,12 @@ stages:
       token_cap: ${budget.max_tokens}
       dry_run: ${if:${budget.rehearsal},true,${eq:${budget.name},smoke}}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.own_demonstrations.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
+    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

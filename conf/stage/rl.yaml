@@ -66,9 +66,9 @@ rl:
   vllm_args: null
   max_inflight_rollouts: null
   transcript_steps: 10
-  micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
-  gradient_checkpointing: null   # true on a GPU, and on a CPU above 1B parameters
-  sample_batch_size: null    # 128 on a GPU, 64 on a CPU
+  micro_batch_tokens: null   # what fits a GPU; 1024 on a CPU
+  gradient_checkpointing: null   # where a GPU needs it, and on a CPU above 1B parameters
+  sample_batch_size: null    # what fits a GPU; 64 on a CPU
   checkpoint_seconds: 300
   checkpoint_steps: null
   keep_checkpoints: 2
@@ -107,13 +107,14 @@ stages:
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.rl.resources.gpus}
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
       - ${local_paths:${rl.environments}}
       - ${local_paths:${rl.eval.environments}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
+    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
               keep_checkpoints, sampler, vllm_url, vllm_gpus, vllm_memory, vllm_args, max_inflight_rollouts,
               transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard, api,
               gradient_checkpointing]

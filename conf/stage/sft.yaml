@@ -21,8 +21,8 @@ sft:
   max_length: 2048           # longer rows are counted and left out
   seed: 0
   # These change how the stage runs, not its result.
-  micro_batch_tokens: null   # 8192 on a GPU, 1024 on a CPU
-  gradient_checkpointing: null   # true on a GPU, and on a CPU above 1B parameters
+  micro_batch_tokens: null   # what fits a GPU; 1024 on a CPU
+  gradient_checkpointing: null   # where a GPU needs it, and on a CPU above 1B parameters
   checkpoint_seconds: 300
   checkpoint_steps: null
   keep_checkpoints: 2
@@ -44,9 +44,10 @@ stages:
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
       device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.sft.resources.gpus}
       output_dir: "${out:}"
-    unkeyed: [device, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints,
+    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints,
               wandb_project, wandb_entity, wandb_run_name, tensorboard, gradient_checkpointing]
     grace: 60s
     resources:
