@@ -14,7 +14,7 @@ from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.twin import snapshot
 from workers.sampling.agreement import check_agreement
-from workers.sampling.placement import SHARED, Placement, sampler_name, why_not_vllm
+from workers.sampling.placement import SHARED, Placement, memory_share, sampler_name, why_not_vllm
 from workers.sampling.sampler import UpdatableSampler
 from workers.sampling.settings import EngineSettings
 from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
@@ -94,6 +94,9 @@ def _open_vllm(
         arguments = engine_arguments(policy, settings, placement, batch_size)
         engine = LocalEngine(arguments, engine_environment(os.environ, policy.device, placement))
         advice = "Set sampler=transformers."
+    share = policy.gpu_share
+    if not (settings.vllm_url or placement.own_gpus):
+        policy.gpu_share -= memory_share(settings, placement)
     try:
         engine.start()
         sampler = VllmSampler(engine, policy, folder, owner)
@@ -104,4 +107,5 @@ def _open_vllm(
         yield sampler
     finally:
         engine.close()
+        policy.gpu_share = share
         shutil.rmtree(folder, ignore_errors=True)
