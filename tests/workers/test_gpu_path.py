@@ -21,7 +21,7 @@ from workers.models.policy import load_policy
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
 from workers.sampling.sampler import Request
-from workers.sampling.transformers_sampler import TransformersSampler
+from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
 from workers.training import learner as learner_module
 from workers.training.learner import Learner
 from workers.training.losses import cross_entropy
@@ -233,6 +233,8 @@ def test_a_stage_with_a_share_of_a_card_keeps_its_batches_within_it(gpu, on_gpu,
     policy.model.register_forward_pre_hook(lambda *given: widths.append(len(given[2]["input_ids"])), with_kwargs=True)
     TransformersSampler(policy).sample([Request([n, 1], 2, n) for n in range(10)], 1.0)
     assert widths == [5, 5]
+    TwinSampler(policy).sample([Request([n, 1], 2, n) for n in range(10)], 1.0)
+    assert 1 <= max(widths[2:]) < 5  # It leaves half to the trainer.
     Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
     assert "up to 1024 tokens a micro-batch, with gradient checkpointing" in capsys.readouterr().out
 

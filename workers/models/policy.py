@@ -56,6 +56,8 @@ class Policy:
     """None leaves it to the device."""
     gpu_share: float = 1.0
     """How much of its GPU's memory this process may take."""
+    passes_at_once: int = 1
+    """2 while a thread samples beside training. Each then takes half of what is free."""
     adapter: Any = None
     """The PEFT wrapper of `model`, if it has an adapter."""
     adapter_digest: str | None = None
@@ -90,7 +92,7 @@ class Policy:
         return Footprint.from_config(self.model.config.to_dict(), rank, self.dtype.itemsize)
 
     def free_memory(self) -> int:
-        return free_memory(self.device, self.gpu_share)
+        return free_memory(self.device, self.gpu_share) // self.passes_at_once
 
     def pack(self, sequences: Sequence[Sequence[int]], budget: int | None = None) -> list[MicroBatch]:
         hidden_size = self.model.config.hidden_size if self.takes_trees else None

@@ -60,7 +60,9 @@ class TransformersSampler:
             return size
         if not (self._footprint and requests):
             return 128 if self._policy.device.type == "cuda" else 64
-        length = max(len(request.prompt) for request in requests) + max(request.max_tokens for request in requests)
+        prompt = max(len(request.prompt) for request in requests)
+        # The prompts' keys and values are held twice, until they are laid out as a batch.
+        length = prompt + max(prompt, *(request.max_tokens for request in requests))
         fitting = self._footprint.sampled_rows(self._policy.free_memory(), length)
         # Even batches: a GPU takes as long over a few rows as over many.
         return math.ceil(len(requests) / math.ceil(len(requests) / fitting))
@@ -166,6 +168,7 @@ class TwinSampler(TransformersSampler):
     """Has an adapter of its own, so that one thread can sample while another trains."""
 
     def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
+        policy.passes_at_once = 2
         super().__init__(twin(policy), batch_size)
         self._closed = False
 
