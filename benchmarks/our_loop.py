@@ -21,10 +21,9 @@ from workers.training.losses import clipped_policy_loss, cross_entropy
 from workers.training.ranks import Ranks
 
 
-def default_policy(model: Path, device: str) -> Policy:
-    settings: Any = SimpleNamespace(
-        model=model, device=device, gpu_dtype=None, max_length=2048, micro_batch_tokens=None, chat_template_kwargs=None
-    )
+def default_policy(model: Path, device: str, **changes: Any) -> Policy:
+    unset = dict.fromkeys(("micro_batch_tokens", "chat_template_kwargs", "gpu_dtype"))
+    settings: Any = SimpleNamespace(model=model, device=device, max_length=2048, gpus=1, **unset | changes)
     return load_policy(settings)
 
 

@@ -19,7 +19,7 @@ from benchmarks.trainer_inputs import SIZES
 
 REPOSITORY = PEERS.parents[1]
 LOOPS = {"ours": "benchmarks.our_loop", "trl": "benchmarks.peers.trl_steps", "plain": "benchmarks.peers.plain_loop"}
-LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # A GPU computes in bf16.
+LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # A GPU computes in half precision.
 # Each side draws its own replies, so their lengths agree only on average.
 TOKEN_TOLERANCE = 0.15
 
@@ -92,20 +92,20 @@ def run_loop(name: str, job: Job, folder: Path) -> Side:
     return Side([Step(**row) for row in read_rows(folder / "steps.jsonl")], process.peak_bytes)
 
 
-def loss_gap(ours: Side, peer: Side) -> float:
-    return max(abs(one.loss - other.loss) for one, other in zip(ours.steps, peer.steps, strict=True))
+def loss_gap(ours: Side, peer: Side, steps: int | None = None) -> float:
+    return max(abs(one.loss - other.loss) for one, other in zip(ours.steps[:steps], peer.steps[:steps], strict=True))
 
 
-def difference(job: Job, ours: Side, peer: Side) -> str | None:
-    """What shows that the sides did not do the same work."""
+def difference(job: Job, ours: Side, peer: Side, same_losses: int | None = None) -> str | None:
+    """What shows that the sides did not do the same work. SFT's first `same_losses` losses must agree, or all."""
     if not len(ours.steps) == len(peer.steps) == job.steps:
         return f"{len(ours.steps)} steps against {len(peer.steps)}"
     if abs(ours.tokens / peer.tokens - 1) > (TOKEN_TOLERANCE if job.new_tokens else 0):
         return f"{ours.tokens} tokens against {peer.tokens}"
     if any(step.zero_advantage for step in ours.steps + peer.steps):
         return "some replies had no advantage"
-    if not job.new_tokens and loss_gap(ours, peer) > LOSS_TOLERANCE[job.device]:
-        return f"the losses are {loss_gap(ours, peer):.2g} apart"
+    if not job.new_tokens and not (gap := loss_gap(ours, peer, same_losses)) <= LOSS_TOLERANCE[job.device]:
+        return f"the losses are {gap:.2g} apart"
     return None
 
 

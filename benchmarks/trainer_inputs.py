@@ -1,4 +1,4 @@
-"""Writes the model, the starting adapter and the rows of the trainer benchmark. It runs in a process of its own."""
+"""Writes the model, the starting adapter and the rows of the trainer benchmark."""
 
 import argparse
 import itertools
@@ -49,25 +49,17 @@ def random_pairs() -> Iterator[tuple[str, str]]:
         yield question, solution
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("source", help="GSM8K's train.jsonl, or the size of a model with random weights")
-    parser.add_argument("device")
-    parser.add_argument("scale", type=int)
-    options = parser.parse_args()
-    folder = options.folder
-
+def write_inputs(folder: Path, source: str, device: str, scale: int) -> None:
     from benchmarks.our_loop import default_policy
     from workers.models.weights import download, fetch_from_hub
 
-    if options.source in SIZES:
-        build_random(options.source, options.device, folder / "model")
+    if source in SIZES:
+        build_random(source, device, folder / "model")
         pairs = random_pairs()
     else:
         (folder / "model").symlink_to(download(MODEL, *fetch_from_hub(MODEL, None)))
-        pairs = ((row["question"], row["answer"]) for row in read_jsonl(Path(options.source)))
-    policy = default_policy(folder / "model", options.device)
+        pairs = ((row["question"], row["answer"]) for row in read_jsonl(Path(source)))
+    policy = default_policy(folder / "model", device)
     policy.add_lora(rank=16, alpha=32, seed=0)  # As the sft stage does by default.
     policy.save_adapter(folder / "adapter")
 
@@ -77,7 +69,16 @@ def main() -> None:
     )
     fitting = (problem for problem in problems if len(policy.renderer.prompt(problem.messages)) in PROMPT_TOKENS)
     for split, rows, count in (("sft", problems, 8), ("rl", fitting, 2), ("validation", (), 0), ("test", (), 0)):
-        write_jsonl(folder / f"{split}.jsonl", map(vars, itertools.islice(rows, count * options.scale)))
+        write_jsonl(folder / f"{split}.jsonl", map(vars, itertools.islice(rows, count * scale)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("source", help="GSM8K's train.jsonl, or the size of a model with random weights")
+    parser.add_argument("device")
+    parser.add_argument("scale", type=int)
+    write_inputs(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

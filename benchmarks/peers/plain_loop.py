@@ -16,12 +16,15 @@ Tokens = list[list[int]]
 
 
 class PlainLoop:
-    def __init__(self, job: Job) -> None:
-        self._job, rows = job, job.rows()
+    def __init__(self, job: Job, *, backs_off: bool = False) -> None:
+        """With `backs_off`, it halves its micro-batch whenever memory runs out."""
+        self._job, self._backs_off, rows = job, backs_off, job.rows()
+        self.micro_batch_rows = job.micro_batch_rows
         self._tokenizer: Any = AutoTokenizer.from_pretrained(job.model)
         self._model: Any = PeftModel.from_pretrained(load_model(job.model, job.device), job.adapter, is_trainable=True)
         self._trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(self._trained, job.learning_rate, weight_decay=0, fused=True)
+        self._scaler = torch.GradScaler(job.device, enabled=self._model.dtype == torch.float16)
         chats = [row["messages"] for row in rows for _ in range(GROUP_SIZE if job.new_tokens else 1)]
         self._prompts: Any = self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
         shown = [row["demonstration"][0]["content"] + self._tokenizer.eos_token for row in rows]
@@ -35,18 +38,32 @@ class PlainLoop:
             weights = ((rewards - rewards.mean(1, keepdim=True)) / rewards.std(1, keepdim=True)).flatten()
         else:
             replies, weights = self._demonstrations, torch.ones(len(self._prompts), device=job.device)
-        targets, total = sum(map(len, replies)), 0.0
-        for start in range(0, len(replies), job.micro_batch_rows):
-            part = slice(start, start + job.micro_batch_rows)
-            loss = (self._surprise(self._prompts[part], replies[part]) * weights[part]).sum() / targets
-            loss.backward()  # type: ignore[no-untyped-call]
-            total += loss.item()
+        while True:
+            try:
+                loss = self._backward(replies, weights)
+                break
+            except torch.OutOfMemoryError:
+                if not self._backs_off or self.micro_batch_rows == 1:
+                    raise
+                self.micro_batch_rows //= 2
+                self._optimizer.zero_grad()
+        self._scaler.unscale_(self._optimizer)
         torch.nn.utils.clip_grad_norm_(self._trained, 1.0)
-        self._optimizer.step()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         self._optimizer.zero_grad()
         idle = (weights == 0).float().mean().item()  # It also waits for the GPU.
         gpu_bytes = torch.cuda.max_memory_allocated() if job.device == "cuda" else 0
-        return Step(time.perf_counter() - started, total, targets + sum(map(len, self._prompts)), idle, gpu_bytes)
+        return Step(time.perf_counter() - started, loss, sum(map(len, self._prompts + replies)), idle, gpu_bytes)
+
+    def _backward(self, replies: Tokens, weights: torch.Tensor) -> float:
+        targets, total = sum(map(len, replies)), 0.0
+        for start in range(0, len(replies), self.micro_batch_rows):
+            part = slice(start, start + self.micro_batch_rows)
+            loss = (self._surprise(self._prompts[part], replies[part]) * weights[part]).sum() / targets
+            self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            total += loss.item()
+        return total
 
     def _sample(self) -> Tokens:
         inputs = self._padded(self._prompts)
@@ -74,7 +91,7 @@ class PlainLoop:
         return self._tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(self._job.device)
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._job.device, torch.bfloat16, enabled=self._model.dtype == torch.bfloat16)
+        return torch.autocast(self._job.device, self._model.dtype, enabled=self._model.dtype != torch.float32)
 
 
 def main(job_file: Path, steps_file: Path) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import set_seed
 
@@ -15,12 +15,14 @@ from workers.training.learner import Learner
 from workers.training.method import Method
 from workers.training.metrics_log import MetricsLog, forget_run_id, logging_metrics
 from workers.training.order import learning_rate_at
-from workers.training.settings import TrainingSettings
 from workers.training.stopping import Interrupted, StopRequest, stop_on_sigterm
+
+if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
+    from workers.training.settings import TrainingSettings
 
 
 def fit(
-    learner: Learner, method: Method, settings: TrainingSettings, on_start: Callable[[], None] = lambda: None
+    learner: Learner, method: Method, settings: "TrainingSettings", on_start: Callable[[], None] = lambda: None
 ) -> None:
     """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
@@ -63,7 +65,7 @@ class _Loop:
         self,
         learner: Learner,
         method: Method,
-        settings: TrainingSettings,
+        settings: "TrainingSettings",
         total_steps: int,
         stop: StopRequest,
         log: MetricsLog | None,

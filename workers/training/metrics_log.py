@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workers.files import replacing, write_jsonl
-from workers.training.settings import TrainingSettings
 from workers.training.trackers import Trackers
+
+if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
+    from workers.training.settings import TrainingSettings
 
 _RUN_ID_FILE = ".run-id"
 
@@ -51,7 +53,7 @@ class MetricsLog:
 
 
 @contextmanager
-def logging_metrics(settings: TrainingSettings, last_step: int, config: dict[str, Any]) -> Iterator[MetricsLog]:
+def logging_metrics(settings: "TrainingSettings", last_step: int, config: dict[str, Any]) -> Iterator[MetricsLog]:
     """The rows up to `last_step` stay."""
     trackers = Trackers(settings, run_id(settings.output_dir), last_step + 1, config)
     succeeded = False

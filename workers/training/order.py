@@ -6,10 +6,12 @@ import json
 import math
 import random
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from workers.data.problem import Problem
-from workers.training.settings import TrainingSettings
+
+if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
+    from workers.training.settings import TrainingSettings
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ def digest(problems: Sequence[Problem]) -> str:
     return hashed.hexdigest()[:16]
 
 
-def learning_rate_at(settings: TrainingSettings, step: int, total_steps: int) -> float:
+def learning_rate_at(settings: "TrainingSettings", step: int, total_steps: int) -> float:
     warmup = math.ceil(settings.warmup_ratio * total_steps)
     if step <= warmup:
         return settings.learning_rate * step / warmup

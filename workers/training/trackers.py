@@ -4,15 +4,17 @@ import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from workers.training.settings import TrainingSettings
+if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
+    from workers.training.settings import TrainingSettings
+
 
 _WANDB_PATIENCE_SECONDS = 30
 
 
 class _Wandb:
-    def __init__(self, settings: TrainingSettings, run_id: str, first_step: int, config: dict[str, Any]) -> None:
+    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: dict[str, Any]) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._client = wandb = importlib.import_module("wandb")
         waits = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), _WANDB_PATIENCE_SECONDS)
@@ -39,7 +41,7 @@ class _Wandb:
 
 
 class _TensorBoard:
-    def __init__(self, settings: TrainingSettings, run_id: str, first_step: int, config: dict[str, Any]) -> None:
+    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: dict[str, Any]) -> None:
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
         self._writer = writer(str(settings.output_dir / "tensorboard"), purge_step=first_step)
 
@@ -53,7 +55,7 @@ class _TensorBoard:
 
 
 class Trackers:
-    def __init__(self, settings: TrainingSettings, run_id: str, first_step: int, config: dict[str, Any]) -> None:
+    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: dict[str, Any]) -> None:
         self._open: dict[str, _Wandb | _TensorBoard] = {}
         self._failed: set[str] = set()
         if settings.wandb_project:

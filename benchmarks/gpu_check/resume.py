@@ -1,0 +1,112 @@
+"""A run of the stages' loop that is killed and resumed, beside one that was left alone."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.gpu_check.bench import Bench, release_memory, short_name
+from benchmarks.gpu_check.naive import flat, limit, relative_error
+from benchmarks.gpu_check.table import Row, attempt, within
+from workers.data.problem import read_split
+from workers.files import read_jsonl
+from workers.training.fit import fit
+from workers.training.learner import Learner
+from workers.training.method import Batch
+from workers.training.ranks import Ranks
+from workers.training.supervised import Supervised
+
+STEPS, SAVED_AFTER, KILLED_IN = 5, 2, 4
+# A GPU's kernels add in no fixed order, and two runs that happen to agree do not show how far a third may drift.
+_DRIFT = {"cpu": 0.0, "cuda": 0.1}
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    for dtype in bench.dtypes:
+        yield from attempt(short_name(dtype), _compare(bench, dtype))
+
+
+def _compare(bench: Bench, dtype: torch.dtype) -> Iterator[Row]:
+    label = f"{short_name(dtype)} SFT after SIGKILL"
+    killed, whole, again = (bench.folder / f"{name}-{short_name(dtype)}" for name in ("killed", "whole", "again"))
+    release_memory()
+    child = subprocess.run([sys.executable, "-m", __name__, bench.folder, bench.device, str(dtype), killed])
+    if child.returncode != -signal.SIGKILL:
+        raise RuntimeError(f"the run that was to be killed exited with code {child.returncode}")
+
+    states: dict[int, list[Any]] = {}
+    _train(bench, dtype, killed, lambda step, learner: states.setdefault(step, _leaves(learner.state())))
+    logged = [row["step"] for row in read_jsonl(killed / "metrics.jsonl")]
+    sound = min(states) == SAVED_AFTER + 1 and logged == list(range(1, STEPS + 1))
+    note = "" if sound else f"logged {logged}"
+    yield Row(f"{label}: first step", "ok" if sound else "MISMATCH", str(min(states)), str(SAVED_AFTER + 1), note)
+    pairs = zip(states[min(states)], torch.load(killed / "state.pt"), strict=True)
+    changed = sum(not (torch.equal(a, b.cpu()) if isinstance(a, torch.Tensor) else a == b) for a, b in pairs)
+    yield Row(f"{label}: restored state", "MISMATCH" if changed else "ok", f"{changed} differ", "bit for bit")
+
+    for folder in (whole, again):
+        _train(bench, dtype, folder, lambda step, learner: None)
+    start = _weights(bench.adapter)
+    resumed, expected, repeated = (_weights(folder / "adapter") - start for folder in (killed, whole, again))
+    allowed = limit(relative_error(repeated, expected)) + _DRIFT[bench.device]
+    yield within(f"{label}: whole update", relative_error(resumed, expected), allowed)
+
+
+def _train_until_killed(inputs: str, device: str, dtype: str, output: str) -> None:
+    bench, folder = Bench(Path(inputs), device, every_dtype=True), Path(output)
+
+    def before_step(step: int, learner: Learner) -> None:
+        if step == SAVED_AFTER + 1:
+            torch.save(_leaves(learner.state()), folder / "state.pt")
+        if step == KILLED_IN:
+            signal.raise_signal(signal.SIGKILL)
+
+    _train(bench, getattr(torch, dtype.removeprefix("torch.")), folder, before_step)
+
+
+def _train(bench: Bench, dtype: torch.dtype, folder: Path, before_step: Callable[[int, Learner], object]) -> None:
+    class Watched(Supervised):
+        def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
+            before_step(step, learner)
+            return super().batch(step, totals)
+
+    policy = bench.policy(dtype)
+    learner = Learner(policy, Ranks())
+    settings: Any = SimpleNamespace(
+        output_dir=folder,
+        recipe=dict,
+        seed=0,
+        step_cap=STEPS,
+        learning_rate=1e-4,
+        schedule="linear",
+        warmup_ratio=0.0,
+        checkpoint_steps=SAVED_AFTER,
+        checkpoint_seconds=float("inf"),
+        keep_checkpoints=2,
+        wandb_project=None,
+        tensorboard=False,
+    )
+    fit(learner, Watched(policy, read_split(bench.folder, "sft"), epochs=STEPS, batch_size=4, seed=0), settings)
+
+
+def _leaves(state: Any) -> list[Any]:
+    """A copy on the CPU of every value in a learner's state."""
+    if isinstance(state, dict):
+        return [leaf for name in sorted(state, key=str) for leaf in _leaves(state[name])]
+    if isinstance(state, list | tuple):
+        return [leaf for item in state for leaf in _leaves(item)]
+    return [state.cpu().clone() if isinstance(state, torch.Tensor) else state]
+
+
+def _weights(adapter: Path) -> torch.Tensor:
+    return flat(weight for _, weight in sorted(load_file(adapter / "adapter_model.safetensors").items()))
+
+
+if __name__ == "__main__":
+    _train_until_killed(*sys.argv[1:])
