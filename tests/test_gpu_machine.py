@@ -186,3 +186,8 @@ def test_a_config_is_found_in_a_folder_or_the_hub_cache_or_said_to_be_missing(pr
 
 def test_every_shipped_model_has_a_known_shape():
     assert {yaml.safe_load(path.read_text())["id"] for path in (REPOSITORY / "conf/model").iterdir()} == set(SHIPPED)
+
+
+def test_a_model_that_overflows_fp16_is_estimated_in_fp32_on_a_card_without_bf16():
+    unset, wide, narrow = (findings(sft, "Qwen/Qwen3.5-2B", gpu_dtype=name) for name in (None, "float32", "float16"))
+    assert unset == wide != narrow

@@ -23,7 +23,7 @@ _LENGTH, _NEW_TOKENS, _ROWS, _PROMPTS = 256, 16, 128, 16
 def run(bench: Bench) -> Iterator[Row]:
     config = json.loads((bench.model / "config.json").read_bytes())
     rank = json.loads((bench.adapter / "adapter_config.json").read_bytes())["r"]
-    if not (footprint := Footprint.from_config(config, rank, bench.dtypes[0].itemsize)):
+    if not (footprint := Footprint.from_config(config, rank, str(bench.dtypes[0]).removeprefix("torch."))):
         raise RuntimeError("there is no estimate for this model")
     trained = footprint.weights + footprint.optimizer
     cases: dict[str, tuple[Callable[[], None], int]] = {

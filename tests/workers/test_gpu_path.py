@@ -112,7 +112,7 @@ def test_what_fp16_cannot_do_is_named_with_the_way_out(on_gpu, miniature, tmp_pa
     config = LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["input_layernorm"])
     get_peft_model(AutoModelForCausalLM.from_pretrained(miniature()), config).save_pretrained(tmp_path)
     with simulated_gpu(bf16=False):
-        assert on_gpu("capped_gemma2").dtype == torch.float32
+        assert on_gpu("capped_gemma2").dtype == on_gpu("qwen3_5").dtype == torch.float32
         with pytest.raises(StageError, match="bfloat16, which Simulated GPU lacks"):
             on_gpu(gpu_dtype="bfloat16")
         bare = load_policy(ModelStageSettings(model=miniature(), corpus=tmp_path, output_dir=tmp_path))
@@ -198,7 +198,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_then_checkpoints_with_
 def test_the_estimate_of_memory_is_near_the_tensors_peak(on_gpu, tmp_path, architecture, hidden, layers, vocabulary):
     sizes = {"hidden_size": hidden, "intermediate_size": 5 * hidden, "head_dim": hidden // 4}
     build_miniature(architecture, tmp_path, **sizes, num_hidden_layers=layers, vocab_size=vocabulary)
-    with simulated_gpu() as gpu:
+    with simulated_gpu(bf16=architecture != "qwen2") as gpu:
         policy = on_gpu(model=tmp_path)
         footprint = policy.footprint
         assert footprint.weights == pytest.approx(gpu.allocated, rel=0.02)
@@ -212,7 +212,7 @@ def test_the_estimate_of_memory_is_near_the_tensors_peak(on_gpu, tmp_path, archi
             assert footprint.weights + footprint.training_pass(512, checkpointing) == pytest.approx(gpu.peak, rel=0.2)
 
 
-QWEN_3B = memory.Footprint(36, 2048, 11008, 2048, 256, 151936, True, False, itemsize=2, lora_rank=16)
+QWEN_3B = memory.Footprint(36, 2048, 11008, 2048, 256, 151936, True, False, dtype="bfloat16", lora_rank=16)
 
 
 @pytest.mark.parametrize(
@@ -237,6 +237,16 @@ def test_a_stage_with_a_share_of_a_card_keeps_its_batches_within_it(gpu, on_gpu,
     assert 1 <= max(widths[2:]) < 5  # It leaves half to the trainer.
     Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
     assert "up to 1024 tokens a micro-batch, with gradient checkpointing" in capsys.readouterr().out
+
+
+def test_a_stage_is_held_to_what_vllm_and_its_neighbours_leave_it(gpu, on_gpu):
+    policy, context = on_gpu(), memory.CONTEXT_BYTES / gpu.capacity
+    policy.gpu_share = 0.5
+    with policy.leaving(0.2):
+        assert gpu.limit == pytest.approx(0.8 - context)
+        Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
+        assert gpu.limit == pytest.approx(0.3 - context)
+    assert (gpu.limit, policy.gpu_share) == (1, 0.5)
 
 
 @pytest.mark.parametrize(("reply", "masked"), [(32, True), (280, False), (512, False)])

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from workers.errors import StageError
-from workers.models.memory import USABLE_SHARE, room_on
-
-# Their activations exceed fp16's range.
-_OVERFLOWING = ("gemma2", "gemma3", "glm4")
+from workers.models.memory import CONTEXT_BYTES, USABLE_SHARE, room_on
+from workers.models.precision import gpu_dtype_name
 
 
 def compute_dtype(device: torch.device, model_type: str, asked: str | None) -> torch.dtype:
@@ -18,12 +16,8 @@ def compute_dtype(device: torch.device, model_type: str, asked: str | None) -> t
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if asked == "bfloat16" and not has_bf16:
         raise StageError(f"gpu_dtype is bfloat16, which {torch.cuda.get_device_name(device)} lacks. Leave it unset.")
-    if asked:
-        dtype: torch.dtype = getattr(torch, asked)
-        return dtype
-    if has_bf16:
-        return torch.bfloat16
-    return torch.float32 if model_type.startswith(_OVERFLOWING) else torch.float16
+    dtype: torch.dtype = getattr(torch, gpu_dtype_name(model_type, asked, has_bf16))
+    return dtype
 
 
 def advice_on_overflow(dtype: torch.dtype) -> str:
@@ -42,3 +36,11 @@ def free_memory(device: torch.device, share: float) -> int:
     allocated = torch.cuda.memory_allocated(device)
     cached = torch.cuda.memory_reserved(device) - allocated
     return min(int((free + cached) * USABLE_SHARE), room_on(total * share, allocated))
+
+
+def limit_memory(device: torch.device, share: float) -> None:
+    """torch keeps the blocks that it frees, and as passes vary in size those would fill a card that others use too."""
+    if device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        fraction = max(0.0, share - CONTEXT_BYTES / total) if share < 1 else 1.0
+        torch.cuda.set_per_process_memory_fraction(fraction, device)

@@ -30,13 +30,13 @@ class Footprint:
     vocabulary: int
     tied_head: bool
     normalises_heads: bool
-    itemsize: int
-    """Of the type that it computes in."""
+    dtype: str
+    """The name of the type that it computes in."""
     lora_rank: int
     """0 without an adapter."""
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], lora_rank: int = 0, itemsize: int = 2) -> Self | None:
+    def from_config(cls, config: Mapping[str, Any], lora_rank: int = 0, dtype: str = "bfloat16") -> Self | None:
         """From a `config.json`. None for a model of another build, such as a mixture of experts."""
         text = config.get("text_config") or config
         names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
@@ -53,9 +53,13 @@ class Footprint:
             vocabulary=vocabulary,
             tied_head=bool(text.get("tie_word_embeddings", config.get("tie_word_embeddings"))),
             normalises_heads=str(text.get("model_type")).startswith("qwen3"),
-            itemsize=itemsize,
+            dtype=dtype,
             lora_rank=lora_rank,
         )
+
+    @property
+    def itemsize(self) -> int:
+        return _FP32 if self.dtype == "float32" else 2
 
     @property
     def weights(self) -> int:
@@ -71,9 +75,10 @@ class Footprint:
 
     def training_pass(self, tokens: int, checkpointing: bool) -> int:
         """The peak of one micro-batch, beside `weights` and `optimizer`."""
-        heads = self.query_width + self.key_width
-        kept = 4 * self.hidden + (3 if self.normalises_heads else 2) * heads + 4 * self.intermediate
-        kept += 7 * self.lora_rank
+        # Without the flash kernel, each head has a copy of its keys and values.
+        keys = self.key_width if self.dtype == "bfloat16" else self.query_width
+        kept = 4 * self.hidden + 2 * (self.query_width + keys) + 4 * self.intermediate + 7 * self.lora_rank
+        kept += self.query_width + self.key_width if self.normalises_heads else 0
         backward = 2 * self.intermediate + 2 * self.hidden
         logits = min(tokens * self.vocabulary, GPU_CHUNK_LOGITS) * 2 * _FP32
         if checkpointing:

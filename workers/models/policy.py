@@ -7,7 +7,8 @@ import os
 import resource
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ from workers.errors import StageError
 from workers.files import replacing_folder
 from workers.models import attention, gpu_layers, narrow
 from workers.models.adapter_names import named_for_saving, shortening
-from workers.models.devices import compute_dtype, free_memory
+from workers.models.devices import compute_dtype, free_memory, limit_memory
 from workers.models.gating import keep_fewer_activations
 from workers.models.linear import fuse_layers
 from workers.models.linear_attention import choose_kernels
@@ -89,10 +90,28 @@ class Policy:
         if self.device.type != "cuda" or not self.takes_trees:
             return None
         rank = getattr(self.adapter.peft_config["default"], "r", 0) if self.adapter else 0
-        return Footprint.from_config(self.model.config.to_dict(), rank, self.dtype.itemsize)
+        return Footprint.from_config(self.model.config.to_dict(), rank, str(self.dtype).removeprefix("torch."))
 
-    def free_memory(self) -> int:
-        return free_memory(self.device, self.gpu_share) // self.passes_at_once
+    def claim_memory(self, footprint: Footprint) -> int:
+        """The bytes that a pass may fill. It is then held to its share, unless that is too small for one sequence."""
+        room = free_memory(self.device, self.gpu_share)
+        if self.gpu_share < 1 and room >= footprint.optimizer + footprint.training_pass(self.max_length, True):
+            limit_memory(self.device, self.gpu_share)
+        return room // self.passes_at_once
+
+    @contextmanager
+    def leaving(self, share: float) -> Iterator[None]:
+        """Keep off a share of the GPU, which another process takes."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        own = self.gpu_share
+        self.gpu_share -= share
+        limit_memory(self.device, 1 - share)
+        try:
+            yield
+        finally:
+            self.gpu_share = own
+            limit_memory(self.device, 1)
 
     def pack(self, sequences: Sequence[Sequence[int]], budget: int | None = None) -> list[MicroBatch]:
         hidden_size = self.model.config.hidden_size if self.takes_trees else None

@@ -1,17 +1,20 @@
 """What `plan` says of a model stage's GPU memory."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from workers.models.memory import Footprint
+from workers.models.precision import gpu_dtype_name
 from workers.models.settings import ModelStageSettings
 from workers.preflight.configs import find_config, read_mapping
 from workers.preflight.context import Gpu, Use
 from workers.preflight.estimate import Estimate, estimate
 
 _USUAL_RANK = 16
+_FIRST_WITH_BF16 = 8.0
 
 
 class _UnknownError(Exception):
@@ -20,11 +23,12 @@ class _UnknownError(Exception):
 
 def memory_findings(settings: ModelStageSettings, use: Use, gpus: Sequence[Gpu]) -> dict[str, str]:
     """A note, and a warning if the stage cannot fit. It may be given any of the cards, so the smallest counts."""
-    itemsize = 4 if getattr(settings, "gpu_dtype", None) == "float32" else 2
+    has_bf16 = all((gpu.compute_capability or _FIRST_WITH_BF16) >= _FIRST_WITH_BF16 for gpu in gpus)
+    dtype_of = functools.partial(gpu_dtype_name, asked=settings.gpu_dtype, has_bf16=has_bf16)
     rank = getattr(settings, "lora_rank", None) or _rank(getattr(settings, "adapter", None), use)
     try:
-        model = _footprint(settings.model, use, rank, itemsize)
-        teacher = _footprint(folder, use, 0, itemsize) if (folder := getattr(settings, "teacher", None)) else None
+        model = _footprint(settings.model, use, rank, dtype_of)
+        teacher = _footprint(folder, use, 0, dtype_of) if (folder := getattr(settings, "teacher", None)) else None
     except _UnknownError as why:
         return {"note": f"GPU memory: not estimated, since {why}."}
     gpu = min((gpu for gpu in gpus if gpu.memory_bytes), key=lambda gpu: gpu.memory_bytes or 0, default=None)
@@ -58,7 +62,7 @@ def _warning(found: Estimate, part: int, offered: str, max_length: int, *, has_t
     return f"a sequence of {max_length} tokens needs about {_gb(found.least)} of GPU memory, over {offered}. {advice}."
 
 
-def _footprint(folder: Path, use: Use, rank: int, itemsize: int) -> Footprint:
+def _footprint(folder: Path, use: Use, rank: int, dtype_of: Callable[[str], str]) -> Footprint:
     name, revision = str(folder), None
     if (argv := _argv_of(folder, use)) is not None:
         if _flag(argv, "--miniature"):
@@ -69,7 +73,7 @@ def _footprint(folder: Path, use: Use, rank: int, itemsize: int) -> Footprint:
     config = find_config(name, revision)
     if config is None:
         raise _UnknownError(f"the config.json of {name} is not on this machine yet")
-    if footprint := Footprint.from_config(config, rank, itemsize):
+    if footprint := Footprint.from_config(config, rank, dtype_of(str(config.get("model_type")))):
         return footprint
     raise _UnknownError(f"{name} is not a dense decoder like Llama or Qwen")
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -94,18 +94,16 @@ def _open_vllm(
         arguments = engine_arguments(policy, settings, placement, batch_size)
         engine = LocalEngine(arguments, engine_environment(os.environ, policy.device, placement))
         advice = "Set sampler=transformers."
-    share = policy.gpu_share
-    if not (settings.vllm_url or placement.own_gpus):
-        policy.gpu_share -= memory_share(settings, placement)
+    shares_the_gpu = not (settings.vllm_url or placement.own_gpus)
     try:
-        engine.start()
-        sampler = VllmSampler(engine, policy, folder, owner)
-        gap = check_agreement(sampler, policy, advice)
-        print(f"vLLM's log-probabilities are within {gap:.2g} of ours, on average", flush=True)
-        if policy.adapter:
-            sampler.load(snapshot(policy))
-        yield sampler
+        with policy.leaving(memory_share(settings, placement)) if shares_the_gpu else nullcontext():
+            engine.start()
+            sampler = VllmSampler(engine, policy, folder, owner)
+            gap = check_agreement(sampler, policy, advice)
+            print(f"vLLM's log-probabilities are within {gap:.2g} of ours, on average", flush=True)
+            if policy.adapter:
+                sampler.load(snapshot(policy))
+            yield sampler
     finally:
         engine.close()
-        policy.gpu_share = share
         shutil.rmtree(folder, ignore_errors=True)

@@ -63,7 +63,7 @@ class TransformersSampler:
         prompt = max(len(request.prompt) for request in requests)
         # The prompts' keys and values are held twice, until they are laid out as a batch.
         length = prompt + max(prompt, *(request.max_tokens for request in requests))
-        fitting = self._footprint.sampled_rows(self._policy.free_memory(), length)
+        fitting = self._footprint.sampled_rows(self._policy.claim_memory(self._footprint), length)
         # Even batches: a GPU takes as long over a few rows as over many.
         return math.ceil(len(requests) / math.ceil(len(requests) / fitting))
 

@@ -53,7 +53,7 @@ class MicroBatching:
             is_short = policy.device.type == "cuda" or policy.model.num_parameters() > LARGE_FOR_A_CPU
             return self._tokens or policy.pass_tokens, is_short if self._checkpointing is None else self._checkpointing
         if self._room is None:  # Only now has a sampler taken its part.
-            self._room = policy.free_memory() - self._footprint.optimizer
+            self._room = policy.claim_memory(self._footprint) - self._footprint.optimizer
         chosen = self._footprint.micro_batch(self._room, longest, self._tokens, self._checkpointing)
         if chosen != self._said:
             self._said = chosen
