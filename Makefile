@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := $(shell cat .venv/.installed 2>/dev/null)
 EXTRAS ?= $(or $(INSTALLED),$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo dev,vllm || echo dev))
 
-.PHONY: install quickstart gpu-check test lint
+.PHONY: install quickstart gpu-check test test-slow lint
 
 install: .venv/.installed
 
@@ -23,7 +23,10 @@ gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not slow'
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 2 -m slow
 
 lint: install
 	$(BIN)/ruff check .

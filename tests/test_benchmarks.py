@@ -48,6 +48,7 @@ def gpu_check(*flags):
     return done, [line for line in done.stdout.splitlines() if line.startswith("tiny ")]
 
 
+@pytest.mark.slow
 def test_the_gpu_check_passes_on_a_miniature_with_only_torch_transformers_and_peft(start_up):
     done, rows = gpu_check("--device", "cpu")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -55,6 +56,7 @@ def test_the_gpu_check_passes_on_a_miniature_with_only_torch_transformers_and_pe
     assert all(" ok" in row for row in rows if row.split()[1] in ("gradients", "sampling", "resume"))
 
 
+@pytest.mark.slow
 def test_the_gpu_check_goes_on_after_a_crash_and_exits_1_on_a_mismatch(start_up):
     start_up.write_text(start_up.read_text() + PLANTED)
     done, rows = gpu_check("--device", "cpu", "--checks", "sampling", "gradients")

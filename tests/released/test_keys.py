@@ -34,6 +34,7 @@ def own_part(identity):
     return {name: value for name, value in identity.items() if name != "needs"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", PINNED)
 def test_keys_are_the_released_ones_unless_a_version_was_raised(project, sweep):
     pinned = PINNED[sweep]["results"]

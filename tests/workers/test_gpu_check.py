@@ -11,6 +11,7 @@ from tests.workers.simulated_gpu import simulated_gpu
 from workers.models.packing import pack
 
 
+@pytest.mark.slow
 def test_the_checks_hold_in_fp16_and_measure_memory(tmp_path, capsys, monkeypatch):
     # fp16 is slow on a CPU. These two cases take all the branches.
     cases = {name: gradients.CASES[name] for name in ("GRPO trees, checkpointing", "SFT rows, out of memory")}
