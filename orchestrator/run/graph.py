@@ -130,7 +130,10 @@ class Graph:
         """Look the node up afresh. `kept_if` holds its trial's stages, for a rerun to compare a result with."""
         owner = node.trials[0] if node.spec.scope == "trial" else None
         needs = self._results(node.needs, node)
-        kept = None if node.force or node.binding else self._kept.get((owner, node.spec.name))
+        kept = None if node.force else self._kept.get((owner, node.spec.name))
+        # A sweep's last stages are bound twice, and what the first look kept must stay kept.
+        if node.binding and not (node.finished and node.binding.result == kept):
+            kept = None
         binding = kept and self.binder.keep(node.spec, needs, kept, self._results(kept_if or node.needs, node))
         node.binding = binding or self.binder.bind(node.spec, needs, node.previous, force=node.force)
         node.previous, node.force = node.binding.result, False

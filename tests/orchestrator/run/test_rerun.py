@@ -101,3 +101,22 @@ def test_forcing_or_damage_starts_a_new_generation_and_other_sweeps_keep_theirs(
     project.run("+sweep=s")
     assert newly_ran(project) == ["a", "b"]
     assert project.stage("a")["generation"] == 3
+
+
+LAST_STAGES = """
+stages:
+  train: {cmd: [bash, -c, ran train]}
+  card: {scope: sweep, cmd: [bash, -c, 'ran card; echo words > "$0/card"', "${out:}"], inputs: [style.txt]}
+  upload: {scope: sweep, cmd: [bash, -c, 'ran upload; cat "$0/card" online', "${out:card}"]}
+"""
+
+
+def test_a_kept_stage_of_the_whole_sweep_is_what_the_next_one_gets(project):
+    project.sweep(LAST_STAGES)
+    project.write("style.txt", "old")
+    project.run("+sweep=s", code=1)
+    newly_ran(project)
+    project.write("style.txt", "newer")
+    project.write("online", "")
+    project.run("rerun", "s")
+    assert newly_ran(project) == ["upload"]
