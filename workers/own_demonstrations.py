@@ -11,7 +11,6 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 from workers.command import main
 from workers.data.chats import TEMPLATE_FIELDS
 from workers.data.problem import Problem, read_split
-from workers.envs.env import Reward
 from workers.envs.settings import EnvSettings
 from workers.errors import StageError
 from workers.evaluation.predictions import Row
@@ -24,6 +23,7 @@ _REJECTIONS = {
     "truncated": ("were cut off", "Raise own_demonstrations.max_tokens"),
     "unscored": ("could not be scored", "Mend the reward"),
     "wrong": ("were not right", "Raise own_demonstrations.samples or corpus.sft_rows"),
+    "disputed": ("earned enough but failed the task's check", "To trust the reward, set task.check=reward"),
     "low_reward": ("earned too little", "Set a lower own_demonstrations.min_reward"),
     "invalid": ("lacked the task's form", "Describe the form in task.system"),
 }
@@ -40,7 +40,7 @@ class Settings(ScoringSettings):
     rows_per_problem: PositiveInt | None = None
     """Keep only so many of a problem's right replies, the best paid. Unset, all that differ."""
     min_reward: float | None = None
-    """What a kept reply must earn. Unset, 1 for a reply that nothing judged, and anything for one that is right."""
+    """What a kept reply must earn. Unset, 1 for a reply that nothing judged, and over 0 for one that is right."""
     dry_run: bool = False
     """If no reply is right, give SFT other rows and say so, where the default is to fail."""
 
@@ -106,10 +106,13 @@ def _rejection(reply: Row, min_reward: float | None) -> str | None:
     ended = reply["stop_reason"] == "stop"
     if ended and reply["reward"] is None:
         return "unscored"
-    if not ended or reply["correct"] is False:
+    if not ended:
         return "wrong"
-    paid = Reward(reply["reward"], reply["correct"]).is_right if min_reward is None else reply["reward"] >= min_reward
-    if not paid:
+    paid = reply["reward"] >= (1 if min_reward is None else min_reward)
+    if reply["correct"] is False:
+        return "disputed" if paid else "wrong"
+    # The check may pass what the reward punishes, such as the right answer in the wrong form.
+    if not (paid or (min_reward is None and reply["correct"] and reply["reward"] > 0)):
         return "low_reward"
     return None if reply["valid"] else "invalid"
 

@@ -7,7 +7,7 @@ own_demonstrations:
   max_tokens: 512            # in one reply
   max_length: 2048           # in a prompt and its replies
   rows_per_problem: null     # null keeps every distinct right reply
-  min_reward: null           # what a kept reply must earn; null asks for 1, and only of one that has no verdict
+  min_reward: null           # what a kept reply must earn; null is over 0, or 1 for one that has no verdict
   seed: 0
   # These change how the stage runs, not its result.
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
@@ -38,7 +38,7 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

@@ -89,7 +89,9 @@ def test_notes_leave_the_demonstration_and_nothing_else(build, table):
     problem = read_split(folder, "sft")[0]
     assert (problem.demonstration[0]["content"], problem.answer) == ("4/2 = 2 and 3 #### 3", "3")
     assert "<<" in problem.messages[0]["content"]
-    assert read_result(folder)["dropped"] == {"empty_answer": 1}
+    kept = [row for split in ("rl", "validation", "test") for row in read_split(folder, split)]
+    assert [(row.answer, row.demonstration) for row in kept if row.answer != "3"] == [("1>>", [])]
+    assert read_result(folder)["dropped"] == {}
 
 
 @pytest.mark.parametrize("system", [None, "Be brief."])

@@ -17,6 +17,12 @@ from workers.envs.env import Env, Reward
 def half_for_a(reply):
     return 0.5 * (reply == "a")
 
+def tagged(reply, answer):
+    return 1.0 if reply == f"<a>{answer}</a>" else -1.0
+
+def wrong_letter(reply, answer):
+    return float(reply != answer)
+
 def broken(reply):
     raise OSError("no judge")
 
@@ -101,6 +107,13 @@ def test_without_answers_or_a_verdict_the_reward_decides(sample, prompts_only):
     rows = read_split(sample(reward="half_for_a", corpus=prompts_only, min_reward=0.5), "sft")
     assert {row.demonstration[0]["content"] for row in rows} == {"a"}
     assert read_result(sample(reward="half_for_a", corpus=prompts_only, dry_run=True))["placeholders"] == 12
+
+
+def test_where_the_reward_and_the_check_disagree_no_row_is_kept_and_the_setting_is_named(sample):
+    with pytest.raises(StageError, match="earned too little"):
+        sample(reward="tagged")
+    with pytest.raises(StageError, match="earned enough but failed the task's check"):
+        sample("other", reward="wrong_letter")
 
 
 def test_a_disjoint_corpus_lends_none_of_rls_rows(sample, prompts_only):

@@ -93,6 +93,12 @@ def test_rows_over_the_length_limit_are_counted_and_left_out(run, capsys):
             run(stage, max_length=5, **settings)
 
 
+def test_rows_without_a_demonstration_are_counted(run, echo_corpus, tmp_path):
+    problems = read_split(echo_corpus, "sft")
+    write_jsonl(tmp_path / "mixed/sft.jsonl", map(vars, [problems[0], replace(problems[1], demonstration=[])]))
+    assert read_result(run(sft, corpus=tmp_path / "mixed"))["highlights"][0].startswith("Left out 1 rows")
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_gpu_that_does_not_work_is_a_failure_not_a_fallback(run):
     with pytest.raises(StageError, match="cannot use GPU 0"):

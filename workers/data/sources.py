@@ -47,10 +47,11 @@ class SourceReader:
                 turn | {"content": pattern.sub("", turn["content"]).strip()} if turn["role"] == "assistant" else turn
                 for turn in problem.demonstration
             ]
-            if any(turn["role"] == "assistant" and not (turn["content"] or "tool_calls" in turn) for turn in shown):
+            emptied = any(t["role"] == "assistant" and not (t["content"] or "tool_calls" in t) for t in shown)
+            if emptied and problem.answer is None:
                 self.dropped.add("empty_answer", f"{place}, after task.demonstration_remove")
             else:
-                yield place, replace(problem, demonstration=shown)
+                yield place, replace(problem, demonstration=[] if emptied else shown)
 
     def _read(self) -> Iterator[tuple[str, Problem]]:
         source, role = self._source, self._source.role_in(self._split)

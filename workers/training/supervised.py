@@ -31,6 +31,10 @@ class Supervised(Method):
         self.steps = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
         self.data_digest = digest(problems)
         self.figures = {"rows": len(self._rows), "rows_too_long": too_long}
+        if epochs and (bare := sum(not problem.demonstration for problem in problems)):
+            said = f"Left out {bare} rows that have no demonstration. Lower corpus.sft_rows to give them to RL"
+            print(said, flush=True)
+            self.figures["highlights"] = [said]
 
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
         samples = [sample for row in batch_at(self._rows, self._batch_size, self._seed, step) for sample in row]
