@@ -128,6 +128,7 @@ def test_a_users_check_is_told_of_the_gpus_and_may_note_warn_and_refuse(project,
     [
         ("13.0", True, 8.9, "580.1", None),
         ("13.0", True, 9.0, "535.1", None),  # With compatibility libraries.
+        ("13.0", True, 8.9, "[N/A]", None),
         ("13.0", True, 13.0, "600.1", None),
         (None, False, 8.0, "580.1", "without CUDA.*--torch-backend cu130 torch==2"),
         (None, False, 8.0, "550.1", "without CUDA.*driver 580.*--torch-backend cu126"),
@@ -191,3 +192,7 @@ def test_every_shipped_model_has_a_known_shape():
 def test_a_model_that_overflows_fp16_is_estimated_in_fp32_on_a_card_without_bf16():
     unset, wide, narrow = (findings(sft, "Qwen/Qwen3.5-2B", gpu_dtype=name) for name in (None, "float32", "float16"))
     assert unset == wide != narrow
+
+
+def test_bf16_is_refused_for_a_card_without_it():
+    assert "bfloat16" in findings(sft, "Qwen/Qwen2.5-0.5B-Instruct", gpu_dtype="bfloat16")["refusal"]

@@ -140,8 +140,13 @@ def test_every_shipped_sweep_that_publishes_requires_both_gates():
     assert required == [["improved", "anti_hacking_passed"]] * 5
 
 
-def test_gpu_dtype_reaches_every_stage_that_holds_a_gpu_and_is_keyed_only_in_a_timing(plan):
+def test_gpu_dtype_reaches_every_stage_that_holds_a_gpu_and_is_in_its_key(plan):
     usual, wide = (plan("cluster.gpus=1", "sft.demonstrations=own", *more) for more in ([], ["gpu_dtype=float32"]))
     pairs = [(one.spec, other.spec) for one, other in zip(usual.all_nodes(), wide.all_nodes(), strict=True)]
     assert all(("--gpu-dtype" in spec.argv()) == bool(spec.resources.gpus) for _, spec in pairs)
-    assert {one.name for one, other in pairs if one.identity() != other.identity()} == {"benchmark"}
+    assert all((one.identity() != other.identity()) == bool(one.resources.gpus) for one, other in pairs)
+
+
+def test_own_demonstrations_without_their_stage_are_refused(plan):
+    with pytest.raises(UsageError, match="own_demonstrations"):
+        plan("sft.demonstrations=own", "stages.own_demonstrations.enabled=false")

@@ -26,7 +26,7 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpu_dtype, micro_batch_tokens, sample_batch_size]
+    unkeyed: [device, micro_batch_tokens, sample_batch_size]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}
       memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}

@@ -28,7 +28,7 @@ stages:
       output_dir: "${out:}"
     inputs:
       - ${local_paths:${task_env}}
-    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
               api, max_cost_usd]
     resources:
       gpus: ${if:${eq:${device},cuda},1,0}

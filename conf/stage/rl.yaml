@@ -114,7 +114,7 @@ stages:
       - ${local_paths:${task_env}}
       - ${local_paths:${rl.environments}}
       - ${local_paths:${rl.eval.environments}}
-    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
+    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, checkpoint_seconds, checkpoint_steps,
               keep_checkpoints, sampler, vllm_url, vllm_gpus, vllm_memory, vllm_args, max_inflight_rollouts,
               transcript_steps, wandb_project, wandb_entity, wandb_run_name, tensorboard, api,
               gradient_checkpointing]

@@ -39,7 +39,8 @@ stages:
     settings: ${sft}
     args:
       model: "${out:fetch}"
-      corpus: "${first_out:own_demonstrations,demonstrate,corpus}"
+      # Named outright, so that switching that stage off is an error and not a quiet return to the given rows.
+      corpus: "${if:${if:${eq:${sft.epochs},0},false,${eq:${sft.demonstrations},own}},${out:own_demonstrations},${first_out:demonstrate,corpus}}"
       demonstrations: null   # it chooses that folder, and is no flag
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
@@ -47,7 +48,7 @@ stages:
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.sft.resources.gpus}
       output_dir: "${out:}"
-    unkeyed: [device, gpu_dtype, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints,
+    unkeyed: [device, gpus, micro_batch_tokens, checkpoint_seconds, checkpoint_steps, keep_checkpoints,
               wandb_project, wandb_entity, wandb_run_name, tensorboard, gradient_checkpointing]
     grace: 60s
     resources:

@@ -22,8 +22,10 @@ class _UnknownError(Exception):
 
 
 def memory_findings(settings: ModelStageSettings, use: Use, gpus: Sequence[Gpu]) -> dict[str, str]:
-    """A note, and a warning if the stage cannot fit. It may be given any of the cards, so the smallest counts."""
+    """A note and a warning if it cannot fit, or a refusal. It may be given any of the cards, so the smallest counts."""
     has_bf16 = all((gpu.compute_capability or _FIRST_WITH_BF16) >= _FIRST_WITH_BF16 for gpu in gpus)
+    if settings.gpu_dtype == "bfloat16" and not has_bf16:
+        return {"refusal": "gpu_dtype is bfloat16, which a card of this machine lacks. Leave it unset."}
     dtype_of = functools.partial(gpu_dtype_name, asked=settings.gpu_dtype, has_bf16=has_bf16)
     rank = getattr(settings, "lora_rank", None) or _rank(getattr(settings, "adapter", None), use)
     try:
@@ -41,7 +43,7 @@ def memory_findings(settings: ModelStageSettings, use: Use, gpus: Sequence[Gpu])
     part = int(card * share)
     offered = f"the {_gb(part)} of {'a' if share == 1 else f'{share:g} of a'} {gpu.name}"
     if found.least <= part:
-        note += f", and up to {_gb(min(found.most, part))} of {offered}"
+        note += f", and up to {_gb(found.most)} of {offered}"
     note += f", with {_gb(found.engine)} for vLLM." if found.engine else "."
     warning = _warning(found, part, offered, settings.max_length, has_teacher=teacher is not None)
     return {"note": note, "warning": warning} if warning else {"note": note}

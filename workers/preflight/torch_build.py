@@ -46,7 +46,7 @@ def installed_build() -> TorchBuild:
 
 
 def why_unusable(build: TorchBuild, gpus: Sequence[Gpu]) -> str | None:
-    driver = next((int(gpu.driver_version.partition(".")[0]) for gpu in gpus if gpu.driver_version), None)
+    driver = next((int(found[0]) for gpu in gpus if (found := re.match(r"\d+", gpu.driver_version or ""))), None)
     least = _LEAST_DRIVER.get(int(build.cuda.partition(".")[0]), 0) if build.cuda else 0
     built = f"torch {build.version} is built for CUDA {build.cuda}"
     if build.is_available:
