@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from workers import sft
 from workers.errors import StageError
 from workers.files import read_jsonl, read_result, write_jsonl
-from workers.training import actor, learner
+from workers.training import actor, micro_batching
 
 
 def column(rows, key):
@@ -240,7 +240,7 @@ def test_a_teacher_alone_draws_the_policy_towards_itself(train, miniature, rewar
 def test_second_adapters_work_beside_gradient_checkpointing(
     train, miniature, echo_corpus, variant, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(learner, "LARGE_FOR_A_CPU", 0)
+    monkeypatch.setattr(micro_batching, "LARGE_FOR_A_CPU", 0)
     folders = {"model": miniature(variant), "corpus": echo_corpus}
     sft.run(sft.Settings(**folders, output_dir=tmp_path / "sft", device="cpu", epochs=0))
     settings = {"teacher": miniature("qwen2"), "kl_weight": 0.1, "max_async_level": 1, "max_steps": 3, "batch_size": 4}
