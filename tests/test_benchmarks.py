@@ -33,6 +33,7 @@ def start_up(tmp_path, monkeypatch):
     return tmp_path / "sitecustomize.py"
 
 
+@pytest.mark.slow
 def test_the_trainer_benchmark_on_random_weights_needs_only_torch_transformers_and_peft(start_up):
     command = [sys.executable, "-m", "benchmarks.trainer", "--random-weights", "tiny", "--work", "sft", "grpo32"]
     # It fails unless both sides did the same work, and for SFT reached the same losses.

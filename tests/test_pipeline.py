@@ -12,6 +12,7 @@ from tests.orchestrator.harness import until
 from tests.test_pipeline_plans import LATER, TRAINING
 from workers.files import read_jsonl
 
+pytestmark = pytest.mark.slow
 REHEARSAL = ["+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "cluster.cpus=2", "cluster.dashboard=false"]
 
 
@@ -61,7 +62,6 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
     assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {p.name for p in (best / "model").iterdir()}
 
 
-@pytest.mark.slow
 def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project):
     off = [f"stages.{name}.enabled=false" for name in ("merge", "check_sft", "check_rl", "baselines", "evaluate")]
     off += [f"stages.{name}.enabled=false" for name in ("benchmark", "report", "publish")]
@@ -72,7 +72,6 @@ def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project)
     assert last["async_level"] == 1
 
 
-@pytest.mark.slow
 def test_the_router_sweep_rehearses_on_stand_ins_and_its_summary_tells_what_it_spent(project):
     project.env.pop("TOGETHER_API_KEY", None)
     off = ("merge", "check_sft", "check_rl", "benchmark", "evaluate_sft", "robustness", "publish")

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from tests.orchestrator.loopback_cluster import LoopbackCluster, free_port
+
+pytestmark = pytest.mark.slow
 
 COMMAND_LISTS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 HEAD_ID = "fff" + "f" * 48 + "00000"

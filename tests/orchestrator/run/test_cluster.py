@@ -12,6 +12,8 @@ from orchestrator.run.processes import signal_all
 from tests.orchestrator.harness import needs_namespaces, until
 from tests.orchestrator.loopback_cluster import LoopbackCluster, free_port
 
+pytestmark = pytest.mark.slow
+
 METRICS_PORT = free_port()
 
 

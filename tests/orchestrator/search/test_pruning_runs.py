@@ -7,6 +7,8 @@ from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import until
 
+pytestmark = pytest.mark.slow
+
 # A trial waits at its rung for the verdict: to be stopped, or to be let go by the test.
 TRAIN = """
 ran train "$1"

@@ -7,6 +7,8 @@ from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import until
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 ran train "$1"
 if mkdir "$PROJECT/slow" 2>/dev/null; then hold slow; fi
