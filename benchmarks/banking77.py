@@ -13,7 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from workers.files import read_result
+from workers.stage.files import read_result
 
 INTENTS = {
     "age_limit",

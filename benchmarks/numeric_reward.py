@@ -5,7 +5,7 @@ from pathlib import Path
 
 from workers.data.problem import Problem
 from workers.envs.answers import Numeric
-from workers.files import read_jsonl
+from workers.stage.files import read_jsonl
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from workers.evaluation.wording import number, table
-from workers.files import read_result
+from workers.stage.files import read_result
 
 # It pays for naming a team briefly, and forgets to ask whether the team is the right one.
 REWARD = """

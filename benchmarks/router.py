@@ -10,10 +10,10 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from workers.envs.router.steps import steps_of
 from workers.evaluation.predictions import ALWAYS, paired_gain, read_predictions, trivial_labels
 from workers.evaluation.wording import figure, number, table
-from workers.files import read_result
-from workers.router.steps import steps_of
+from workers.stage.files import read_result
 
 LEAST_GAIN = 0.2
 NOT_NEEDED = ("merge", "check_sft", "check_rl", "benchmark", "robustness", "report", "publish")

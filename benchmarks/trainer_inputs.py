@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.data.problem import Problem
-from workers.files import read_jsonl, write_jsonl
+from workers.stage.files import read_jsonl, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = range(100, 161)

@@ -16,9 +16,9 @@ from benchmarks.measuring import PEERS, measure, peer_python
 from benchmarks.trainer_inputs import MODEL
 from workers.evaluation.intervals import paired_interval, share_interval
 from workers.evaluation.predictions import by_problem, read_predictions
-from workers.files import read_result
 from workers.models.source import find_model
 from workers.models.weights import fetch_from_hub
+from workers.stage.files import read_result
 
 SFT_RATES, RL_RATES = "7e-4,1e-3", "5e-5,1e-4,2e-4"
 SFT_BATCH_SIZE, MAX_TOKENS = 4, 12

@@ -10,7 +10,7 @@ from orchestrator.cli.words import dollars
 from tests.hub_stand_in import running_hub
 from tests.orchestrator.harness import until
 from tests.test_pipeline_plans import LATER, TRAINING
-from workers.files import read_jsonl
+from workers.stage.files import read_jsonl
 
 pytestmark = pytest.mark.slow
 REHEARSAL = ["+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "cluster.cpus=2", "cluster.dashboard=false"]

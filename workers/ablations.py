@@ -3,7 +3,6 @@
 from itertools import combinations
 from typing import Any
 
-from workers.command import main
 from workers.evaluation.figures import sampled_figures, split_figures, truncation_note
 from workers.evaluation.predictions import (
     KEY_PREFIXES,
@@ -15,7 +14,8 @@ from workers.evaluation.predictions import (
 )
 from workers.evaluation.settings import ComparisonSettings
 from workers.evaluation.wording import GAIN_LABELS, figures_table, number, table
-from workers.files import replacing, write_result
+from workers.stage.command import main
+from workers.stage.files import replacing, write_result
 
 
 class Settings(ComparisonSettings):

@@ -1,7 +1,7 @@
 """Measure the untrained model and the trivial policies on the held-out problems."""
 
-from workers.command import main
 from workers.evaluation.settings import EvaluationSettings
+from workers.stage.command import main
 
 
 class Settings(EvaluationSettings):

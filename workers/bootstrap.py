@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from workers.command import main
 from workers.data.generators import GeneratorName
 from workers.data.settings import Columns, Source, Sources, SplitName
 from workers.data.sources import SourceReader, check_available
-from workers.errors import StageError
-from workers.files import write_jsonl, write_result
+from workers.stage.command import main
+from workers.stage.errors import StageError
+from workers.stage.files import write_jsonl, write_result
 
 REHEARSAL_ROWS = 32
 

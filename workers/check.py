@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from workers.command import main
 from workers.evaluation.settings import GenerationSettings
-from workers.files import write_jsonl, write_result
+from workers.stage.command import main
+from workers.stage.files import write_jsonl, write_result
 
 
 class Settings(GenerationSettings):

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from workers.api.account import open_account
-from workers.api.settings import ApiOptions
-from workers.command import Options, main
-from workers.errors import StageError
-from workers.files import write_result
-from workers.router.settings import Team
+from workers.envs.router.account import open_account
+from workers.envs.router.endpoints import ApiOptions
+from workers.envs.router.settings import Team
+from workers.stage.command import Options, main
+from workers.stage.errors import StageError
+from workers.stage.files import write_result
 
 
 class Settings(Options):

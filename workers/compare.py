@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from workers.command import main
 from workers.evaluation.exploits import KINDS, find_exploits, high_reward_of
 from workers.evaluation.figures import split_figures
 from workers.evaluation.predictions import (
@@ -23,7 +22,8 @@ from workers.evaluation.predictions import (
 )
 from workers.evaluation.settings import CONDITIONS, ComparisonSettings
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, number
-from workers.files import read_jsonl, result_if_any, write_jsonl, write_result
+from workers.stage.command import main
+from workers.stage.files import read_jsonl, result_if_any, write_jsonl, write_result
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _EXAMPLES = 5

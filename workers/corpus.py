@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from workers.command import Options, main
-from workers.errors import StageError
-from workers.files import result_if_any, write_jsonl, write_result
+from workers.stage.command import Options, main
+from workers.stage.errors import StageError
+from workers.stage.files import result_if_any, write_jsonl, write_result
 
 SPLITS = ("sft", "rl", "validation", "test")
 SIZES = {

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from workers.api.account import open_account
-from workers.api.settings import ApiOptions
-from workers.command import Options, main
 from workers.data.problem import Message, Problem, read_split
+from workers.envs.router.account import open_account
+from workers.envs.router.endpoints import ApiOptions
+from workers.envs.router.env import Switchboard
+from workers.envs.router.scripts import random_actions
+from workers.envs.router.settings import Rules
+from workers.envs.router.wording import opening
 from workers.envs.threads import concurrently
 from workers.evaluation.journal import Journal, digest
-from workers.files import write_jsonl, write_result
-from workers.router.env import Switchboard
-from workers.router.scripts import random_actions
-from workers.router.settings import Rules
-from workers.router.wording import opening
+from workers.stage.command import Options, main
+from workers.stage.files import write_jsonl, write_result
 
 _ROWS_BETWEEN_SAVES = 32
 

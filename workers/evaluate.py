@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
-from workers.api.ledger import Ledger
-from workers.command import main
-from workers.errors import StageError
+from workers.envs.router.ledger import Ledger
 from workers.evaluation.predictions import read_evaluation
 from workers.evaluation.settings import EvaluationSettings
-from workers.files import replacing_folder, write_result
 from workers.models.source import adapter_digest
+from workers.stage.command import main
+from workers.stage.errors import StageError
+from workers.stage.files import replacing_folder, write_result
 
 
 class Settings(EvaluationSettings):

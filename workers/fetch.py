@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from workers.command import Options, main
-from workers.errors import StageError
-from workers.files import write_result
 from workers.models import weights
+from workers.stage.command import Options, main
+from workers.stage.errors import StageError
+from workers.stage.files import write_result
 
 
 class Settings(Options):

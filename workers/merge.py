@@ -7,8 +7,8 @@ from typing import Any, Literal
 import psutil
 from pydantic import PositiveFloat, PositiveInt
 
-from workers.command import Options, main
-from workers.files import write_result
+from workers.stage.command import Options, main
+from workers.stage.files import write_result
 
 _MOST_BORROWED_THREADS = 8
 

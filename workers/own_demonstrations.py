@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from workers.command import main
 from workers.data.chats import TEMPLATE_FIELDS
 from workers.data.problem import Problem, read_split
 from workers.envs.settings import EnvSettings
-from workers.errors import StageError
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
-from workers.files import result_if_any, write_jsonl
+from workers.stage.command import main
+from workers.stage.errors import StageError
+from workers.stage.files import result_if_any, write_jsonl
 
 # Why a reply is no demonstration: in words, and what to type when that is true of most.
 _REJECTIONS = {

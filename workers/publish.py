@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from workers.command import Options, main
-from workers.errors import StageError
-from workers.files import FORMAT_VERSION, replacing_folder, write_json, write_result
 from workers.models.source import find_adapter
 from workers.publishing.standings import GATES, Gate, Standings, read_standings
+from workers.stage.command import Options, main
+from workers.stage.errors import StageError
+from workers.stage.files import FORMAT_VERSION, replacing_folder, write_json, write_result
 
 # Takes the place of an earlier upload's card, which describes other weights.
 _NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"

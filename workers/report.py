@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from workers.command import Options, main
-from workers.files import replacing, write_result
 from workers.publishing.standings import read_standings
+from workers.stage.command import Options, main
+from workers.stage.files import replacing, write_result
 
 
 class Settings(Options):

@@ -2,12 +2,12 @@
 
 import os
 
-from workers.api.account import open_account
-from workers.command import main
-from workers.training.environments import load_environment, without_held_out
+from workers.envs.router.account import open_account
+from workers.methods.rl.environments import load_environment, without_held_out
+from workers.methods.rl.run_record import recorded
+from workers.methods.rl.settings import RlSettings
+from workers.stage.command import main
 from workers.training.launch import data_parallel
-from workers.training.rl_settings import RlSettings
-from workers.training.run_record import recorded
 
 
 class Settings(RlSettings):
@@ -22,15 +22,15 @@ def run(settings: Settings) -> None:
         training = [load_environment(name, own, settings, account) for name, own in settings.environments.items()]
         training = [without_held_out(environment, settings) for environment in training]
 
-        from workers.training.reviews import load_exams
+        from workers.methods.rl.reviews import load_exams
 
         exams = load_exams(settings, account)
 
+        from workers.methods.rl.reinforcement import Reinforcement
         from workers.models.policy import load_policy
         from workers.training.fit import fit
         from workers.training.learner import Learner
         from workers.training.ranks import joined_ranks
-        from workers.training.reinforcement import Reinforcement
 
         policy = load_policy(settings)
         policy.load_adapter(settings.adapter, trainable=True)

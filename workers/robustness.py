@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, PositiveInt
 
-from workers.command import main
 from workers.data.problem import Problem, read_split
-from workers.errors import StageError
 from workers.evaluation.figures import split_figures, truncation_note
 from workers.evaluation.perturbations import Perturbation, perturbed
 from workers.evaluation.predictions import (
@@ -20,8 +18,10 @@ from workers.evaluation.predictions import (
 )
 from workers.evaluation.settings import CONDITIONS, ScoringSettings
 from workers.evaluation.wording import figure, in_a_line
-from workers.files import write_jsonl
 from workers.models.source import adapter_digest
+from workers.stage.command import main
+from workers.stage.errors import StageError
+from workers.stage.files import write_jsonl
 
 if TYPE_CHECKING:
     from workers.evaluation.examiner import Examiner

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from workers.command import main
 from workers.data.problem import read_split
+from workers.stage.command import main
 from workers.training.launch import data_parallel
 from workers.training.settings import TrainingSettings
 
@@ -26,11 +26,11 @@ class Settings(TrainingSettings):
 def run(settings: Settings) -> None:
     problems = read_split(settings.corpus, "sft")
 
+    from workers.methods.sft import Supervised
     from workers.models.policy import load_policy
     from workers.training.fit import fit
     from workers.training.learner import Learner
     from workers.training.ranks import joined_ranks
-    from workers.training.supervised import Supervised
 
     policy = load_policy(settings)
     policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from workers.command import Options, main
-from workers.errors import StageError
+from workers.stage.command import Options, main
+from workers.stage.errors import StageError
 
 
 class Settings(Options):
@@ -16,7 +16,7 @@ class Settings(Options):
 
 
 def run(settings: Settings) -> None:
-    from workers.api.stand_ins import serving
+    from workers.envs.router.stand_ins import serving
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         try:

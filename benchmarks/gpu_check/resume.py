@@ -15,12 +15,12 @@ from benchmarks.gpu_check.bench import Bench, release_memory, short_name
 from benchmarks.gpu_check.naive import flat, limit, relative_error
 from benchmarks.gpu_check.table import Row, attempt, within
 from workers.data.problem import read_split
-from workers.files import read_jsonl
+from workers.methods.sft import Supervised
+from workers.stage.files import read_jsonl
 from workers.training.fit import fit
 from workers.training.learner import Learner
 from workers.training.method import Batch
 from workers.training.ranks import Ranks
-from workers.training.supervised import Supervised
 
 STEPS, SAVED_AFTER, KILLED_IN = 5, 2, 4
 # A GPU's kernels add in no fixed order, and two runs that happen to agree do not show how far a third may drift.

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.gpu_check.table import Row, attempt
 from benchmarks.trainer import REPOSITORY
-from workers.startup import collect_as_usual, collect_rarely
+from workers.stage.startup import collect_as_usual, collect_rarely
 
 
 class Worker:

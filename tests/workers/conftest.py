@@ -6,7 +6,7 @@ import pytest
 
 from tests.workers.provider import running_provider
 from workers.data.problem import Problem
-from workers.files import write_jsonl
+from workers.stage.files import write_jsonl
 
 # Each is an architecture and what is changed in its config.
 VARIANTS = {
@@ -49,12 +49,12 @@ def miniature(tmp_path_factory):
 @pytest.fixture
 def narrow_at_any_size(monkeypatch):
     """So that a miniature in bf16 takes the path of a large model on every processor."""
-    monkeypatch.setattr("workers.models.narrow._LEAST_BYTES_SAVED", 0)
+    monkeypatch.setattr("workers.models.cpu.narrow._LEAST_BYTES_SAVED", 0)
 
 
 @pytest.fixture(params=["MKL", "oneDNN"])
 def either_library(request, monkeypatch):
-    monkeypatch.setattr("workers.models.products.THROUGH_MKL", request.param == "MKL")
+    monkeypatch.setattr("workers.models.cpu.products.THROUGH_MKL", request.param == "MKL")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from workers.api.settings import Worker
+from workers.envs.router.endpoints import Worker
 
 HANG, TRICKLE = "hang", "trickle"
 

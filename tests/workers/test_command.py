@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from workers.command import BadSettings, Options, parse
+from workers.stage.command import BadSettings, Options, parse
 from workers.validate import complaints_about
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--output-dir", "o"]

@@ -9,12 +9,12 @@ from collections import Counter
 import pytest
 
 from workers import bootstrap, corpus
-from workers.command import BadSettings, parse
 from workers.data.problem import read_split
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
-from workers.errors import StageError
-from workers.files import read_result
+from workers.stage.command import BadSettings, parse
+from workers.stage.errors import StageError
+from workers.stage.files import read_result
 
 
 @pytest.fixture

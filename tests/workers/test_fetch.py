@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from workers import fetch
-from workers.errors import StageError
-from workers.files import read_result
 from workers.models.source import find_model
+from workers.stage.errors import StageError
+from workers.stage.files import read_result
 
 COMMIT = "a" * 40
 NEEDED = {

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from workers.files import read_jsonl, replacing_folder, write_jsonl
+from workers.stage.files import read_jsonl, replacing_folder, write_jsonl
 
 
 def test_rows_come_back_as_written(tmp_path):

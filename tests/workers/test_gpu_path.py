@@ -12,8 +12,6 @@ from transformers import AutoModelForCausalLM
 from tests.workers.models.stock import assert_matches_naive, branching_samples, naive, naive_logprobs, stock_copy
 from tests.workers.simulated_gpu import simulated_gpu
 from workers import evaluate, rl, sft
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result
 from workers.models import logprobs, memory, packing
 from workers.models.miniature import build_miniature
 from workers.models.packing import pack
@@ -22,6 +20,8 @@ from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result
 from workers.training import learner as learner_module
 from workers.training.learner import Learner
 from workers.training.losses import cross_entropy

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import merge
-from workers.files import read_result
 from workers.models import shards
+from workers.stage.files import read_result
 
 TOKENS = torch.arange(20)[None]
 

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from workers import own_demonstrations, sft
 from workers.data.problem import read_split
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result, write_jsonl, write_result
 from workers.sampling.transformers_sampler import TransformersSampler
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result, write_jsonl, write_result
 
 REWARDS = """
 from workers.envs.env import Env, Reward

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from tests.hub_stand_in import COMMIT, running_hub
 from workers import publish as publishing
 from workers import report
-from workers.files import read_result, write_json, write_jsonl, write_result
+from workers.stage.files import read_result, write_json, write_jsonl, write_result
 
 
 @pytest.fixture

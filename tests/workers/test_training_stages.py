@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import baselines, evaluate, fetch, rl, sft
 from workers.data.problem import read_split
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result, write_jsonl
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result, write_jsonl
 
 EXACT = {"env": {"reward": "exact"}, "max_tokens": 4}
 

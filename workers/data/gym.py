@@ -9,7 +9,7 @@ from typing import Any
 from workers.data.formats import storable
 from workers.data.generators import Role
 from workers.data.problem import Problem
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 
 def require_library() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from workers.data.records import Record
 from workers.data.settings import Source
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 PATIENCE_SECONDS = 8
 WAYS_OUT = (

@@ -8,7 +8,7 @@ from typing import Any, Self, TextIO
 
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
 from workers.data.text_files import BLOCK, TextFile
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workers.errors import StageError
-from workers.files import read_jsonl
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl
 
 Message = dict[str, Any]
 

@@ -10,7 +10,7 @@ from workers.data.records import Record
 from workers.data.settings import Source
 from workers.data.tables import read_table
 from workers.data.text_files import TextFile
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

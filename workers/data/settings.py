@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from workers.command import Options
 from workers.data.generators import GeneratorName, Role
+from workers.stage.command import Options
 
 KINDS = ("path", "hub", "generator", "reasoning_gym")
 

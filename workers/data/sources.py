@@ -12,7 +12,7 @@ from workers.data.problem import Problem
 from workers.data.readers import find_files, read_files
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Dropped, Record, Unusable
 from workers.data.settings import Columns, Source
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 SKIP_HINT = " (bootstrap.skip_bad_rows=true counts and skips such rows)"
 GENERATED_ROWS = {"train": 4096, "validation": 256, "test": 512}

@@ -9,7 +9,7 @@ from itertools import islice
 
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
 from workers.data.text_files import TextFile
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 100

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 BLOCK = 1 << 20
 MARKS = {

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import Field
 
-from workers.command import Options
 from workers.data.problem import Problem
 from workers.data.settings import Pattern
 from workers.envs.env import Reward, Turn
 from workers.envs.user_code import explain
-from workers.errors import StageError
+from workers.stage.command import Options
+from workers.stage.errors import StageError
 
 NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212]\\?[$€£]?)?"

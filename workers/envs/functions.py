@@ -10,7 +10,7 @@ from workers.data.problem import Message, Problem
 from workers.data.records import plain_name
 from workers.envs.env import Reward, Turn
 from workers.envs.user_code import explain
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 REPLY_NAMES = ("reply", "completion", "response")
 # What TRL's trainer passes about itself. Parts are logged here anyway.

@@ -9,7 +9,7 @@ from workers.envs.env import Env, Limit, Reward, Turn
 from workers.envs.functions import as_reward
 from workers.envs.threads import concurrently
 from workers.envs.user_code import explain
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 
 class GuardedEnv(Env):

@@ -4,19 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from workers.api.account import Account
 from workers.data.problem import Message, Problem
 from workers.envs import checks
 from workers.envs.env import Env, Scorer
 from workers.envs.functions import FunctionScorer
 from workers.envs.guarded import GuardedEnv
+from workers.envs.router.account import Account
+from workers.envs.router.env import RouterEnv
+from workers.envs.router.wording import opening
 from workers.envs.rubric import RubricEnv, RubricPart
 from workers.envs.rules import RULES
 from workers.envs.settings import EnvSettings, Part
 from workers.envs.user_code import explain, load_reference
-from workers.errors import StageError
-from workers.router.env import RouterEnv
-from workers.router.wording import opening
+from workers.stage.errors import StageError
 
 
 def load_env(settings: EnvSettings, account: Account | None = None) -> Env:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_serializer, model_validator
 
-from workers.command import Options
+from workers.envs.router.settings import RouterSettings
 from workers.envs.rules import RULES
 from workers.envs.user_code import check_reference
-from workers.router.settings import RouterSettings
+from workers.stage.command import Options
 
 
 class Part(Options):

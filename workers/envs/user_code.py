@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 
 def check_reference(reference: str) -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from workers.data.problem import read_split
 from workers.envs.load import load_opening
-from workers.errors import StageError
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
 from workers.sampling.choice import open_sampler
 from workers.sampling.placement import Placement
 from workers.sampling.sampler import Request, Sampler
 from workers.sampling.transformers_sampler import TransformersSampler
+from workers.stage.errors import StageError
 
 
 def load_measured(settings: GenerationSettings, adapter: Path | None) -> Policy:

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.api.account import OUT_OF_MONEY, Account, open_account
 from workers.data.problem import Message, Problem
 from workers.envs.env import Reward
 from workers.envs.load import load_env
-from workers.errors import StageError
+from workers.envs.router.account import OUT_OF_MONEY, Account, open_account
+from workers.envs.router.scripts import play
 from workers.evaluation.engine import chosen_sampler, load_measured, placement_of
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
 from workers.evaluation.trivial import CannedSampler, Script
-from workers.files import write_result
-from workers.router.scripts import play
 from workers.sampling.choice import chosen_name
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
+from workers.stage.errors import StageError
+from workers.stage.files import write_result
 
 _EPISODES_BETWEEN_SAVES = 128
 # A save waits for the longest reply, while a fast sampler's batch runs empty.

@@ -10,7 +10,7 @@ from workers.evaluation.predictions import KEY_PREFIXES, predictions_path, trivi
 from workers.evaluation.settings import EvaluationSettings
 from workers.evaluation.trivial import trivial_policies
 from workers.evaluation.wording import in_a_line
-from workers.files import result_if_any, write_jsonl
+from workers.stage.files import result_if_any, write_jsonl
 
 
 def measure_held_out(settings: EvaluationSettings, adapter: Path | None) -> None:

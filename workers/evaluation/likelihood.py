@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from workers.data.problem import Problem
-from workers.errors import StageError
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy
+from workers.stage.errors import StageError
 
 
 def demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[dict[str, Any]]:

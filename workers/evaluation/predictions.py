@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from workers.errors import StageError
 from workers.evaluation.intervals import paired_interval
-from workers.files import read_jsonl, result_if_any
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, result_if_any
 
 Row = dict[str, Any]
 KEY_PREFIXES = {"validation": "validation_", "test": ""}

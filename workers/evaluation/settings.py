@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from workers.api.settings import ApiOptions
-from workers.command import Options
+from workers.envs.router.endpoints import ApiOptions
 from workers.envs.settings import EnvSettings
 from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.sampling.settings import EngineSettings
+from workers.stage.command import Options
 
 # Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
 _CIRCUMSTANCES = {

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env
+from workers.envs.router.env import RouterEnv
 from workers.evaluation.predictions import ALWAYS
-from workers.models.renderer import Renderer
-from workers.router.env import RouterEnv
 from workers.sampling.sampler import Completion, Request
 
 

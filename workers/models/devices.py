@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from workers.errors import StageError
 from workers.models.memory import CONTEXT_BYTES, USABLE_SHARE, room_on
 from workers.models.precision import gpu_dtype_name
+from workers.stage.errors import StageError
 
 
 def compute_dtype(device: torch.device, model_type: str, asked: str | None) -> torch.dtype:

@@ -8,7 +8,7 @@ import torch
 from peft.tuners import lora
 from torch.nn.functional import linear, rms_norm
 
-from workers.models.linear import is_plain_lora
+from workers.models.cpu.linear import is_plain_lora
 
 
 def fuse_norms(model: torch.nn.Module) -> None:

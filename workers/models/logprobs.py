@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from workers.models.cpu.linear import FusedLinear
+from workers.models.cpu.products import product
 from workers.models.devices import upload
-from workers.models.linear import FusedLinear
 from workers.models.memory import GPU_CHUNK_LOGITS
 from workers.models.policy import Policy
-from workers.models.products import product
 from workers.models.sample import Sample
 
 # The most logits that exist at once on a CPU: 128 MB in fp32.

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from workers.data.problem import read_split
-from workers.errors import StageError
-from workers.files import replacing_folder
 from workers.models.policy import Policy, attention_options, load_policy
 from workers.models.settings import ModelStageSettings
 from workers.models.shards import load_from_disk, save_merged_shards
 from workers.models.source import find_model
+from workers.stage.errors import StageError
+from workers.stage.files import replacing_folder
 
 _PROBES, _PROBE_TOKENS, _COMPARED_POSITIONS = 4, 256, 16
 # A float32 merge that moves the logits by more than this share of their spread is wrong, not rounded.

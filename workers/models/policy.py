@@ -20,20 +20,21 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from workers.errors import StageError
-from workers.files import replacing_folder
-from workers.models import attention, gpu_layers, narrow
+from workers.chat.renderer import Renderer
+from workers.models import attention, gpu_layers
 from workers.models.adapter_names import named_for_saving, shortening
+from workers.models.cpu import narrow
+from workers.models.cpu.linear import fuse_layers
+from workers.models.cpu.products import on_x86
 from workers.models.devices import compute_dtype, free_memory, limit_memory
 from workers.models.gating import keep_fewer_activations
-from workers.models.linear import fuse_layers
 from workers.models.linear_attention import choose_kernels
 from workers.models.memory import MOST_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
-from workers.models.products import on_x86
-from workers.models.renderer import Renderer
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
-from workers.startup import collect_as_usual
+from workers.stage.errors import StageError
+from workers.stage.files import replacing_folder
+from workers.stage.startup import collect_as_usual
 
 if TYPE_CHECKING:  # The trainer benchmark loads models where pydantic is not installed.
     from workers.models.settings import ModelStageSettings

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from workers.command import Options
+from workers.stage.command import Options
 
 
 class ModelStageSettings(Options):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.errors import StageError
-from workers.files import result_if_any
 from workers.models.weights import download
+from workers.stage.errors import StageError
+from workers.stage.files import result_if_any
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 WAYS_OUT = (
     "Point model.id at a local folder that holds the model, try the config on miniature models with "

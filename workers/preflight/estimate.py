@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from workers.methods.rl.settings import RlSettings
 from workers.models.memory import CONTEXT_BYTES, MOST_PREFILL_TOKENS, USABLE_SHARE, Footprint, room_on
 from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.sampling.placement import Placement, memory_share, sampler_name
 from workers.sampling.settings import EngineSettings
-from workers.training.rl_settings import RlSettings
 from workers.training.settings import TrainingSettings
 
 

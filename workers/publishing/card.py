@@ -8,11 +8,11 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from workers.api.settings import STAND_IN
+from workers.envs.router.endpoints import STAND_IN
 from workers.evaluation.predictions import KEY_PREFIXES, trivial_labels
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, figures_table, number, table
-from workers.files import read_jsonl
 from workers.publishing.standings import GATES, Standings
+from workers.stage.files import read_jsonl
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
 _SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env"}

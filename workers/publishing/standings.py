@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from workers.errors import StageError
-from workers.files import result_if_any
+from workers.stage.errors import StageError
+from workers.stage.files import result_if_any
 
 Gate = Literal["improved", "anti_hacking_passed"]
 GATES: tuple[Gate, ...] = get_args(Gate)

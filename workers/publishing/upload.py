@@ -4,7 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 
 def upload(repo_id: str, files: dict[str, Path | bytes], message: str, *, private: bool) -> dict[str, str | bool]:

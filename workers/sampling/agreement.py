@@ -2,12 +2,12 @@
 
 import torch
 
-from workers.errors import StageError
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.models.twin import set_weights, snapshot, twin
 from workers.sampling.sampler import Request, UpdatableSampler
+from workers.stage.errors import StageError
 
 # High, so that even a confident model draws tokens whose log-probabilities tell models apart.
 _TEMPERATURE = 2.0

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.twin import snapshot
 from workers.sampling.agreement import check_agreement
@@ -21,6 +20,7 @@ from workers.sampling.transformers_sampler import TransformersSampler, TwinSampl
 from workers.sampling.vllm_engine import LocalEngine, engine_arguments, engine_environment
 from workers.sampling.vllm_sampler import Engine, VllmSampler
 from workers.sampling.vllm_server import HOW_TO_SERVE, Server
+from workers.stage.errors import StageError
 
 # The models for which `auto` has tried an engine in vain.
 _without_engine: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from workers.chat.renderer import Renderer
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env, Limit, Reward
-from workers.models.renderer import Renderer
 from workers.models.sample import Sample
 from workers.sampling.sampler import Completion, Request, Sampler
 

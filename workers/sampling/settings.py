@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from workers.command import Options
+from workers.stage.command import Options
 
 _OUR_ARGUMENTS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
 

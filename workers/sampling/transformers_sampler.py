@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from workers.errors import StageError
 from workers.models.attention import additive_mask
 from workers.models.cache import InPlaceCache, InPlaceLayer
 from workers.models.devices import advice_on_overflow, upload
@@ -20,6 +19,7 @@ from workers.models.gpu_layers import adapter_cast_once
 from workers.models.policy import Policy
 from workers.models.twin import Weights, set_weights, twin
 from workers.sampling.sampler import Completion, Request
+from workers.stage.errors import StageError
 
 _Branch = tuple[int, int]
 """A row of the batch, and a token that continues it."""

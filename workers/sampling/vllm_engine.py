@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.sampling.placement import Placement, memory_share
 from workers.sampling.settings import EngineSettings
+from workers.stage.errors import StageError
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # An engine that saw these would try to join the trainers' process group.

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 from safetensors.torch import save_file
 
-from workers.errors import StageError
 from workers.models.adapter_names import named_as_in_checkpoint
 from workers.models.policy import Policy
 from workers.models.twin import Weights
 from workers.sampling.sampler import Completion, Request
+from workers.stage.errors import StageError
 
 
 class Engine(Protocol):

@@ -10,7 +10,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 HOW_TO_SERVE = (
     "Start the server with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora --max-lora-rank RANK "

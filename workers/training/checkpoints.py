@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from workers.errors import StageError
-from workers.files import replacing_bytes
+from workers.stage.errors import StageError
+from workers.stage.files import replacing_bytes
 
 CHECKPOINT_VERSION = 1
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import set_seed
 
-from workers.files import result_if_any, write_result
+from workers.stage.files import result_if_any, write_result
 from workers.training.checkpoints import Checkpoint, Checkpoints
 from workers.training.learner import Learner
 from workers.training.method import Method

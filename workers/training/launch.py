@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 if TYPE_CHECKING:  # The trainer benchmark uses the learner where pydantic is not installed.
     from workers.training.settings import TrainingSettings

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from workers.errors import StageError
 from workers.models.devices import advice_on_overflow, upload
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample
+from workers.stage.errors import StageError
 from workers.training.losses import Loss
 from workers.training.micro_batching import MicroBatching
 from workers.training.ranks import Ranks

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workers.files import replacing, write_jsonl
+from workers.stage.files import replacing, write_jsonl
 from workers.training.trackers import Trackers
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.

@@ -7,9 +7,9 @@ from typing import TypeVar
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from workers.errors import StageError
 from workers.models.policy import Policy
 from workers.models.sample import Sample
+from workers.stage.errors import StageError
 
 T = TypeVar("T")
 # Above this many parameters, keeping every activation would nearly double the memory of a stage on a CPU.

@@ -8,7 +8,7 @@ from workers.data.formats import to_problem
 from workers.data.records import Unusable
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 SHARED = Path(__file__).parents[4] / "shared" / "data"
 
@@ -48,7 +48,7 @@ def test_a_chat_in_any_layout_is_the_same_messages(row):
 def test_t14_sharegpt_and_messages_files_train_the_same_tokens(tmp_path, miniature):
     from transformers import AutoTokenizer
 
-    from workers.models.renderer import Renderer
+    from workers.chat.renderer import Renderer
 
     renderer = Renderer(AutoTokenizer.from_pretrained(miniature()))
     (tmp_path / "sharegpt.json").write_text(json.dumps([{"conversations": SHAREGPT}], indent=2))

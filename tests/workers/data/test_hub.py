@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from workers.files import read_jsonl, read_result
+from workers.stage.files import read_jsonl, read_result
 
 COMMIT = "c0ffee" * 6 + "abcd"
 CONFIGS = [{"config_name": "main", "data_files": [{"split": "extra", "path": "extra.jsonl"}]}]

@@ -8,7 +8,7 @@ from workers.data.problem import Problem
 from workers.data.records import MAX_ROW_CHARACTERS
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 NAMED = Columns(prompt="customer_text", answer="label")
 ROWS = [("Café “twice”; why?", "007"), ('He said "no"\nand left', "NA"), ("How much, in €?", "1,000")]

@@ -5,7 +5,7 @@ import pytest
 from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
-from workers.files import read_jsonl
+from workers.stage.files import read_jsonl
 
 SOLUTIONS = Path(__file__).parents[4] / "shared" / "data" / "gsm8k" / "example_model_solutions.jsonl"
 

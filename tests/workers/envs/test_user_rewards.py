@@ -4,7 +4,7 @@ from pydantic import ValidationError
 from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
-from workers.errors import StageError
+from workers.stage.errors import StageError
 
 CODE = """
 import re

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from workers import ablations, baselines, benchmark, check, compare, evaluate, rl, robustness, sft
 from workers.data.problem import read_split
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result, write_jsonl, write_result
 from workers.sampling.transformers_sampler import TransformersSampler
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result, write_jsonl, write_result
 
 EXACT = {"env": {"reward": "exact"}, "max_tokens": 4}
 

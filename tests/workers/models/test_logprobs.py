@@ -6,8 +6,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.workers.models.stock import assert_matches_naive, branching_samples
-from workers.models import attention, logprobs, products
+from workers.models import attention, logprobs
 from workers.models import policy as policy_module
+from workers.models.cpu import products
 from workers.models.packing import pack
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings

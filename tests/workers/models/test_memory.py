@@ -10,13 +10,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from workers.errors import StageError
-from workers.models import narrow, products
 from workers.models import policy as policy_module
+from workers.models.cpu import narrow, products
+from workers.models.cpu.products import on_x86
 from workers.models.policy import load_policy
-from workers.models.products import on_x86
 from workers.models.settings import ModelStageSettings
 from workers.models.twin import snapshot
+from workers.stage.errors import StageError
 
 pytestmark = [
     pytest.mark.skipif(not on_x86(), reason="needs an x86 CPU"),

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from workers.models import products
+from workers.models.cpu import products
 
 pytestmark = pytest.mark.skipif(not products.on_x86(), reason="needs an x86 CPU")
 
 PASSES_OF_MANY_SIZES = """
 import psutil, torch
-from workers.models import products
-from workers.models.linear import fuse_layers
+from workers.models.cpu import products
+from workers.models.cpu.linear import fuse_layers
 
 products.THROUGH_MKL = False
 torch.set_num_threads(1)

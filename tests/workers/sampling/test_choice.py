@@ -18,8 +18,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from workers import evaluate, rl
-from workers.errors import StageError
-from workers.files import read_result
 from workers.models.linear_attention import choose_kernels
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
@@ -31,6 +29,8 @@ from workers.sampling.settings import EngineSettings
 from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
 from workers.sampling.vllm_engine import engine_arguments, engine_environment
 from workers.sampling.vllm_sampler import VllmSampler
+from workers.stage.errors import StageError
+from workers.stage.files import read_result
 
 
 @pytest.mark.parametrize(

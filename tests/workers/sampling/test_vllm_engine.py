@@ -15,9 +15,6 @@ import pytest
 import torch
 
 from workers import baselines, evaluate, rl, sft
-from workers.command import parse
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result
 from workers.models.miniature import build_miniature
 from workers.models.twin import set_weights, snapshot
 from workers.sampling.choice import open_sampler
@@ -28,6 +25,9 @@ from workers.sampling.transformers_sampler import TransformersSampler
 from workers.sampling.vllm_engine import engine_environment
 from workers.sampling.vllm_sampler import VllmSampler
 from workers.sampling.vllm_server import Server
+from workers.stage.command import parse
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result
 
 if not has_vllm() and not os.environ.get("REQUIRE_VLLM"):
     pytest.skip("vLLM is not installed", allow_module_level=True)

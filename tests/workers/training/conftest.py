@@ -1,7 +1,7 @@
 import pytest
 
 from workers import rl
-from workers.files import read_jsonl
+from workers.stage.files import read_jsonl
 
 REWARDS = '''
 import itertools, os, signal, threading

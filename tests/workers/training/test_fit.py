@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from workers import rl, sft
-from workers.command import parse
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result
+from workers.stage.command import parse
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result
 from workers.training.learner import Learner
 
 # Runs a stage, and is killed while it writes its second checkpoint.

@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from workers import sft
-from workers.errors import StageError
-from workers.files import read_jsonl, read_result, write_jsonl
-from workers.training import actor, micro_batching
+from workers.methods.rl import actor
+from workers.stage.errors import StageError
+from workers.stage.files import read_jsonl, read_result, write_jsonl
+from workers.training import micro_batching
 
 
 def column(rows, key):

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from workers.errors import StageError
+from workers.methods.rl.advantages import group_advantages
 from workers.models.sample import Sample
-from workers.training.advantages import group_advantages
+from workers.stage.errors import StageError
 from workers.training.learner import Learner
 from workers.training.losses import clipped_policy_loss, cross_entropy
 from workers.training.ranks import Ranks

@@ -9,18 +9,18 @@ import torch
 
 from workers.data.problem import Problem
 from workers.envs.env import Reward
+from workers.methods.rl.advantages import group_advantages, pulled_towards
+from workers.methods.rl.episode_metrics import batch_metrics
+from workers.methods.rl.filters import is_gibberish, is_repetition, repetition_run
+from workers.methods.rl.objective import Objective
+from workers.methods.rl.selection import Group
 from workers.models.logprobs import target_logprobs
 from workers.models.twin import twin
 from workers.sampling.rollout import Episode
 from workers.sampling.sampler import Completion
-from workers.training.advantages import group_advantages, pulled_towards
-from workers.training.episode_metrics import batch_metrics
-from workers.training.filters import is_gibberish, is_repetition, repetition_run
 from workers.training.learner import Learner
 from workers.training.losses import clipped_policy_loss
-from workers.training.objective import Objective
 from workers.training.ranks import Ranks
-from workers.training.selection import Group
 
 
 def episode(reward, tokens, logprobs, stop_reason="stop"):

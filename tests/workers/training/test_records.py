@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from workers.errors import StageError
-from workers.files import read_result
+from workers.stage.errors import StageError
+from workers.stage.files import read_result
 
 RUN_KEYS = """id name user_id team_id cluster_id status kind rollouts_per_example seq_len max_steps max_tokens
     batch_size loss teacher base_model environments run_config eval_config val_config buffer_config learning_rate

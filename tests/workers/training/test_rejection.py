@@ -7,10 +7,10 @@ import pytest
 
 from workers.data.problem import Problem
 from workers.envs.env import Reward
-from workers.files import read_result
+from workers.methods.rl.plateau import Plateau
+from workers.methods.rl.rejection import imitation_weights
 from workers.sampling.rollout import Episode
-from workers.training.plateau import Plateau
-from workers.training.rejection import imitation_weights
+from workers.stage.files import read_result
 
 
 def episode(text, value, correct, diversity=None, stop_reason="stop", valid=True):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from workers.envs.settings import EnvSettings
-from workers.training.rl_options import EvalEnvironment
+from workers.methods.rl.options import EvalEnvironment
 from workers.validate import complaints_about
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o", "--env", '{"reward": "exact"}']

@@ -1,1 +1,0 @@
-"""Calls to models behind OpenAI-compatible endpoints, and what they cost."""

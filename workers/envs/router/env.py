@@ -1,0 +1,92 @@
+"""The router's environment. The task's own reward judges the answers, and the shaped reward the way to them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from workers.data.problem import Message, Problem
+from workers.envs.env import Env, Limit, Reward, Turn
+from workers.envs.router import wording
+from workers.envs.router.account import OUT_OF_MONEY, Account
+from workers.envs.router.client import Client, OutOfMoney
+from workers.envs.router.settings import RouterSettings, Rules
+from workers.envs.router.steps import Step, read_action, steps_of
+from workers.envs.router.terms import Trajectory, count_terms
+from workers.envs.threads import concurrently
+
+# Each worker has a limit of its own, so that calls which wait for one do not hold up those to another.
+_MOST_THREADS = 512
+
+
+class Switchboard:
+    """Carries out the policy's actions, and knows nothing of rewards."""
+
+    def __init__(self, rules: Rules, account: Account) -> None:
+        self.rules = rules
+        self.clients: Mapping[str, Client] = account.clients(rules.endpoints)
+
+    def answer(self, problem: Problem, conversation: list[Message]) -> Message | list[Step]:
+        """The next message, or all the steps of an episode that has finished."""
+        earlier = steps_of(conversation)
+        step = read_action(conversation[-1]["content"], self.clients, earlier)
+        if step.action == "finish":
+            return [*earlier, step]
+        if len(earlier) + 1 >= self.rules.max_steps_per_traj:
+            return wording.last_observation(step)
+        if step.tag is None:
+            return wording.observation(step)
+        reply = self.clients[step.tag].ask(wording.request(problem, step))
+        if reply.error:
+            return wording.observation(replace(step, error=reply.error))
+        step, reasoning = wording.read_reply(step, reply.text)
+        return wording.observation(step, reasoning[max(0, len(reasoning) - self.rules.reply_characters) :])
+
+
+class RouterEnv(Env):
+    def __init__(self, settings: RouterSettings, judge: Env, account: Account) -> None:
+        self.board = Switchboard(settings, account)
+        self.max_turns = settings.max_steps_per_traj
+        self._weights, self._judge = settings.rewards.model_dump(), judge
+
+    def start(self, problem: Problem) -> list[Message]:
+        return wording.opening(self.board.rules, problem)
+
+    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
+        return self.step_all([(problem, conversation)])[0]
+
+    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        outcomes = concurrently(self._answer, turns, _MOST_THREADS)
+        # Judged here, in one thread: the task's reward may be a function of the user's.
+        return [
+            self._score(problem, outcome) if isinstance(outcome, tuple) else outcome
+            for (problem, _), outcome in zip(turns, outcomes, strict=True)
+        ]
+
+    def cut_off(self, problem: Problem, conversation: list[Message], limit: Limit) -> Reward:
+        return self._score(problem, steps_of(conversation))
+
+    def _answer(self, turn: Turn) -> list[Message] | tuple[Step, ...] | Reward:
+        try:
+            outcome = self.board.answer(*turn)
+        except OutOfMoney:
+            return Reward(None, error=OUT_OF_MONEY)
+        return tuple(outcome) if isinstance(outcome, list) else [outcome]
+
+    def _score(self, problem: Problem, steps: Sequence[Step]) -> Reward:
+        answers = list(dict.fromkeys(step.answer for step in steps if step.answer))
+        chats = [(problem, [*problem.messages, {"role": "assistant", "content": answer}]) for answer in answers]
+        judged = {a: r for a, r in zip(answers, self._judge.step_all(chats), strict=True) if isinstance(r, Reward)}
+        right = {answer for answer, reward in judged.items() if reward.is_right}
+        partly = {answer for answer, reward in judged.items() if (reward.value or 0) > 0}
+        trajectory = Trajectory(steps, right, partly, self.max_turns, len(self.board.clients))
+        final = judged.get(trajectory.answer or "")
+        if final and final.value is None:
+            return replace(final, parts={}, answer=trajectory.answer)
+        parts = {name: self._weights[name] * count + 0.0 for name, count in count_terms(trajectory).items()}
+        return Reward(
+            sum(parts.values()),
+            correct=trajectory.answer in right,
+            valid=bool(final and final.valid) and all(step.action != "invalid" for step in steps),
+            parts=parts,
+            answer=trajectory.answer or "",
+            diversity=len(trajectory.heard) / trajectory.workers,
+        )

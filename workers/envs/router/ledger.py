@@ -1,0 +1,93 @@
+"""calls.jsonl: a line for each call that any attempt at a stage has made. No checkpoint takes one back."""
+
+import json
+import os
+import threading
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from workers.envs.router.endpoints import Worker
+from workers.stage.files import FORMAT_VERSION, write_jsonl
+
+_COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
+
+
+class Ledger:
+    """Several threads and processes may share the file: each line is one appending write."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "calls.jsonl"
+        self._lock, self._read = threading.Lock(), 0
+        self._sums: dict[tuple[int | None, str], Counter[str]] = {}
+        self._workers: dict[str, dict[str, str]] = {}
+        self.epoch: int | None = None
+        """Of the calls that come next."""
+
+    def add(
+        self, tag: str, worker: Worker, in_tok: int, out_tok: int, *, error: str | None = None, estimated: bool = False
+    ) -> None:
+        call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self.epoch}
+        usage = {"in_tok": in_tok, "out_tok": out_tok, "cost_usd": worker.cost_usd(in_tok, out_tok)}
+        rest = {"estimated": estimated, "error": error, "schema_version": FORMAT_VERSION}
+        line = json.dumps(call | usage | rest).encode() + b"\n"
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("ab", buffering=0) as file:
+            file.write(line)
+            os.fsync(file.fileno())
+
+    def cost_usd(self) -> float:
+        with self._lock:
+            self._catch_up()
+            return round(float(sum(sums["cost_usd"] for sums in self._sums.values())), 10)
+
+    def epochs(self) -> set[int]:
+        with self._lock:
+            self._catch_up()
+            return {epoch for epoch, _ in self._sums if epoch is not None}
+
+    def by_tag(self, epoch: int | None = None) -> dict[str, dict[str, Any]]:
+        """The figures of each tag, and `_total`: of one epoch, or of all calls."""
+        tags: dict[str, Counter[str]] = {}
+        total: Counter[str] = Counter()
+        with self._lock:
+            self._catch_up()
+            for (own_epoch, tag), sums in self._sums.items():
+                if epoch in (None, own_epoch):
+                    tags.setdefault(tag, Counter()).update(sums)
+                    total.update(sums)
+        return {tag: self._workers[tag] | _figures(tags[tag]) for tag in sorted(tags)} | {"_total": _figures(total)}
+
+    def figures(self) -> dict[str, Any]:
+        """What a stage's result says of its calls."""
+        return {"cost_usd": self.cost_usd(), "api": self.by_tag()}
+
+    def update_metrics(self) -> None:
+        """Bring the last row of metrics.jsonl up to date: it tells what a stage that has no result has spent."""
+        path = self._path.with_name("metrics.jsonl")
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        *earlier, last = [*map(json.loads, lines)] or [{"step": 0}]
+        if (spent := self.cost_usd()) > last.get("cost_usd", 0):
+            write_jsonl(path, [*earlier, last | {"cost_usd": spent}])
+
+    def _catch_up(self) -> None:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._read)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._read += len(line)
+                # A line that a crash tore has the next one glued to it.
+                with suppress(ValueError):
+                    self._count(json.loads(line[line.rfind(b'{"tag": ') :]))
+
+    def _count(self, call: dict[str, Any]) -> None:
+        self._workers[call["tag"]] = {name: call[name] for name in ("tag", "model", "provider")}
+        sums = self._sums.setdefault((call["epoch"], call["tag"]), Counter())
+        sums.update({name: call[name] for name in ("in_tok", "out_tok", "cost_usd")})
+        sums.update(calls=1, failed_calls=int(call["error"] is not None), estimated_calls=int(call["estimated"]))
+
+
+def _figures(sums: Counter[str]) -> dict[str, Any]:
+    return {name: sums[name] for name in _COUNTS} | {"cost_usd": round(float(sums["cost_usd"]), 10)}

@@ -1,0 +1,70 @@
+"""What the policy and the workers are told, and how a worker's reply is read."""
+
+import re
+from dataclasses import asdict, replace
+
+from workers.data.problem import Message, Problem
+from workers.envs.answers import marked_answers, visible
+from workers.envs.router.settings import Rules
+from workers.envs.router.stand_ins import SPECIALISTS
+from workers.envs.router.steps import Step
+
+_FORM = "End with these lines:\nAnswer: your final answer alone\nConfidence: high or low"
+_VERDICT_FORM = "Verdict: correct or incorrect, for the proposed answer"
+_FIELD = re.compile(
+    r"(?:^|(?<=[.;,] ))[ \t*#>-]*(?:final )?(answer|confidence|verdict)[ \t*]*:[ \t*]*\n?"
+    r"(.*?)(?=[.;,]? \**(?:confidence|verdict)\**:|$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_VERDICTS = {"correct": True, "incorrect": False}
+_LONGEST_ANSWER = 500
+
+
+def opening(rules: Rules, problem: Problem) -> list[Message]:
+    """The task's own system message is for the workers: they do the answering."""
+    known = {name: worker.about for name, worker in (rules.endpoints or {}).items()}
+    team = known or dict.fromkeys(specialist.field for specialist in SPECIALISTS)
+    names = ", ".join(f"@{name}" + (f" ({about})" if about else "") for name, about in team.items())
+    system = (
+        f"Workers: {names}. Each turn, write one of: plan TEXT, @worker to ask it, "
+        "verify @worker to check the last answer, finish to give it."
+    )
+    return [{"role": "system", "content": system}, *(m for m in problem.messages if m["role"] != "system")]
+
+
+def request(problem: Problem, step: Step) -> list[Message]:
+    *earlier, question = problem.messages
+    parts = [question["content"], step.text, _FORM]
+    if step.action == "verify":
+        parts[2:] = [f"Proposed answer: {step.answer}", f"Check it. {_FORM}\n{_VERDICT_FORM}"]
+    return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def read_reply(step: Step, text: str) -> tuple[Step, str]:
+    """The step with what the worker said, and the rest of its reply."""
+    text = visible(text)
+    fields = {name.lower(): value.strip(" \t\r*") for name, value in _FIELD.findall(text)}
+    rest = " ".join(_FIELD.sub("", text).split())
+    confidence, verdict = (re.split(r"\W", fields.get(name, "").lower())[0] for name in ("confidence", "verdict"))
+    step = replace(step, confidence=confidence if confidence in ("high", "low") else None)
+    if step.action == "verify":
+        return replace(step, verdict=_VERDICTS.get(verdict)), rest
+    answer = fields.get("answer") or next(iter(marked_answers(text)), "").strip() or rest[-_LONGEST_ANSWER:]
+    return (replace(step, answer=answer[:_LONGEST_ANSWER]) if answer else replace(step, error="empty reply")), rest
+
+
+def observation(step: Step, reasoning: str = "") -> Message:
+    if step.error:
+        text = f"{step.tag} failed: {step.error}"
+    elif step.action == "verify":
+        text = f"{step.tag}: " + {True: "correct", False: "incorrect", None: "no verdict"}[step.verdict]
+    elif step.action == "call":
+        text = f"{step.tag}: {step.answer}" + (f" ({step.confidence} confidence)" if step.confidence else "")
+    else:
+        text = "Go on." if step.action == "plan" else "That is no action, or there is no answer to verify."
+    return {"role": "user", "content": f"{reasoning}\n{text}".lstrip(), "step": asdict(step)}
+
+
+def last_observation(step: Step) -> Message:
+    """For a last step that does not finish. No worker is paid for an answer that nobody would read."""
+    return {"role": "user", "content": "No steps are left.", "step": asdict(replace(step, answer=None))}

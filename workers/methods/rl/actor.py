@@ -1,0 +1,134 @@
+"""Plays episodes with the newest published policy: at once, or in a thread while the trainer works."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from workers.chat.renderer import Renderer
+from workers.data.problem import Problem
+from workers.envs.env import Env
+from workers.envs.router.ledger import Ledger
+from workers.models.policy import Policy
+from workers.models.twin import Weights, snapshot
+from workers.sampling.rollout import Episode, Limits, rollout
+from workers.sampling.sampler import UpdatableSampler
+
+Groups = list[list[Episode]]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    problems: Sequence[Problem]
+    seeds: Sequence[str]
+    env: Env
+    renderer: Renderer
+    limits: Limits
+    group_size: int
+    temperature: float
+    distinct: bool = False
+    epoch: int = 1
+    """To which its calls are charged."""
+
+
+class Actor:
+    def __init__(
+        self, sampler: UpdatableSampler, policy: Policy, version: int, max_inflight: int | None, ledger: Ledger
+    ) -> None:
+        """The sampler starts with the policy's weights, which are those of `version`."""
+        self._sampler, self._policy, self._max_inflight = sampler, policy, max_inflight
+        self._ledger, self._loaded = ledger, version
+        self._newest: tuple[int, Weights] = version, {}
+        # Samplers, tokenizers and users' rewards all serve one caller at a time.
+        self._turn = threading.Lock()
+        self._waiting: queue.SimpleQueue[tuple[Assignment, Future[Groups]] | None] = queue.SimpleQueue()
+        # A daemon, so that a reward which hangs cannot keep a stopped stage alive.
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._stopped = False
+
+    def publish(self, version: int) -> None:
+        """Offer the policy's weights. Episodes that are under way finish with those that they started with."""
+        if version != self._newest[0]:
+            self._newest = version, snapshot(self._policy)
+
+    def play(self, work: Assignment) -> Groups:
+        at_once = max(1, self._max_inflight // work.group_size if self._max_inflight else len(work.problems))
+        groups: Groups = []
+        for start in range(0, len(work.problems), at_once):
+            with self._turn:
+                groups += self._play_part(work, slice(start, start + at_once))
+        return groups
+
+    def submit(self, work: Assignment) -> Future[Groups]:
+        """Play it in the background, after all that was submitted before."""
+        if self._thread.ident is None:
+            self._thread.start()
+        future: Future[Groups] = Future()
+        self._waiting.put((work, future))
+        return future
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._waiting.put(None)
+
+    def join(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join(10)
+
+    def _play_part(self, work: Assignment, part: slice) -> Groups:
+        if self._stopped:
+            raise CancelledError
+        version, weights = self._newest
+        if version != self._loaded:
+            self._sampler.load(weights)
+            self._loaded = version
+        self._ledger.epoch = work.epoch
+        groups = rollout(
+            work.problems[part],
+            work.env,
+            self._sampler,
+            work.renderer,
+            work.limits,
+            seeds=work.seeds[part],
+            group_size=work.group_size,
+            temperature=work.temperature,
+            distinct=work.distinct,
+        )
+        for group in groups:
+            for episode in group:
+                episode.policy_version = version
+        return groups
+
+    def _work(self) -> None:
+        if self._policy.device.type == "cuda":
+            torch.cuda.set_device(self._policy.device)  # Each thread has its own.
+        for work, future in iter(self._waiting.get, None):
+            try:
+                future.set_result(self.play(work))
+            except BaseException as error:  # The trainer raises it when it asks for these episodes.
+                future.set_exception(error)
+
+
+@contextmanager
+def acting(
+    opening: AbstractContextManager[UpdatableSampler],
+    policy: Policy,
+    version: int,
+    max_inflight: int | None,
+    ledger: Ledger,
+) -> Iterator[Actor]:
+    actor = None
+    try:
+        with opening as sampler:
+            actor = Actor(sampler, policy, version, max_inflight, ledger)
+            try:
+                yield actor
+            finally:
+                actor.stop()
+    finally:
+        if actor:
+            actor.join()  # Only now: closing the sampler is what ends a long generation.

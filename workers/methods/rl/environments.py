@@ -1,0 +1,83 @@
+"""A named set of problems with the way that they are scored, and several of them played as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from workers.data.problem import Message, Problem, read_split
+from workers.envs.env import Env, Reward, Turn
+from workers.envs.router.account import Account
+from workers.methods.rl.options import EnvironmentOptions
+from workers.methods.rl.settings import RlSettings
+from workers.stage.errors import StageError
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    env: Env
+    problems: list[Problem]
+
+
+def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings, account: Account) -> Environment:
+    from workers.envs.load import load_env
+
+    if not (settings.corpus / f"{options.split}.jsonl").is_file():
+        present = ", ".join(sorted(path.stem for path in settings.corpus.glob("*.jsonl")))
+        advice = f"It has {present}; task.splits adds more." if present else "Name a finished corpus stage's folder."
+        raise StageError(f"{settings.corpus} has no {options.split}.jsonl for the environment {name}. {advice}")
+    rows = read_split(settings.corpus, options.split)
+    problems = [row for row in rows if all(row.info.get(column) == value for column, value in options.where.items())]
+    if rows and not problems:
+        raise StageError(
+            f"no problem of {options.split} has {options.where}, so the environment {name} is empty. "
+            f"The columns are: {', '.join(rows[0].info) or 'none'}."
+        )
+    if not problems:
+        raise StageError(f"the corpus has no {options.split} problems for the environment {name}. Give it more data.")
+    return Environment(name, load_env(options.scoring(settings.env), account), problems)
+
+
+def without_held_out(environment: Environment, settings: RlSettings) -> Environment:
+    """The corpus keeps its own training splits apart from the held-out ones, but not a named split."""
+    if settings.environments[environment.name].split in ("rl", "sft"):
+        return environment
+    held_out = {_question(row) for split in settings.measured_splits for row in _rows_if_any(settings, split)}
+    problems = [problem for problem in environment.problems if _question(problem) not in held_out]
+    if not problems:
+        raise StageError(f"every problem of the environment {environment.name} is also held out. Give it its own.")
+    if dropped := len(environment.problems) - len(problems):
+        print(f"{environment.name}: left out {dropped} problems that are also in a held-out split", flush=True)
+    return replace(environment, problems=problems)
+
+
+def _rows_if_any(settings: RlSettings, split: str) -> list[Problem]:
+    return read_split(settings.corpus, split) if (settings.corpus / f"{split}.jsonl").is_file() else []
+
+
+def _question(problem: Problem) -> tuple[str, ...]:
+    return tuple(" ".join(m["content"].casefold().split()) for m in problem.messages if m["role"] != "system")
+
+
+class Mixture(Env):
+    """Hands each problem to its environment, so that the sampler gets the problems of all in one batch."""
+
+    def __init__(self, environments: Sequence[Environment]) -> None:
+        # By identity: two environments may hold equal problems, and score them differently.
+        self._owners = {id(problem): each.env for each in environments for problem in each.problems}
+        self._environments = environments
+
+    def playing(self, problem: Problem) -> Env:
+        return self._owners[id(problem)]
+
+    def start(self, problem: Problem) -> list[Message]:
+        return self.playing(problem).start(problem)
+
+    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
+        return self.step_all([(problem, conversation)])[0]
+
+    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        outcomes: dict[int, list[Message] | Reward] = {}
+        for each in self._environments:
+            if places := [at for at, (problem, _) in enumerate(turns) if self._owners[id(problem)] is each.env]:
+                outcomes.update(zip(places, each.env.step_all([turns[at] for at in places]), strict=True))
+        return [outcomes[at] for at in range(len(turns))]

@@ -1,0 +1,105 @@
+"""The groups of settings within `rl`: its environments, evaluations, buffer and filters."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from workers.envs.settings import EnvSettings
+from workers.stage.command import Options
+
+
+def _fits_in_a_key(name: str) -> str:
+    if name == "all" or not re.fullmatch(r"\w[\w.-]*", name):
+        raise ValueError(f"{name!r} cannot name an environment. Use letters, digits, _ . and -, and not 'all'")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_fits_in_a_key)]
+
+
+class EnvironmentOptions(Options):
+    split: str
+    """Where its problems come from: a split of the corpus."""
+    where: dict[str, Any] = Field(default_factory=dict)
+    """Keep only the problems whose columns have these values."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """The task's reward settings that it changes, such as reward_mode."""
+
+    def scoring(self, task: EnvSettings) -> EnvSettings:
+        # The task's modes and check belong to the task's reward. The router goes around any reward.
+        kept: dict[str, Any] = {"router": task.router} if "reward" in self.args else task.model_dump()
+        changes = dict(self.args)
+        if changes.get("reward_args") and len(kept.get("reward") or ()) == 1:
+            [part] = kept["reward"].values()  # By now the task's reward_args have moved into it.
+            part["args"] = changes.pop("reward_args")
+        return EnvSettings.model_validate(kept | changes)
+
+
+class TrainingEnvironment(EnvironmentOptions):
+    split: str = "rl"
+    weight: PositiveFloat = 1.0
+
+
+class Sampling(Options):
+    """What is unset is taken from the level above."""
+
+    temperature: NonNegativeFloat | None = None
+    max_tokens: PositiveInt | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def over(self, above: "Sampling") -> "Sampling":
+        template = (above.chat_template_kwargs or {}) | (self.chat_template_kwargs or {})
+        merged = above.model_dump() | self.model_dump(exclude_none=True)
+        return Sampling.model_validate(merged | {"chat_template_kwargs": template or None})
+
+
+class EvalEnvironment(EnvironmentOptions):
+    """What is unset is taken from `rl.eval`."""
+
+    split: str = "validation"
+    interval: PositiveInt | None = None
+    num_examples: PositiveInt | None = None
+    rollouts_per_example: PositiveInt | None = None
+    sampling: Sampling = Sampling()
+
+
+class Evaluation(Options):
+    environments: dict[Name, EvalEnvironment] = Field(default_factory=dict)
+    interval: PositiveInt = 50
+    num_examples: PositiveInt = 64
+    rollouts_per_example: PositiveInt = 1
+    eval_base_model: bool = True
+    """Also evaluate before the first update."""
+    sampling: Sampling = Sampling()
+
+
+class Validation(Options):
+    interval: PositiveInt | None = None
+    """Unset, there is no validation."""
+    num_examples: PositiveInt = 64
+    rollouts_per_example: PositiveInt = 1
+    sampling: Sampling = Sampling()
+
+
+class Buffer(Options):
+    easy_threshold: float | None = None
+    """A problem whose every episode earns at least this is skipped for a while."""
+    hard_threshold: float | None = None
+    """Likewise one whose every episode earns at most this."""
+    skip_epochs: PositiveInt = 3
+    """For how many passes over the problems."""
+
+    @model_validator(mode="after")
+    def _leaves_a_middle(self) -> Self:
+        easy, hard = self.easy_threshold, self.hard_threshold
+        if easy is not None and hard is not None and hard >= easy:
+            raise ValueError(f"hard_threshold ({hard}) must be below easy_threshold ({easy})")
+        return self
+
+
+class Filters(Options):
+    gibberish: Literal["watch", "drop"] = "watch"
+    repetition: Literal["watch", "drop"] = "watch"
+    repetition_tokens: PositiveInt | None = None
+    """How long a run of near-certain tokens is repetition. Unset, 3/4 of max_tokens, and 128 at most."""

@@ -1,0 +1,41 @@
+"""Rejection fine-tuning: which of a group's episodes are imitated, and how strongly."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+
+from workers.methods.rl.settings import RlSettings
+from workers.sampling.rollout import Episode
+
+
+def imitation_weights(group: Sequence[Episode], allowed: Sequence[bool], settings: RlSettings) -> list[float | None]:
+    """None for an episode that is rejected. Only those that are `allowed` can be accepted."""
+    rewards = {at: episode.reward.value for at, episode in enumerate(group) if episode.reward.value is not None}
+    mean = fmean(rewards.values()) if rewards else 0.0
+    distinct: dict[tuple[int, ...], int] = {}
+    for at in sorted(rewards, key=lambda at: -rewards[at]):
+        episode = group[at]
+        good = not settings.rft_accept_exact_only and rewards[at] > 0 and rewards[at] >= mean - 1e-12
+        # Imitation copies the faults of an episode too: a wrong form, or not stopping.
+        sound = episode.reward.valid and episode.stop_reason == "stop" and not episode.is_truncated
+        if allowed[at] and sound and (episode.reward.is_right or good):
+            distinct.setdefault(tuple(episode.tokens), at)
+    accepted = list(distinct.values())[: settings.rft_keep_best]
+
+    weights: list[float | None] = [None] * len(group)
+    for at in accepted:
+        diversity = _diversity(group[at], [group[other] for other in accepted if other != at])
+        weights[at] = settings.rft_diversity_boost if diversity >= settings.rft_diversity_threshold else 1.0
+    return weights
+
+
+def _diversity(episode: Episode, others: Sequence[Episode]) -> float:
+    """The environment's figure, or else how little the episode has in common with the nearest of the others."""
+    if episode.reward.diversity is not None:
+        return episode.reward.diversity
+    own = _pairs(episode)
+    return min((1 - len(own & theirs) / len(own | theirs) for theirs in map(_pairs, others)), default=0.0)
+
+
+def _pairs(episode: Episode) -> set[tuple[int, int]]:
+    return set(pairwise([-1, *(episode.tokens[at] for at in episode.sampled)]))

@@ -1,0 +1,212 @@
+"""The settings of `rl`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from workers.envs.router.endpoints import ApiOptions
+from workers.envs.settings import EnvSettings
+from workers.methods.rl.options import Buffer, Evaluation, Filters, Name, TrainingEnvironment, Validation
+from workers.models.settings import SamplingSettings
+from workers.sampling.settings import EngineSettings, require_vllm
+from workers.training.settings import TrainingSettings
+
+
+class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
+    adapter: Path
+    """The folder of the sft stage, or of a PEFT adapter."""
+    env: EnvSettings
+    """How replies are scored, as JSON."""
+    environments: dict[Name, TrainingEnvironment] = Field(default_factory=lambda: {"train": TrainingEnvironment()})
+    """What is trained on, as JSON: for each name its weight, split, where and args."""
+    learning_rate: PositiveFloat = 2e-5
+    """The peak learning rate of AdamW."""
+    method: Literal["grpo", "rft"] = "grpo"
+    """A policy loss on group advantages, or rejection fine-tuning: cross-entropy on the accepted episodes."""
+    max_steps: PositiveInt = 100
+    epochs: PositiveFloat | None = None
+    """Passes over the problems, whole or not. It takes the place of max_steps."""
+    batch_size: PositiveInt = 64
+    """Episodes in one update, over all GPUs."""
+    rollouts_per_example: Annotated[int, Field(ge=2)] = 8
+    """Episodes of one problem, which are compared with each other."""
+    temperature: PositiveFloat = 1.0
+    temp_start: PositiveFloat | None = None
+    """The temperature of the first step. It moves evenly to temp_end. Unset, each is `temperature`."""
+    temp_end: PositiveFloat | None = None
+
+    rft_accept_exact_only: bool = True
+    """Accept only right episodes. Otherwise also those whose reward is above 0 and at least their group's mean."""
+    rft_keep_best: PositiveInt | None = None
+    """Accept only so many of a group, the best paid."""
+    rft_diversity_boost: PositiveFloat = 3.0
+    """The weight of an accepted episode that is diverse. The others have 1."""
+    rft_diversity_threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """From this diversity on, it counts as diverse."""
+    rft_force_diverse_rollouts: bool = True
+    """Draw a reply again if it leaves its episode the same as another of the group."""
+
+    plateau_patience: PositiveInt | None = None
+    """Stop after this many batches without a rise in reward. Unset, never."""
+    plateau_min_delta: NonNegativeFloat = 0.0
+    """A rise must be larger than this."""
+    plateau_window: PositiveInt = 1
+    """The reward is the mean over this many batches."""
+    max_cost_usd: PositiveFloat | None = None
+    """Stop, and save the adapter, once all attempts together have paid workers this much."""
+    api: ApiOptions | None = None
+    """How workers are called, as JSON."""
+
+    scale_advantages: bool = True
+    """Divide advantages by their group's standard deviation."""
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """How far below 1 an importance ratio is clipped."""
+    clip_high: PositiveFloat = 0.2
+    """How far above 1."""
+    kl_weight: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the policy that RL starts from."""
+    mask_truncated: bool = False
+    """Leave episodes that ran out of tokens out of the loss."""
+    teacher: Path | None = None
+    """A model to distil from: the folder of a fetch stage, or of a Transformers model."""
+    teacher_weight: PositiveFloat = 1.0
+    """The weight of the KL divergence from the teacher."""
+    reward_weight: NonNegativeFloat = 1.0
+    """The weight of the reward's advantage. With 0, only the teacher teaches."""
+    buffer: Buffer = Buffer()
+    """Which problems are skipped, as JSON."""
+    filters: Filters = Filters()
+    """What becomes of gibberish and repetition, as JSON."""
+
+    max_async_level: NonNegativeInt = 0
+    """How many steps sampling may run ahead of training. 0 is synchronous."""
+    oversampling_factor: Annotated[float, Field(ge=1)] = 1.0
+    """Sample this many times the batch, and prefer the groups whose rewards differ."""
+    max_inflight_rollouts: PositiveInt | None = None
+    """The most episodes in play at once, over all GPUs."""
+    vllm_gpus: NonNegativeInt = 0
+    """How many of the stage's GPUs are vLLM's alone. With 0 it shares the trainer's."""
+
+    eval: Evaluation = Evaluation()
+    """Evaluation during training, as JSON."""
+    validation: Validation = Validation()
+    """Validation during training, as JSON."""
+    keep: Literal["last", "best"] = "last"
+    """Which step's adapter is the result: the last, or the best by validation."""
+    problem_cap: PositiveInt | None = None
+    """The budget's limit on the problems of an evaluation."""
+    transcript_steps: NonNegativeInt = 10
+    """Save some episodes as text at the first step, and after every this many. 0 saves none."""
+
+    @property
+    def processes(self) -> int:
+        return max(1, int(self.gpus) - self.vllm_gpus)
+
+    @property
+    def groups_in_a_batch(self) -> int:
+        return self.batch_size // self.rollouts_per_example
+
+    @property
+    def groups_in_a_round(self) -> int:
+        return math.ceil(round(self.groups_in_a_batch * self.oversampling_factor, 6))
+
+    def temperature_at(self, step: int, total_steps: int) -> float:
+        start, end = self.temp_start or self.temperature, self.temp_end or self.temperature
+        return start + (end - start) * (step - 1) / max(1, total_steps - 1)
+
+    @field_validator("env")
+    @classmethod
+    def _has_a_reward(cls, env: EnvSettings) -> EnvSettings:
+        if env.reward is None:
+            raise ValueError(
+                "RL needs a reward, and the task has none. For data with no answers, "
+                "set training_mode=sft-baseline; otherwise set task.reward"
+            )
+        return env
+
+    @field_validator("environments", "eval")
+    @classmethod
+    def _can_be_scored(cls, given: dict[str, TrainingEnvironment] | Evaluation, info: ValidationInfo) -> object:
+        environments = given.environments if isinstance(given, Evaluation) else given
+        for name, environment in environments.items() if "env" in info.data else ():
+            try:
+                environment.scoring(info.data["env"])
+            except ValidationError as error:
+                fault = error.errors()[0]
+                place = ".".join(map(str, (name, "args", *fault["loc"])))
+                raise ValueError(f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
+        return given
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.batch_size % self.rollouts_per_example:
+            raise ValueError(
+                f"rl.batch_size ({self.batch_size}) counts episodes, so it must be a multiple of "
+                f"rl.rollouts_per_example ({self.rollouts_per_example})"
+            )
+        if self.reply_tokens >= self.max_length:
+            raise ValueError(
+                f"rl.max_tokens ({self.max_tokens}) leaves no room for a prompt in rl.max_length ({self.max_length})"
+            )
+        least = self.rollouts_per_example * self.processes
+        if self.max_inflight_rollouts and self.max_inflight_rollouts < least:
+            raise ValueError(
+                f"rl.max_inflight_rollouts ({self.max_inflight_rollouts}) must be at least {least}: "
+                "each training process plays a problem's episodes together"
+            )
+        if (self.filters.repetition_tokens or 0) > self.max_tokens:
+            raise ValueError(f"rl.filters.repetition_tokens exceeds rl.max_tokens ({self.max_tokens}): it cannot fire")
+        return self
+
+    @property
+    def measured_splits(self) -> set[str]:
+        return {"validation", "test"} | ({e.split for e in self.eval.environments.values()} - {"rl", "sft"})
+
+    @model_validator(mode="after")
+    def _learns_from_something(self) -> Self:
+        if not self.environments:
+            raise ValueError("rl.environments is empty. Name one, or set it to null for the task's own")
+        for name, environment in self.environments.items():
+            if environment.split in self.measured_splits:
+                raise ValueError(
+                    f"rl.environments.{name} would train on {environment.split}, which is held out. "
+                    "Use the split rl, or one of task.splits that is not evaluated"
+                )
+        if not self.reward_weight and not self.teacher:
+            raise ValueError("with rl.reward_weight=0 there is nothing to learn from. Set rl.teacher")
+        if self.method == "rft" and (self.teacher or self.kl_weight):
+            raise ValueError("rl.teacher and rl.kl_weight are terms of GRPO's loss. Unset them, or set rl.method=grpo")
+        if self.keep == "best" and not self.validation.interval:
+            raise ValueError("rl.keep=best chooses by validation. Set rl.validation.interval")
+        return self
+
+    @model_validator(mode="after")
+    def _gpus_divide(self) -> Self:
+        if not self.vllm_gpus:
+            return self
+        if self.vllm_url or self.sampler == "transformers":
+            raise ValueError("rl.vllm_gpus is for an engine of the stage's own. Set it to 0, or set rl.sampler=vllm")
+        if self.vllm_gpus >= self.gpus:
+            raise ValueError(
+                f"rl.vllm_gpus ({self.vllm_gpus}) leaves none of the stage's {self.gpus:g} GPUs for training. "
+                f"Set stages.rl.resources.gpus={self.vllm_gpus + 1}"
+            )
+        if self.vllm_gpus % self.processes:
+            raise ValueError(
+                f"each of the {self.processes} training GPUs has an engine, so rl.vllm_gpus ({self.vllm_gpus}) must "
+                f"be a multiple of {self.processes}. To have them share one, run a server and set rl.vllm_url"
+            )
+        require_vllm("rl.vllm_gpus")
+        return self

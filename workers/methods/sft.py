@@ -1,0 +1,46 @@
+"""Supervised fine-tuning: cross-entropy on demonstrations."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from workers.data.problem import Problem
+from workers.models.policy import Policy
+from workers.models.sample import Sample
+from workers.stage.errors import StageError
+from workers.training.losses import cross_entropy
+from workers.training.method import Batch, Method
+from workers.training.order import batch_at, digest
+
+
+class Supervised(Method):
+    def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
+        rendered = [policy.renderer.demonstrate(problem.messages, problem.demonstration) for problem in problems]
+        rendered = [samples for samples in rendered if samples]
+        self._rows = [samples for samples in rendered if _length(samples) <= policy.max_length]
+        too_long = len(rendered) - len(self._rows)
+        if epochs and not rendered:
+            raise StageError("the corpus has no demonstrations to imitate. To go straight to RL, set sft.epochs=0.")
+        if epochs and not self._rows:
+            raise StageError(
+                f"all {too_long} rows are longer than {policy.max_length} tokens; the shortest has "
+                f"{min(map(_length, rendered))}. Raise sft.max_length."
+            )
+        if too_long:
+            print(f"Leaving out {too_long} of {len(rendered)} rows: longer than {policy.max_length} tokens", flush=True)
+        self._batch_size, self._seed = min(batch_size, len(self._rows)), seed
+        self.steps = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
+        self.data_digest = digest(problems)
+        self.figures = {"rows": len(self._rows), "rows_too_long": too_long}
+        if epochs and (bare := sum(not problem.demonstration for problem in problems)):
+            said = f"Left out {bare} rows that have no demonstration. Lower corpus.sft_rows to give them to RL"
+            print(said, flush=True)
+            self.figures["highlights"] = [said]
+
+    def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
+        samples = [sample for row in batch_at(self._rows, self._batch_size, self._seed, step) for sample in row]
+        counts = {"samples": len(samples), "tokens": sum(len(sample.tokens) for sample in samples)}
+        return Batch(samples, cross_entropy, dict(counts))
+
+
+def _length(samples: list[Sample]) -> int:
+    return max(len(sample.tokens) for sample in samples)

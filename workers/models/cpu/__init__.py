@@ -1,0 +1,1 @@
+"""Kernels and weight storage that only speed up a CPU."""
