@@ -16,8 +16,9 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
+from orchestrator.records import Json
 from orchestrator.report import write_sweep_report
-from orchestrator.store.documents import Json, replace_document
+from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History, Journal, Segment, attempt_entry
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.manifest import project, write_manifest

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.cli.words import dollars
+from orchestrator.formatting import dollars
 from tests.hub_stand_in import running_hub
 from tests.orchestrator.harness import until
 from tests.test_pipeline_plans import LATER, TRAINING

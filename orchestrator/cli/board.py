@@ -8,8 +8,8 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.cli.words import counted, duration, figure, stage_name
-from orchestrator.store.documents import Json
+from orchestrator.formatting import counted, duration, short_number, stage_name
+from orchestrator.records import Json
 from orchestrator.store.ranking import stages_by_trial
 
 STYLES = {
@@ -128,7 +128,7 @@ def _doing(stage: Json) -> str:
         if progress["seconds_left"] is not None:
             parts.append(f"{duration(progress['seconds_left'])} left")
         if name := next((name for name in _HEADLINE_METRICS if name in progress["metrics"]), None):
-            parts.append(f"{name.partition('/')[0]} {figure(progress['metrics'][name])}")
+            parts.append(f"{name.partition('/')[0]} {short_number(progress['metrics'][name])}")
     if stage["host"]:
         parts.append(f"on {stage['host']}" + (f" GPU {','.join(stage['gpus'])}" if stage["gpus"] else ""))
     return ", ".join(filter(None, parts))

@@ -22,6 +22,13 @@ VERBS = {
     "archive": "move sweeps and their results into a bundle",
     "gc": "show, or delete, the results that no sweep refers to",
 }
+_MODULES = {
+    **dict.fromkeys(("run", "plan", "rerun"), "launch"),
+    **dict.fromkeys(("logs", "cancel"), "control"),
+    **dict.fromkeys(("pin", "archive", "gc"), "housekeeping"),
+    **{verb: verb for verb in ("status", "results", "report")},
+}
+"""Where the function of each verb's name is."""
 _EPILOG = "other commands:\n" + "".join(f"  {verb:9}{words}\n" for verb, words in VERBS.items())
 
 
@@ -79,7 +86,7 @@ def main(argv: list[str]) -> int:
         arguments = _parse(verb, argv)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        exit_code: int = importlib.import_module(f"orchestrator.cli.{verb}").main(arguments)
+        exit_code: int = getattr(importlib.import_module(f"orchestrator.cli.{_MODULES[verb]}"), verb)(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)

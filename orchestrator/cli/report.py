@@ -5,15 +5,15 @@ from pathlib import Path
 
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import UsageError
+from orchestrator.records import Json
 from orchestrator.report import write_report
-from orchestrator.store.documents import Json
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import current_manifest
 
 _NAME = "report.html"
 
 
-def main(arguments: argparse.Namespace) -> int:
+def report(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
     found = list(dict.fromkeys(_find(root, word) for word in arguments.sources))
     output = found[0].report if isinstance(found[0], SweepPaths) and not found[1:] else root.folder / _NAME

@@ -11,14 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import dollars, duration, figure, spending_words, tie_words
 from orchestrator.errors import UsageError
+from orchestrator.formatting import dollars, duration, short_number, spending_words, tie_words
+from orchestrator.records import Json
 from orchestrator.store.archives import read_archives
-from orchestrator.store.documents import Json
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root, SweepPaths
-from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
 from orchestrator.store.manifest import current_manifest
+from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -27,7 +27,7 @@ _GATE_WORDS = {True: Text("passed", "green"), False: Text("FAILED", "bold red"),
 _UNLIMITED_WIDTH = 1 << 16
 
 
-def main(arguments: argparse.Namespace) -> int:
+def results(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
     sweeps = [root.launched_sweep(name) for name in arguments.names] or root.sweeps()
     if not sweeps and (archives := read_archives(root)):
@@ -127,20 +127,20 @@ def _print_tables(boards: list[Leaderboard], manifests: list[Json]) -> None:
 
 
 def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table:
-    columns: list[tuple[str, Callable[[Row], str | Text]]] = [("rank", lambda row: figure(row.rank))]
+    columns: list[tuple[str, Callable[[Row], str | Text]]] = [("rank", lambda row: short_number(row.rank))]
     if name_sweeps:
         columns.append(("sweep", lambda row: row.sweep))
     if name_trials:
         columns.append(("trial", lambda row: row.trials[0] + (f" +{len(row.trials) - 1}" if row.trials[1:] else "")))
     columns += [(name, _value_column(name)) for name in board.differing]
     if board.metric:
-        columns.append((_measure(board), lambda row: figure(row.metric)))
+        columns.append((_measure(board), lambda row: short_number(row.metric)))
     if board.metric and board.averaged:
-        columns += [("spread", lambda row: figure(row.spread)), ("n", lambda row: str(row.n))]
+        columns += [("spread", lambda row: short_number(row.spread)), ("n", lambda row: str(row.n))]
     columns += [(name, _gate_column(name)) for name in board.gates]
     columns += [
         ("time", lambda row: duration(row.spending.seconds) + "+" * bool(row.spending.untimed)),
-        ("GPU hours", lambda row: figure(row.spending.gpu_hours)),
+        ("GPU hours", lambda row: short_number(row.spending.gpu_hours)),
         ("cost", lambda row: dollars(row.spending.cost_usd)),
         ("state", lambda row: row.state),
     ]

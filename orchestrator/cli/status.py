@@ -15,12 +15,12 @@ from rich.text import Text
 
 from orchestrator.cli.board import STYLES, Board
 from orchestrator.cli.summary import print_summary
-from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import Place, stage_name
+from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError
+from orchestrator.formatting import stage_name
+from orchestrator.records import Json
 from orchestrator.store.catalog import ensure_catalog
 from orchestrator.store.database import ensure_database
-from orchestrator.store.documents import Json
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import current_manifest, is_starting, wait_until_started
 
@@ -28,7 +28,7 @@ _WATCH_SECONDS = 0.5
 _MOST_TRIALS_IN_FULL = 200
 
 
-def main(arguments: argparse.Namespace) -> int:
+def status(arguments: argparse.Namespace) -> int:
     root, terminal = Root.at(arguments.root), Terminal()
     if root.sweeps():
         with contextlib.suppress(OSError, sqlite3.Error):  # A read-only root can still be looked at.

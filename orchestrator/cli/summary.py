@@ -3,10 +3,11 @@
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import Place, counted, duration, figure, spending_words, stage_name, tie_words
-from orchestrator.store.documents import Json
-from orchestrator.store.manifest import BUILT_IN_GATES, said_by_stages
+from orchestrator.cli.terminal import Place, Terminal
+from orchestrator.formatting import counted, duration, short_number, spending_words, stage_name, tie_words
+from orchestrator.records import Json
+from orchestrator.store.manifest import said_by_stages
+from orchestrator.store.ranking import BUILT_IN_GATES
 from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
@@ -59,7 +60,7 @@ def _print_ranking(terminal: Terminal, manifest: Json, place: Place) -> None:
     table.add_column("trial", overflow="fold")
     table.add_column(Text(f"{manifest['metric']} ({manifest['goal']})"), overflow="fold")
     for trial in ranked[:_MOST_ROWS]:
-        table.add_row(str(trial["rank"]), trial["id"], figure(trial["metric"]))
+        table.add_row(str(trial["rank"]), trial["id"], short_number(trial["metric"]))
     terminal.line()
     terminal.show(table)
     if len(ranked) > _MOST_ROWS:

@@ -1,11 +1,15 @@
-"""The console that everything is printed on."""
+"""The console that everything is printed on, and paths and commands as its user would type them."""
 
 import contextlib
 import os
+import shlex
 import shutil
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+
+from orchestrator.cli.main import PROGRAM
 
 
 class Terminal(Console):
@@ -35,3 +39,25 @@ class Terminal(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class Place:
+    """Paths and commands as they would be typed in the folder where the user is."""
+
+    def __init__(self, root: Path, sweep: str, cwd: Path) -> None:
+        self.root = root
+        self.sweep = sweep
+        self._cwd = cwd
+
+    def path(self, path: str | os.PathLike[str]) -> str:
+        """A relative path is taken from the root."""
+        whole = self.root / path
+        return str(whole.relative_to(self._cwd) if whole.is_relative_to(self._cwd) else whole)
+
+    def command(self, verb: str, *more: str) -> str:
+        return self.verb(verb, self.sweep, *more)
+
+    def verb(self, *words: str) -> str:
+        """A command that is not about this sweep alone."""
+        root = [] if self.path("") == "outputs" else ["--root", self.path("")]
+        return f"{PROGRAM} {shlex.join([*words, *root])}"

@@ -1,5 +1,5 @@
 """The HTML report: one file that works offline, on sweeps and on other runs' files."""
 
-from orchestrator.report.writing import write_report, write_sweep_report
+from orchestrator.report.page import write_report, write_sweep_report
 
 __all__ = ["write_report", "write_sweep_report"]

@@ -1,9 +1,17 @@
 """What a page is made of. Blocks hold plain text and numbers: only the templates make HTML."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orchestrator.store.documents import Json
+from orchestrator.formatting import finite, number
+from orchestrator.records import Json
+
+_TONES = {
+    **dict.fromkeys(("ok", "completed"), "good"),
+    **dict.fromkeys(("failed", "interrupted"), "bad"),
+    **dict.fromkeys(("running", "cancelled", "stopped", "stopped early"), "warn"),
+}
+_VERDICTS = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not measured", "")}
 
 
 class Fact(NamedTuple):
@@ -89,3 +97,48 @@ class Sample:
 
 
 Block = Note | Table | Charts | Curves | Pairs | Fold | Failure | Sample
+
+
+def number_cell(value: Any, written: str | None = None) -> Cell:
+    return Cell("") if finite(value) is None else Cell(written or number(value), value, "number")
+
+
+def tone(state: str) -> str:
+    return _TONES.get(state.lower(), "")
+
+
+def gate_fact(name: str, verdict: bool | None, *, required: bool = False) -> Fact:
+    words, colour = _VERDICTS[verdict]
+    return Fact(
+        name, words, f"{'required gate' if required else 'gate'}, all trials", colour or ("bad" if required else "")
+    )
+
+
+Series = tuple[list[float], list[float | None]]
+"""Steps in rising order, and values. One None stands for each run of nulls."""
+
+
+@dataclass
+class Line:
+    """The metrics of one stage or file."""
+
+    name: str
+    runs: list[str]
+    stage: str
+    """Empty for a file, whose curves join those of the same name from any stage."""
+    series: dict[str, Series]
+    unit: str = "step"
+
+
+@dataclass
+class Source:
+    title: str
+    about: list[str]
+    status: str = ""
+    facts: list[Fact] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    sections: dict[str, list[Block]] = field(default_factory=dict)
+    """Its own part of each section. The ranking, the axes and the curves are shared with the other sources."""
+    lines: list[Line] = field(default_factory=list)
+    runs: list[str] = field(default_factory=list)
+    """The names under which charts highlight its trials, the best first."""

@@ -2,16 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import Any
 
-from orchestrator.report.blocks import Block, Curves, Note
-from orchestrator.report.words import LARGEST, finite, flattened
-from orchestrator.store.documents import Json
-
-Series = tuple[list[float], list[float | None]]
-"""Steps in rising order, and values. One None stands for each run of nulls."""
+from orchestrator.formatting import LARGEST, finite
+from orchestrator.records import Json
+from orchestrator.report.blocks import Block, Curves, Line, Note, Series
 
 _MOST_POINTS = 800_000
 _MOST_POINTS_A_CURVE = 2000
@@ -29,18 +26,6 @@ _INTEREST = (
     re.compile(r"[^/]*(/all(/mean)?)?$"),
     re.compile(""),
 )
-
-
-@dataclass
-class Line:
-    """The metrics of one stage or file."""
-
-    name: str
-    runs: list[str]
-    stage: str
-    """Empty for a file, whose curves join those of the same name from any stage."""
-    series: dict[str, Series]
-    unit: str = "step"
 
 
 def series_of(rows: Iterable[Json], unit: str = "step") -> dict[str, Series]:
@@ -143,3 +128,14 @@ def _thinned(series: Series, most: int) -> Series:
         chosen.update(values.index(None, a) for a, b in pairwise(sorted(chosen)) if None in values[a:b])
     kept = sorted(chosen)
     return [steps[index] for index in kept], [values[index] for index in kept]
+
+
+def flattened(document: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested objects, and of lists of objects, under dotted names."""
+    for name, value in document.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            yield from flattened({str(index): item for index, item in enumerate(value)}, f"{prefix}{name}.")
+        elif isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

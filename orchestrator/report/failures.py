@@ -3,11 +3,11 @@
 import shlex
 from collections import defaultdict
 
+from orchestrator.formatting import counted, names_in_short, text
+from orchestrator.records import Json
 from orchestrator.report.blocks import Block, Failure, Fold, Note
 from orchestrator.report.timeline import outcome_of
-from orchestrator.report.words import names_in_short, several, text
-from orchestrator.store.documents import Json
-from orchestrator.store.figures import figure_at, sentences_at
+from orchestrator.store.metrics import sentences_at, value_at
 
 _MOST_OPEN = 8
 _MOST_FOLDED = 200
@@ -27,7 +27,7 @@ def failure_blocks(manifest: Json, gates: list[str]) -> list[Block]:
     if rest := current[_MOST_OPEN:]:
         blocks.append(_folded(f"{len(rest):,} more", rest))
     if earlier:
-        title = f"{several(len(earlier), 'earlier attempt')} failed"
+        title = f"{counted(len(earlier), 'earlier attempt')} failed"
         blocks.append(_folded(title, _grouped(earlier, manifest["root"], "warn"), open=not current))
     return blocks
 
@@ -60,7 +60,7 @@ def _grouped(rows: list[Json], root: str, tone: str) -> list[Failure]:
 def _failed_gates(manifest: Json, gates: list[str]) -> list[Failure]:
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for stage in manifest["stages"]:
-        verdicts = {name: figure_at(stage["result"], name) for name in gates} if stage["result"] else {}
+        verdicts = {name: value_at(stage["result"], name) for name in gates} if stage["result"] else {}
         if names := [name for name, held in verdicts.items() if held is not True and held is not None]:
             reasons = "\n".join(sentences(stage["result"], "failures"))
             groups[stage["stage"], ", ".join(names), reasons] += stage["run_ids"]

@@ -5,15 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.report.formats.catalog import catalog_source
-from orchestrator.report.formats.lenient import as_objects
-from orchestrator.report.formats.pipeline_log import pipeline_log_source
-from orchestrator.report.formats.router_report import router_report_source
-from orchestrator.report.formats.run_record import run_record_source
-from orchestrator.report.formats.step_metrics import step_metrics_source
-from orchestrator.report.source import Source
-from orchestrator.report.words import finite
-from orchestrator.store.documents import Json, refuse_newer
+from orchestrator.formatting import finite
+from orchestrator.records import Json
+from orchestrator.report.blocks import Source
+from orchestrator.report.epoch_report import router_report_source
+from orchestrator.report.other_runs import (
+    as_objects,
+    catalog_source,
+    pipeline_log_source,
+    run_record_source,
+    step_metrics_source,
+)
+from orchestrator.store.documents import refuse_newer
 
 _FORMATS = (
     "step metrics (`metrics`, or JSON lines with a `step`), a run record (`run`), a pipeline log (`commands`), "

@@ -2,23 +2,12 @@
 
 from collections.abc import Mapping
 
-from orchestrator.report.axes import Outcome, axis_charts
-from orchestrator.report.blocks import Block, Cell, Charts, Note, Table
-from orchestrator.report.model_size import parameter_count
-from orchestrator.report.scores import Score, caveat_of, score_cells
+from orchestrator.formatting import dollars, elapsed, finite, names_in_short, number, setting
+from orchestrator.report.axes import Outcome, axis_charts, parameter_count
+from orchestrator.report.blocks import Block, Cell, Charts, Note, Table, gate_fact, number_cell, tone
+from orchestrator.report.evaluations import Score, caveat_of, score_cells
 from orchestrator.report.sweep import Sweep
-from orchestrator.report.words import (
-    dollars,
-    elapsed,
-    finite,
-    gate_fact,
-    names_in_short,
-    number,
-    number_cell,
-    setting,
-    tone,
-)
-from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
+from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 
 _MOST_CHARTS = 24
 

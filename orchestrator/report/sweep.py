@@ -8,19 +8,25 @@ from pathlib import Path
 from statistics import fmean
 
 from orchestrator.errors import UsageError
-from orchestrator.report.blocks import Block, Cell, Fact, Fold, Note, Pairs, Table
-from orchestrator.report.curves import Line, series_of
+from orchestrator.formatting import counted, date, dollars, elapsed, finite, names_in_short, number, text
+from orchestrator.records import Json
+from orchestrator.report.blocks import Block, Cell, Fact, Fold, Line, Note, Pairs, Source, Table, gate_fact
+from orchestrator.report.curves import series_of
+from orchestrator.report.evaluations import (
+    Score,
+    caveat_of,
+    in_training_order,
+    label_of,
+    sample_blocks,
+    score_at,
+    score_cells,
+)
 from orchestrator.report.failures import failure_blocks, sentences
 from orchestrator.report.files import file_source, read_file
-from orchestrator.report.samples import in_training_order, label_of, sample_blocks
-from orchestrator.report.scores import Score, caveat_of, score_at, score_cells
-from orchestrator.report.source import Source
 from orchestrator.report.timeline import sweep_timeline
-from orchestrator.report.words import date, dollars, elapsed, finite, gate_fact, names_in_short, number, several, text
-from orchestrator.store.documents import Json
-from orchestrator.store.figures import metrics_rows
-from orchestrator.store.manifest import BUILT_IN_GATES, said_by_stages
-from orchestrator.store.ranking import stages_by_trial
+from orchestrator.store.manifest import said_by_stages
+from orchestrator.store.metrics import metrics_rows
+from orchestrator.store.ranking import BUILT_IN_GATES, stages_by_trial
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 
 MOST_METRICS_BYTES = 64_000_000
@@ -130,7 +136,7 @@ class Sweep:
                 state = "" if stage["state"] == "ok" else f" ({stage['state']})"
                 lines.append(Line(name + state, runs, stage["stage"], series_of(metrics_rows(Path(path)))))
         words = (
-            f"The curves of {several(left_out, 'stage')} are left out: a page takes {MOST_METRICS_BYTES // 10**6} MB "
+            f"The curves of {counted(left_out, 'stage')} are left out: a page takes {MOST_METRICS_BYTES // 10**6} MB "
             "of metrics, the best trials' first. To see one, give its metrics.jsonl to the report command."
         )
         return lines, [Note(words, "warn")] if left_out else []
@@ -186,4 +192,4 @@ def _size_of(path: str) -> int:
 
 def _first(notes: list[Note], kind: str) -> list[Note]:
     rest = notes[_MOST_NOTES:]
-    return notes[:_MOST_NOTES] + ([Note(f"status.json has {several(len(rest), f'more {kind}')}.")] if rest else [])
+    return notes[:_MOST_NOTES] + ([Note(f"status.json has {counted(len(rest), f'more {kind}')}.")] if rest else [])

@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 
-from orchestrator.report.blocks import Block, Cell, Charts, Fold, Note, Table
-from orchestrator.report.words import elapsed, names_in_short, number_cell, time_unit
-from orchestrator.store.documents import Json
+from orchestrator.formatting import elapsed, names_in_short, time_unit
+from orchestrator.records import Json
+from orchestrator.report.blocks import Block, Cell, Charts, Fold, Note, Table, number_cell
 from orchestrator.store.history import REUSE
 
 _MOST_ATTEMPTS = 1500

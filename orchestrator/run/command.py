@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from orchestrator.records import Json
 from orchestrator.run.watched import Watched
-from orchestrator.store.documents import Json
 from orchestrator.store.layout import ResultId, Root, SegmentPaths
 from orchestrator.store.receipts import Attempt, FileRecords, Receipt
 

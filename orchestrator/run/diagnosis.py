@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.store.figures import read_tail
+from orchestrator.store.metrics import read_tail
 from orchestrator.store.receipts import Reason
 
 _TAIL_BYTES = 1 << 14

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from orchestrator.errors import UsageError
+from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.embedded import login_hint
 from orchestrator.run.cluster.messages import Gone, MachinesChanged
@@ -39,10 +40,9 @@ from orchestrator.run.scheduler import (
 )
 from orchestrator.run.searching import Search
 from orchestrator.run.standings import unranked_complaint, write_trials_file
-from orchestrator.store.documents import Json
+from orchestrator.store.coordination import take_cancel_requests
 from orchestrator.store.ranking import best_trial, ranked_trials
 from orchestrator.store.receipts import Receipt
-from orchestrator.store.requests import take_cancel_requests
 
 _POLL_SECONDS = 0.1
 _LOOK_AGAIN_SECONDS = 0.5

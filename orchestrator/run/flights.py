@@ -8,17 +8,16 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 from orchestrator.plan.resources import Resources
+from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.messages import Abort, Gone, Lost, MachinesChanged, News, Returned, Submit
 from orchestrator.run.command import ATTEMPT_VARIABLE, Command, Outcome
 from orchestrator.run.diagnosis import HOST_MEMORY, LOST, Diagnosis
 from orchestrator.run.occupancy import Occupancy
-from orchestrator.store.documents import Json
+from orchestrator.store.coordination import read_note, request_stop
 from orchestrator.store.history import recorded_end
 from orchestrator.store.layout import ResultId
-from orchestrator.store.locks import read_note
 from orchestrator.store.receipts import Receipt, read_verdict
-from orchestrator.store.requests import request_stop
 
 _ABORT_AFTER_SECONDS = 1.0
 _MOST_FALSE_STARTS = 3

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.run.local_gpus import installed_gpus
-from orchestrator.store.locks import Lock, read_note
+from orchestrator.store.coordination import Lock, read_note
 
 # Not under TMPDIR, which differs between users and jobs that share the GPUs.
 _DEFAULT_FOLDER = "/tmp/orchestrator-gpu-locks"

@@ -7,12 +7,12 @@ from pathlib import Path
 from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
+from orchestrator.records import Json
 from orchestrator.run.binding import Binder, Binding
 from orchestrator.store.digests import digest_of
-from orchestrator.store.documents import Json
-from orchestrator.store.figures import read_figures
 from orchestrator.store.history import History, finished_entry
 from orchestrator.store.layout import ResultId
+from orchestrator.store.metrics import read_result_file
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Graph:
 
     def _figures(self, node: Node) -> Json | None:
         try:
-            return read_figures(self._path(node, node.spec.result))
+            return read_result_file(self._path(node, node.spec.result))
         except (OSError, ValueError):
             return None
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator.plan.plan import Plan
-from orchestrator.store.documents import Json
+from orchestrator.records import Json
 from orchestrator.store.layout import Root
 
 _LIBRARIES = ("sweep-orchestrator", "ray", "hydra-core", "omegaconf", "torch", "transformers", "peft", "vllm")

@@ -14,6 +14,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Plan, Recipe
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.trial_ids import params_text
+from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.driver import Driver
 from orchestrator.run.findings import to_heed
@@ -24,12 +25,12 @@ from orchestrator.run.recorder import Observer, Recorder
 from orchestrator.run.searching import Search
 from orchestrator.run.standings import final_status
 from orchestrator.run.verdicts import recall_verdicts
+from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.database import ensure_database
-from orchestrator.store.documents import Json, replace_text
+from orchestrator.store.documents import replace_text
 from orchestrator.store.history import History, Segment, earlier_trials
 from orchestrator.store.housekeeping import wait_for_removals
 from orchestrator.store.layout import Root
-from orchestrator.store.locks import Lock, read_note
 from orchestrator.store.ranking import best_trial, ranked_trials
 
 

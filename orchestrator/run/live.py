@@ -4,14 +4,14 @@ import time
 from collections import Counter
 
 from orchestrator.plan.resources import Resources, describe_amounts
+from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.messages import Demand, Gauges
 from orchestrator.run.flights import Flight, Flights
 from orchestrator.run.gpu_claims import GpuClaims
 from orchestrator.run.graph import Graph
 from orchestrator.run.scheduler import Scheduler
-from orchestrator.store.documents import Json
-from orchestrator.store.figures import is_number, latest_metrics
+from orchestrator.store.metrics import is_number, latest_metrics
 
 _SLOW_START_SECONDS = 5.0
 _MOST_DEMANDED = 100

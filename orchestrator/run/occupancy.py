@@ -2,9 +2,9 @@
 
 import time
 
-from orchestrator.store.documents import Json
+from orchestrator.records import Json
+from orchestrator.store.coordination import Lock, is_held, read_note
 from orchestrator.store.layout import ResultId, Root
-from orchestrator.store.locks import Lock, is_held, read_note
 from orchestrator.store.receipts import fence
 
 _SILENCE_SECONDS = 10.0

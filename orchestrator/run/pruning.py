@@ -6,11 +6,11 @@ from statistics import fmean
 
 from orchestrator.errors import near_match
 from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.records import Json
 from orchestrator.run.graph import Graph, Node
 from orchestrator.run.verdicts import Teams, trials_of
 from orchestrator.search.asha import goes_on
 from orchestrator.search.curve import Curve
-from orchestrator.store.documents import Json
 from orchestrator.store.history import metrics_path
 
 

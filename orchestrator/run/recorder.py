@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Protocol
 
 from orchestrator.plan.plan import Plan
+from orchestrator.records import Json
 from orchestrator.report import write_sweep_report
 from orchestrator.run.graph import Graph, Node
 from orchestrator.run.header import trial_rows
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
-from orchestrator.store.documents import Json, replace_document
+from orchestrator.store.documents import replace_document
 from orchestrator.store.history import REUSE, Journal, attempt_entry, spent_so_far
-from orchestrator.store.links import drop_links_except, link_result
+from orchestrator.store.layout import drop_links_except, link_result
 from orchestrator.store.manifest import project, write_manifest
 from orchestrator.store.ranking import stages_by_trial
 from orchestrator.store.receipts import Attempt

@@ -13,9 +13,9 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Recipe
 from orchestrator.plan.settings import is_sweep_wide
+from orchestrator.records import Json
 from orchestrator.run.graph import Graph, Rerun
 from orchestrator.run.launch import Launch
-from orchestrator.store.documents import Json
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root
 from orchestrator.store.ranking import select_trials

@@ -11,12 +11,12 @@ from orchestrator.plan.planner import Planner
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.search_settings import SearchSettings
 from orchestrator.plan.trial_ids import params_text
+from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.graph import Graph
 from orchestrator.run.placement import Machine, all_fit
 from orchestrator.run.queue import size_of
 from orchestrator.search.space import Params, Space
-from orchestrator.store.documents import Json
 from orchestrator.store.ranking import UNSETTLED, stages_by_trial, trial_metric, trial_state
 
 if TYPE_CHECKING:

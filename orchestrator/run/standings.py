@@ -1,7 +1,8 @@
 """What follows from the trials once they have ended: the sweep stages' inputs, and the sweep's status."""
 
 from orchestrator.errors import near_match
-from orchestrator.store.documents import Json, replace_document
+from orchestrator.records import Json
+from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History
 from orchestrator.store.manifest import project
 from orchestrator.store.ranking import best_trial, stages_by_trial

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 
 from orchestrator.plan.trial_ids import params_text
+from orchestrator.records import Json
 from orchestrator.run.graph import Graph, Node, Rerun
-from orchestrator.store.documents import Json
 
 
 class Teams:

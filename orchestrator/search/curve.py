@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.records import Json
 from orchestrator.search.asha import rung_reached
-from orchestrator.store.documents import Json
-from orchestrator.store.figures import figure_at, is_number, parsed_rows
+from orchestrator.store.metrics import is_number, parsed_rows, value_at
 
 _REMEMBERED_BYTES = 256
 
@@ -53,7 +53,7 @@ class Curve:
         return [rung for rung, value in self.at_rung.items() if before.get(rung) != value]
 
     def _take(self, row: Json) -> None:
-        step, value = row["step"], figure_at(row, self._settings.metric)
+        step, value = row["step"], value_at(row, self._settings.metric)
         self._steps_done = step
         if is_number(row.get("total_steps")):
             self._total_steps = row["total_steps"]

@@ -1,14 +1,16 @@
-"""`catalog.json`: every trial in a root. It is made from the manifests, the pins and the archive records."""
+"""`catalog.json`, which lists every trial in a root, and `pins.json`, the trials that the user keeps as references."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from orchestrator.errors import UsageError
-from orchestrator.store.documents import Json, read_document, read_list, replace_document
+from orchestrator.records import Json
+from orchestrator.store.coordination import Lock
+from orchestrator.store.documents import read_document, read_list, replace_document
 from orchestrator.store.layout import Root
-from orchestrator.store.locks import Lock
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.ranking import UNSETTLED, stages_by_trial
 
@@ -82,3 +84,30 @@ def _experiments(root: Root, manifest: Json) -> Iterator[Json]:
             "segments": len(segments[name]),
             "path": str(root.sweep(manifest["sweep"]).trials / name),
         }
+
+
+def read_pins(root: Root) -> list[Json]:
+    return read_list(root.pins, "pins")
+
+
+def write_pins(root: Root, pins: list[Json]) -> None:
+    replace_document(root.pins, {"pins": pins}, durable=True, indent=2)
+
+
+def add_pins(root: Root, manifest: Json, trials: list[str]) -> None:
+    """A trial that is pinned again keeps its earlier results too: only taking the pin away frees anything."""
+    pins = {pin["experiment_id"]: pin for pin in read_pins(root)}
+    stages = stages_by_trial(manifest["stages"])
+    for trial in trials:
+        name = experiment_id(manifest["sweep"], trial)
+        folders = [root.folder / stage["path"] for stage in stages[trial].values()]
+        # A `from` folder may be another sweep's link, which moves on to that sweep's next result.
+        paths = [root.relative(path) for folder in folders for path in (folder, folder.resolve())]
+        pins[name] = {
+            "experiment_id": name,
+            "sweep": manifest["sweep"],
+            "trial": trial,
+            "pinned_at": time.time(),
+            "paths": list(dict.fromkeys([*paths, *pins.get(name, {}).get("paths", ())])),
+        }
+    write_pins(root, list(pins.values()))

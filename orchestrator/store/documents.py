@@ -4,12 +4,11 @@ import errno
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import UsageError
+from orchestrator.records import Json
 
 SCHEMA_VERSION = 1
-Json = dict[str, Any]
 
 
 def replace_text(path: Path, text: str, *, durable: bool = False) -> None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.store.documents import Json, read_document
-from orchestrator.store.figures import is_number, latest_metrics
+from orchestrator.records import Json
+from orchestrator.store.documents import read_document
 from orchestrator.store.layout import ResultId, Root, SegmentPaths, SweepPaths
+from orchestrator.store.metrics import is_number, latest_metrics
 from orchestrator.store.receipts import Attempt, Receipt, read_verdict
 
 REUSE = "reuse_artifact"

@@ -1,17 +1,22 @@
-"""How `gc`, `archive` and `pin` keep out of the way of one another and of launches, and how things leave a root."""
+"""Garbage collection, and how `gc`, `archive` and `pin` keep out of the way of one another and of launches."""
 
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import UsageError
+from orchestrator.store.catalog import read_pins
+from orchestrator.store.coordination import Lock
+from orchestrator.store.history import History
 from orchestrator.store.layout import Root, SweepPaths
-from orchestrator.store.locks import Lock
 from orchestrator.store.manifest import is_starting
-from orchestrator.store.trees import delete_tree
+from orchestrator.store.needs import REFERRED, Needs
+from orchestrator.store.trees import delete_tree, space_freed
 
 Tell = Callable[[str], None]
 _TRASH = ".deleted"
@@ -97,3 +102,44 @@ def _wait_for(path: Path, *, shared: bool = False) -> Lock:
     lock = Lock.acquire(path, patience=math.inf, shared=shared)
     assert lock is not None
     return lock
+
+
+@dataclass(frozen=True)
+class Garbage:
+    sizes: dict[Path, int]
+    spared: dict[str, list[Path]]
+    """What stays although no sweep's last launch refers to it, by reason."""
+
+
+def find_garbage(root: Root, *, dropped: bool) -> Garbage:
+    refuse_blind_removal(root)
+    folders, spared = _survey(root, dropped)
+    return Garbage(space_freed([*folders, *trash(root)]), spared)
+
+
+def collect_garbage(root: Root, tell: Tell, *, dropped: bool) -> Garbage:
+    refuse_blind_removal(root)
+    with housekeeping(root, tell):
+        with launches_held_back(root, tell):
+            folders, spared = _survey(root, dropped)
+            places = {path: path for path in trash(root)} | {folder: discard(folder) for folder in folders}
+        garbage = Garbage(dict(zip(places, space_freed(places.values()).values(), strict=True)), spared)
+        empty_trash(root)
+    return garbage
+
+
+def _survey(root: Root, dropped: bool) -> tuple[list[Path], dict[str, list[Path]]]:
+    needs = Needs(root)
+    histories = [History.load(root, sweep.name) for sweep in root.sweeps()]
+    for history in histories:
+        needs.add_sweep(history)
+    needs.add_pins(read_pins(root))
+    for history in () if dropped else histories:
+        needs.add_dropped(history)
+    needs.add_safeguards(histories)
+    folders = [root.result_folder(result) for result in needs.unneeded(needs.stored)]
+    spared = defaultdict(list)
+    for result in needs.stored:
+        if (why := needs.results.get(result, REFERRED)) != REFERRED:
+            spared[why].append(root.result_folder(result))
+    return folders, spared

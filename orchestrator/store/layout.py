@@ -1,5 +1,8 @@
-"""Every path under an output root."""
+"""Every path under an output root, and the links from trials to their results."""
 
+import contextlib
+import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -203,3 +206,26 @@ class Root:
     def relative(self, path: Path) -> str:
         """How records name a path, so that the root can be moved. `root.folder / text` is the inverse."""
         return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
+
+
+def link_result(sweep: SweepPaths, trial: str, stage: str, folder: Path) -> None:
+    link = sweep.trials / trial / stage
+    target = Path(os.path.relpath(folder, link.parent))
+    if link.is_symlink():
+        if link.readlink() == target:
+            return
+        link.unlink()
+    link.parent.mkdir(parents=True, exist_ok=True)
+    # A copy of the root may have turned the link into a folder, and that is not ours to delete.
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(target)
+
+
+def drop_links_except(sweep: SweepPaths, wanted: Collection[tuple[str, str]]) -> None:
+    """So that no link leads to a result of an earlier config."""
+    for trial in sweep.trials.glob("*/"):
+        for link in trial.iterdir():
+            if (trial.name, link.name) not in wanted and link.is_symlink():
+                link.unlink()
+        with contextlib.suppress(OSError):
+            trial.rmdir()

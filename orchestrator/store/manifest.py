@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from orchestrator.store.documents import SCHEMA_VERSION, Json, read_document, replace_document
-from orchestrator.store.figures import is_number, sentences_at
+from orchestrator.records import Json
+from orchestrator.store.coordination import is_held, read_note
+from orchestrator.store.documents import SCHEMA_VERSION, read_document, replace_document
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
-from orchestrator.store.locks import is_held, read_note
-from orchestrator.store.ranking import UNSETTLED, best_trial, gate, ranked_trials, settings_of
+from orchestrator.store.metrics import is_number, sentences_at
+from orchestrator.store.ranking import BUILT_IN_GATES, UNSETTLED, best_trial, gate, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
 
-BUILT_IN_GATES = ("improved", "anti_hacking_passed")
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
 _MOST_STAGES_INDENTED = 300
 _STAGE_FIELDS = (

@@ -10,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.store.documents import Json, read_document
+from orchestrator.records import Json
+from orchestrator.store.coordination import is_held
+from orchestrator.store.documents import read_document
 from orchestrator.store.history import History
 from orchestrator.store.layout import ResultId, Root
-from orchestrator.store.locks import is_held
 from orchestrator.store.receipts import Receipt, read_verdict
 from orchestrator.store.spending import DRY_RUN_BUDGETS
 from orchestrator.store.trees import link_target, walk

@@ -1,16 +1,21 @@
-"""Trials' states, metrics and ranks, and the sweep's gates, from the stages' entries."""
+"""Trials' states, metrics, gates and ranks: within a sweep, and on a leaderboard of several."""
 
 import fnmatch
 import json
-from collections import defaultdict
-from collections.abc import Iterable
-from statistics import fmean
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.store.documents import Json
-from orchestrator.store.figures import figure_at, is_number
+from orchestrator.records import Json
+from orchestrator.store.metrics import is_number, value_at
+from orchestrator.store.spending import Spending, TrialSpending
 
+BUILT_IN_GATES = ("improved", "anti_hacking_passed")
 UNSETTLED = frozenset({"pending", "queued", "running"})
+_SWEEP_LABELS = ("budget", "training_mode")
+_NOT_OF_TRIALS = ("sweep", "cluster", "root", "hydra")
 
 
 def stages_by_trial(entries: Iterable[Json]) -> dict[str, dict[str, Json]]:
@@ -59,13 +64,13 @@ def best_trial(header: Json, trials: list[Json]) -> Json | None:
 def gate(name: str, entries: Iterable[Json], completed: set[str]) -> bool | None:
     """True only if true wherever a completed trial or a sweep stage measured it."""
     counted = (e for e in entries if e["scope"] == "sweep" or not completed.isdisjoint(e["run_ids"]))
-    measured = [value for entry in counted if (value := figure_at(entry.get("figures"), name)) is not None]
+    measured = [value for entry in counted if (value := value_at(entry.get("figures"), name)) is not None]
     return all(value is True for value in measured) if measured else None
 
 
 def trial_metric(header: Json, stages: dict[str, Json]) -> float | None:
     stage, _, figure = (header["metric"] or "").partition(".")
-    value = figure_at(stages.get(stage, {}).get("figures"), figure)
+    value = value_at(stages.get(stage, {}).get("figures"), figure)
     return value if is_number(value) else None
 
 
@@ -88,3 +93,139 @@ def select_trials(trials: list[Json], patterns: list[str]) -> list[str]:
             hint = f" Did you mean '*{pattern}*'?" if fnmatch.filter(ids, f"*{pattern}*") else near_match(pattern, ids)
             raise UsageError(f"--trial: no trial matches {pattern!r}.{hint}")
     return [name for name in ids if not patterns or any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One trial or, under `average_over`, the trials of a sweep that differ only in those axes."""
+
+    sweep: str
+    trials: list[str]
+    state: str
+    """Such as `ok`, or `2 ok, 1 failed` if the trials differ."""
+    values: Json
+    metric: float | None
+    """The mean of `scores`."""
+    spread: float | None
+    """Their sample standard deviation, which takes two."""
+    scores: dict[str, float]
+    """The metric of each trial that counts."""
+    gates: dict[str, bool | None]
+    spending: Spending
+    completed: bool
+    rank: int | None = None
+
+    @property
+    def n(self) -> int:
+        return len(self.scores)
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    metric: str | None
+    goal: str
+    sweeps: list[str]
+    averaged: list[str]
+    """The axes that any of the sweeps averages over."""
+    differing: list[str]
+    """The names in the rows' `values` that tell them apart."""
+    gates: list[str]
+    """Those that were measured or are required."""
+    rows: list[Row]
+    """The best first, and the unranked last."""
+
+
+def leaderboards(manifests: Iterable[Json]) -> list[Leaderboard]:
+    """One for each metric and goal, because figures of different kinds cannot be ranked together.
+
+    A manifest may have been given its launch's `overrides`, which then count among the values.
+    """
+    by_measure: dict[tuple[str | None, str], list[Json]] = defaultdict(list)
+    for manifest in manifests:
+        by_measure[manifest["metric"], manifest["goal"]].append(manifest)
+    return [_leaderboard(metric, goal, members) for (metric, goal), members in by_measure.items()]
+
+
+def _leaderboard(metric: str | None, goal: str, manifests: list[Json]) -> Leaderboard:
+    required = [name for manifest in manifests for name in manifest["required_gates"]]
+    gates = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
+    rows = [row for manifest in manifests for row in _rows(manifest, gates)]
+    sign = -1 if goal == "max" else 1
+    ranked = sorted((row for row in rows if _is_ranked(row)), key=lambda row: sign * (row.metric or 0))
+    names = dict.fromkeys(name for row in rows for name in row.values)
+    differing = [name for name in names if len({_text(row.values.get(name)) for row in rows}) > 1]
+    if all("model" in row.values for row in rows) and "model" in differing and "model.id" in differing:
+        differing.remove("model.id")
+    return Leaderboard(
+        metric=metric,
+        goal=goal,
+        sweeps=[manifest["sweep"] for manifest in manifests],
+        averaged=list(dict.fromkeys(axis for manifest in manifests for axis in manifest.get("average_over", ()))),
+        differing=differing,
+        gates=[name for name in gates if name in required or any(row.gates[name] is not None for row in rows)],
+        rows=[*(replace(row, rank=n) for n, row in enumerate(ranked, 1)), *(r for r in rows if not _is_ranked(r))],
+    )
+
+
+def _rows(manifest: Json, gates: list[str]) -> Iterator[Row]:
+    averaged = manifest.get("average_over", ())
+    groups: dict[str, list[Json]] = defaultdict(list)
+    for trial in manifest["trials"]:
+        params = {name: value for name, value in trial["params"].items() if name not in averaged}
+        groups[_text(params) if averaged else trial["id"]].append({**trial, "params": params})
+    spending = TrialSpending(manifest)
+    stages = stages_by_trial({**stage, "figures": stage["result"]} for stage in manifest["stages"])
+    # A label that is an axis holds all of the axis's values.
+    axes = {name for trial in manifest["trials"] for name in trial["params"]}
+    labels = {name: manifest[name] for name in _SWEEP_LABELS if name not in axes}
+    for trials in groups.values():
+        ids = [trial["id"] for trial in trials]
+        completed = [trial for trial in trials if trial["state"] == "ok"]
+        scores = {trial["id"]: trial["metric"] for trial in completed or trials if trial["metric"] is not None}
+        measured = [stage for trial in completed or trials for stage in stages[trial["id"]].values()]
+        states = Counter(trial["state"] for trial in trials)
+        models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
+        overridden = _overridden([[*manifest.get("overrides", ()), *_of_reruns(stages[name])] for name in ids])
+        others = {"model.id": models or None, **labels, **{k: v for k, v in overridden.items() if k not in axes}}
+        yield Row(
+            sweep=manifest["sweep"],
+            trials=ids,
+            state=", ".join(f"{n} {state}" for state, n in states.items()) if len(states) > 1 else trials[0]["state"],
+            values=trials[0]["params"] | {k: v for k, v in others.items() if k not in trials[0]["params"]},
+            metric=fmean(scores.values()) if len(scores) > 1 else next(iter(scores.values()), None),
+            spread=stdev(scores.values()) if len(scores) > 1 else None,
+            scores=scores,
+            gates={name: gate(name, measured, set(ids)) for name in gates},
+            spending=spending.of(ids),
+            completed=bool(completed),
+        )
+
+
+def _of_reruns(stages: dict[str, Json]) -> list[str]:
+    return [text for stage in stages.values() for text in stage["overrides"] or ()]
+
+
+def _overridden(overrides_by_trial: list[list[str]]) -> Json:
+    """The values that command lines gave. Where the trials differ it is a list, with None for the file's value."""
+    given = [dict(map(_assignment, overrides)) for overrides in overrides_by_trial]
+    names = (name for values in given for name in values if name.partition(".")[0] not in _NOT_OF_TRIALS)
+    columns = {name: [values.get(name) for values in given] for name in names}
+    return {name: cells if len(set(map(_text, cells))) > 1 else cells[0] for name, cells in columns.items()}
+
+
+def _assignment(override: str) -> tuple[str, object]:
+    name, _, text = override.lstrip("+").partition("=")
+    if name.startswith("~"):
+        return name[1:], "(deleted)"
+    try:
+        return name, json.loads(text, parse_constant=str)
+    except ValueError:
+        return name, text
+
+
+def _is_ranked(row: Row) -> bool:
+    return row.completed and row.metric is not None
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True)

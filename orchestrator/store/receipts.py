@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
+from orchestrator.records import Json
 from orchestrator.store.digests import Digests, file_digest, files_under
-from orchestrator.store.documents import Json, create_document, read_document
+from orchestrator.store.documents import create_document, read_document
 from orchestrator.store.layout import ResultId, Root
 
 Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled", "pruned"]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from orchestrator.store.documents import Json
+from orchestrator.records import Json
 from orchestrator.store.history import REUSE
 
 DRY_RUN_BUDGETS = ("smoke", "rehearsal")

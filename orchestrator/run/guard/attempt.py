@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from orchestrator.records import Json
 from orchestrator.run.command import Command, Outcome
 from orchestrator.run.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
 from orchestrator.run.guard.environment import command_environment, reserved_port
@@ -25,10 +26,10 @@ from orchestrator.run.guard.folders import (
 )
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.watched import EditWatch
+from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.digests import digest_of
-from orchestrator.store.documents import Json, replace_document
+from orchestrator.store.documents import replace_document
 from orchestrator.store.layout import ResultId
-from orchestrator.store.locks import Lock, read_note
 from orchestrator.store.receipts import Attempt, Receipt, write_receipt
 
 _HEARTBEAT_SECONDS = 1.0

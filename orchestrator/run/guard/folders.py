@@ -7,8 +7,8 @@ from pathlib import Path
 from orchestrator.run.command import Command
 from orchestrator.run.diagnosis import Diagnosis
 from orchestrator.store.digests import Digests, matching_files, stamp_of
-from orchestrator.store.figures import read_figures
 from orchestrator.store.layout import ResultId
+from orchestrator.store.metrics import read_result_file
 from orchestrator.store.receipts import Attempt, Receipt, first_changed, record_files
 
 
@@ -50,7 +50,7 @@ def missing_output(command: Command, untouched: list[Path]) -> Diagnosis | None:
         return Diagnosis("missing_output", "Its own folder is gone.", analysis)
     try:
         if command.figures_required:
-            read_figures(command.figures)
+            read_result_file(command.figures)
     except ValueError as error:
         return Diagnosis("missing_output", f"{command.figures} is not a JSON object: {error}.", analysis)
     return None
@@ -62,7 +62,7 @@ def receipt_for(command: Command, attempt: Attempt) -> Receipt:
     # Outputs inside the root are named from the folder, so that they move with it.
     inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
     try:
-        figures = read_figures(command.figures)
+        figures = read_result_file(command.figures)
     except ValueError:
         figures = None
     return Receipt(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from orchestrator.run.command import Command
 from orchestrator.run.diagnosis import LOST, Diagnosis
 from orchestrator.run.processes import adopt_orphans, descendants, reap, signal_all
-from orchestrator.store.requests import stops_requested
+from orchestrator.store.coordination import stops_requested
 
 _POLL_SECONDS = 0.1
 _CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")

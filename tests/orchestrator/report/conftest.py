@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.report_scale import chromium, find_chromium, wait_until_drawn
 from orchestrator.cli.main import build_parser
-from orchestrator.cli.report import main
+from orchestrator.cli.report import report as report_verb
 
 TRACES = "chart => chart.data.map(({x, y, name, connectgaps, hoverinfo}) => ({x, y, name, connectgaps, hoverinfo}))"
 
@@ -78,7 +78,7 @@ def report(tmp_path):
     def report(*words):
         output = tmp_path / "report.html"
         arguments = ["--root", tmp_path / "outputs", "--output", output, *words]
-        assert main(build_parser("report").parse_intermixed_args(list(map(str, arguments)))) == 0
+        assert report_verb(build_parser("report").parse_intermixed_args(list(map(str, arguments)))) == 0
         return output
 
     return report

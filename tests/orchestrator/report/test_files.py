@@ -7,7 +7,8 @@ import pytest
 
 from orchestrator.errors import UsageError
 from orchestrator.report import curves
-from orchestrator.report.curves import Line, curve_blocks, series_of
+from orchestrator.report.blocks import Line
+from orchestrator.report.curves import curve_blocks, series_of
 from orchestrator.report.files import file_source, read_file
 from orchestrator.report.page import render
 

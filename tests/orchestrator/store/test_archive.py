@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from orchestrator.store.coordination import Lock, is_held
 from orchestrator.store.layout import ResultId, Root
-from orchestrator.store.locks import Lock, is_held
 from tests.orchestrator.harness import until
 
 ARCHIVE = ("archive", "wide", "--to", "bundle")

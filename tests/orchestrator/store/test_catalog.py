@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from orchestrator.store.catalog import update_catalog
-from orchestrator.store.locks import Lock
+from orchestrator.store.coordination import Lock
 from tests.orchestrator.harness import until
 
 

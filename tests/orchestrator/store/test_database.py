@@ -11,10 +11,9 @@ from click.testing import CliRunner
 from sqlite_utils.cli import cli as sqlite_utils
 
 from orchestrator.errors import UsageError
-from orchestrator.store.database import ensure_database, index_sweep
-from orchestrator.store.figures import metrics_rows
+from orchestrator.store.database import VIEWS, ensure_database, index_sweep
 from orchestrator.store.layout import Root
-from orchestrator.store.schema import VIEWS
+from orchestrator.store.metrics import metrics_rows
 from tests.orchestrator.harness import REPOSITORY
 
 DOCS = (REPOSITORY / "docs/results.md").read_text()

@@ -6,10 +6,9 @@ import threading
 import psutil
 import pytest
 
-from orchestrator.store.garbage import collect_garbage
-from orchestrator.store.housekeeping import launches_held_back
+from orchestrator.store.coordination import Lock
+from orchestrator.store.housekeeping import collect_garbage, launches_held_back
 from orchestrator.store.layout import ResultId
-from orchestrator.store.locks import Lock
 from orchestrator.store.receipts import fence
 from tests.orchestrator.harness import until
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from orchestrator.cli.summary import print_summary
-from orchestrator.cli.terminal import Terminal
-from orchestrator.cli.words import Place
-from orchestrator.store.leaderboard import leaderboards
+from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.store.manifest import write_manifest
+from orchestrator.store.ranking import leaderboards
 from orchestrator.store.spending import Spending, TrialSpending, paid_by
 
 

@@ -1,22 +1,24 @@
-"""`logs`: the output of each stage's latest attempt, byte for byte."""
+"""`logs` and `cancel`: follow or stop a sweep from another terminal, wherever its driver runs."""
 
 import argparse
 import sys
 import time
 from pathlib import Path
 
-from orchestrator.cli.words import stage_name
 from orchestrator.errors import UsageError, near_match
-from orchestrator.store.documents import Json
+from orchestrator.formatting import counted, stage_name
+from orchestrator.records import Json
+from orchestrator.store.coordination import request_cancel
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest, wait_until_started
 from orchestrator.store.ranking import UNSETTLED, select_trials
 
 _FOLLOW_SECONDS = 0.25
 _CHUNK_BYTES = 1 << 20
+_POLL_SECONDS = 0.2
 
 
-def main(arguments: argparse.Namespace) -> int:
+def logs(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
     if arguments.follow:
         wait_until_started(root.sweep(arguments.name))
@@ -68,3 +70,28 @@ class _Printer:
                 offset += out.write(chunk)
         self._offsets[log] = offset
         out.flush()
+
+
+def cancel(arguments: argparse.Namespace) -> int:
+    root = Root.at(arguments.root)
+    wait_until_started(root.sweep(arguments.name))
+    sweep = root.launched_sweep(arguments.name)
+    manifest = current_manifest(root, sweep)
+    trials = select_trials(manifest["trials"], arguments.trial)
+    if manifest["status"] != "running":
+        print(f"{sweep.name} is not running: it is {manifest['status']}.")
+        return 0
+    request_cancel(sweep.segment(manifest["segment"]), trials if arguments.trial else None)
+    what = counted(len(trials), "trial") if arguments.trial else sweep.name
+    print(f"Cancelling {what}. Running commands get their grace.", flush=True)
+    while manifest["status"] == "running" and (not arguments.trial or _has_own_work(manifest, set(trials))):
+        time.sleep(_POLL_SECONDS)
+        manifest = current_manifest(root, sweep)
+    print(f"Stopped {what}." if manifest["status"] == "running" else f"{sweep.name} has ended: {manifest['status']}.")
+    return 0
+
+
+def _has_own_work(manifest: Json, trials: set[str]) -> bool:
+    """A stage that other trials need goes on."""
+    stages = [stage for stage in manifest["stages"] if stage["scope"] == "trial" and stage["state"] in UNSETTLED]
+    return any(trials.issuperset(stage["run_ids"]) for stage in stages)

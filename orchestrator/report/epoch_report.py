@@ -1,11 +1,10 @@
 """An RL run's figures by epoch and, for a router, what each model was paid."""
 
-from orchestrator.report.blocks import Cell, Fact, Note
-from orchestrator.report.curves import Line, series_of
-from orchestrator.report.formats.lenient import as_object, as_objects, as_text, folded, known, pairs_of, table_of
-from orchestrator.report.source import Source
-from orchestrator.report.words import dollars, number, number_cell
-from orchestrator.store.documents import Json
+from orchestrator.formatting import dollars, number
+from orchestrator.records import Json
+from orchestrator.report.blocks import Cell, Fact, Line, Note, Source, number_cell
+from orchestrator.report.curves import series_of
+from orchestrator.report.other_runs import as_object, as_objects, as_text, folded, known, pairs_of, table_of
 
 
 def router_report_source(document: Json, title: str) -> Source:

@@ -1,4 +1,4 @@
-"""Reads the files in which a stage reports: its final figures and its metrics."""
+"""Reads the files in which a stage reports: its result file and its metrics by step."""
 
 import contextlib
 import json
@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.store.documents import Json
+from orchestrator.records import Json
 
 # Figures are copied into the manifest, which is rewritten often.
 _MOST_BYTES_A_FIGURE = 4096
 _METRICS_TAIL_BYTES = 1 << 16
 
 
-def read_figures(path: Path) -> Json | None:
+def read_result_file(path: Path) -> Json | None:
     """None if there is no such file. Raises ValueError if it is not a JSON object."""
     if not path.is_file():
         return None
@@ -45,12 +45,12 @@ def read_tail(path: Path, size: int) -> bytes:
         return b""
 
 
-def figure_at(figures: Json | None, name: str) -> Any:
+def value_at(figures: Json | None, name: str) -> Any:
     """`a.b` is the key "a.b" if there is one, else `b` inside `a`."""
     if not isinstance(figures, dict):
         return None
     head, _, rest = name.partition(".")
-    return figures[name] if name in figures else figure_at(figures.get(head), rest) if rest else None
+    return figures[name] if name in figures else value_at(figures.get(head), rest) if rest else None
 
 
 def sentences_at(figures: Json | None, name: str) -> list[str]:

@@ -1,0 +1,142 @@
+"""`pin`, `archive` and `gc`: the verbs that decide what a root keeps."""
+
+import argparse
+import shlex
+import sqlite3
+import time
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from orchestrator.cli.main import PROGRAM
+from orchestrator.cli.terminal import Place, Terminal
+from orchestrator.errors import UsageError, near_match
+from orchestrator.formatting import counted, duration
+from orchestrator.store.archives import archive_sweeps, read_archives
+from orchestrator.store.catalog import add_pins, experiment_id, read_pins, update_catalog, write_pins
+from orchestrator.store.database import forget_absent_sweeps
+from orchestrator.store.housekeeping import collect_garbage, find_garbage, housekeeping
+from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.manifest import current_manifest
+from orchestrator.store.ranking import select_trials, stages_by_trial
+from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.trees import space_freed
+
+
+def pin(arguments: argparse.Namespace) -> int:
+    root, terminal = Root.at(arguments.root), Terminal()
+    if arguments.name is None:
+        if arguments.remove or arguments.trial:
+            raise UsageError("--remove and --trial need the name of a sweep.")
+        _list_pins(root, terminal)
+        return 0
+    sweep, _, trial = arguments.name.partition("/")
+    patterns = [*arguments.trial, *([trial] if trial else [])]
+    if not (arguments.remove and root.pins.exists()):
+        root.launched_sweep(sweep)
+    with housekeeping(root, terminal.line):
+        trials = _unpin(root, sweep, patterns) if arguments.remove else _pin(root, sweep, patterns, terminal)
+    for name in trials:
+        terminal.line(f"{'Unpinned' if arguments.remove else 'Pinned'} {experiment_id(sweep, name)}")
+    refresh_indexes(root, terminal)
+    return 0
+
+
+def _pin(root: Root, sweep: str, patterns: list[str], terminal: Terminal) -> list[str]:
+    manifest = current_manifest(root, root.launched_sweep(sweep))
+    chosen = select_trials(manifest["trials"], patterns)
+    stages = stages_by_trial(manifest["stages"])
+    completed = [trial for trial in chosen if trial in manifest["completed_run_ids"]]
+    if not completed:
+        raise UsageError(f"Only completed trials can be pinned, and none of these is. See `status {sweep}`.")
+    if gone := [s["path"] for trial in completed for s in stages[trial].values() if not Path(s["path"]).exists()]:
+        raise UsageError(f"{gone[0]} is gone, so there is nothing to keep. `rerun {sweep}` makes it again.")
+    add_pins(root, manifest, completed)
+    if left_out := [trial for trial in chosen if trial not in completed]:
+        terminal.line(f"Not completed, so not pinned: {', '.join(left_out)}", "yellow")
+    return completed
+
+
+def _unpin(root: Root, sweep: str, patterns: list[str]) -> list[str]:
+    pins = read_pins(root)
+    pinned = [{"id": pin["trial"]} for pin in pins if pin["sweep"] == sweep]
+    if not pinned:
+        raise UsageError(f"No trial of {sweep} is pinned.{near_match(sweep, {pin['sweep']: 0 for pin in pins})}")
+    trials = select_trials(pinned, patterns)
+    write_pins(root, [pin for pin in pins if pin["sweep"] != sweep or pin["trial"] not in trials])
+    return trials
+
+
+def _list_pins(root: Root, terminal: Terminal) -> None:
+    pins, place = read_pins(root), Place(root.folder, "", Path.cwd())
+    for pin in pins:
+        terminal.line(pin["experiment_id"], "bold")
+        for path in pin["paths"]:
+            terminal.line(f"    {place.path(path)}")
+    if not pins:
+        terminal.line(f"Nothing is pinned in {root.folder}.")
+
+
+def archive(arguments: argparse.Namespace) -> int:
+    root, terminal = Root.at(arguments.root), Terminal()
+    archived = archive_sweeps(root, arguments.names, Path(arguments.to) if arguments.to else None, terminal.line)
+    refresh_indexes(archived.bundle, terminal)
+    refresh_indexes(root, terminal)
+    place = Place(archived.bundle.folder, "", Path.cwd())
+    terminal.line(f"Archived {', '.join(dict.fromkeys(arguments.names))} in {place.path('')}.")
+    if archived.kept:
+        terminal.line(f"The root keeps its copy of {counted(archived.kept, 'result')}: shared, pinned or in use.")
+    terminal.line(f"To open it: {place.verb('results')}")
+    for name in archived.changed:
+        terminal.line(f"{name} is no longer what the bundle holds, so it stays here too. Archive it again.", "bold red")
+    return 1 if archived.changed else 0
+
+
+def gc(arguments: argparse.Namespace) -> int:
+    root, terminal = Root.at(arguments.root), Terminal()
+    if not (root.database.exists() or root.receipts_folder.exists() or root.sweeps()):
+        raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
+    place = Place(root.folder, "", Path.cwd())
+    for record in read_archives(root):
+        if not record["finished_at"]:
+            terminal.line(f"An archive has not finished. To finish it: {place.verb('archive', *record['sweeps'])}")
+    if arguments.yes:
+        garbage = collect_garbage(root, terminal.line, dropped=arguments.dropped)
+        refresh_indexes(root, terminal)
+    else:
+        garbage = find_garbage(root, dropped=arguments.dropped)
+    for path, size in garbage.sizes.items():
+        terminal.line(f"{decimal(size):>10}  {place.path(path)}  {_origin(root, path)}")
+    for why, folders in garbage.spared.items():
+        size = sum(space_freed(folders).values())
+        terminal.line(f"Kept {counted(len(folders), 'result')} ({decimal(size)}): {why}.")
+    amount = f"{counted(len(garbage.sizes), 'folder')} ({decimal(sum(garbage.sizes.values()))})"
+    if not garbage.sizes:
+        terminal.line("Nothing to delete.")
+    elif arguments.yes:
+        terminal.line(f"Deleted {amount}.")
+    else:
+        terminal.line(f"No sweep refers to {amount}. To delete: {PROGRAM} {shlex.join(arguments.command_line)} --yes")
+    return 0
+
+
+def _origin(root: Root, folder: Path) -> str:
+    """A key alone does not tell what would be given up."""
+    if folder.name.startswith("."):
+        return "left by an interrupted gc or archive"
+    receipt = read_verdict(root, ResultId.parse(folder.name))
+    if not isinstance(receipt, Receipt):
+        return "unfinished"
+    attempt = receipt.attempt
+    trial = f"/{attempt.run_ids[0]}" if len(attempt.run_ids) == 1 else ""
+    day = time.strftime("%Y-%m-%d", time.localtime(attempt.started_at))
+    return f"made by {attempt.sweep}{trial} on {day} in {duration(attempt.elapsed_seconds)}"
+
+
+def refresh_indexes(root: Root, terminal: Terminal) -> None:
+    if complaint := update_catalog(root):
+        terminal.line(complaint, "yellow")
+    try:
+        forget_absent_sweeps(root)
+    except (sqlite3.Error, OSError, UsageError) as error:
+        terminal.line(f"{root.database} was not updated: {error}", "yellow")

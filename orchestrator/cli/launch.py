@@ -1,0 +1,189 @@
+"""The verbs that start from a config: a launch (`+sweep=NAME`), `plan` and `rerun`."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from rich.live import Live
+
+from orchestrator.cli.board import Board
+from orchestrator.cli.main import PROGRAM
+from orchestrator.cli.summary import print_summary
+from orchestrator.cli.terminal import Place, Terminal
+from orchestrator.errors import UsageError
+from orchestrator.formatting import counted, duration, stage_name
+from orchestrator.plan.config_files import ConfigFiles
+from orchestrator.plan.environment import secret_values
+from orchestrator.plan.plan import Recipe
+from orchestrator.plan.resources import describe_amounts
+from orchestrator.records import Json
+from orchestrator.run.diagnosis import last_lines, redacted
+from orchestrator.run.findings import findings_of, to_heed
+from orchestrator.run.graph import Graph, Node
+from orchestrator.run.launch import Launch
+from orchestrator.run.rerun import RerunRequest
+from orchestrator.store.layout import Root
+
+_EXIT_CODES = {"ok": 0, "failed": 1, "cancelled": 130}
+_LOG_LINES = 10
+
+
+class Progress:
+    def __init__(self, place: Place, secrets: list[str]) -> None:
+        self.terminal = Terminal()
+        self._place = place
+        self._secrets = secrets
+        self._live: Live | None = None
+
+    def begin(self) -> None:
+        """Called after any detaching, when it is clear where the output goes."""
+        self.terminal = Terminal()
+        if self.terminal.is_interactive:
+            self._live = Live(console=self.terminal, auto_refresh=False, transient=True)
+            self._live.start()
+
+    def end(self) -> None:
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+            self._live = None
+
+    def notice(self, text: str) -> None:
+        self.terminal.line(text)
+
+    def stage(self, happening: str, entry: Json) -> None:
+        if self._live is None or happening in ("failed", "retrying"):
+            detail = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}.get(happening)
+            if happening in ("failed", "retrying"):
+                detail = entry.get("error_message")
+            line = f"{time.strftime('%H:%M:%S')} {happening:9} {stage_name(entry)}" + (f": {detail}" if detail else "")
+            self.terminal.line(line, {"failed": "bold red", "retrying": "yellow"}.get(happening))
+        if happening == "failed":
+            self._explain(entry)
+
+    def refresh(self, manifest: Json) -> None:
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.update(Board(manifest, fit_screen=True), refresh=True)
+
+    def _explain(self, entry: Json) -> None:
+        if log := entry.get("log"):
+            for line in last_lines(self._place.root / log)[-_LOG_LINES:]:
+                self.terminal.line(f"    | {redacted(line, self._secrets)[:400]}", "dim")
+            self.terminal.line(f"    Log:   {self._place.path(log)}")
+        self.terminal.line(f"    Cause: {entry.get('failure_analysis')}")
+        self.terminal.line(f"    Next:  {self._place.command('rerun')}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with launch_of(arguments) as launch:
+        plan = launch.plan()
+        launch.lock()
+        return run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
+
+
+def launch_of(arguments: argparse.Namespace) -> Launch:
+    choices = [word for word in arguments.overrides if word.lstrip("+").startswith("sweep=")]
+    if len(choices) != 1:
+        sweeps = ", ".join(ConfigFiles({}).options("sweep"))
+        raise UsageError(f"Name one sweep: {PROGRAM} +sweep=NAME. There are: {sweeps}. For more, add --help.")
+    name = choices[0].partition("=")[2].removeprefix("sweeps/").removesuffix(".yaml").removesuffix(".yml")
+    recipe = Recipe(name, [word for word in arguments.overrides if word not in choices])
+    return Launch(recipe, Root.at(arguments.root) if arguments.root else None)
+
+
+def describe_work(graph: Graph) -> str:
+    nodes, to_run = graph.all_nodes(), len(graph.to_run())
+    trials, stages = counted(len(graph.plan.trials), "trial"), counted(len(nodes), "distinct stage")
+    finished, pruned = sum(n.finished for n in nodes), sum(not n.finished and graph.is_pruned(n) for n in nodes)
+    rest = f", {pruned} pruned" if pruned else ""
+    return f"{graph.plan.settings.name}: {trials}, {stages}: {to_run} to run, {finished} up to date{rest}."
+
+
+def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
+    place = Place(launch.root.folder, launch.sweep.name, cwd)
+    progress = Progress(place, secret_values(also={name for node in graph.to_run() for name in node.spec.variables()}))
+    progress.notice(describe_work(graph))
+
+    def when_started() -> None:
+        if arguments.detach and launch.has_work(graph):
+            _detach(launch, progress, place)
+        progress.begin()
+
+    try:
+        ending = launch.run(graph, arguments.command_line, progress, when_started)
+    finally:
+        progress.end()
+    progress.terminal.line()
+    progress.terminal.show(Board(ending.manifest, fit_screen=True))
+    print_summary(progress.terminal, ending.manifest, place)
+    return _EXIT_CODES[ending.status]
+
+
+def _detach(launch: Launch, progress: Progress, place: Place) -> None:
+    """Only the child returns. It takes over the sweep's lock and its Ray."""
+    log = os.open(launch.sweep.driver_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    sys.stdout.flush()
+    detached, tell_parent = os.pipe()
+    if os.fork():
+        os.close(tell_parent)
+        os.read(detached, 1)  # Until the child has left this terminal's session.
+        progress.notice(f"Running in the background. Its output goes to {place.path(launch.sweep.driver_log)}.")
+        for verb, *more in (("status", "--watch"), ("logs", "--follow"), ("cancel",)):
+            progress.notice(f"    {place.command(verb, *more)}")
+        os._exit(0)
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    for descriptor in (log, detached, tell_parent):
+        os.close(descriptor)
+
+
+def plan(arguments: argparse.Namespace) -> int:
+    with launch_of(arguments) as launch:
+        graph = launch.graph(launch.plan())
+    terminal = Terminal()
+    for text in graph.plan.notices:
+        terminal.line(text)
+    terminal.line(f"Trials: {', '.join(trial.id for trial in graph.plan.trials)}")
+    for node in graph.all_nodes():
+        name = stage_name(graph.entry(node))
+        if node.finished:
+            terminal.line(f"reuse {name}: {node.spec.stand_in or node.bound.result}", "green")
+        elif graph.is_pruned(node):
+            terminal.line(f"skip  {name}: pruned", "blue")
+        else:
+            terminal.line(f"run   {name}: {_why(node)} ({describe_amounts(node.spec.resources.amounts())})", "yellow")
+            terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")
+            for finding in findings_of(graph, node):
+                if finding.kind == "note":
+                    terminal.line(f"        {finding.text}")
+                elif finding.kind == "warning":
+                    terminal.line(f"        Warning: {finding.text}", "red")
+    for text in to_heed(graph, "warning"):
+        terminal.line(f"Warning: {text}", "red")
+    for text in to_heed(graph, "refusal"):
+        terminal.line(f"A launch would be refused. {text}", "bold red")
+    terminal.line(describe_work(graph), "bold")
+    return 0
+
+
+def _why(node: Node) -> str:
+    if node.binding:
+        return node.binding.why
+    return "follows " + (", ".join(name for name, need in node.needs.items() if not need.finished) or "all trials")
+
+
+def rerun(arguments: argparse.Namespace) -> int:
+    cwd = Path.cwd()
+    request = RerunRequest(
+        Root.at(arguments.root), arguments.name, arguments.overrides, arguments.trial, arguments.force
+    )
+    with request.launch() as launch:
+        launch.lock()
+        return run_and_report(launch, request.graph(launch), arguments, cwd)

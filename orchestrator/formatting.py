@@ -1,0 +1,99 @@
+"""How numbers, times, money and names are written, in the terminal and in the report."""
+
+import json
+import time
+from typing import Any
+
+from orchestrator.records import Json
+from orchestrator.store.spending import Spending
+
+# Far enough below the largest float that sums and differences stay finite.
+LARGEST = 1e300
+
+
+def finite(value: Any) -> float | None:
+    """The value, if it is a number that can be drawn."""
+    return value if type(value) in (int, float) and -LARGEST < value < LARGEST else None
+
+
+def number(value: Any) -> str:
+    if finite(value) is None:
+        return ""
+    if 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 0.1 <= abs(value) < 10 and isinstance(value, float) else f"{value:.4g}"
+
+
+def text(value: Any, most: int = 2000) -> str:
+    whole = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return whole if len(whole) <= most else f"{whole[:most]}… ({len(whole) - most:,} more characters)"
+
+
+def setting(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else text(value, 200)
+
+
+def elapsed(seconds: Any) -> str:
+    if finite(seconds) is None:
+        return ""
+    size, unit = time_unit(seconds)
+    return f"{seconds / size:,.{1 if seconds >= 1 or not seconds else 2}f} {unit}"
+
+
+def time_unit(seconds: float) -> tuple[int, str]:
+    return (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 120 else (1, "s")
+
+
+def dollars(value: Any) -> str:
+    return "" if finite(value) is None else f"${value:,.{4 if 0 < value < 0.1 else 2}f}"
+
+
+def date(epoch: Any) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(epoch)) if 0 < (finite(epoch) or 0) < 1e11 else ""
+
+
+def names_in_short(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 60:
+        return f"{seconds:.1f}s" if seconds < 10 else f"{int(seconds)}s"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def short_number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def spending_words(spending: Spending) -> str:
+    """Such as `2h05m, 1.9 GPU hours, $3.20`."""
+    parts = [duration(spending.seconds), spending.gpu_hours and f"{short_number(spending.gpu_hours)} GPU hours"]
+    cost = (
+        f"at least {dollars(spending.cost_usd)}"
+        if spending.unpriced and spending.cost_usd
+        else dollars(spending.cost_usd)
+    )
+    words = ", ".join(part for part in (*parts, cost) if part)
+    return words + (f", and {counted(spending.untimed, 'lost attempt')} of unknown length" if spending.untimed else "")
+
+
+def tie_words(best_first: list[float | None]) -> str:
+    """Ranks are never shared, so a lead that is none must be owned up to."""
+    tied = best_first.count(best_first[0]) if best_first else 0
+    return f"The first {tied} are tied, and ranked in the order of their trials." if tied > 1 else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def stage_name(stage: Json) -> str:
+    """The stage with its trials, such as `sft [lr-0.1 +2]`."""
+    trials = stage["run_ids"]
+    if stage["scope"] == "sweep" or trials == ["default"]:
+        return str(stage["stage"])
+    return f"{stage['stage']} [{trials[0]}{f' +{len(trials) - 1}' if len(trials) > 1 else ''}]"

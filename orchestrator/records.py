@@ -1,0 +1,5 @@
+"""The types."""
+
+from typing import Any
+
+Json = dict[str, Any]

@@ -1,0 +1,204 @@
+"""A reader for each format of other runs' files. Any key may be missing, or hold a value of another kind."""
+
+import contextlib
+import shlex
+from datetime import datetime
+from pathlib import PurePosixPath
+from typing import Any
+
+from orchestrator.formatting import counted, date, elapsed, finite, number, text
+from orchestrator.records import Json
+from orchestrator.report.blocks import (
+    Block,
+    Cell,
+    Fact,
+    Failure,
+    Fold,
+    Line,
+    Note,
+    Pairs,
+    Source,
+    Table,
+    gate_fact,
+    number_cell,
+)
+from orchestrator.report.curves import EVALUATION, flattened, series_of
+from orchestrator.report.timeline import commands_in_a_row, outcome_of, time_cells
+from orchestrator.store.history import REUSE
+from orchestrator.store.ranking import BUILT_IN_GATES
+
+
+def table_of(columns: list[str], rows: list[list[Cell]]) -> list[Block]:
+    return [Table(columns, rows)] if rows else []
+
+
+def pairs_of(settings: Any) -> list[Block]:
+    pairs = [(name, text(value)) for name, value in flattened(as_object(settings)) if value is not None]
+    return [Pairs(pairs)] if pairs else []
+
+
+def folded(title: str, blocks: list[Block], *, open: bool = False) -> list[Block]:
+    return [Fold(title, blocks, open)] if blocks else []
+
+
+def known(facts: list[Fact]) -> list[Fact]:
+    return [fact for fact in facts if fact.value]
+
+
+def as_number(value: Any) -> float | None:
+    """Of a number in quotes too."""
+    try:
+        return finite(float(value) if isinstance(value, str) else value)
+    except ValueError:
+        return None
+
+
+def as_text(value: Any) -> str:
+    return "" if value is None else text(value)
+
+
+def as_texts(value: Any) -> list[str]:
+    return [text(item) for item in value] if isinstance(value, list) else []
+
+
+def as_object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def step_metrics_source(document: Json, title: str) -> Source:
+    """A file that holds several runs has a curve for each `run_id`."""
+    by_run: dict[str, list[Json]] = {}
+    for row in as_objects(document["metrics"]):
+        by_run.setdefault(as_text(row.get("run_id")), []).append(row)
+    names = [f"{title}/{run}" if len(by_run) > 1 else title for run in by_run]
+    lines = [Line(name, [name], "", series_of(rows)) for name, rows in zip(names, by_run.values(), strict=True)]
+    rows, facts = [], []
+    for line in lines:
+        for metric in filter(EVALUATION.match, line.series):
+            measured = [(value, step) for step, value in zip(*line.series[metric], strict=True) if value is not None]
+            ends = measured[0], measured[-1], max(measured, key=lambda pair: pair[0])
+            cells = [Cell(number(value), value, "score", f"at step {step:g}") for value, step in ends]
+            rows.append([Cell(line.name if lines[1:] else ""), Cell(metric, style="name"), *cells])
+            facts.append(Fact(metric, f"{cells[0].text} → {cells[1].text}", f"steps {ends[0][1]:g} to {ends[1][1]:g}"))
+    steps = [step for row in as_objects(document["metrics"]) if (step := finite(row.get("step"))) is not None]
+    facts[1:] = [
+        Fact("last step", f"{max(steps):,.10g}"),
+        Fact("metrics", number(len({metric for line in lines for metric in line.series})), "with a value"),
+    ]
+    sections: dict[str, list[Block]] = {
+        "Evaluations": table_of(["run", "evaluation", "first", "last", "highest"], rows)
+    }
+    about = ["step metrics", *(f"run {run}" for run in by_run if run and len(by_run) == 1)]
+    skipped = len(document["metrics"]) - len(steps)
+    notes = [Note(f"Left out: {counted(skipped, 'row')} with broken JSON or no step.", "warn")] if skipped else []
+    return Source(title, about, facts=facts, notes=notes, sections=sections, lines=lines, runs=names)
+
+
+def run_record_source(document: Json, title: str) -> Source:
+    run = document["run"]
+    seconds = None
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        seconds = (
+            datetime.fromisoformat(run["completed_at"]) - datetime.fromisoformat(run["started_at"])
+        ).total_seconds()
+    facts = [Fact(name, as_text(run.get(name))) for name in ("base_model", "max_steps", "batch_size", "learning_rate")]
+    uses = [("training", run), ("evaluation", as_object(run.get("eval_config")))]
+    environments = [
+        [Cell(use), *(Cell(as_text(environment.get(key)), style="text") for key in ("name", "id", "version", "args"))]
+        for use, owner in uses
+        for environment in as_objects(owner.get("environments"))
+    ]
+    rest = {name: value for name, value in run.items() if name not in ("environments", "run_config")}
+    rest["eval_config"] = {name: value for name, value in uses[1][1].items() if name != "environments"}
+    message, advice = as_text(run.get("error_message")), as_text(run.get("failure_analysis"))
+    sections: dict[str, list[Block]] = {
+        "Failures": [Failure("run", "failed", "bad", "", message, advice)] if message or advice else [],
+        "Run": [
+            *table_of(["environment for", "name", "id", "version", "arguments"], environments),
+            *pairs_of(rest),
+            *folded("run_config", pairs_of(run.get("run_config"))),
+        ],
+    }
+    notes = [Note(as_text(run[name]), "warn") for name in ("notice", "queue_reason") if run.get(name)]
+    about = ["run record", as_text(run.get("name"))]
+    facts = known([*facts, Fact("time", elapsed(seconds))])
+    return Source(title, about, as_text(run.get("status")), facts, notes, sections)
+
+
+def pipeline_log_source(document: Json, title: str) -> Source:
+    commands: list[Json] = [
+        {
+            "args": [text(word) for word in args] if isinstance(args := row.get("args", []), list) else [text(args)],
+            "returncode": as_number(row.get("returncode")),
+            "elapsed_seconds": as_number(row.get("elapsed_seconds")),
+        }
+        for row in as_objects(document["commands"])
+    ]
+    whole, rows, failures = sum(row["elapsed_seconds"] or 0 for row in commands), [], list[Block]()
+    names = [_command_name(command["args"]) for command in commands]
+    for place, (name, command) in enumerate(zip(names, commands, strict=True), 1):
+        line, outcome, code = shlex.join(command["args"]), outcome_of(command), command["returncode"]
+        ending = outcome if outcome != "failed" else "unknown exit code" if code is None else f"exit code {code:g}"
+        state = Cell(ending, style="bad" if outcome == "failed" else "dim")
+        times = time_cells(command["elapsed_seconds"], whole)
+        rows.append([number_cell(place), Cell(name, style="name"), state, *times, Cell(line, style="code")])
+        failures += [Failure(name, ending, "bad", message=line)] if outcome == "failed" else []
+    gates = [gate_fact(name, document[name]) for name in BUILT_IN_GATES if isinstance(document.get(name), bool)]
+    start, end = as_number(document.get("started_at")), as_number(document.get("finished_at"))
+    completed = as_texts(document.get("completed_run_ids"))
+    facts = [
+        Fact("completed runs", str(len(completed)), ", ".join(completed[:3])),
+        *gates,
+        Fact("commands", number(len(commands)), f"{len(failures)} failed" if failures else ""),
+        Fact("time", elapsed(end - start if start and end else whole)),
+    ]
+    status = as_text(document.get("status"))
+    failed = [gate.label for gate in gates if gate.tone == "bad" and status == "ok"]
+    notes = [Note(f"The status is ok, although the gate {name} failed.", "bad") for name in failed]
+    labels = [
+        f"{name} {as_text(document[name])}" for name in ("training_mode", "artifact_repo_id") if document.get(name)
+    ]
+    about = ["pipeline log", *as_texts(document.get("model_sweep")), *labels, date(start)]
+    sections = {
+        "Failures": failures,
+        "Timeline": commands_in_a_row(commands, names),
+        "Commands": table_of(["#", "command", "ending", "time", "share", "command line"], rows),
+    }
+    return Source(title, about, status, facts, notes, sections)
+
+
+def _command_name(args: list[str]) -> str:
+    if args[:1] == [REUSE]:
+        return " ".join(args[1:2]) or REUSE
+    words = (PurePosixPath(word).name for word in args if not word.startswith("-"))
+    return next((word for word in words if not word.startswith("python")), "command")[:80]
+
+
+def catalog_source(document: Json, title: str) -> Source:
+    experiments, references = as_objects(document["experiments"]), as_texts(document.get("reference_experiments"))
+    names, pinned = [as_text(each.get("experiment_id")) for each in experiments], set(references)
+    rows = [
+        [
+            Cell(name, style="name"),
+            Cell("reference" if name in pinned else "", style="good"),
+            Cell(as_text(each.get("kind"))),
+            number_cell(each.get("segments")),
+            Cell(as_text(each.get("path")), style="code dim"),
+        ]
+        for name, each in zip(names, experiments, strict=True)
+    ]
+    segments = [finite(each.get("segments")) or 0 for each in experiments]
+    facts = [
+        Fact("experiments", number(len(experiments))),
+        Fact("segments", number(sum(segments))),
+        Fact("resumed", number(sum(count > 1 for count in segments)), "more than one segment"),
+        Fact("references", number(len(references))),
+    ]
+    listed = {"reference_experiments": ", ".join(references) or None, "archive_bundle": document.get("archive_bundle")}
+    blocks = [*table_of(["experiment", "pinned", "kind", "segments", "path"], rows), *pairs_of(listed)]
+    updated = as_text(document.get("updated_at"))
+    return Source(title, ["catalog", updated and f"updated {updated}"], facts=facts, sections={"Experiments": blocks})
