@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.plan import Recipe
+from orchestrator.plan.plan import Invocation
 from orchestrator.run.launch import Launch
 from tests.orchestrator.harness import REPOSITORY
 
@@ -33,7 +33,7 @@ def plan(project, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
     def graph_of(*overrides, name="quickstart"):
-        with Launch(Recipe(name, list(overrides))) as launch:
+        with Launch(Invocation(name, list(overrides))) as launch:
             return launch.graph(launch.plan())
 
     return graph_of

@@ -13,10 +13,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from orchestrator.cli.main import VERBS, build_parser
-from orchestrator.plan.cluster_settings import CLUSTER_FIELDS
-from orchestrator.plan.resolvers import RESOLVER_NAMES
-from orchestrator.plan.search_settings import PRUNE_FIELDS, SEARCH_FIELDS
-from orchestrator.plan.settings import SWEEP_FIELDS
+from orchestrator.plan.resolution import RESOLVER_NAMES
+from orchestrator.plan.settings import CLUSTER_FIELDS, PRUNE_FIELDS, SEARCH_FIELDS, SWEEP_FIELDS
 from orchestrator.plan.stage import STAGE_FIELDS
 from tests.orchestrator.harness import REPOSITORY
 

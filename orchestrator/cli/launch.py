@@ -17,9 +17,9 @@ from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError
 from orchestrator.formatting import counted, duration, stage_name
 from orchestrator.plan.config_files import ConfigFiles
-from orchestrator.plan.environment import secret_values
-from orchestrator.plan.plan import Recipe
+from orchestrator.plan.plan import Invocation
 from orchestrator.plan.resources import describe_amounts
+from orchestrator.plan.symbols import secret_values
 from orchestrator.records import Json
 from orchestrator.run.diagnosis import last_lines, redacted
 from orchestrator.run.findings import findings_of, to_heed
@@ -92,8 +92,8 @@ def launch_of(arguments: argparse.Namespace) -> Launch:
         sweeps = ", ".join(ConfigFiles({}).options("sweep"))
         raise UsageError(f"Name one sweep: {PROGRAM} +sweep=NAME. There are: {sweeps}. For more, add --help.")
     name = choices[0].partition("=")[2].removeprefix("sweeps/").removesuffix(".yaml").removesuffix(".yml")
-    recipe = Recipe(name, [word for word in arguments.overrides if word not in choices])
-    return Launch(recipe, Root.at(arguments.root) if arguments.root else None)
+    invocation = Invocation(name, [word for word in arguments.overrides if word not in choices])
+    return Launch(invocation, Root.at(arguments.root) if arguments.root else None)
 
 
 def describe_work(graph: Graph) -> str:
@@ -154,7 +154,7 @@ def plan(arguments: argparse.Namespace) -> int:
     for node in graph.all_nodes():
         name = stage_name(graph.entry(node))
         if node.finished:
-            terminal.line(f"reuse {name}: {node.spec.stand_in or node.bound.result}", "green")
+            terminal.line(f"reuse {name}: {node.spec.from_folder or node.bound.result}", "green")
         elif graph.is_pruned(node):
             terminal.line(f"skip  {name}: pruned", "blue")
         else:

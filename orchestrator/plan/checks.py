@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.assignment import ABSENT, lookup
-from orchestrator.plan.composer import Config
+from orchestrator.plan.config_files import Config
+from orchestrator.plan.overrides import ABSENT, lookup
 from orchestrator.plan.plan import FINDING_KINDS, Finding, Findings, Trial
 from orchestrator.plan.resolution import origin
-from orchestrator.plan.trial_ids import trial_words
+from orchestrator.plan.trials import trial_words
 
 CONTEXT_VARIABLE = "ORCHESTRATOR_CHECK_CONTEXT"
 _PATIENCE_SECONDS = 300
@@ -75,8 +75,8 @@ def _questions(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, Questions]:
         for name, stage in trial.stages.items():
             before[name] = set(stage.needs).union(*(before.get(need, ()) for need in stage.needs))
             if stage.check:
-                gpus = 0 if stage.stand_in else stage.resources.gpus
-                known = (n for n in argvs if gpus and n in before[name] and not trial.stages[n].stand_in)
+                gpus = 0 if stage.from_folder else stage.resources.gpus
+                known = (n for n in argvs if gpus and n in before[name] and not trial.stages[n].from_folder)
                 use = _Use(gpus, tuple((n, argvs[n]) for n in known))
                 uses = by_check[stage.check].setdefault(argvs[name], {})
                 uses.setdefault(use, []).append(_Asker(trial.id, name, config))

@@ -12,6 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import UsageError
 
+Config = dict[str, Any]
+"""A composed config as plain data, with its interpolations unresolved."""
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 BASE = "_base_"

@@ -23,7 +23,7 @@ Findings = dict[tuple[str, str], list[Finding]]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Invocation:
     """All that it takes to plan a sweep again. Each segment saves its own, and a rerun starts from the last."""
 
     sweep: str
@@ -51,7 +51,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe
+    invocation: Invocation
     settings: SweepSettings
     trials: list[Trial]
     config_yaml: str

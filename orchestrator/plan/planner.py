@@ -1,4 +1,4 @@
-"""From a recipe to a plan."""
+"""From an invocation to a plan."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,20 +8,26 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.plan.assignment import ABSENT, assigned, dotted, lookup
 from orchestrator.plan.checks import run_checks
-from orchestrator.plan.composer import Config
+from orchestrator.plan.composer import SweepConfig, refuse_misspelt_keys
+from orchestrator.plan.config_files import Config
 from orchestrator.plan.fields import Fields
-from orchestrator.plan.fixed_paths import distinct_writers, refuse_unprunable, with_overlaps
-from orchestrator.plan.grid import Case, combinations, matches, read_assignments, read_axes, read_cases
-from orchestrator.plan.overrides import Override
-from orchestrator.plan.plan import UNSUGGESTED, Plan, Recipe, Trial
+from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, lookup
+from orchestrator.plan.plan import UNSUGGESTED, Invocation, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
 from orchestrator.plan.settings import read_settings
-from orchestrator.plan.sweep_config import SweepConfig
-from orchestrator.plan.trial_ids import params_text, trial_ids, trial_words
-from orchestrator.plan.typos import refuse_misspelt_keys
-from orchestrator.plan.wiring import refuse_colliding_outputs, wire
+from orchestrator.plan.trials import (
+    Case,
+    combinations,
+    matches,
+    params_text,
+    read_assignments,
+    read_axes,
+    read_cases,
+    trial_ids,
+    trial_words,
+)
+from orchestrator.plan.wiring import distinct_writers, refuse_colliding_outputs, refuse_unprunable, wire, with_overlaps
 
 _LABELS = {
     "model_id": "model.id",
@@ -42,14 +48,14 @@ class _Point:
 class Planner:
     """`settings` is known at once. It says where the root and the cluster are, which `plan` depends on."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._sweep = SweepConfig(recipe.sweep, recipe.files)
-        given = [self._sweep.parse(text) for text in recipe.overrides]
+    def __init__(self, invocation: Invocation) -> None:
+        self._invocation = invocation
+        self._sweep = SweepConfig(invocation.sweep, invocation.files)
+        given = [self._sweep.parse(text) for text in invocation.overrides]
         wide = self._sweep.with_overrides(self._sweep.sweep_wide(given))
-        self.settings = read_settings(Resolved(wide), recipe.sweep)
+        self.settings = read_settings(Resolved(wide), invocation.sweep)
         axes = read_axes(wide["sweep"].get("params"), given, self._sweep.files.options)
-        self.axes = [replace(axis, values=tuple(recipe.axes.get(axis.key, axis.values))) for axis in axes]
+        self.axes = [replace(axis, values=tuple(invocation.axes.get(axis.key, axis.values))) for axis in axes]
         self._cases = read_cases(wide["sweep"].get("cases"))
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
@@ -83,8 +89,8 @@ class Planner:
         self._check(trials, configs, everything)
         wants_gpus = any(stage.check and stage.resources.gpus for trial in trials for stage in trial.stages.values())
         findings = run_checks(zip(trials, configs, strict=True), self._gpus() if wants_gpus else ())
-        recipe = replace(
-            self._recipe,
+        invocation = replace(
+            self._invocation,
             files=self._sweep.files.used,
             axes={axis.key: list(axis.values) for axis in self.axes},
             without_gpus=bool(self._fallback),
@@ -92,11 +98,11 @@ class Planner:
         shown = OmegaConf.to_yaml(self._sweep.with_overrides([*self._fallback, *self._command_line]))
         planned = with_overlaps(trials[: len(chosen)])
         self._ids.update((params_text(trial.params), trial.id) for trial in planned)
-        return Plan(recipe, self.settings, planned, shown, list(self._notices), trials[len(chosen) :], findings)
+        return Plan(invocation, self.settings, planned, shown, list(self._notices), trials[len(chosen) :], findings)
 
     def plan_more(self, plan: Plan, points: Iterable[dict[str, Any]], vet: Callable[[Trial], None]) -> Plan:
-        """A plan of the new trials alone, whose recipe is that of all. `vet` may refuse them before the slow checks."""
-        amendments = plan.recipe.amendments.get(UNSUGGESTED, [])
+        """The new trials alone, with the invocation of all. `vet` may refuse them before the slow checks."""
+        amendments = plan.invocation.amendments.get(UNSUGGESTED, [])
         trials, configs = self._trials(self._points(points), suggested=0)
         trials = with_overlaps([*plan.trials, *trials])[len(plan.trials) :]
         for trial in trials:
@@ -105,8 +111,8 @@ class Planner:
         run_checks(zip(trials, configs, strict=True))
         self._ids.update((params_text(trial.params), trial.id) for trial in trials)
         added = {trial.id: amendments for trial in trials if amendments}
-        recipe = replace(plan.recipe, amendments=plan.recipe.amendments | added)
-        return replace(plan, recipe=recipe, trials=trials)
+        invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
+        return replace(plan, invocation=invocation, trials=trials)
 
     def skips(self, params: dict[str, Any]) -> bool:
         return self._point(params) is None
@@ -119,7 +125,7 @@ class Planner:
         ids = trial_ids([(point.params, self._model_id(point)) for point in points], self._ids)
         trials, configs = [], []
         for number, (trial_id, point) in enumerate(zip(ids, points, strict=True)):
-            amendments = self._recipe.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
+            amendments = self._invocation.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
             with _blaming(trial_id):
                 trial, config = self._amended_trial(trial_id, point, amendments)
             trials.append(trial)
@@ -129,7 +135,7 @@ class Planner:
     def _choose_fallback(self) -> list[Override]:
         given = {override.key for override in (*self._command_line, *self.axes)}
         overrides = [override for override in self._without_gpus if override.key not in given]
-        applies = self._recipe.without_gpus
+        applies = self._invocation.without_gpus
         if applies is None:
             applies = bool(overrides) and self.settings.cluster.address is None and not self._has_gpus()
         if not applies:

@@ -1,4 +1,4 @@
-"""What a stage asks of a node."""
+"""What a stage asks of a node, and of which cluster. The relay and the guard import this, so it needs no library."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +39,18 @@ class Resources:
         if self.accelerator:
             amounts[f"accelerator_type:{self.accelerator}"] = _ACCELERATOR_SHARE
         return {name: amount for name, amount in amounts.items() if amount}
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    address: str | None
+    """None for an embedded Ray."""
+    cpus: int | None
+    gpus: int | None
+    memory: int | None
+    dashboard: bool
+    autoscale: bool | None
+    """None to ask the cluster."""
 
 
 def describe_amounts(amounts: dict[str, float]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.plan.arguments import argument_words, word
+from orchestrator.plan.argv import argument_words, word
 from orchestrator.plan.fields import Fields, flattened
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.symbols import Filler, as_written, filled, symbol, symbols_in
@@ -35,7 +35,8 @@ class StageSpec:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     version: str | None
-    stand_in: str | None
+    from_folder: str | None
+    """The stage's `from`: a folder that is taken as its result, so that nothing runs."""
     scope: str
     resources: Resources
     retries: int
@@ -55,7 +56,7 @@ class StageSpec:
 
     def identity(self) -> dict[str, Any]:
         """The part of the key that the config decides."""
-        if self.stand_in:
+        if self.from_folder:
             return {"stage": self.name, "from": True}
         args = {name: words for name in self.args if name not in self.unkeyed and (words := self._words(name))}
         return {
@@ -77,7 +78,11 @@ class StageSpec:
 
     def read_paths(self) -> tuple[str, ...]:
         """The paths whose content is in the key."""
-        return (self.stand_in,) if self.stand_in else tuple(p for p in (*self.scripts, *self.inputs) if "\0" not in p)
+        return (
+            (self.from_folder,)
+            if self.from_folder
+            else tuple(p for p in (*self.scripts, *self.inputs) if "\0" not in p)
+        )
 
     def _words(self, name: str, fill: Filler = as_written) -> list[str]:
         return argument_words(name, filled(self.args[name], fill), self.arg_format)
@@ -104,10 +109,10 @@ def parse_stage(name: str, mapping: dict[str, Any]) -> StageSpec:
     for limit in ("timeout", "idle_timeout"):
         if fields.seconds(limit) == 0:
             raise fields.error(limit, "a time above 0, or null for no limit")
-    grace, stand_in = fields.seconds("grace"), fields.text("from")
+    grace, from_folder = fields.seconds("grace"), fields.text("from")
     return StageSpec(
         name=name,
-        cmd=() if stand_in else _command(fields),
+        cmd=() if from_folder else _command(fields),
         args=args,
         arg_format=fields.text("arg_format"),
         env={variable: word(value) for variable, value in env.values.items()},
@@ -116,7 +121,7 @@ def parse_stage(name: str, mapping: dict[str, Any]) -> StageSpec:
         inputs=tuple(map(_path, fields.texts("inputs"))),
         outputs=tuple(map(_path, fields.texts("outputs"))),
         version=fields.text("version"),
-        stand_in=_path(stand_in) if stand_in else None,
+        from_folder=_path(from_folder) if from_folder else None,
         scope=fields.choice("scope", ("trial", "sweep")),
         resources=Resources.parse(f"{fields.place}.resources", fields.values.get("resources")),
         retries=fields.count("retries") or 0,

@@ -1,16 +1,19 @@
-"""Works out what each stage needs, and refuses graphs that cannot run."""
+"""Works out what each stage needs, and refuses graphs that cannot run or whose outputs collide."""
 
 import fnmatch
 import glob
 import graphlib
 import itertools
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.plan.scripts import named_scripts, required_script
+from orchestrator.plan.argv import named_scripts, required_script
+from orchestrator.plan.plan import Trial
+from orchestrator.plan.settings import PruneSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.symbols import filled
 
@@ -51,7 +54,7 @@ def refuse_colliding_outputs(writers: list[tuple[str, StageSpec]]) -> None:
     readers: dict[str, str] = {}
     for trial, stage in writers:
         ours = f"stages.{stage.name} of trial {trial}"
-        if "\0" not in stage.result and not stage.stand_in and readers.setdefault(stage.result, ours) != ours:
+        if "\0" not in stage.result and not stage.from_folder and readers.setdefault(stage.result, ours) != ours:
             raise UsageError(f"Outputs collide: {readers[stage.result]} and {ours} have one result, {stage.result}.")
     claims = sorted(
         (_parts(output), number, f"stages.{stage.name} of trial {trial}", output)
@@ -71,9 +74,9 @@ def refuse_colliding_outputs(writers: list[tuple[str, StageSpec]]) -> None:
 
 def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bool]) -> StageSpec:
     place = f"stages.{stage.name}"
-    if stage.stand_in:
-        if "\0" in stage.stand_in or not Path(stage.stand_in).is_dir():
-            raise _missing(f"{place}.from", filled(stage.stand_in), "folder")
+    if stage.from_folder:
+        if "\0" in stage.from_folder or not Path(stage.from_folder).is_dir():
+            raise _missing(f"{place}.from", filled(stage.from_folder), "folder")
         return stage
     symbols = stage.symbols()
     folders = sorted(name for kind, name in symbols if kind == "out" and name not in ("", stage.name))
@@ -109,7 +112,7 @@ def _add_wide_needs(stages: dict[str, StageSpec]) -> None:
     def reaches(name: str, target: str) -> bool:
         return name == target or any(reaches(need, target) for need in stages[name].needs)
 
-    for name in reversed([name for name, stage in stages.items() if stage.inputs and not stage.stand_in]):
+    for name in reversed([name for name, stage in stages.items() if stage.inputs and not stage.from_folder]):
         for writer in [other for other in stages.values() if other.outputs and other.name not in stages[name].needs]:
             comes_after = reaches(writer.name, name) or (writer.scope, stages[name].scope) == ("sweep", "trial")
             if not comes_after and any(_written(path, writer.outputs) for path in stages[name].inputs):
@@ -138,3 +141,50 @@ def _missing(place: str, path: str, kind: str) -> UsageError:
     beside = [str(sibling) for sibling in Path(path).parent.glob("*")]
     hint = near_match(path, beside, list_all=False) or " If another stage writes it, list it in that stage's outputs."
     return UsageError(f"{place}: there is no {kind} {path!r} in {Path.cwd()}.{hint}")
+
+
+def distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
+    if not any(s.outputs or "\0" not in s.result for trial in trials for s in trial.stages.values()):
+        return []
+    numbers: dict[str, int] = {}
+    writers: dict[int, tuple[str, StageSpec]] = {}
+    for trial in trials:
+        ours: dict[str, int] = {}
+        for name, stage in trial.stages.items():
+            makeup = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
+            signature = name if stage.scope == "sweep" else json.dumps(makeup, sort_keys=True)
+            ours[name] = numbers.setdefault(signature, len(numbers))
+            writers.setdefault(ours[name], (trial.id, stage))
+    return list(writers.values())
+
+
+def with_overlaps(trials: list[Trial]) -> list[Trial]:
+    outputs = sorted({output for trial in trials for stage in trial.stages.values() for output in stage.outputs})
+    overlaps: dict[str, list[str]] = {}
+
+    def marked(stage: StageSpec) -> StageSpec:
+        for path in stage.inputs:
+            if path not in overlaps:
+                overlaps[path] = [output for output in outputs if "\0" not in output and overlap(path, output)]
+        return replace(stage, written_by_stages=tuple(output for path in stage.inputs for output in overlaps[path]))
+
+    if not outputs:
+        return trials
+    return [replace(trial, stages={name: marked(stage) for name, stage in trial.stages.items()}) for trial in trials]
+
+
+def refuse_unprunable(prune: PruneSettings, trials: list[Trial]) -> None:
+    """Each stage that is watched needs a metrics file of its own."""
+    stages = [trial.stages[prune.stage] for trial in trials if prune.stage in trial.stages]
+    if not stages or stages[0].scope == "sweep":
+        names = [name for name, stage in trials[0].stages.items() if stage.scope == "trial"]
+        raise UsageError(
+            f"sweep.prune.stage: the trials have no stage {prune.stage!r}.{near_match(prune.stage, names)}"
+        )
+    writers: dict[str, StageSpec] = {}
+    for stage in stages:
+        if "\0out:\0" not in stage.metrics and writers.setdefault(stage.metrics, stage).identity() != stage.identity():
+            raise UsageError(
+                f"stages.{stage.name}.metrics: several trials write this one file, so sweep.prune cannot tell their "
+                "curves apart. Give each a path of its own, with ${trial.id} or ${out:}."
+            )

@@ -47,8 +47,8 @@ class Binder:
         """`previous` is the result that this trial's stage was last bound to."""
         binding = self._keyed(spec, needs)
         key = binding.result.key
-        if spec.stand_in:
-            return replace(binding, folder=Path(spec.stand_in).absolute())
+        if spec.from_folder:
+            return replace(binding, folder=Path(spec.from_folder).absolute())
         if force:
             fresh = binding.result.in_generation(self._count_generations(binding.result) + 1)
             return replace(self._moved(binding, fresh), why="forced")
@@ -59,7 +59,11 @@ class Binder:
     def keep(self, spec: StageSpec, needs: Json, previous: ResultId, current: Json) -> Binding | None:
         """The previous result, whatever has changed, if it is whole and what it was built on is `current` still."""
         receipt = self._whole_receipt(previous)
-        if spec.stand_in or receipt is None or any(current.get(n) != r for n, r in receipt.identity["needs"].items()):
+        if (
+            spec.from_folder
+            or receipt is None
+            or any(current.get(n) != r for n, r in receipt.identity["needs"].items())
+        ):
             return None
         binding = self._keyed(spec, needs)
         why = "" if binding.result.key == previous.key else _changes(receipt, binding.identity)

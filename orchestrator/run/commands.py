@@ -5,9 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-from orchestrator.plan.environment import dereference, secret_values
 from orchestrator.plan.stage import DEFAULT_RESULT
-from orchestrator.plan.symbols import filled
+from orchestrator.plan.symbols import dereference, filled, secret_values
 from orchestrator.run.command import Command
 from orchestrator.run.gpu_claims import GpuClaims
 from orchestrator.run.graph import Graph, Node

@@ -1,7 +1,7 @@
 """What the stages' checks have to say of the work that is left."""
 
 from orchestrator.plan.plan import Finding
-from orchestrator.plan.trial_ids import trial_words
+from orchestrator.plan.trials import trial_words
 from orchestrator.run.graph import Graph, Node
 
 _MOST_SHOWN = 8

@@ -90,7 +90,7 @@ class Graph:
 
     def grow(self, more: Plan) -> list[Node]:
         """Add trials while the sweep runs. Returns their nodes, new or shared."""
-        self.plan = replace(self.plan, recipe=more.recipe, trials=[*self.plan.trials, *more.trials])
+        self.plan = replace(self.plan, invocation=more.invocation, trials=[*self.plan.trials, *more.trials])
         self.selected.update(trial.id for trial in more.trials)
         for trial in more.trials:
             self._add_trial(trial)

@@ -50,7 +50,7 @@ def segment_header(plan: Plan, root: Root, command_line: list[str]) -> Json:
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         **sweep_header(plan),
         "search": plan.settings.search and asdict(plan.settings.search),
-        "recipe": asdict(plan.recipe),
+        "recipe": asdict(plan.invocation),
     }
 
 

@@ -1,4 +1,4 @@
-"""One segment of a sweep, from its recipe to its final manifest."""
+"""One segment of a sweep, from its invocation to its final manifest."""
 
 import contextlib
 import os
@@ -11,9 +11,9 @@ from functools import partial
 from typing import Self
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.plan import Plan, Recipe
+from orchestrator.plan.plan import Invocation, Plan
 from orchestrator.plan.planner import Planner
-from orchestrator.plan.trial_ids import params_text
+from orchestrator.plan.trials import params_text
 from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.driver import Driver
@@ -44,8 +44,8 @@ class Ending:
 class Launch:
     """Holds the sweep's lock and its Ray, from when they are taken until it is left."""
 
-    def __init__(self, recipe: Recipe, root: Root | None = None) -> None:
-        self.planner = Planner(recipe)
+    def __init__(self, invocation: Invocation, root: Root | None = None) -> None:
+        self.planner = Planner(invocation)
         settings = self.planner.settings
         self.root = root or Root.at(settings.root)
         self.sweep = self.root.sweep(settings.name)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from statistics import fmean
 
 from orchestrator.errors import near_match
-from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.plan.settings import PruneSettings
 from orchestrator.records import Json
 from orchestrator.run.graph import Graph, Node
 from orchestrator.run.verdicts import Teams, trials_of

@@ -86,7 +86,7 @@ class Recorder:
                 self.reused(node)
             else:
                 self.update(node, **self._graph.entry(node))
-        amendments = {t.id: more.recipe.amendments[t.id] for t in more.trials if t.id in more.recipe.amendments}
+        amendments = {t.id: more.invocation.amendments[t.id] for t in more.trials if t.id in more.invocation.amendments}
         self._journal.add({"event": "suggested", "trials": trial_rows(more), "amendments": amendments})
         self._journal.flush(durable=True)
 

@@ -10,9 +10,8 @@ import yaml
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import ConfigFiles
-from orchestrator.plan.overrides import Override, parse_override
-from orchestrator.plan.plan import UNSUGGESTED, Recipe
-from orchestrator.plan.settings import is_sweep_wide
+from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
+from orchestrator.plan.plan import UNSUGGESTED, Invocation
 from orchestrator.records import Json
 from orchestrator.run.graph import Graph, Rerun
 from orchestrator.run.launch import Launch
@@ -29,7 +28,7 @@ class RerunRequest:
         root.launched_sweep(name)
         self._root = root
         self._header = History.load(root, name).segments[-1].header
-        self._recipe = Recipe(**self._header["recipe"])
+        self._invocation = Invocation(**self._header["recipe"])
         self._selected = select_trials(self._header["trials"], trials)
         self._suggests = not trials and bool(self._header.get("search"))
         self._force = force
@@ -41,8 +40,8 @@ class RerunRequest:
 
     def launch(self) -> Launch:
         wide = [text for text in self._overrides if text not in self._amendments]
-        recipe = replace(self._amended(self._selected), overrides=[*self._recipe.overrides, *wide])
-        return Launch(recipe, self._root)
+        invocation = replace(self._amended(self._selected), overrides=[*self._invocation.overrides, *wide])
+        return Launch(invocation, self._root)
 
     def graph(self, launch: Launch) -> Graph:
         plan = launch.plan(suggest=self._suggests)
@@ -54,27 +53,27 @@ class RerunRequest:
         graph = launch.graph(plan, Rerun(self._selected, self._force, sets_pruning))
         reached = {text: self._reach(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
-        recipe = replace(plan.recipe, amendments=self._amended(trials).amendments)
+        invocation = replace(plan.invocation, amendments=self._amended(trials).amendments)
         notices = [*graph.plan.notices, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
-        if edited := ConfigFiles(self._recipe.files).edited_since_saved():
+        if edited := ConfigFiles(self._invocation.files).edited_since_saved():
             notices.append(
                 f"{', '.join(edited)} has changed, but a rerun uses the saved config. To use the file as it is now:"
                 f"\n    {self._launch_command()}"
             )
-        graph.plan = replace(plan, recipe=recipe, notices=notices)
+        graph.plan = replace(plan, invocation=invocation, notices=notices)
         return graph
 
-    def _amended(self, trials: list[str]) -> Recipe:
-        amendments = dict(self._recipe.amendments)
+    def _amended(self, trials: list[str]) -> Invocation:
+        amendments = dict(self._invocation.amendments)
         for trial in [*trials, *[UNSUGGESTED] * self._suggests] if self._amendments else ():
             amendments[trial] = [
                 *(t for t in amendments.get(trial, []) if t not in self._amendments),
                 *self._amendments,
             ]
-        return replace(self._recipe, amendments=amendments)
+        return replace(self._invocation, amendments=amendments)
 
     def _refuse_new_trials(self, override: Override) -> None:
-        fixed = (*self._recipe.axes, "sweep", *(["sweep.average_over"] if self._header.get("search") else []))
+        fixed = (*self._invocation.axes, "sweep", *(["sweep.average_over"] if self._header.get("search") else []))
         if override.is_axis or override.key in fixed or override.key.startswith(_FIXED_KEYS):
             raise UsageError(
                 f"{override.source} would change the sweep's axes or name, and `rerun` only finishes the trials that "
@@ -100,8 +99,8 @@ class RerunRequest:
 
     def _launch_command(self, *extra: str) -> str:
         keys = [text.partition("=")[0] for text in extra]
-        kept = [text for text in self._recipe.overrides if text.partition("=")[0] not in keys]
-        return shlex.join(["python", "-m", "orchestrator", f"+sweep={self._recipe.sweep}", *kept, *extra])
+        kept = [text for text in self._invocation.overrides if text.partition("=")[0] not in keys]
+        return shlex.join(["python", "-m", "orchestrator", f"+sweep={self._invocation.sweep}", *kept, *extra])
 
     def _permanence_notices(self, graph: Graph, trials: list[str]) -> list[str]:
         if not trials:

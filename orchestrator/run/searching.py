@@ -9,8 +9,8 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.resources import Resources
-from orchestrator.plan.search_settings import SearchSettings
-from orchestrator.plan.trial_ids import params_text
+from orchestrator.plan.settings import SearchSettings
+from orchestrator.plan.trials import params_text
 from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.graph import Graph

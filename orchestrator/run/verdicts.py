@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 
-from orchestrator.plan.trial_ids import params_text
+from orchestrator.plan.trials import params_text
 from orchestrator.records import Json
 from orchestrator.run.graph import Graph, Node, Rerun
 

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.plan.settings import PruneSettings
 from orchestrator.records import Json
 from orchestrator.search.asha import rung_reached
 from orchestrator.store.metrics import is_number, parsed_rows, value_at

@@ -5,9 +5,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from orchestrator.plan.grid import combinations
 from orchestrator.plan.overrides import MOST_TRIALS, Override
-from orchestrator.plan.trial_ids import params_text
+from orchestrator.plan.trials import combinations, params_text
 
 Params = dict[str, Any]
 _STEPS_AN_INTERVAL = 100

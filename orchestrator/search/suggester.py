@@ -8,8 +8,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from orchestrator.plan.overrides import Override
-from orchestrator.plan.search_settings import SearchSettings
-from orchestrator.plan.trial_ids import params_text
+from orchestrator.plan.settings import SearchSettings
+from orchestrator.plan.trials import params_text
 from orchestrator.search.space import Params, Space, position, rounded
 
 _MOST_REPEATS = 40

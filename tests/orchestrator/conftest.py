@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.plan.plan import Recipe
+from orchestrator.plan.plan import Invocation
 from orchestrator.run.launch import Launch
 
 
@@ -13,7 +13,7 @@ def graph_of(project, monkeypatch):
     def graph_of(text, *overrides, name="s"):
         if text is not None:
             project.sweep(text, name)
-        with Launch(Recipe(name, list(overrides))) as launch:
+        with Launch(Invocation(name, list(overrides))) as launch:
             return launch.graph(launch.plan())
 
     return graph_of

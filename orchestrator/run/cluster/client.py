@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.cluster_settings import ClusterSettings
+from orchestrator.plan.resources import ClusterSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster.embedded import prepare_embedded
 from orchestrator.run.cluster.messages import (
@@ -66,7 +66,7 @@ class Cluster:
         if self.node_types == []:  # It can grow, and does not say by what.
             return
         machines = [*self.machines, *(self.node_types or ())]
-        for request, name in {s.resources: s.name for s in reversed(list(stages)) if not s.stand_in}.items():
+        for request, name in {s.resources: s.name for s in reversed(list(stages)) if not s.from_folder}.items():
             if why := why_impossible(request, machines):
                 raise UsageError(f"stages.{name}.resources: {why}.")
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.plan.cluster_settings import ClusterSettings
-from orchestrator.plan.resources import Resources
+from orchestrator.plan.resources import ClusterSettings, Resources
 from orchestrator.run.placement import Machine
 
 PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from orchestrator.plan.search_settings import PruneSettings
+from orchestrator.plan.settings import PruneSettings
 from orchestrator.search.asha import goes_on
 from orchestrator.search.curve import Curve
 

@@ -5,8 +5,8 @@ import pytest
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.overrides import parse_override
-from orchestrator.plan.plan import UNSUGGESTED, Recipe
-from orchestrator.plan.search_settings import SearchSettings
+from orchestrator.plan.plan import UNSUGGESTED, Invocation
+from orchestrator.plan.settings import SearchSettings
 from orchestrator.run.launch import Launch
 from orchestrator.search.space import Space, rounded
 from orchestrator.search.suggester import Suggester
@@ -117,8 +117,8 @@ def test_a_vast_range_of_whole_numbers_is_never_listed(graph_of):
 
 def test_later_trials_are_checked_with_the_overrides_of_reruns(graph_of):
     graph_of(SWEEP)
-    recipe = Recipe("s", ["sweep.search.method=tpe"], amendments={UNSUGGESTED: ["seed=7"]})
-    with Launch(recipe) as launch:
+    invocation = Invocation("s", ["sweep.search.method=tpe"], amendments={UNSUGGESTED: ["seed=7"]})
+    with Launch(invocation) as launch:
         assert {probe.stages["a"].argv()[-1] for probe in launch.plan().probes} == {"7"}
 
 

@@ -1,17 +1,21 @@
-"""Axes and cases: which trials a sweep has, and what is set in each."""
+"""Which trials a sweep has, what is set in each (axes and cases), and what each is called."""
 
+import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.assignment import dotted
 from orchestrator.plan.fields import Fields
-from orchestrator.plan.overrides import MOST_TRIALS, Override, parse_override
-from orchestrator.plan.settings import is_sweep_wide
+from orchestrator.plan.overrides import MOST_TRIALS, Override, dotted, is_sweep_wide, parse_override
+from orchestrator.plan.resolution import slug
+
+_MOST_CHARACTERS = 120
+_UNSAFE = re.compile(r"[^A-Za-z0-9._+-]+")
 
 
 @dataclass(frozen=True)
@@ -89,3 +93,45 @@ def _case(fields: Fields) -> Case:
     if not when or ("set" in fields.values) == skip:
         raise UsageError(f"{fields.place}: a case has `when`, and either `set` or `skip: true`.")
     return Case(fields.place, when, read_assignments(f"{fields.place}.set", fields.values.get("set")), skip)
+
+
+def params_text(params: Mapping[str, Any]) -> str:
+    return json.dumps(params, sort_keys=True)
+
+
+def trial_ids(trials: list[tuple[dict[str, Any], str | None]], earlier: Mapping[str, str]) -> list[str]:
+    """Ids that are readable, safe as folders, and the same whatever other trials there are.
+
+    Each trial is its axes' values and its `model.id`. `earlier` maps `params_text` to the ids of past launches.
+    """
+    plain = [_plain_id(params, model_id) for params, model_id in trials]
+    owners: dict[str, str] = {}
+    texts = [params_text(params) for params, _ in trials]
+    for text, name in (*earlier.items(), *zip(texts, plain, strict=True)):
+        owners.setdefault(name, text)
+    return [name if owners[name] == text else f"{name}-{_hash(text)}" for text, name in zip(texts, plain, strict=True)]
+
+
+def _plain_id(params: dict[str, Any], model_id: str | None) -> str:
+    model_axes = {"model", "model.id"}.intersection(params) if model_id and slug(model_id) else set()
+    parts = [slug(model_id)] if model_axes else []
+    parts += [f"{_UNSAFE.sub('-', name)}-{_label(value)}" for name, value in params.items() if name not in model_axes]
+    name = "_".join(parts) or "default"
+    return name if len(name) <= _MOST_CHARACTERS else f"{name[:_MOST_CHARACTERS]}-{_hash(params_text(params))}"
+
+
+def _label(value: Any) -> str:
+    """A value that loses characters could collide with one added later, so it carries a hash from the start."""
+    text = value if isinstance(value, str) else json.dumps(value)
+    if text and not _UNSAFE.search(text):
+        return text
+    return f"{_UNSAFE.sub('-', text)[:40].strip('-')}-{_hash(text)}".lstrip("-")
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+
+
+def trial_words(trial_id: str) -> str:
+    """Follows a message about one trial."""
+    return "" if trial_id == "default" else f" (in trial {trial_id})"

@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from orchestrator.plan.arguments import argument_words
+from orchestrator.plan.argv import argument_words
 
 
 @pytest.mark.parametrize(
