@@ -34,7 +34,9 @@ class OurLoop:
         policy.load_adapter(Path(job.adapter), trainable=True)
         self._learner, self._sampler = Learner(policy, Ranks()), TransformersSampler(policy)
         self._prompts = [policy.renderer.prompt(row["messages"]) for row in rows for _ in range(GROUP_SIZE)]
-        self._shown = [s for row in rows for s in policy.renderer.demonstrate(row["messages"], row["demonstration"])]
+        self._shown = [
+            s for row in rows for s in policy.renderer.supervised_samples(row["messages"], row["demonstration"])
+        ]
 
     def step(self) -> Step:
         job, started = self._job, time.perf_counter()

@@ -47,9 +47,9 @@ def miniature(tmp_path_factory):
 
 
 @pytest.fixture
-def narrow_at_any_size(monkeypatch):
+def bf16_storage_at_any_size(monkeypatch):
     """So that a miniature in bf16 takes the path of a large model on every processor."""
-    monkeypatch.setattr("workers.models.cpu.narrow._LEAST_BYTES_SAVED", 0)
+    monkeypatch.setattr("workers.models.cpu.bf16_storage._MIN_BYTES_SAVED", 0)
 
 
 @pytest.fixture(params=["MKL", "oneDNN"])
@@ -58,7 +58,7 @@ def either_library(request, monkeypatch):
 
 
 @pytest.fixture
-def make_policy(miniature, tmp_path, narrow_at_any_size):
+def make_policy(miniature, tmp_path, bf16_storage_at_any_size):
     """A miniature whose adapter is not zero, so that all of its weights get gradients."""
 
     def make(variant="llama", model=None, **settings):

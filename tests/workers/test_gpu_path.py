@@ -19,7 +19,7 @@ from workers.models.policy import load_policy
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
 from workers.sampling.sampler import Request
-from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
+from workers.sampling.transformers_sampler import ConcurrentSampler, TransformersSampler
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
 from workers.training import learner as learner_module
@@ -156,7 +156,8 @@ def test_a_micro_batch_of_many_chunks_takes_at_most_three_reads(gpu, on_gpu, dee
 
 
 @pytest.mark.parametrize(
-    "module", ["models.logprobs", "models.packing", "models.cache", "sampling.transformers_sampler", "training.learner"]
+    "module",
+    ["models.logprobs", "models.packing", "sampling.kv_cache", "sampling.transformers_sampler", "training.learner"],
 )
 def test_a_tensor_that_is_left_on_the_cpu_fails(gpu, on_gpu, module, monkeypatch):
     def work():
@@ -165,7 +166,7 @@ def test_a_tensor_that_is_left_on_the_cpu_fails(gpu, on_gpu, module, monkeypatch
 
     policy = on_gpu()
     monkeypatch.setattr(
-        f"workers.{module}.upload", lambda values, _, dtype=torch.int64: torch.tensor(values, dtype=dtype)
+        f"workers.{module}.to_device", lambda values, _, dtype=torch.int64: torch.tensor(values, dtype=dtype)
     )
     with pytest.raises(RuntimeError, match="same device"):
         work()
@@ -222,7 +223,7 @@ QWEN_3B = memory.Footprint(36, 2048, 11008, 2048, 256, 151936, True, False, dtyp
 def test_a_micro_batch_is_the_largest_that_fits_and_checkpoints_only_if_it_must(
     gigabytes, longest, tokens, checkpointing
 ):
-    room = memory.room_on(gigabytes * 1e9, QWEN_3B.weights + QWEN_3B.optimizer)
+    room = memory.available_bytes(gigabytes * 1e9, QWEN_3B.weights + QWEN_3B.optimizer)
     assert QWEN_3B.micro_batch(room, longest) == (tokens, checkpointing)
     assert QWEN_3B.micro_batch(room, longest, 300, not checkpointing) == (300, not checkpointing)
 
@@ -233,7 +234,7 @@ def test_a_stage_with_a_share_of_a_card_keeps_its_batches_within_it(gpu, on_gpu,
     policy.model.register_forward_pre_hook(lambda *given: widths.append(len(given[2]["input_ids"])), with_kwargs=True)
     TransformersSampler(policy).sample([Request([n, 1], 2, n) for n in range(10)], 1.0)
     assert widths == [5, 5]
-    TwinSampler(policy).sample([Request([n, 1], 2, n) for n in range(10)], 1.0)
+    ConcurrentSampler(policy).sample([Request([n, 1], 2, n) for n in range(10)], 1.0)
     assert 1 <= max(widths[2:]) < 5  # It leaves half to the trainer.
     Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
     assert "up to 1024 tokens a micro-batch, with gradient checkpointing" in capsys.readouterr().out
@@ -242,7 +243,7 @@ def test_a_stage_with_a_share_of_a_card_keeps_its_batches_within_it(gpu, on_gpu,
 def test_a_stage_is_held_to_what_vllm_and_its_neighbours_leave_it(gpu, on_gpu):
     policy, context = on_gpu(), memory.CONTEXT_BYTES / gpu.capacity
     policy.gpu_share = 0.5
-    with policy.leaving(0.2):
+    with policy.ceding_gpu_share(0.2):
         assert gpu.limit == pytest.approx(0.8 - context)
         Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
         assert gpu.limit == pytest.approx(0.3 - context)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import merge
-from workers.models import shards
+from workers.models import merging
 from workers.stage.files import read_result
 
 TOKENS = torch.arange(20)[None]
@@ -24,7 +24,7 @@ def run(miniature, echo_corpus, tmp_path):
 
 
 @pytest.fixture
-def bf16_base(miniature, tmp_path, narrow_at_any_size):
+def bf16_base(miniature, tmp_path, bf16_storage_at_any_size):
     folder = shutil.copytree(miniature(), tmp_path / "base")
     AutoModelForCausalLM.from_pretrained(miniature(), dtype=torch.bfloat16).save_pretrained(folder)
     return folder
@@ -102,7 +102,7 @@ def test_a_bf16_model_is_merged_in_parts_to_the_weights_of_a_whole_merge(
     base = shutil.copytree(miniature(variant), tmp_path / "base")
     AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16, tie_word_embeddings=tied).save_pretrained(base)
     make_policy(model=base).save_adapter(tmp_path / "adapter")
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(merging, "_SHARD_BYTES", 50_000)
     result, model = run(model=base, adapter=tmp_path / "adapter", dtype=dtype)
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 2
     assert (model.dtype, result["update_lost"]) == (getattr(torch, dtype), False)

@@ -54,7 +54,7 @@ class Renderer:
             text = text.lstrip().removeprefix(self._end_text)
         return ([] if reply_tokens[-1] in self.stop_ids else [self.end_id]) + self._encode(text)
 
-    def demonstrate(self, prompt: list[Message], demonstration: list[Message]) -> list[Sample]:
+    def supervised_samples(self, prompt: list[Message], demonstration: list[Message]) -> list[Sample]:
         """Samples in which the demonstration's replies and their end tokens, and nothing else, carry loss.
 
         Each reply follows exactly the prompt that inference would give it. A chat is one sample, unless the

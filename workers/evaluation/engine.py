@@ -10,8 +10,8 @@ from workers.envs.load import load_opening
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.policy import Policy, load_policy
 from workers.sampling.choice import open_sampler
-from workers.sampling.placement import Placement
 from workers.sampling.sampler import Request, Sampler
+from workers.sampling.settings import Placement
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.stage.errors import StageError
 

@@ -18,7 +18,7 @@ from workers.evaluation.likelihood import demonstration_losses
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
 from workers.evaluation.trivial import CannedSampler, Script
-from workers.sampling.choice import chosen_name
+from workers.sampling.choice import sampler_used
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
 from workers.stage.errors import StageError
@@ -75,7 +75,7 @@ class Examiner:
 
     def _episodes_between_saves(self) -> int:
         settings, policy = self._settings, self.policy
-        fast = policy.device.type == "cuda" or chosen_name(settings, policy, placement_of(settings)) != "transformers"
+        fast = policy.device.type == "cuda" or sampler_used(settings, policy, placement_of(settings)) != "transformers"
         # The router's episodes are paid for, and a kill or the limit on cost wastes all that are in play.
         if fast and not settings.env.router:
             return max(_FAST_EPISODES_BETWEEN_SAVES, settings.sample_batch_size or 0)
@@ -97,7 +97,7 @@ class Examiner:
 
     def finish(self, figures: dict[str, Any]) -> None:
         about = self.policy.source.figures() | {"device": self.policy.device.type}
-        about["sampler"] = chosen_name(self._settings, self.policy, placement_of(self._settings)) if self.env else None
+        about["sampler"] = sampler_used(self._settings, self.policy, placement_of(self._settings)) if self.env else None
         write_result(self._settings.output_dir, about | figures | self._account.figures() | {"recipe": self._recipe})
         self._journal.remove()
 

@@ -14,7 +14,7 @@ from workers.training.order import batch_at, digest
 
 class Supervised(Method):
     def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
-        rendered = [policy.renderer.demonstrate(problem.messages, problem.demonstration) for problem in problems]
+        rendered = [policy.renderer.supervised_samples(problem.messages, problem.demonstration) for problem in problems]
         rendered = [samples for samples in rendered if samples]
         self._rows = [samples for samples in rendered if _length(samples) <= policy.max_length]
         too_long = len(rendered) - len(self._rows)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from workers.models.memory import CONTEXT_BYTES, USABLE_SHARE, room_on
-from workers.models.precision import gpu_dtype_name
+from workers.models.memory import CONTEXT_BYTES, USABLE_SHARE, available_bytes, gpu_dtype_name
 from workers.stage.errors import StageError
 
 
@@ -25,7 +24,7 @@ def advice_on_overflow(dtype: torch.dtype) -> str:
     return " If the model overflows fp16, set gpu_dtype=float32." if dtype == torch.float16 else ""
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+def to_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """Unlike `torch.tensor(values, device=...)`, it does not wait for the work that a GPU has queued."""
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
@@ -35,7 +34,7 @@ def free_memory(device: torch.device, share: float) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allocated = torch.cuda.memory_allocated(device)
     cached = torch.cuda.memory_reserved(device) - allocated
-    return min(int((free + cached) * USABLE_SHARE), room_on(total * share, allocated))
+    return min(int((free + cached) * USABLE_SHARE), available_bytes(total * share, allocated))
 
 
 def limit_memory(device: torch.device, share: float) -> None:

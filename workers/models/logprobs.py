@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from workers.models.cpu.linear import FusedLinear
 from workers.models.cpu.products import product
-from workers.models.devices import upload
+from workers.models.devices import to_device
 from workers.models.memory import GPU_CHUNK_LOGITS
 from workers.models.policy import Policy
 from workers.models.sample import Sample
@@ -30,9 +30,9 @@ def target_logprobs(
         members = [samples[index] for index in paths]
         nodes = [path[target - 1] for index, path in paths.items() for target in samples[index].targets]
         tokens = [sample.tokens[target] for sample in members for target in sample.targets]
-        nodes_t, tokens_t = upload([nodes, tokens], device)
+        nodes_t, tokens_t = to_device([nodes, tokens], device)
         inputs = batch.inputs(device, policy.dtype)
-        if policy.has_bare_head:
+        if policy.has_linear_head:
             states, head = model.model(**inputs, use_cache=False).last_hidden_state, model.lm_head
         else:
             states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
@@ -59,7 +59,9 @@ def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: f
                     parts = torch.split(logprobs.cpu(), [len(member.targets) for member in members])
                     found.update(zip(map(id, members), parts, strict=True))
         except torch.OutOfMemoryError:
-            if (halved := policy.halved([sample.context for sample in waiting], policy.pass_tokens)) is None:
+            if (
+                halved := policy.halve_token_budget([sample.context for sample in waiting], policy.token_budget)
+            ) is None:
                 raise
             policy.micro_batch_tokens = halved
     return [found[id(sample)] for sample in samples]

@@ -10,9 +10,9 @@ from typing import Any, Self
 # The most logits that exist at once in training.
 GPU_CHUNK_LOGITS = 2**26
 # Beyond these, a GPU is busy and a larger batch gains nothing.
-MOST_TRAINING_TOKENS, MOST_PREFILL_TOKENS, MOST_SAMPLED_ROWS = 16384, 8192, 512
+MAX_TRAINING_TOKENS, MAX_PREFILL_TOKENS, MAX_SAMPLED_ROWS = 16384, 8192, 512
 # A smaller pass leaves a GPU waiting for its launches, which costs more than checkpointing's second forward pass.
-_FEWEST_TRAINING_TOKENS = 1024
+_MIN_TRAINING_TOKENS = 1024
 # CUDA's context and libraries take this much beside the tensors, and the allocator loses a share to fragments.
 CONTEXT_BYTES, USABLE_SHARE = 600_000_000, 0.9
 _FP32 = 4
@@ -102,14 +102,14 @@ class Footprint:
         `longest` is the longest sequence, which cannot be split.
         """
         if checkpointing is None:
-            checkpointing = self.training_pass(max(longest, tokens or _FEWEST_TRAINING_TOKENS), False) > room
-        sizes = range(MOST_TRAINING_TOKENS, _FEWEST_TRAINING_TOKENS, -256)
+            checkpointing = self.training_pass(max(longest, tokens or _MIN_TRAINING_TOKENS), False) > room
+        sizes = range(MAX_TRAINING_TOKENS, _MIN_TRAINING_TOKENS, -256)
         fitting = (size for size in sizes if self.training_pass(size, checkpointing) <= room)
-        return tokens or next(fitting, _FEWEST_TRAINING_TOKENS), checkpointing
+        return tokens or next(fitting, _MIN_TRAINING_TOKENS), checkpointing
 
     def sampled_rows(self, room: int, length: int) -> int:
         """How many replies to sample at once in `room` bytes."""
-        return next((rows for rows in range(MOST_SAMPLED_ROWS, 1, -1) if self.sampling_pass(rows, length) <= room), 1)
+        return next((rows for rows in range(MAX_SAMPLED_ROWS, 1, -1) if self.sampling_pass(rows, length) <= room), 1)
 
     @property
     def _adapter_parameters(self) -> int:
@@ -117,6 +117,16 @@ class Footprint:
         return self.layers * ends * self.lora_rank
 
 
-def room_on(card_bytes: float, taken: float) -> int:
+def available_bytes(card_bytes: float, taken: float) -> int:
     """What one pass may take of a card, or of a stage's share of it, when tensors hold `taken` bytes already."""
     return int((card_bytes - CONTEXT_BYTES - taken) * USABLE_SHARE)
+
+
+# Their activations or gradients are reported to exceed fp16's range.
+_OVERFLOWING = ("gemma2", "gemma3", "gemma4", "glm4", "qwen3_5", "qwen3_moe")
+
+
+def gpu_dtype_name(model_type: str, asked: str | None, has_bf16: bool) -> str:
+    if asked or has_bf16:
+        return asked or "bfloat16"
+    return "float32" if model_type.startswith(_OVERFLOWING) else "float16"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from workers.models.attention import additive_mask, blocks_of
-from workers.models.devices import upload
+from workers.models.devices import to_device
 
 # A tree's attention mask is dense, so its memory grows with the square of this.
 MAX_TREE_TOKENS = 4096
@@ -79,7 +79,7 @@ class MicroBatch:
                     last[node] = max(last[node], path[-1])
             last_descendants.append(last)
         nodes = torch.arange(self.width, device=device)
-        last_bk = upload(last_descendants, device)
+        last_bk = to_device(last_descendants, device)
         sees_bqk = (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] <= last_bk[:, None, :])
         positions = self._padded([tree.positions for tree in self.trees], device)
         if device.type == "cpu":  # On a GPU, a kernel for each block would cost more than it saves.
@@ -92,7 +92,7 @@ class MicroBatch:
 
     def _padded(self, rows: list[list[int]], device: torch.device) -> torch.Tensor:
         width = self.width
-        return upload([row + [0] * (width - len(row)) for row in rows], device)
+        return to_device([row + [0] * (width - len(row)) for row in rows], device)
 
 
 def pack(

@@ -22,14 +22,14 @@ from transformers.utils import logging as transformers_logging
 
 from workers.chat.renderer import Renderer
 from workers.models import attention, gpu_layers
-from workers.models.adapter_names import named_for_saving, shortening
-from workers.models.cpu import narrow
+from workers.models.adapters import named_for_saving, shortening
+from workers.models.cpu import bf16_storage
 from workers.models.cpu.linear import fuse_layers
+from workers.models.cpu.mlp import keep_fewer_activations
 from workers.models.cpu.products import on_x86
 from workers.models.devices import compute_dtype, free_memory, limit_memory
-from workers.models.gating import keep_fewer_activations
 from workers.models.linear_attention import choose_kernels
-from workers.models.memory import MOST_PREFILL_TOKENS, Footprint
+from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
 from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
 from workers.stage.errors import StageError
@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # The trainer benchmark loads models where pydantic is not in
 
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
 _ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
-_BARE_HEAD = {*_ATTENTION_ONLY, "qwen3_5_text"}
+_LINEAR_HEAD = {*_ATTENTION_ONLY, "qwen3_5_text"}
 _CPU_PASS_TOKENS = 1024
 
 
@@ -58,7 +58,7 @@ class Policy:
     """None leaves it to the device."""
     gpu_share: float = 1.0
     """How much of its GPU's memory this process may take."""
-    passes_at_once: int = 1
+    concurrent_passes: int = 1
     """2 while a thread samples beside training. Each then takes half of what is free."""
     adapter: Any = None
     """The PEFT wrapper of `model`, if it has an adapter."""
@@ -70,25 +70,25 @@ class Policy:
         return torch.device(self.model.device)
 
     @property
-    def takes_trees(self) -> bool:
+    def supports_prefix_trees(self) -> bool:
         """Whether an attention mask alone decides what a token sees: no recurrent layers, no sliding windows."""
         kinds = set(getattr(self.model.config, "layer_types", None) or ["full_attention"])
         return self.model.config.model_type in _ATTENTION_ONLY and kinds == {"full_attention"}
 
     @property
-    def has_bare_head(self) -> bool:
+    def has_linear_head(self) -> bool:
         """Whether the logits are just the head's output, neither scaled nor capped."""
-        return self.model.config.model_type in _BARE_HEAD
+        return self.model.config.model_type in _LINEAR_HEAD
 
     @property
-    def pass_tokens(self) -> int:
+    def token_budget(self) -> int:
         """The most in one forward pass, unless the learner has chosen by what fits."""
-        return self.micro_batch_tokens or (MOST_PREFILL_TOKENS if self.device.type == "cuda" else _CPU_PASS_TOKENS)
+        return self.micro_batch_tokens or (MAX_PREFILL_TOKENS if self.device.type == "cuda" else _CPU_PASS_TOKENS)
 
     @property
     def footprint(self) -> Footprint | None:
         """None on a CPU, and for an architecture on which the estimate has not been checked."""
-        if self.device.type != "cuda" or not self.takes_trees:
+        if self.device.type != "cuda" or not self.supports_prefix_trees:
             return None
         rank = getattr(self.adapter.peft_config["default"], "r", 0) if self.adapter else 0
         return Footprint.from_config(self.model.config.to_dict(), rank, str(self.dtype).removeprefix("torch."))
@@ -98,10 +98,10 @@ class Policy:
         room = free_memory(self.device, self.gpu_share)
         if self.gpu_share < 1 and room >= footprint.optimizer + footprint.training_pass(self.max_length, True):
             limit_memory(self.device, self.gpu_share)
-        return room // self.passes_at_once
+        return room // self.concurrent_passes
 
     @contextmanager
-    def leaving(self, share: float) -> Iterator[None]:
+    def ceding_gpu_share(self, share: float) -> Iterator[None]:
         """Keep off a share of the GPU, which another process takes."""
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -115,10 +115,10 @@ class Policy:
             limit_memory(self.device, 1)
 
     def pack(self, sequences: Sequence[Sequence[int]], budget: int | None = None) -> list[MicroBatch]:
-        hidden_size = self.model.config.hidden_size if self.takes_trees else None
-        return pack(sequences, budget or self.pass_tokens, hidden_size, on_cpu=self.device.type == "cpu")
+        hidden_size = self.model.config.hidden_size if self.supports_prefix_trees else None
+        return pack(sequences, budget or self.token_budget, hidden_size, on_cpu=self.device.type == "cpu")
 
-    def halved(self, sequences: Sequence[Sequence[int]], budget: int) -> int | None:
+    def halve_token_budget(self, sequences: Sequence[Sequence[int]], budget: int) -> int | None:
         """The budget to try after running out of memory. None if the largest pass was one sequence already."""
         largest = max(len(batch.trees) * batch.width for batch in self.pack(sequences, budget))
         if largest <= max(map(len, sequences)):
@@ -132,7 +132,7 @@ class Policy:
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def widen(self) -> None:
+    def upcast(self) -> None:
         """Hold the weights in the type that the model computes in, for those who read or change them."""
         if self.device.type == "cpu":
             self.model.float()
@@ -140,7 +140,7 @@ class Policy:
     def add_lora(self, rank: int, alpha: int, seed: int) -> None:
         torch.manual_seed(seed)
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
-        with narrow.seemingly_wide(self.model):
+        with bf16_storage.fp32_placeholders(self.model):
             self.adapter = get_peft_model(self.model, config).eval()
         self._fuse_adapter()
 
@@ -149,8 +149,8 @@ class Policy:
         try:
             if (kind := json.loads((found / "adapter_config.json").read_bytes()).get("peft_type")) not in [*PeftType]:
                 raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")
-            if not narrow.leaves_weights_alone(found):
-                self.widen()
+            if not bf16_storage.supports_adapter(found):
+                self.upcast()
             with warnings.catch_warnings():
                 # PEFT only warns of weights that the file lacks, and leaves them untrained.
                 warnings.filterwarnings("error", message=".*missing adapter keys")
@@ -239,7 +239,7 @@ def _load_model(source: ModelSource, device: torch.device, gpu_dtype: str | None
         print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
         choose_kernels(config, device)
         tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and on_x86()
-        stays_narrow = tuned_for_cpu and narrow.should_stay_narrow(source.folder)
+        stays_narrow = tuned_for_cpu and bf16_storage.is_worthwhile(source.folder)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.folder,
             dtype=torch.bfloat16 if stays_narrow else dtype,
@@ -263,7 +263,7 @@ def _load_model(source: ModelSource, device: torch.device, gpu_dtype: str | None
         if device.type == "cuda":
             gpu_layers.fuse_norms(model)
     if stays_narrow:
-        narrow.keep_narrow(model)
+        bf16_storage.compute_in_fp32(model)
     if tuned_for_cpu:
         keep_fewer_activations(model)
     fuse_layers(model.eval().requires_grad_(False))

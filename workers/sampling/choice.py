@@ -10,15 +10,13 @@ from pathlib import Path
 
 import torch
 
+from workers.models.adapters import snapshot
 from workers.models.policy import Policy
-from workers.models.twin import snapshot
-from workers.sampling.agreement import check_agreement
-from workers.sampling.placement import SHARED, Placement, memory_share, sampler_name, why_not_vllm
 from workers.sampling.sampler import UpdatableSampler
-from workers.sampling.settings import EngineSettings
-from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
+from workers.sampling.settings import SHARED, EngineSettings, Placement, memory_share, sampler_name, why_not_vllm
+from workers.sampling.transformers_sampler import ConcurrentSampler, TransformersSampler
 from workers.sampling.vllm_engine import LocalEngine, engine_arguments, engine_environment
-from workers.sampling.vllm_sampler import Engine, VllmSampler
+from workers.sampling.vllm_sampler import Engine, VllmSampler, check_agreement
 from workers.sampling.vllm_server import HOW_TO_SERVE, Server
 from workers.stage.errors import StageError
 
@@ -26,7 +24,7 @@ from workers.stage.errors import StageError
 _without_engine: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
-def chosen_name(settings: EngineSettings, policy: Policy, placement: Placement = SHARED) -> str:
+def sampler_used(settings: EngineSettings, policy: Policy, placement: Placement = SHARED) -> str:
     """What a result records: transformers, vllm or vllm_server. Ask after `open_sampler`, whose engine may fail."""
     if _may_fall_back(settings, placement) and policy.model in _without_engine:
         return "transformers"
@@ -46,7 +44,7 @@ def open_sampler(
     """A sampler of the policy as it is now. `beside_training`: it will sample while the policy is being changed."""
     with ExitStack() as stack:
         sampler: UpdatableSampler | None = None
-        if chosen_name(settings, policy, placement) != "transformers":
+        if sampler_used(settings, policy, placement) != "transformers":
             try:
                 sampler = stack.enter_context(_open_vllm(policy, settings, output_dir, batch_size, placement))
             except (StageError, torch.OutOfMemoryError) as error:
@@ -59,7 +57,7 @@ def open_sampler(
             why = could_be_faster and why_not_vllm(settings, placement, _weights_share(policy))
             print("Sampling with Transformers" + (f"; {why}" if why else ""), flush=True)
             if beside_training:
-                sampler = apart = TwinSampler(policy, batch_size)
+                sampler = apart = ConcurrentSampler(policy, batch_size)
                 stack.callback(apart.close)
             else:
                 sampler = TransformersSampler(policy, batch_size)
@@ -96,7 +94,7 @@ def _open_vllm(
         advice = "Set sampler=transformers."
     shares_the_gpu = not (settings.vllm_url or placement.own_gpus)
     try:
-        with policy.leaving(memory_share(settings, placement)) if shares_the_gpu else nullcontext():
+        with policy.ceding_gpu_share(memory_share(settings, placement)) if shares_the_gpu else nullcontext():
             engine.start()
             sampler = VllmSampler(engine, policy, folder, owner)
             gap = check_agreement(sampler, policy, advice)

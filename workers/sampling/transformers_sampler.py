@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from workers.models.adapters import AdapterWeights, clone_adapter, set_weights
 from workers.models.attention import additive_mask
-from workers.models.cache import InPlaceCache, InPlaceLayer
-from workers.models.devices import advice_on_overflow, upload
+from workers.models.devices import advice_on_overflow, to_device
 from workers.models.gpu_layers import adapter_cast_once
 from workers.models.policy import Policy
-from workers.models.twin import Weights, set_weights, twin
+from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer
 from workers.sampling.sampler import Completion, Request
 from workers.stage.errors import StageError
 
@@ -33,7 +33,7 @@ class TransformersSampler:
         """Known only once memory has run out."""
         self._accepted = inspect.signature(policy.model.forward).parameters
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: AdapterWeights) -> None:
         set_weights(self._policy, weights)
 
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
@@ -74,7 +74,7 @@ class TransformersSampler:
         prompts = [list(prompt) for prompt in distinct]
         lengths = [len(prompt) for prompt in prompts]
         width = max(lengths)
-        if self._policy.takes_trees:
+        if self._policy.supports_prefix_trees:
             logits_bv, cache = self._prefill_trees(prompts, len(requests))
         else:
             logits_bv, cache = self._prefill_rows(prompts)
@@ -103,7 +103,7 @@ class TransformersSampler:
             if parents != list(range(len(lengths))):
                 _reseat(cache, parents, device)
             lengths, width = [lengths[row] + 1 for row in parents], width + 1
-            inputs_b2 = upload([[new, length] for (_, new), length in zip(branches, lengths, strict=True)], device)
+            inputs_b2 = to_device([[new, length] for (_, new), length in zip(branches, lengths, strict=True)], device)
             logits_bv, cache = self._forward(inputs_b2[:, :1], inputs_b2[:, 1:], width, cache)
         return [
             Completion(reply, scores, "stop" if reply[-1] in stop_ids else "length")
@@ -133,8 +133,8 @@ class TransformersSampler:
     def _prefill_rows(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
         """Run as many whole rows at a time as `micro_batch_tokens` allows. All have one width, so their caches fit."""
         tokens_bl = _left_padded(prompts, self._policy.device)
-        lengths_b1, width = upload([[len(prompt)] for prompt in prompts], tokens_bl.device), tokens_bl.shape[1]
-        rows = max(1, self._policy.pass_tokens // width)
+        lengths_b1, width = to_device([[len(prompt)] for prompt in prompts], tokens_bl.device), tokens_bl.shape[1]
+        rows = max(1, self._policy.token_budget // width)
         parts = [
             self._forward(tokens_bl[at : at + rows], lengths_b1[at : at + rows], width, None)
             for at in range(0, len(prompts), rows)
@@ -164,12 +164,12 @@ class TransformersSampler:
         return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), InPlaceCache(layers)
 
 
-class TwinSampler(TransformersSampler):
+class ConcurrentSampler(TransformersSampler):
     """Has an adapter of its own, so that one thread can sample while another trains."""
 
     def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
-        policy.passes_at_once = 2
-        super().__init__(twin(policy), batch_size)
+        policy.concurrent_passes = 2
+        super().__init__(clone_adapter(policy), batch_size)
         self._closed = False
 
     def close(self) -> None:
@@ -194,12 +194,12 @@ def _reseat(cache: Any, parents: list[int], device: torch.device) -> None:
     if isinstance(cache, InPlaceCache):
         cache.reseat(parents, device)
     else:
-        cache.reorder_cache(upload(parents, device))
+        cache.reorder_cache(to_device(parents, device))
 
 
 def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:
     width = max(map(len, rows))
-    return upload([[0] * (width - len(row)) + row for row in rows], device)
+    return to_device([[0] * (width - len(row)) + row for row in rows], device)
 
 
 def _joined(parts: Sequence[Any]) -> Any:
@@ -223,13 +223,13 @@ def _choose(
     logits_bv: torch.Tensor, rows: list[int], uniforms: list[float], temperature: float
 ) -> list[tuple[int, float]]:
     """A token and its log-probability for each entry of `rows`, by inverting the distribution at its uniform draw."""
-    rows_n = upload(rows, logits_bv.device)
+    rows_n = to_device(rows, logits_bv.device)
     logprobs_bv = (logits_bv.float() / (temperature or 1.0)).log_softmax(-1)
     if temperature == 0:
         tokens_n = logprobs_bv.argmax(-1)[rows_n]
     else:
         cumulative_nv = logprobs_bv[rows_n].exp_().double().cumsum_(-1)
-        points_n1 = upload(uniforms, logits_bv.device, torch.float64)[:, None] * cumulative_nv[:, -1:]
+        points_n1 = to_device(uniforms, logits_bv.device, torch.float64)[:, None] * cumulative_nv[:, -1:]
         tokens_n = torch.searchsorted(cumulative_nv, points_n1, right=True)[:, 0].clamp(max=logits_bv.shape[1] - 1)
     # The step's one read. A logit that is NaN or infinite makes all of its row's log-probabilities NaN.
     chosen = torch.stack([tokens_n.double(), logprobs_bv[rows_n, tokens_n].double()], 1).tolist()

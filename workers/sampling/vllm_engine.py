@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from workers.models.policy import Policy
-from workers.sampling.placement import Placement, memory_share
-from workers.sampling.settings import EngineSettings
+from workers.sampling.settings import EngineSettings, Placement, memory_share
 from workers.stage.errors import StageError
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)

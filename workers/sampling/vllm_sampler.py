@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors.torch import save_file
 
-from workers.models.adapter_names import named_as_in_checkpoint
+from workers.models.adapters import AdapterWeights, clone_adapter, named_as_in_checkpoint, set_weights, snapshot
+from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
-from workers.models.twin import Weights
-from workers.sampling.sampler import Completion, Request
+from workers.models.sample import Sample
+from workers.sampling.sampler import Completion, Request, UpdatableSampler
 from workers.stage.errors import StageError
 
 
@@ -34,7 +36,7 @@ class VllmSampler:
         """Adapters reach the engine through `folder`, under names that start with `owner`."""
         self._engine, self._policy, self._folder, self._owner = engine, policy, folder, owner
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: AdapterWeights) -> None:
         # vLLM keys its weights and its prefix cache on an adapter's name and path, so neither is ever used again.
         name = f"{self._owner}-{uuid.uuid4().hex[:12]}"
         config = copy.copy(self._policy.adapter.peft_config["default"])
@@ -62,3 +64,51 @@ class VllmSampler:
         return [
             Completion(tokens, scores, "stop" if tokens[-1] in stop_ids else "length") for tokens, scores in replies
         ]
+
+
+# High, so that even a confident model draws tokens whose log-probabilities tell models apart.
+_TEMPERATURE = 2.0
+# Far above what bf16 explains.
+_LARGEST_GAP = 0.25
+_USUAL_STRENGTH = 8.0  # rank 16, alpha 32
+
+
+def check_agreement(sampler: UpdatableSampler, policy: Policy, advice: str) -> float:
+    """Sample with a disturbed adapter, since a new one changes nothing. Returns the mean gap in log-probability."""
+    probe = policy
+    if policy.adapter:
+        probe, draws = clone_adapter(policy), torch.Generator().manual_seed(0)
+        config = policy.adapter.peft_config["default"]
+        # The disturbance's effect grows with alpha / sqrt(r). It must stand out from bf16's noise at any rank.
+        size = 0.02 * max(1.0, _USUAL_STRENGTH * config.r**0.5 / config.lora_alpha)
+        weights = {
+            name: tensor + size * torch.randn(tensor.shape, generator=draws).to(tensor) if "lora_B" in name else tensor
+            for name, tensor in snapshot(policy).items()
+        }
+        set_weights(probe, weights)
+        sampler.load(weights)
+    prompt = policy.renderer.prompt([{"role": "user", "content": "Hi"}])[-(policy.max_length // 2) :]
+    requests = [Request(prompt, min(8, policy.max_length - len(prompt)), seed) for seed in range(4)]
+    samples = [
+        Sample(prompt + reply.tokens, [len(prompt) + at for at in range(len(reply.tokens))], [], reply.logprobs)
+        for reply in sampler.sample(requests, _TEMPERATURE)
+    ]
+    gap = _gap(probe, samples, _TEMPERATURE)
+    if _gap(probe, samples, 1.0) < gap / 2:
+        fault = "its log-probabilities leave out the temperature"
+    elif gap > _LARGEST_GAP or (policy.adapter and _gap(policy, samples, _TEMPERATURE) < 2 * gap):
+        fault = "it has other weights, or does not apply the adapter"
+    else:
+        return gap
+    raise StageError(
+        f"vLLM does not sample {policy.source.id} as we compute it (mean gap {gap:.3g}): {fault}. {advice}"
+    )
+
+
+def _gap(policy: Policy, samples: list[Sample], temperature: float) -> float:
+    with torch.no_grad():
+        gaps = [
+            logprobs - logprobs.new_tensor([value for sample in members for value in sample.sampled_logprobs])
+            for members, logprobs in target_logprobs(policy, samples, temperature)
+        ]
+    return torch.cat(gaps).abs().mean().item()

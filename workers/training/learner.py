@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workers.models.devices import advice_on_overflow, upload
+from workers.models.devices import advice_on_overflow, to_device
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample
@@ -97,8 +97,10 @@ class Learner:
         device = self.policy.device
         sums = torch.zeros(2, device=device)
         for members, logprobs in target_logprobs(self.policy, samples, temperature, budget):
-            weights = upload([weight for sample in members for weight in sample.weights], device, logprobs.dtype)
-            sampled = upload([value for sample in members for value in sample.sampled_logprobs], device, logprobs.dtype)
+            weights = to_device([weight for sample in members for weight in sample.weights], device, logprobs.dtype)
+            sampled = to_device(
+                [value for sample in members for value in sample.sampled_logprobs], device, logprobs.dtype
+            )
             part = loss(logprobs, weights, sampled).sum() / targets
             (part * self._loss_scale).backward()  # type: ignore[no-untyped-call]
             sums[0] += part.detach()

@@ -37,7 +37,7 @@ class MicroBatching:
                 with self._recomputing(checkpointing):
                     return passes(tokens)
             except torch.OutOfMemoryError:
-                if halved := self._policy.halved(contexts, tokens):
+                if halved := self._policy.halve_token_budget(contexts, tokens):
                     self._tokens = halved
                     if checkpointing:  # Or the smaller pass might be taken to fit without it.
                         self._checkpointing = True
@@ -51,7 +51,7 @@ class MicroBatching:
         policy = self._policy
         if self._footprint is None:
             is_short = policy.device.type == "cuda" or policy.model.num_parameters() > LARGE_FOR_A_CPU
-            return self._tokens or policy.pass_tokens, is_short if self._checkpointing is None else self._checkpointing
+            return self._tokens or policy.token_budget, is_short if self._checkpointing is None else self._checkpointing
         if self._room is None:  # Only now has a sampler taken its part.
             self._room = policy.claim_memory(self._footprint) - self._footprint.optimizer
         chosen = self._footprint.micro_batch(self._room, longest, self._tokens, self._checkpointing)

@@ -42,13 +42,13 @@ def trained_text(tokenizer, sample):
 
 
 def test_only_the_replies_and_their_end_tokens_carry_loss_in_a_two_turn_chat(tokenizer):
-    (sample,) = Renderer(tokenizer).demonstrate(PROMPT, TURNS)
+    (sample,) = Renderer(tokenizer).supervised_samples(PROMPT, TURNS)
     assert trained_text(tokenizer, sample) == "Uno<|im_end|>Dos<|im_end|>"
     assert tokenizer.decode(sample.tokens) + "\n" == tokenizer.apply_chat_template(PROMPT + TURNS, tokenize=False)
 
 
 def test_replies_inside_the_prompt_carry_no_loss(tokenizer):
-    (sample,) = Renderer(tokenizer).demonstrate(PROMPT + TURNS[:2], TURNS[2:])
+    (sample,) = Renderer(tokenizer).supervised_samples(PROMPT + TURNS[:2], TURNS[2:])
     assert trained_text(tokenizer, sample) == "Dos<|im_end|>"
 
 
@@ -58,7 +58,7 @@ def test_replies_inside_the_prompt_carry_no_loss(tokenizer):
 )
 def test_each_reply_is_trained_after_exactly_its_inference_prompt(tokenizer, template, thinking, last_reply):
     tokenizer.chat_template = template
-    samples = Renderer(tokenizer, {"enable_thinking": thinking}).demonstrate(PROMPT, TURNS)
+    samples = Renderer(tokenizer, {"enable_thinking": thinking}).supervised_samples(PROMPT, TURNS)
     for sample, history in zip(samples, (PROMPT, PROMPT + TURNS[:2]), strict=True):
         inference = tokenizer.apply_chat_template(history, add_generation_prompt=True, enable_thinking=thinking)
         assert sample.tokens[: sample.targets[0]] == inference["input_ids"]
@@ -68,13 +68,13 @@ def test_each_reply_is_trained_after_exactly_its_inference_prompt(tokenizer, tem
 def test_the_templates_end_token_is_used_where_the_tokenizer_names_another(tokenizer):
     tokenizer.eos_token = "<|endoftext|>"
     renderer = Renderer(tokenizer)
-    assert trained_text(tokenizer, renderer.demonstrate(PROMPT, TURNS[:1])[0]) == "Uno<|im_end|>"
+    assert trained_text(tokenizer, renderer.supervised_samples(PROMPT, TURNS[:1])[0]) == "Uno<|im_end|>"
     assert renderer.stop_ids == set(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
 
 
 def test_a_model_with_no_template_gets_plain_turns_and_says_so(tokenizer, capsys):
     tokenizer.chat_template = None
-    (sample,) = Renderer(tokenizer).demonstrate(PROMPT[1:], TURNS[:1])
+    (sample,) = Renderer(tokenizer).supervised_samples(PROMPT[1:], TURNS[:1])
     assert tokenizer.decode(sample.tokens) == "User:\nOne?\n\nAssistant:\nUno<|im_end|>"
     assert "no chat template" in capsys.readouterr().out
 
@@ -95,10 +95,10 @@ def test_a_template_that_fails_in_python_is_a_clear_error(tokenizer):
 def test_tool_calls_are_trained_or_refused_but_never_dropped(tokenizer):
     call = [{"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}]
     with pytest.raises(StageError, match="has tool_calls"):
-        Renderer(tokenizer).demonstrate(PROMPT, call)
+        Renderer(tokenizer).supervised_samples(PROMPT, call)
     calls = "{% for call in message.tool_calls %}{{ call.name }}(){% endfor %}"
     tokenizer.chat_template = tokenizer.chat_template.replace("{{ message.content }}", "{{ message.content }}" + calls)
-    assert trained_text(tokenizer, Renderer(tokenizer).demonstrate(PROMPT, call)[0]) == "add()<|im_end|>"
+    assert trained_text(tokenizer, Renderer(tokenizer).supervised_samples(PROMPT, call)[0]) == "add()<|im_end|>"
 
 
 @pytest.mark.parametrize(

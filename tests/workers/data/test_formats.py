@@ -54,7 +54,7 @@ def test_t14_sharegpt_and_messages_files_train_the_same_tokens(tmp_path, miniatu
     (tmp_path / "sharegpt.json").write_text(json.dumps([{"conversations": SHAREGPT}], indent=2))
     (tmp_path / "messages.jsonl").write_text(json.dumps({"messages": MESSAGES}))
     [sharegpt], [messages] = (
-        renderer.demonstrate(problem.messages, problem.demonstration)
+        renderer.supervised_samples(problem.messages, problem.demonstration)
         for name in ("sharegpt.json", "messages.jsonl")
         for problem in problems_in(tmp_path / name)
     )

@@ -24,9 +24,9 @@ def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, mon
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * 7 if budget > 40 else 2**25)
     monkeypatch.setattr(logprobs, "CPU_CHUNK_ROWS", 7 if budget > 40 else 128)
     monkeypatch.setattr(attention, "_BLOCK_QUERIES", 16)
-    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr(products, "_UPCAST_CHUNK", 100)
     policy = make_policy(variant, micro_batch_tokens=budget)
-    assert policy.takes_trees == (variant in ("llama", "qwen2", "bf16_qwen2", "qwen3"))
+    assert policy.supports_prefix_trees == (variant in ("llama", "qwen2", "bf16_qwen2", "qwen3"))
     assert_matches_naive(policy, branching_samples())
 
 

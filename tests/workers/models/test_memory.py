@@ -11,16 +11,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from workers.models import policy as policy_module
-from workers.models.cpu import narrow, products
+from workers.models.adapters import snapshot
+from workers.models.cpu import bf16_storage, products
 from workers.models.cpu.products import on_x86
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
-from workers.models.twin import snapshot
 from workers.stage.errors import StageError
 
 pytestmark = [
     pytest.mark.skipif(not on_x86(), reason="needs an x86 CPU"),
-    pytest.mark.usefixtures("narrow_at_any_size"),
+    pytest.mark.usefixtures("bf16_storage_at_any_size"),
 ]
 TOKENS = torch.arange(100)[None]
 
@@ -36,7 +36,7 @@ def matrix_types(policy):
 def test_weights_saved_in_bf16_stay_so_and_a_new_adapter_is_not_rounded(make_policy, monkeypatch):
     policy = make_policy("bf16_qwen2")
     assert (matrix_types(policy), policy.dtype) == ({torch.bfloat16}, torch.float32)
-    monkeypatch.setattr(narrow, "should_stay_narrow", lambda folder: False)
+    monkeypatch.setattr(bf16_storage, "is_worthwhile", lambda folder: False)
     wide = make_policy("bf16_qwen2")
     assert matrix_types(wide) == {torch.float32}
     torch.testing.assert_close(snapshot(policy), snapshot(wide), atol=0, rtol=0)
@@ -45,7 +45,7 @@ def test_weights_saved_in_bf16_stay_so_and_a_new_adapter_is_not_rounded(make_pol
 @pytest.mark.parametrize(("short_by", "held_in"), [(0, torch.bfloat16), (1, torch.float32)], ids=str)
 def test_weights_stay_in_bf16_only_if_that_saves_enough(miniature, monkeypatch, short_by, held_in):
     folder = miniature("bf16_qwen2")
-    monkeypatch.setattr(narrow, "_LEAST_BYTES_SAVED", (folder / "model.safetensors").stat().st_size + short_by)
+    monkeypatch.setattr(bf16_storage, "_MIN_BYTES_SAVED", (folder / "model.safetensors").stat().st_size + short_by)
     assert_computes_as_in_fp32(folder, held_in)
 
 
@@ -137,7 +137,7 @@ def test_any_adapter_on_bf16_weights_computes_and_learns_as_peft_does_in_fp32(mi
 def test_no_product_falls_to_the_reference_kernel(make_policy, variant, rows, monkeypatch, capfd):
     """oneDNN takes it without a word, for operands with gaps in them."""
     monkeypatch.setattr(products, "THROUGH_MKL", False)
-    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr(products, "_UPCAST_CHUNK", 100)
     policy = make_policy(variant)
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
         policy.model(TOKENS[:, :3].repeat(rows, 1), logits_to_keep=1).logits.sum().backward()

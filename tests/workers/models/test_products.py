@@ -36,7 +36,7 @@ def test_passes_of_many_sizes_do_not_fill_memory_with_kernels():
 @pytest.mark.parametrize("held_in", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.usefixtures("either_library")
 def test_every_way_to_multiply_gives_the_product_in_fp32(multiply, shape, held_in, monkeypatch):
-    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr(products, "_UPCAST_CHUNK", 100)
     rows, weight = torch.randn(16, shape[1]), torch.randn(shape).to(held_in)
     torch.testing.assert_close(multiply(rows, weight), (rows.double() @ weight.double().T).float(), atol=1e-4, rtol=0)
 

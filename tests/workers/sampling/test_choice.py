@@ -18,17 +18,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from workers import evaluate, rl
+from workers.models.adapters import snapshot
 from workers.models.linear_attention import choose_kernels
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
-from workers.models.twin import snapshot
-from workers.sampling import choice, placement
-from workers.sampling.agreement import check_agreement
-from workers.sampling.placement import Placement
-from workers.sampling.settings import EngineSettings
-from workers.sampling.transformers_sampler import TransformersSampler, TwinSampler
+from workers.sampling import choice
+from workers.sampling.settings import EngineSettings, Placement, sampler_name
+from workers.sampling.transformers_sampler import ConcurrentSampler, TransformersSampler
 from workers.sampling.vllm_engine import engine_arguments, engine_environment
-from workers.sampling.vllm_sampler import VllmSampler
+from workers.sampling.vllm_sampler import VllmSampler, check_agreement
 from workers.stage.errors import StageError
 from workers.stage.files import read_result
 
@@ -38,10 +36,10 @@ from workers.stage.files import read_result
     [("cuda", True, "vllm"), ("cuda", False, "transformers"), ("cpu", True, "transformers")],
 )
 def test_auto_is_vllm_on_a_gpu_where_it_is_installed(monkeypatch, device, installed, expected):
-    monkeypatch.setattr(placement, "has_vllm", lambda: installed)
-    assert placement.sampler_name(EngineSettings(), device) == expected
-    assert placement.sampler_name(EngineSettings(sampler="transformers"), device) == "transformers"
-    assert placement.sampler_name(EngineSettings(), device, weights_share=0.5) == "transformers"
+    monkeypatch.setattr("workers.sampling.settings.has_vllm", lambda: installed)
+    assert sampler_name(EngineSettings(), device) == expected
+    assert sampler_name(EngineSettings(sampler="transformers"), device) == "transformers"
+    assert sampler_name(EngineSettings(), device, weights_share=0.5) == "transformers"
 
 
 def test_an_engine_sees_its_own_gpus_and_nothing_of_torchrun():
@@ -103,7 +101,7 @@ def broken_vllm(monkeypatch, tmp_path):
     (site / "vllm.py").write_text("raise RuntimeError('no kernel image')")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", f"{site}{os.pathsep}{Path(choice.__file__).parents[2]}")
-    monkeypatch.setattr(choice, "sampler_name", lambda given, _, *more: placement.sampler_name(given, "cuda", *more))
+    monkeypatch.setattr(choice, "sampler_name", lambda given, _, *more: sampler_name(given, "cuda", *more))
 
 
 def test_auto_goes_on_without_an_engine_that_fails_and_records_it(
@@ -126,11 +124,11 @@ def test_auto_goes_on_without_an_engine_that_samples_another_model(broken_vllm, 
     engine = Mock(sample=lambda prompts, _: [([1, 2], [-0.1, -0.1])] * len(prompts))
     monkeypatch.setattr(choice, "LocalEngine", lambda *_: engine)
     policy = make_policy()
-    assert choice.chosen_name(EngineSettings(), policy) == "vllm"
+    assert choice.sampler_used(EngineSettings(), policy) == "vllm"
     with choice.open_sampler(policy, EngineSettings(), tmp_path, None) as sampler:
         engine.close.assert_called_once()
         assert isinstance(sampler, TransformersSampler)
-    assert choice.chosen_name(EngineSettings(), policy) == "transformers"
+    assert choice.sampler_used(EngineSettings(), policy) == "transformers"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +141,7 @@ def test_auto_goes_on_without_an_engine_that_samples_another_model(broken_vllm, 
 )
 def test_auto_starts_no_engine_for_a_few_replies(broken_vllm, given, expected):
     settings = rl.Settings(model="m", corpus="c", adapter="a", output_dir="o", env={"reward": "exact"}, **given)
-    assert placement.sampler_name(settings, "cuda") == expected
+    assert sampler_name(settings, "cuda") == expected
 
 
 @pytest.mark.parametrize(
@@ -157,14 +155,14 @@ def test_an_engine_on_a_gpu_computes_in_the_policys_type(make_policy, monkeypatc
 
 
 def test_log_probabilities_that_leave_out_the_temperature_are_noticed(make_policy):
-    class Raw(TwinSampler):
+    class Raw(ConcurrentSampler):
         """As a server is by default. Greedy replies come with the model's own log-probabilities."""
 
         def sample(self, requests, temperature):
             return super().sample(requests, 0)
 
     policy = make_policy()
-    assert check_agreement(TwinSampler(policy), policy, "") < 1e-4
+    assert check_agreement(ConcurrentSampler(policy), policy, "") < 1e-4
     with pytest.raises(StageError, match="leave out the temperature"):
         check_agreement(Raw(policy), policy, "")
 

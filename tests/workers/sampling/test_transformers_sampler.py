@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.workers.models.stock import naive_logprobs, stock_copy
-from workers.models import cache
+from workers.sampling import kv_cache
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 
@@ -17,7 +17,7 @@ REQUESTS = [Request(prompt, 3 + 2 * seed, 10 * n + seed) for n, prompt in enumer
 
 @pytest.mark.parametrize("temperature", [0, 0.3])
 def test_logprobs_match_a_naive_pass(make_policy, variant, temperature, monkeypatch):
-    monkeypatch.setattr(cache, "_SPARE_TOKENS", 3)
+    monkeypatch.setattr(kv_cache, "_SPARE_TOKENS", 3)
     policy = make_policy(variant, micro_batch_tokens=16)
     stock = stock_copy(policy)
     for request, completion in zip(REQUESTS, TransformersSampler(policy).sample(REQUESTS, temperature), strict=True):
@@ -47,8 +47,8 @@ def test_draws_follow_the_distribution_whatever_the_generation_config_says(make_
 
 
 def test_a_reply_that_ends_moves_one_row_of_the_cache_at_most(make_policy, monkeypatch):
-    moved, move = [], cache.InPlaceLayer.move
-    monkeypatch.setattr(cache.InPlaceLayer, "move", lambda *given: (moved.append(len(given[1])), move(*given)))
+    moved, move = [], kv_cache.InPlaceLayer.move
+    monkeypatch.setattr(kv_cache.InPlaceLayer, "move", lambda *given: (moved.append(len(given[1])), move(*given)))
     TransformersSampler(make_policy()).sample([Request([n, 1], 2 + n, 0) for n in range(6)], 0)
     assert max(moved) == 1
 

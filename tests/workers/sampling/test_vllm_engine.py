@@ -15,12 +15,11 @@ import pytest
 import torch
 
 from workers import baselines, evaluate, rl, sft
+from workers.models.adapters import set_weights, snapshot
 from workers.models.miniature import build_miniature
-from workers.models.twin import set_weights, snapshot
 from workers.sampling.choice import open_sampler
-from workers.sampling.placement import Placement
 from workers.sampling.sampler import Request
-from workers.sampling.settings import EngineSettings, has_vllm
+from workers.sampling.settings import EngineSettings, Placement, has_vllm
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.sampling.vllm_engine import engine_environment
 from workers.sampling.vllm_sampler import VllmSampler

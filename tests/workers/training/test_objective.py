@@ -14,8 +14,8 @@ from workers.methods.rl.episode_metrics import batch_metrics
 from workers.methods.rl.filters import is_gibberish, is_repetition, repetition_run
 from workers.methods.rl.objective import Objective
 from workers.methods.rl.selection import Group
+from workers.models.adapters import clone_adapter
 from workers.models.logprobs import target_logprobs
-from workers.models.twin import twin
 from workers.sampling.rollout import Episode
 from workers.sampling.sampler import Completion
 from workers.training.learner import Learner
@@ -115,9 +115,9 @@ def test_with_equal_rewards_the_loss_is_the_weighted_divergence(make_policy, rl_
     assert (figures[term], figures["loss"]) == pytest.approx((divergence, 0.5 * divergence), abs=1e-4)
 
 
-def test_a_twin_copies_the_adapter_and_no_other_weight(make_policy):
+def test_a_clone_copies_the_adapter_and_no_other_weight(make_policy):
     policy = make_policy()
-    theirs = dict(twin(policy).model.named_parameters())
+    theirs = dict(clone_adapter(policy).model.named_parameters())
     for name, parameter in policy.model.named_parameters():
         assert torch.equal(theirs[name], parameter)
         assert (theirs[name].data_ptr() == parameter.data_ptr()) == ("lora_" not in name)

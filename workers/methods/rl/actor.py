@@ -13,8 +13,8 @@ from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env
 from workers.envs.router.ledger import Ledger
+from workers.models.adapters import AdapterWeights, snapshot
 from workers.models.policy import Policy
-from workers.models.twin import Weights, snapshot
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import UpdatableSampler
 
@@ -42,7 +42,7 @@ class Actor:
         """The sampler starts with the policy's weights, which are those of `version`."""
         self._sampler, self._policy, self._max_inflight = sampler, policy, max_inflight
         self._ledger, self._loaded = ledger, version
-        self._newest: tuple[int, Weights] = version, {}
+        self._newest: tuple[int, AdapterWeights] = version, {}
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
         self._turn = threading.Lock()
         self._waiting: queue.SimpleQueue[tuple[Assignment, Future[Groups]] | None] = queue.SimpleQueue()

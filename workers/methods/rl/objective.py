@@ -12,10 +12,10 @@ from workers.methods.rl.filters import is_gibberish, is_repetition, repetition_r
 from workers.methods.rl.rejection import imitation_weights
 from workers.methods.rl.selection import Group
 from workers.methods.rl.settings import RlSettings
+from workers.models.adapters import clone_adapter
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy
 from workers.models.sample import Sample
-from workers.models.twin import twin
 from workers.sampling.rollout import Episode
 from workers.stage.errors import StageError
 from workers.training.losses import Loss, clipped_policy_loss, cross_entropy
@@ -39,7 +39,7 @@ class Objective:
         self._settings, self._ranks = settings, ranks
         self._vocabulary = len(policy.renderer.tokenizer)
         self._run = settings.filters.repetition_tokens or repetition_run(settings.reply_tokens)
-        self._start = twin(policy) if settings.kl_weight else None
+        self._start = clone_adapter(policy) if settings.kl_weight else None
         self.teacher = _load_teacher(settings, policy) if settings.teacher else None
         self._imitates = settings.method == "rft"
         clipped = functools.partial(clipped_policy_loss, low=settings.clip_low, high=settings.clip_high)

@@ -24,11 +24,11 @@ from workers.methods.rl.reviews import Exam, Reviews
 from workers.methods.rl.selection import Group, select
 from workers.methods.rl.settings import RlSettings
 from workers.methods.rl.transcripts import write_transcripts
+from workers.models.adapters import set_weights
 from workers.models.policy import Policy
-from workers.models.twin import set_weights
-from workers.sampling.choice import chosen_name, open_sampler
-from workers.sampling.placement import Placement
+from workers.sampling.choice import open_sampler, sampler_used
 from workers.sampling.rollout import Limits
+from workers.sampling.settings import Placement
 from workers.stage.errors import StageError
 from workers.training.method import Batch, Method
 from workers.training.order import digest
@@ -93,7 +93,7 @@ class Reinforcement(Method):
             "method": settings.method,
             "rows": self._rows,
             "rows_too_long": sum(len(environment.problems) for environment in training) - self._rows,
-            "sampler": chosen_name(settings, policy, self._placement),
+            "sampler": sampler_used(settings, policy, self._placement),
             "trained_splits": sorted({options.split for options in settings.environments.values()}),
             "teacher": teacher.source.id if teacher else None,
         }
@@ -114,7 +114,7 @@ class Reinforcement(Method):
         )
         inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // self._ranks.count
         with acting(opening, self._policy, done, inflight, self._account.ledger) as self._actor:
-            self.figures["sampler"] = chosen_name(settings, self._policy, self._placement)
+            self.figures["sampler"] = sampler_used(settings, self._policy, self._placement)
             try:
                 yield
             finally:

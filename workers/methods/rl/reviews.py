@@ -12,8 +12,8 @@ from workers.methods.rl.environments import Environment, load_environment
 from workers.methods.rl.episode_metrics import Metrics, evaluation_metrics, mean_reward
 from workers.methods.rl.options import EvalEnvironment, Sampling
 from workers.methods.rl.settings import RlSettings
+from workers.models.adapters import snapshot
 from workers.models.policy import Policy
-from workers.models.twin import snapshot
 from workers.sampling.rollout import Limits
 from workers.training.ranks import Ranks
 

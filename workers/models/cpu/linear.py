@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from peft.tuners import lora
 
+from workers.models.cpu.mlp import Recipe, recipe_of
 from workers.models.cpu.products import are_few, on_x86, product, product_of_few
-from workers.models.gating import Recipe, recipe_of
 
 
 def fuse_layers(model: torch.nn.Module) -> None:

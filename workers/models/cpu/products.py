@@ -14,7 +14,7 @@ THROUGH_MKL = _HAS_MKL and "Intel" in str(torch.cpu.get_capabilities().get("cpu_
 # With so few rows it is faster to let the library repack the rows than the weights. Up to 4, MKL gains nothing.
 _FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49), range(65)
 # So many rows or columns of a weight are widened at a time, and are still in the processor's cache when they are used.
-_WIDENED_AT_ONCE = 2048
+_UPCAST_CHUNK = 2048
 # torch and oneDNN each keep a kernel for the last 1,024 shapes, which takes over 1 GB when passes vary in size.
 # A pass needs about 15. They read these at the first product.
 for _variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
@@ -41,12 +41,12 @@ def product_of_few(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tens
 
 
 def _widened(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    if weight_oi.dtype == torch.float32 or max(weight_oi.shape) <= _WIDENED_AT_ONCE:
+    if weight_oi.dtype == torch.float32 or max(weight_oi.shape) <= _UPCAST_CHUNK:
         return multiply(rows_ni, weight_oi.float())
     outputs, inputs = weight_oi.shape
     rows_no = rows_ni.new_zeros(len(rows_ni), outputs)
-    for at in range(0, max(outputs, inputs), _WIDENED_AT_ONCE):
-        part = slice(at, at + _WIDENED_AT_ONCE)
+    for at in range(0, max(outputs, inputs), _UPCAST_CHUNK):
+        part = slice(at, at + _UPCAST_CHUNK)
         if outputs >= inputs:
             rows_no[:, part] = multiply(rows_ni, weight_oi[part].float())
         else:

@@ -18,11 +18,11 @@ from workers.models.weights import files_in
 from workers.stage.errors import StageError
 
 # Widening adds about a quarter to a step on Intel's processors, where it has to save this much. On AMD's it is free.
-_LEAST_BYTES_SAVED = 500e6 if THROUGH_MKL else 0
+_MIN_BYTES_SAVED = 500e6 if THROUGH_MKL else 0
 _PLAIN_LORA_WEIGHT = re.compile(r".*\.layers\.\d+\..*\.lora_[AB]\.weight")
 
 
-def should_stay_narrow(folder: Path) -> bool:
+def is_worthwhile(folder: Path) -> bool:
     """Asks the files that Transformers will read, since a config may name another type than its weights have."""
     if (folder / "adapter_config.json").exists():
         return False  # Transformers loads this adapter too, in the model's type.
@@ -31,11 +31,11 @@ def should_stay_narrow(folder: Path) -> bool:
     except StageError:
         return False  # Laid out in some other way, which Transformers may still know.
     files = [folder / name for name in names if name.endswith(".safetensors")]
-    is_large = sum(file.stat().st_size for file in files) >= _LEAST_BYTES_SAVED
+    is_large = sum(file.stat().st_size for file in files) >= _MIN_BYTES_SAVED
     return is_large and set(_saved_types(files).values()) == {"BF16"}
 
 
-def keep_narrow(model: Any) -> None:
+def compute_in_fp32(model: Any) -> None:
     """Make a model that was loaded in bf16 compute in fp32. Its linear layers are left to `fuse_layers`."""
     model.get_input_embeddings().__class__ = _WideningEmbedding
     for parameter in model.parameters():
@@ -43,7 +43,7 @@ def keep_narrow(model: Any) -> None:
             parameter.data = parameter.data.float()
 
 
-def leaves_weights_alone(adapter: Path) -> bool:
+def supports_adapter(adapter: Path) -> bool:
     """Some kinds of adapter read, copy or change the model's own weights, and so need them in fp32."""
     names = _saved_types(adapter.glob("adapter_model.safetensors"))
     config = vars(PeftConfig.from_pretrained(str(adapter)))
@@ -53,7 +53,7 @@ def leaves_weights_alone(adapter: Path) -> bool:
 
 
 @contextmanager
-def seemingly_wide(model: torch.nn.Module) -> Iterator[None]:
+def fp32_placeholders(model: torch.nn.Module) -> Iterator[None]:
     """PEFT rounds a new adapter to the type of the weights that it finds, and does not read them."""
     held = {weight: weight.data for weight in model.parameters() if weight.is_cpu and weight.dtype == torch.bfloat16}
     for weight in held:

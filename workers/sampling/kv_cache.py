@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicLayer
 
-from workers.models.devices import upload
+from workers.models.devices import to_device
 
 _SPARE_TOKENS = 64
 
@@ -17,7 +17,7 @@ class InPlaceCache(Cache):
     def reseat(self, parents: list[int], device: torch.device) -> None:
         """Give each row what the row `parents[row]` held. Rows that keep their place are not touched."""
         moved = [row for row, parent in enumerate(parents) if row != parent]
-        sources, targets = upload([[parents[row] for row in moved], moved], device)
+        sources, targets = to_device([[parents[row] for row in moved], moved], device)
         layer: Any
         for layer in self.layers:
             layer.move(sources, targets, len(parents))
