@@ -16,7 +16,7 @@ from benchmarks.measuring import PEERS, measure, peer_python
 from benchmarks.trainer_inputs import MODEL
 from workers.evaluation.intervals import paired_interval, share_interval
 from workers.evaluation.predictions import by_problem, read_predictions
-from workers.models.source import find_model
+from workers.models.artifact import find_base
 from workers.models.weights import fetch_from_hub
 from workers.stage.files import read_result
 
@@ -70,7 +70,7 @@ def run_peer(options: argparse.Namespace, folder: Path, stages: Path) -> tuple[S
     """It is given our model and splits. Also returns the seconds that it spent on SFT that it had done before."""
     settings = {"sft_rate": SFT_RATES, "rl_rate": RL_RATES, "sft_batch_size": SFT_BATCH_SIZE, "max_tokens": MAX_TOKENS}
     settings |= {"rl_steps": options.rl_steps, "rl_batch_size": options.rl_batch_size}
-    paths = {"model": find_model(stages / "fetch").folder, "corpus": stages / "corpus"}
+    paths = {"model": find_base(stages / "fetch").folder, "corpus": stages / "corpus"}
     paths["hydra.sweep.dir"] = folder / "multirun"
     settings |= {name: f"'{path.resolve()}'" for name, path in paths.items()}
     argv = [str(peer_python()), "-m", "benchmarks.peers.trl_sweep", "--multirun"]

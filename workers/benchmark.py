@@ -26,7 +26,7 @@ def run(settings: Settings) -> None:
     for name, value in figures.items():
         print(f"{name}: {round(value, 4) if isinstance(value, float) else value}")
     write_jsonl(settings.output_dir / "timings.jsonl", rows)
-    write_result(settings.output_dir, policy.source.figures() | figures)
+    write_result(settings.output_dir, policy.source.fields() | figures)
 
 
 if __name__ == "__main__":

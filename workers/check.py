@@ -38,7 +38,7 @@ def run(settings: Settings) -> None:
         print(f"Warning: {warning}")
     write_jsonl(settings.output_dir / "samples.jsonl", samples)
     figures = {"device": policy.device.type, "samples": len(samples), **counts, "warnings": warnings}
-    write_result(settings.output_dir, policy.source.figures() | figures)
+    write_result(settings.output_dir, policy.source.fields() | figures)
 
 
 if __name__ == "__main__":

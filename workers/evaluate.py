@@ -6,7 +6,7 @@ from pathlib import Path
 from workers.envs.router.ledger import Ledger
 from workers.evaluation.predictions import read_evaluation
 from workers.evaluation.settings import EvaluationSettings
-from workers.models.source import adapter_digest
+from workers.models.artifact import find_trained
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import replacing_folder, write_result
@@ -31,7 +31,7 @@ def run(settings: Settings) -> None:
 
 def _copy(source: Path, settings: Settings) -> None:
     result = read_evaluation(source)
-    wanted = settings.recipe() | {"adapter": adapter_digest(settings.adapter)}
+    wanted = settings.recipe() | {"adapter": find_trained(settings.adapter).digest}
     if differing := [name for name, value in wanted.items() if result["recipe"].get(name) != value]:
         raise StageError(
             f"the evaluation in {source} has another {differing[0]}, so it cannot stand for this one. "

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from workers.models import weights
+from workers.models.artifact import Artifact, Base
 from workers.stage.command import Options, main
 from workers.stage.errors import StageError
 from workers.stage.files import write_result
@@ -48,6 +49,7 @@ def run(settings: Settings) -> None:
         print(f"Fetched {settings.id} at {revision}")
     else:
         raise StageError(f"model.id {settings.id!r} is neither a folder nor a Hub id. {weights.WAYS_OUT}")
+    Artifact(Base(settings.id, revision, bool(settings.miniature))).write(settings.output_dir)
     write_result(settings.output_dir, {"model": settings.id, "source": source, "revision": revision, "files": files})
 
 

@@ -1,12 +1,14 @@
 """Fold an adapter into its base model, as a folder that plain Transformers loads, and measure what that keeps."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 from pydantic import PositiveFloat, PositiveInt
 
+from workers.models.artifact import find_trained
 from workers.stage.command import Options, main
 from workers.stage.files import write_result
 
@@ -39,10 +41,11 @@ def run(settings: Settings) -> None:
     # A CPU computes in float32, so the only rounding is the one that is being measured.
     shared = settings.model_dump(include={"model", "corpus", "output_dir", "chat_template_kwargs"})
     merger = Merger(ModelStageSettings(device="cpu", **shared), settings.adapter, settings.earlier_adapter)
+    merged = replace(find_trained(settings.adapter), base=merger.source).child("merge", "full", settings.output_dir)
     dtype = merger.checkpoint_dtype if settings.dtype == "auto" else settings.dtype
     warnings = []
     while True:
-        figures = merger.merge(dtype, settings.output_dir / "model")
+        figures = merger.merge(dtype, merged.folder)
         gap = max(figures["relative_gap"] or 0, figures["rl_relative_gap"] or 0)
         lost = dtype != "float32" and gap > settings.max_relative_gap
         if lost:
@@ -59,7 +62,8 @@ def run(settings: Settings) -> None:
     for warning in warnings:
         print(f"Warning: {warning}")
     figures |= {"dtype": dtype, "update_lost": lost, "warnings": warnings}
-    write_result(settings.output_dir, merger.source.figures() | figures)
+    merged.write(settings.output_dir)
+    write_result(settings.output_dir, merger.source.fields() | figures)
 
 
 def use_threads(wanted: int | None) -> None:

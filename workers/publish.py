@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from workers.models.source import find_adapter
+from workers.models.artifact import find_trained
 from workers.publishing.standings import GATES, Gate, Standings, read_standings
 from workers.stage.command import Options, main
 from workers.stage.errors import StageError
@@ -101,7 +101,7 @@ def _promote(settings: Settings, about: dict[str, Any]) -> None:
         raise StageError(f"{target} holds files that are not a promoted trial. Move them away.")
     with replacing_folder(target) as partial:
         (partial / "adapter").mkdir()
-        for path in find_adapter(settings.adapter).glob("adapter_*"):
+        for path in find_trained(settings.adapter).folder.glob("adapter_*"):
             shutil.copyfile(path, partial / "adapter" / path.name)
         if settings.merged:
             shutil.copytree(settings.merged / "model", partial / "model", copy_function=_link_weights)

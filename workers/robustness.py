@@ -18,7 +18,7 @@ from workers.evaluation.predictions import (
 )
 from workers.evaluation.settings import CONDITIONS, ScoringSettings
 from workers.evaluation.wording import figure, in_a_line
-from workers.models.source import adapter_digest
+from workers.models.artifact import find_trained
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import write_jsonl
@@ -80,7 +80,7 @@ def _measure(settings: Settings, examiner: "Examiner", problems: list[Problem], 
 
 def _refuse_other_evaluation(settings: Settings) -> None:
     theirs, ours = read_evaluation(settings.evaluation)["recipe"], settings.recipe()
-    ours["adapter"] = adapter_digest(settings.adapter)
+    ours["adapter"] = find_trained(settings.adapter).digest
     for name in ("adapter", *CONDITIONS):
         if theirs[name] != ours[name]:
             raise StageError(

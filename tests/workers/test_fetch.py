@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from workers import fetch
-from workers.models.source import find_model
+from workers.models.artifact import find_base
 from workers.stage.errors import StageError
 from workers.stage.files import read_result
 
@@ -73,9 +73,7 @@ def test_only_the_needed_files_are_downloaded_and_later_stages_ask_for_nothing(h
     assert read_result(tmp_path / "out")["revision"] == COMMIT
     assert {path.rpartition("/")[2] for path in hub.paths if "/resolve/" in path} == set(NEEDED)
 
-    find = (
-        "import pathlib, sys; from workers.models.source import *; print(find_model(pathlib.Path(sys.argv[1])).folder)"
-    )
+    find = "import sys; from workers.models.artifact import *; print(find_base(Path(sys.argv[1])).folder)"
     moved = shutil.move(tmp_path / "out", tmp_path / "moved")
     hub.paths.clear()
     assert hub.python("-c", find, moved).stdout.strip().endswith(f"snapshots/{COMMIT}")
@@ -105,7 +103,7 @@ def local(tmp_path):
 def test_a_local_folder_is_fixed_as_it_was(local, tmp_path):
     fetch.run(fetch.Settings(id=str(local), output_dir=tmp_path / "out"))
     shutil.rmtree(local)
-    folder = find_model(shutil.move(tmp_path / "out", tmp_path / "moved")).folder
+    folder = find_base(shutil.move(tmp_path / "out", tmp_path / "moved")).folder
     assert {path.name: path.read_text() for path in folder.iterdir()} == NEEDED
 
 

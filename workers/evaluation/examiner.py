@@ -43,7 +43,7 @@ class Examiner:
         self.env = load_env(settings.env, account) if settings.env.reward else None
         self.policy = load_measured(settings, adapter)
         self._settings, self._account = settings, account
-        self._recipe = settings.recipe() | self.policy.source.figures() | {"adapter": self.policy.adapter_digest}
+        self._recipe = settings.recipe() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
         self._journal = Journal(settings.output_dir, self._recipe)
         if self._journal.rows:
             print(f"Resuming with {len(self._journal.rows)} problems done", flush=True)
@@ -96,7 +96,7 @@ class Examiner:
         raise StageError(f"none of {len(rows)} held-out problems could be scored. {advice}")
 
     def finish(self, figures: dict[str, Any]) -> None:
-        about = self.policy.source.figures() | {"device": self.policy.device.type}
+        about = self.policy.source.fields() | {"device": self.policy.device.type}
         about["sampler"] = sampler_used(self._settings, self.policy, placement_of(self._settings)) if self.env else None
         write_result(self._settings.output_dir, about | figures | self._account.figures() | {"recipe": self._recipe})
         self._journal.remove()

@@ -13,6 +13,8 @@ from workers.training.order import batch_at, digest
 
 
 class Supervised(Method):
+    name = "sft"
+
     def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
         rendered = [policy.renderer.supervised_samples(problem.messages, problem.demonstration) for problem in problems]
         rendered = [samples for samples in rendered if samples]

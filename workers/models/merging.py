@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from workers.data.problem import read_split
+from workers.models.artifact import find_base
 from workers.models.policy import Policy, attention_options, load_policy
 from workers.models.settings import ModelStageSettings
-from workers.models.source import find_model
 from workers.stage.errors import StageError
 from workers.stage.files import replacing_folder
 
@@ -30,7 +30,7 @@ class Merger:
 
     def __init__(self, settings: ModelStageSettings, adapter: Path, earlier_adapter: Path | None) -> None:
         self._settings, self._adapter = settings, adapter
-        self.source = find_model(settings.model)
+        self.source = find_base(settings.model)
         problems = read_split(settings.corpus, "validation")[:_PROBES]
         policy = load_policy(settings)
         self._probes = []

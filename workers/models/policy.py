@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from transformers.utils import logging as transformers_logging
 from workers.chat.renderer import Renderer
 from workers.models import attention, gpu_layers
 from workers.models.adapters import named_for_saving, shortening
+from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
 from workers.models.cpu import bf16_storage
 from workers.models.cpu.linear import fuse_layers
 from workers.models.cpu.mlp import keep_fewer_activations
@@ -31,7 +32,6 @@ from workers.models.devices import compute_dtype, free_memory, limit_memory
 from workers.models.linear_attention import choose_kernels
 from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
-from workers.models.source import ModelSource, adapter_digest, find_adapter, find_model
 from workers.stage.errors import StageError
 from workers.stage.files import replacing_folder
 from workers.stage.startup import collect_as_usual
@@ -52,7 +52,9 @@ class Policy:
     dtype: torch.dtype
     """What it computes in. On a CPU its frozen weights may be held in a narrower type."""
     renderer: Renderer
-    source: ModelSource
+    source: LocalBase
+    artifact: Artifact
+    """The model as it was loaded, before any training here."""
     max_length: int
     micro_batch_tokens: int | None
     """None leaves it to the device."""
@@ -62,8 +64,6 @@ class Policy:
     """2 while a thread samples beside training. Each then takes half of what is free."""
     adapter: Any = None
     """The PEFT wrapper of `model`, if it has an adapter."""
-    adapter_digest: str | None = None
-    """Stands for the weights that the adapter was loaded with."""
 
     @property
     def device(self) -> torch.device:
@@ -145,7 +145,8 @@ class Policy:
         self._fuse_adapter()
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
-        found = find_adapter(folder)
+        self.artifact = replace(find_trained(folder), base=self.source)
+        found = self.artifact.folder
         try:
             if (kind := json.loads((found / "adapter_config.json").read_bytes()).get("peft_type")) not in [*PeftType]:
                 raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")
@@ -174,7 +175,12 @@ class Policy:
                 "Set gpu_dtype=float32."
             )
         self._fuse_adapter()
-        self.adapter_digest = adapter_digest(found)
+
+    def save(self, stage: Path, method: str) -> None:
+        """Hand on the model that `method` has trained, in the folder `stage`."""
+        trained = self.artifact.child(method, "adapter", stage)
+        self.save_adapter(trained.folder)
+        trained.write(stage)
 
     def save_adapter(self, folder: Path) -> None:
         config = copy.copy(self.adapter.peft_config["default"])
@@ -193,7 +199,7 @@ class Policy:
 def load_policy(settings: "ModelStageSettings") -> Policy:
     """The base model, in evaluation mode for good: dropout would make training and sampling disagree."""
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    source = find_model(settings.model)
+    source = find_base(settings.model)
     device = _choose_device(settings.device)
     if device.type == "cuda":
         # cuDNN builds a plan for each new shape, and nearly every pass here has one.
@@ -208,7 +214,8 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
     )
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
     share = min(1.0, getattr(settings, "gpus", None) or 1.0)
-    return Policy(model, dtype, renderer, source, min(settings.max_length, context), settings.micro_batch_tokens, share)
+    max_length = min(settings.max_length, context)
+    return Policy(model, dtype, renderer, source, Artifact(source), max_length, settings.micro_batch_tokens, share)
 
 
 def attention_options(config: Any) -> dict[str, Any]:
@@ -232,7 +239,7 @@ def _choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _load_model(source: ModelSource, device: torch.device, gpu_dtype: str | None) -> tuple[Any, torch.dtype]:
+def _load_model(source: LocalBase, device: torch.device, gpu_dtype: str | None) -> tuple[Any, torch.dtype]:
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
         dtype = compute_dtype(device, config.model_type, gpu_dtype)

@@ -27,7 +27,7 @@ def fit(
     """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     recipe = (
-        settings.recipe() | policy.source.figures() | {"adapter": policy.adapter_digest, "data": method.data_digest}
+        settings.recipe() | policy.source.fields() | {"adapter": policy.artifact.digest, "data": method.data_digest}
     )
     checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
     finished = result_if_any(folder).get("recipe") == recipe
@@ -50,10 +50,10 @@ def fit(
         end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
     if log:
         figures = method.conclude()
-        policy.save_adapter(folder / "adapter")
+        policy.save(folder, method.name)
         figures |= {name: log.last[name] for name in ("loss", "reward/all/mean") if name in log.last}
         figures |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
-        write_result(folder, policy.source.figures() | method.figures | figures)
+        write_result(folder, policy.source.fields() | method.figures | figures)
         checkpoints.remove()
         forget_run_id(folder)
 

@@ -24,6 +24,8 @@ class Batch:
 class Method(ABC):
     """It says what to learn from at each step. Every rank has one, and makes the same calls on it but `conclude`."""
 
+    name: str
+    """Its stage, as the lineage of the trained model names it."""
     steps: int
     data_digest: str
     """Stands for the data, so that no run resumes from the checkpoint of another."""

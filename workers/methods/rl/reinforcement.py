@@ -51,6 +51,8 @@ class _Round:
 
 
 class Reinforcement(Method):
+    name = "rl"
+
     def __init__(
         self,
         settings: RlSettings,

@@ -1,0 +1,156 @@
+"""The model that one stage hands to the next: its base, the weights that training added, and its lineage."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from workers.models.weights import download
+from workers.stage.errors import StageError
+from workers.stage.files import result_if_any, write_json
+
+METHODS = {"sft": "supervised fine-tuning", "rl": "reinforcement learning"}
+"""The training stages in the pipeline's order, each with the name that a model card gives it."""
+UNKNOWN = "unknown"
+"""In a lineage, whatever made weights that came from outside."""
+RECORD, RECORD_VERSION = "artifact.json", 1
+
+WeightsKind = Literal["adapter", "full"]
+WEIGHTS_FOLDERS: dict[WeightsKind, str] = {"adapter": "adapter", "full": "model"}
+"""Where in its folder a stage saves them."""
+
+
+@dataclass(frozen=True)
+class Base:
+    """The pretrained model. Its id is only a name, which may be that of a folder that is gone."""
+
+    id: str
+    revision: str | None = None
+    miniature: bool = False
+
+    def fields(self) -> dict[str, str | bool | None]:
+        """How a result or a record names it."""
+        return {"model": self.id, "revision": self.revision, "miniature": self.miniature}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalBase(Base):
+    folder: Path
+    """Where Transformers loads it from on this machine."""
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    kind: WeightsKind
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Artifact:
+    base: Base
+    weights: SavedWeights | None = None
+    """None for the base itself."""
+    lineage: tuple[str, ...] = ()
+    """The methods that led from the base to these weights, in order."""
+    parent: str | None = None
+    """The digest of the adapter that the last method started from."""
+
+    @property
+    def folder(self) -> Path:
+        """Of its own weights."""
+        if self.weights is None:
+            raise StageError(f"a trained model was expected, not the base model {self.base.id}.")
+        return self.weights.folder
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """Identifies an adapter by its content."""
+        if self.weights is None or self.weights.kind != "adapter":
+            return None
+        with max(self.folder.glob("adapter_model.*")).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    def child(self, method: str, kind: WeightsKind, stage: Path) -> "Artifact":
+        """What `method` makes of this model, with its weights in the folder `stage`."""
+        weights = SavedWeights(kind, stage / WEIGHTS_FOLDERS[kind])
+        return Artifact(self.base, weights, (*self.lineage, method), self.digest)
+
+    def write(self, stage: Path) -> None:
+        """Call it after saving the weights and before writing the result, so that a finished stage has all three."""
+        weights = self.weights and {"kind": self.weights.kind, "path": str(self.folder.relative_to(stage))}
+        record = {"base": self.base.fields(), "weights": weights, "lineage": self.lineage, "parent": self.parent}
+        write_json(stage / RECORD, {"schema_version": RECORD_VERSION, **record})
+
+
+def read_artifact(folder: Path) -> Artifact:
+    """The model in a stage's folder, or in that of a PEFT adapter."""
+    path = folder / RECORD
+    if not path.is_file():
+        return _unrecorded(folder)
+    try:
+        record = json.loads(path.read_bytes())
+        if record["schema_version"] > RECORD_VERSION:
+            raise StageError(f"{path} was written by a newer release. Upgrade this one, or run that stage again.")
+        base, saved = record["base"], record["weights"]
+        weights = saved and SavedWeights(saved["kind"], folder / saved["path"])
+        return Artifact(
+            Base(base["model"], base["revision"], base["miniature"]), weights, (*record["lineage"],), record["parent"]
+        )
+    except (ValueError, KeyError, TypeError):
+        raise StageError(f"{path} is damaged. Delete it: the weights beside it load without it.") from None
+
+
+def _unrecorded(folder: Path) -> Artifact:
+    """A folder of the first release, whose result tells which stage wrote it, or one of the user's own."""
+    result = result_if_any(folder)
+    miniature = result.get("miniature", result.get("source") == "miniature")
+    base = Base(result.get("model", UNKNOWN), result.get("revision"), miniature)
+    if adapter := next(filter(_is_adapter, (folder / "adapter", folder)), None):
+        if not isinstance(recipe := result.get("recipe"), dict):
+            return Artifact(base, SavedWeights("adapter", adapter), (UNKNOWN,))
+        parent = recipe.get("adapter")
+        return Artifact(base, SavedWeights("adapter", adapter), ("sft", "rl") if parent else ("sft",), parent)
+    if "source" in result or not (folder / "model").is_dir():
+        return Artifact(base)
+    full = SavedWeights("full", folder / "model")
+    if "rl_relative_gap" not in result:
+        return Artifact(base, full, (UNKNOWN,))
+    # Such a merge names no parent, and shows RL only if RL changed the weights.
+    return Artifact(base, full, ("sft", "merge") if result["rl_relative_gap"] is None else ("sft", "rl", "merge"))
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file() and any(folder.glob("adapter_model.*"))
+
+
+def find_base(folder: Path) -> LocalBase:
+    """What `--model` names: the folder of `fetch`, or of a Transformers model."""
+    if (folder / "config.json").is_file():
+        return LocalBase(str(folder), folder=folder)
+    fetched = result_if_any(folder)
+    if "source" not in fetched:
+        raise StageError(
+            f"{folder} holds no model. Get one with: python -m workers.fetch --id ID --output-dir {folder}"
+        )
+    base = read_artifact(folder).base
+    # A node whose cache lacks the commit downloads it.
+    files = download(base.id, str(base.revision), fetched["files"]) if fetched["source"] == "hub" else folder / "model"
+    return LocalBase(base.id, base.revision, base.miniature, folder=files)
+
+
+def find_trained(folder: Path) -> Artifact:
+    """What `--adapter` names: the folder of a training stage, or of a PEFT adapter."""
+    # By hand, a merge may have left its own record in the adapter's folder.
+    for read in (read_artifact, _unrecorded):
+        if (model := read(folder)).weights and _is_adapter(model.folder):
+            return model
+    raise StageError(f"{folder} holds no adapter. Name the folder of a finished sft or rl stage, or of a PEFT adapter.")
+
+
+def methods_behind(stage: str, folder: Path | None) -> list[str]:
+    """The training methods that made a stage's model, each once. Where no record names them all, SFT came first."""
+    lineage = read_artifact(folder).lineage if folder else ()
+    recorded = lineage[-1:] == (stage,) and METHODS.keys() >= set(lineage)
+    return list(dict.fromkeys(lineage if recorded else ("sft", stage)))
