@@ -21,10 +21,9 @@ from orchestrator.plan.plan import Invocation
 from orchestrator.plan.resources import describe_amounts
 from orchestrator.plan.symbols import secret_values
 from orchestrator.records import Json
-from orchestrator.run.diagnosis import last_lines, redacted
-from orchestrator.run.findings import findings_of, to_heed
-from orchestrator.run.graph import Graph, Node
-from orchestrator.run.launch import Launch
+from orchestrator.run.guard.diagnosis import last_lines, redacted
+from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.launch import Launch, findings_of, to_heed
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 

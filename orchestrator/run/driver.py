@@ -6,22 +6,22 @@ from dataclasses import replace
 
 from orchestrator.errors import UsageError
 from orchestrator.records import Json
+from orchestrator.run.adaptive.pruning import Pruner
+from orchestrator.run.adaptive.search import Search
+from orchestrator.run.attempts.estimates import Estimates
+from orchestrator.run.attempts.executor import build_command, remarks_on
+from orchestrator.run.attempts.running import Flights, Occupancy
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.embedded import login_hint
+from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.cluster.messages import Gone, MachinesChanged
-from orchestrator.run.command import Command, Outcome
-from orchestrator.run.commands import build_command
-from orchestrator.run.estimates import Estimates
-from orchestrator.run.flights import Flights
-from orchestrator.run.gpu_claims import GpuClaims
-from orchestrator.run.graph import Graph, Node
-from orchestrator.run.live import LiveView
-from orchestrator.run.occupancy import Occupancy
-from orchestrator.run.placement import Placement
-from orchestrator.run.pruning import Pruner
-from orchestrator.run.recorder import Recorder
-from orchestrator.run.remarks import remarks_on
-from orchestrator.run.scheduler import (
+from orchestrator.run.guard.command import Command, Outcome
+from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.recording.live import LiveView
+from orchestrator.run.recording.outcome import unranked_complaint, write_trials_file
+from orchestrator.run.recording.recorder import Recorder
+from orchestrator.run.scheduling.placement import Placement
+from orchestrator.run.scheduling.scheduler import (
     Added,
     BackOff,
     Cancelled,
@@ -38,8 +38,6 @@ from orchestrator.run.scheduler import (
     Succeeded,
     Tick,
 )
-from orchestrator.run.searching import Search
-from orchestrator.run.standings import unranked_complaint, write_trials_file
 from orchestrator.store.coordination import take_cancel_requests
 from orchestrator.store.ranking import best_trial, ranked_trials
 from orchestrator.store.receipts import Receipt

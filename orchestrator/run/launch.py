@@ -11,20 +11,19 @@ from functools import partial
 from typing import Self
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.plan import Invocation, Plan
+from orchestrator.plan.plan import Finding, Invocation, Plan
 from orchestrator.plan.planner import Planner
-from orchestrator.plan.trials import params_text
+from orchestrator.plan.trials import params_text, trial_words
 from orchestrator.records import Json
+from orchestrator.run.adaptive.pruning import recall_verdicts
+from orchestrator.run.adaptive.search import Search
 from orchestrator.run.cluster.client import Cluster
+from orchestrator.run.cluster.gpus import describe_gpus
 from orchestrator.run.driver import Driver
-from orchestrator.run.findings import to_heed
-from orchestrator.run.graph import Graph, Rerun
-from orchestrator.run.header import segment_header, sweep_header
-from orchestrator.run.local_gpus import describe_gpus
-from orchestrator.run.recorder import Observer, Recorder
-from orchestrator.run.searching import Search
-from orchestrator.run.standings import final_status
-from orchestrator.run.verdicts import recall_verdicts
+from orchestrator.run.keys.graph import Graph, Node, Rerun
+from orchestrator.run.recording.header import segment_header, sweep_header
+from orchestrator.run.recording.outcome import final_status
+from orchestrator.run.recording.recorder import Observer, Recorder
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import replace_text
@@ -173,3 +172,28 @@ def _counting_interrupts(driver: Driver) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+_MOST_SHOWN = 8
+
+
+def findings_of(graph: Graph, node: Node) -> list[Finding]:
+    return graph.plan.findings.get((_first_trial(graph, node), node.spec.name), [])
+
+
+def to_heed(graph: Graph, kind: str) -> list[str]:
+    """Of the stages to run, and those that a search may add. A text is given once, with the first stage it is about."""
+    stages = [(_first_trial(graph, node), node.spec.name) for node in graph.to_run()]
+    stages += [(trial.id, name) for trial in graph.plan.probes for name in trial.stages]
+    places: dict[str, str] = {}
+    for trial, name in stages:
+        for finding in graph.plan.findings.get((trial, name), ()):
+            if finding.kind == kind:
+                places.setdefault(finding.text, f"stages.{name}{trial_words(trial)}")
+    lines = [f"{place}: {text}" for text, place in places.items()]
+    return lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "`plan` shows more, beside their stages."]
+
+
+def _first_trial(graph: Graph, node: Node) -> str:
+    """A shared stage has this trial's settings."""
+    return node.trials[0] if node.trials else graph.plan.trials[0].id

@@ -13,7 +13,7 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation
 from orchestrator.records import Json
-from orchestrator.run.graph import Graph, Rerun
+from orchestrator.run.keys.graph import Graph, Rerun
 from orchestrator.run.launch import Launch
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root

@@ -15,7 +15,7 @@ from unittest import mock
 import psutil
 
 from orchestrator.run.cluster.embedded import prepare_embedded
-from orchestrator.run.processes import adopt_orphans, descendants, reap, signal_all
+from orchestrator.run.guard.processes import adopt_orphans, descendants, reap, signal_all
 from tests.orchestrator.harness import REPOSITORY
 
 # So that a frozen node is declared dead in seconds, not in a minute.

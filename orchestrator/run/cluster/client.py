@@ -14,6 +14,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.resources import ClusterSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster.embedded import prepare_embedded
+from orchestrator.run.cluster.gpus import visible_gpus
 from orchestrator.run.cluster.messages import (
     PACKAGE_PARENT,
     Connect,
@@ -24,9 +25,8 @@ from orchestrator.run.cluster.messages import (
     Refused,
     Request,
 )
-from orchestrator.run.diagnosis import last_lines
-from orchestrator.run.local_gpus import visible_gpus
-from orchestrator.run.placement import Machine, why_impossible
+from orchestrator.run.guard.diagnosis import last_lines
+from orchestrator.run.scheduling.placement import Machine, why_impossible
 from orchestrator.store.layout import SweepPaths
 
 _REACH_SECONDS = 5

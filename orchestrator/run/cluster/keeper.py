@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from orchestrator.run.processes import adopt_orphans, descendants, reap, signal_all
+from orchestrator.run.guard.processes import adopt_orphans, descendants, reap, signal_all
 
 _GOODBYE_SECONDS = 5.0
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.plan.resources import ClusterSettings, Resources
-from orchestrator.run.placement import Machine
+from orchestrator.run.scheduling.placement import Machine
 
 PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
 """Helper processes start here, so that they import this very package and nothing of the user's."""

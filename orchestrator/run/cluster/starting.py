@@ -11,7 +11,7 @@ from ray._private.node import Node
 from ray.experimental import internal_kv
 
 from orchestrator.run.cluster.messages import Connect
-from orchestrator.run.diagnosis import last_lines
+from orchestrator.run.guard.diagnosis import last_lines
 
 # Tasks pass only a few kilobytes, and Ray would otherwise set aside 30% of the memory.
 _OBJECT_STORE_BYTES = 100_000_000

@@ -13,9 +13,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from orchestrator.records import Json
-from orchestrator.run.command import Command, Outcome
-from orchestrator.run.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
-from orchestrator.run.guard.environment import command_environment, reserved_port
+from orchestrator.run.guard.command import Command, Outcome, command_environment, reserved_port
+from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
 from orchestrator.run.guard.folders import (
     missing_output,
     move_folder,
@@ -25,7 +24,7 @@ from orchestrator.run.guard.folders import (
     stamp_fixed_paths,
 )
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
-from orchestrator.run.watched import EditWatch
+from orchestrator.run.keys.watched import EditWatch
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.digests import digest_of
 from orchestrator.store.documents import replace_document

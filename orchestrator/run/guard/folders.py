@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from orchestrator.run.command import Command
-from orchestrator.run.diagnosis import Diagnosis
+from orchestrator.run.guard.command import Command
+from orchestrator.run.guard.diagnosis import Diagnosis
 from orchestrator.store.digests import Digests, matching_files, stamp_of
 from orchestrator.store.layout import ResultId
 from orchestrator.store.metrics import read_result_file

@@ -7,9 +7,9 @@ import signal
 import time
 from collections.abc import Callable
 
-from orchestrator.run.command import Command
-from orchestrator.run.diagnosis import LOST, Diagnosis
-from orchestrator.run.processes import adopt_orphans, descendants, reap, signal_all
+from orchestrator.run.guard.command import Command
+from orchestrator.run.guard.diagnosis import LOST, Diagnosis
+from orchestrator.run.guard.processes import adopt_orphans, descendants, reap, signal_all
 from orchestrator.store.coordination import stops_requested
 
 _POLL_SECONDS = 0.1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.run.processes import signal_all
+from orchestrator.run.guard.processes import signal_all
 from tests.orchestrator.harness import needs_namespaces, until
 from tests.orchestrator.loopback_cluster import LoopbackCluster, free_port
 

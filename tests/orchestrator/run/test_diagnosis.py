@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.run.diagnosis import diagnose_exit, last_lines
+from orchestrator.run.guard.diagnosis import diagnose_exit, last_lines
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from orchestrator.plan.settings import PruneSettings
-from orchestrator.search.asha import goes_on
-from orchestrator.search.curve import Curve
+from orchestrator.search.asha import Curve, goes_on
 
 
 @pytest.fixture

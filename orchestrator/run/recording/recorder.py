@@ -10,8 +10,8 @@ from typing import Protocol
 from orchestrator.plan.plan import Plan
 from orchestrator.records import Json
 from orchestrator.report import write_sweep_report
-from orchestrator.run.graph import Graph, Node
-from orchestrator.run.header import trial_rows
+from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.recording.header import trial_rows
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import replace_document

@@ -11,16 +11,48 @@ from orchestrator.plan.resources import Resources
 from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.messages import Abort, Gone, Lost, MachinesChanged, News, Returned, Submit
-from orchestrator.run.command import ATTEMPT_VARIABLE, Command, Outcome
-from orchestrator.run.diagnosis import HOST_MEMORY, LOST, Diagnosis
-from orchestrator.run.occupancy import Occupancy
-from orchestrator.store.coordination import read_note, request_stop
+from orchestrator.run.guard.command import ATTEMPT_VARIABLE, Command, Outcome
+from orchestrator.run.guard.diagnosis import HOST_MEMORY, LOST, Diagnosis
+from orchestrator.store.coordination import Lock, is_held, read_note, request_stop
 from orchestrator.store.history import recorded_end
-from orchestrator.store.layout import ResultId
-from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.receipts import Receipt, fence, read_verdict
 
 _ABORT_AFTER_SECONDS = 1.0
 _MOST_FALSE_STARTS = 3
+
+
+_SILENCE_SECONDS = 10.0
+
+
+class Occupancy:
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._last_seen: dict[ResultId, tuple[Json, float]] = {}
+
+    def holder(self, result: ResultId, sweep: str) -> Json | None:
+        """The note of whoever is at work on it. `sweep` is the one that asks, and has no live attempt there.
+
+        None means that the result is finished, fenced or free to be made.
+        """
+        path = self._root.result_lock(result)
+        if not path.exists():
+            return None
+        if lock := Lock.acquire(path):
+            with lock:
+                # A guard clears its note only once all of its processes are gone.
+                if read_note(path):
+                    fence(self._root, result)
+            return None
+        note = read_note(path) or {}
+        if result not in self._last_seen or self._last_seen[result][0] != note:
+            self._last_seen[result] = (note, time.monotonic())
+        owner = note.get("sweep", sweep)
+        abandoned = owner == sweep or not is_held(self._root.sweep(owner).lock)
+        if abandoned and time.monotonic() - self._last_seen[result][1] > _SILENCE_SECONDS:
+            fence(self._root, result)
+            return None
+        return note
 
 
 @dataclass

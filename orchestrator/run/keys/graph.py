@@ -8,7 +8,7 @@ from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
 from orchestrator.records import Json
-from orchestrator.run.binding import Binder, Binding
+from orchestrator.run.keys.binding import Binder, Binding
 from orchestrator.store.digests import digest_of
 from orchestrator.store.history import History, finished_entry
 from orchestrator.store.layout import ResultId

@@ -13,9 +13,8 @@ from orchestrator.plan.settings import SearchSettings
 from orchestrator.plan.trials import params_text
 from orchestrator.records import Json
 from orchestrator.run.cluster.client import Cluster
-from orchestrator.run.graph import Graph
-from orchestrator.run.placement import Machine, all_fit
-from orchestrator.run.queue import size_of
+from orchestrator.run.keys.graph import Graph
+from orchestrator.run.scheduling.placement import Machine, all_fit, size_of
 from orchestrator.search.space import Params, Space
 from orchestrator.store.ranking import UNSETTLED, stages_by_trial, trial_metric, trial_state
 

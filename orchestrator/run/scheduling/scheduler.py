@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.plan.resources import Resources
-from orchestrator.run.placement import Machine, Placement, Room
-from orchestrator.run.queue import Queue
+from orchestrator.run.scheduling.placement import Machine, Placement, Queue, Room
 
 MOST_LOSSES = 3
 _MOST_BACKOFF_SECONDS = 300

@@ -3,15 +3,17 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.plan.stage import DEFAULT_RESULT
 from orchestrator.plan.symbols import dereference, filled, secret_values
-from orchestrator.run.command import Command
-from orchestrator.run.gpu_claims import GpuClaims
-from orchestrator.run.graph import Graph, Node
-from orchestrator.run.placement import Placement
+from orchestrator.run.cluster.gpus import GpuClaims
+from orchestrator.run.guard.command import Command
+from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.scheduling.placement import Placement
 from orchestrator.store.history import History
+from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import Attempt
 
 
@@ -65,3 +67,14 @@ def build_command(
         figures_source=filled(spec.result),
         figures_required=spec.result != DEFAULT_RESULT,
     )
+
+
+def remarks_on(attempt: Attempt, root: Root) -> Iterator[str]:
+    result = ResultId.parse(attempt.result)
+    if attempt.edited:
+        fate = "Its result gets a key of its own: this sweep and `rerun` use it, and a new launch runs the stage again."
+        if attempt.reason:
+            fate = f"Its next attempt starts afresh. Its files are in {root.result_folder(result)}."
+        yield f"{', '.join(attempt.edited)} changed while {result.stage} ran. {fate}"
+    if attempt.untouched and not attempt.reason:
+        yield f"{result.stage} left {', '.join(attempt.untouched)} as it was before. Make sure that it is not stale."

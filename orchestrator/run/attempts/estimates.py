@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import fmean, median
 
-from orchestrator.run.graph import Node
+from orchestrator.run.keys.graph import Node
 from orchestrator.store.database import mean_seconds_by_stage
 from orchestrator.store.history import History
 from orchestrator.store.layout import ResultId

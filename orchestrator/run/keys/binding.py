@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.plan.stage import StageSpec
 from orchestrator.records import Json
-from orchestrator.run.watched import Watched
+from orchestrator.run.keys.watched import Watched
 from orchestrator.store.digests import Digests, digest_of
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import Receipt, first_damage, read_verdict

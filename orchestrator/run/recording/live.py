@@ -5,12 +5,12 @@ from collections import Counter
 
 from orchestrator.plan.resources import Resources, describe_amounts
 from orchestrator.records import Json
+from orchestrator.run.attempts.running import Flight, Flights
 from orchestrator.run.cluster.client import Cluster
+from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.cluster.messages import Demand, Gauges
-from orchestrator.run.flights import Flight, Flights
-from orchestrator.run.gpu_claims import GpuClaims
-from orchestrator.run.graph import Graph
-from orchestrator.run.scheduler import Scheduler
+from orchestrator.run.keys.graph import Graph
+from orchestrator.run.scheduling.scheduler import Scheduler
 from orchestrator.store.metrics import is_number, latest_metrics
 
 _SLOW_START_SECONDS = 5.0

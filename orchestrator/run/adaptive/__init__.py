@@ -1,0 +1,1 @@
+"""Adds trials to a running sweep and prunes others, as `orchestrator.search` advises."""

@@ -1,0 +1,1 @@
+"""Decides which stage runs next, and where. It reads no clock and no disk."""
