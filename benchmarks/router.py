@@ -10,8 +10,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from workers.envs.router.steps import steps_of
-from workers.evaluation.predictions import ALWAYS, paired_gain, read_predictions, trivial_labels
+from workers.envs.router.actions import steps_of
+from workers.envs.router.env import ALWAYS
+from workers.evaluation.predictions import paired_gain, read_predictions, trivial_labels
 from workers.evaluation.wording import figure, number, table
 from workers.stage.files import read_result
 

@@ -25,7 +25,7 @@ def run(settings: Settings) -> None:
             if error := client.ask([{"role": "user", "content": "Reply with one word: ready"}]).error:
                 raise StageError(f"{tag} ({worker.base_url}) does not answer: {error}. Check it, and run this again.")
             print(f"{tag} answers: {worker.model} at {worker.provider}", flush=True)
-        write_result(settings.output_dir, account.figures())
+        write_result(settings.output_dir, account.result())
 
 
 if __name__ == "__main__":

@@ -7,15 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from workers.envs.registry import PLUGINS
 from workers.evaluation.exploits import KINDS, find_exploits, high_reward_of
 from workers.evaluation.figures import split_figures
 from workers.evaluation.predictions import (
-    ALWAYS,
     KEY_PREFIXES,
     Row,
     by_problem,
     leading_measure,
     paired_gain,
+    plugin_label,
     read_evaluation,
     read_predictions,
     trivial_labels,
@@ -27,7 +28,6 @@ from workers.stage.files import read_jsonl, result_if_any, write_jsonl, write_re
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _EXAMPLES = 5
-_NOTABLE_FAILURES = 0.05
 _LAST_SHARE_OF_STEPS = 0.1
 
 
@@ -155,9 +155,8 @@ def _warnings(settings: Settings, measured: dict[str, Any], rows: list[Row]) -> 
     warnings, measure = [], leading_measure(rows)
     for name, folder in settings.policies().items():
         result = read_evaluation(folder)
-        recipe, calls = result["recipe"], result.get("api", {}).get("_total")
-        if calls and calls["failed_calls"] > _NOTABLE_FAILURES * calls["calls"]:
-            warnings.append(f"{calls['failed_calls']} of {calls['calls']} calls failed while {name} was evaluated")
+        recipe = result["recipe"]
+        warnings += [warning for plugin in PLUGINS for warning in plugin.evaluation_warnings(result, name)]
         if differing := [key for key in ("model", "revision", *CONDITIONS) if recipe[key] != measured["recipe"][key]]:
             warnings.append(f"{name} was evaluated with another {differing[0]} than the final model")
         for split in KEY_PREFIXES:
@@ -169,7 +168,7 @@ def _warnings(settings: Settings, measured: dict[str, Any], rows: list[Row]) -> 
                 )
     if settings.base:
         rivals = {"majority": "always giving the commonest training answer"}
-        rivals |= trivial_labels(key for key in read_evaluation(settings.base) if key.startswith(ALWAYS))
+        rivals |= trivial_labels(key for key in read_evaluation(settings.base) if plugin_label(key))
         for name, label in rivals.items():
             interval = paired_gain(read_predictions(settings.base, "validation", name), rows, measure)["interval"]
             if interval and interval[0] <= 0:

@@ -9,11 +9,10 @@ from pydantic import PositiveInt
 
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.router.account import open_account
+from workers.envs.router.actions import opening, random_actions
 from workers.envs.router.endpoints import ApiOptions
 from workers.envs.router.env import Switchboard
-from workers.envs.router.scripts import random_actions
 from workers.envs.router.settings import Rules
-from workers.envs.router.wording import opening
 from workers.envs.threads import concurrently
 from workers.evaluation.journal import Journal, digest
 from workers.stage.command import Options, main
@@ -48,14 +47,14 @@ def run(settings: Settings) -> None:
         for start in range(0, len(waiting), _ROWS_BETWEEN_SAVES):
             keys = waiting[start : start + _ROWS_BETWEEN_SAVES]
             journal.add(dict(zip(keys, concurrently(show, [keyed[key] for key in keys], len(keys)), strict=True)))
-            account.ledger.update_metrics()
+            account.amend_metrics()
             print(f"{len(journal.rows)}/{len(keyed)} problems", flush=True)
         shown = [
             replace(problem, messages=opening(settings.router, problem), demonstration=journal.rows[key])
             for key, problem in keyed.items()
         ]
         write_jsonl(settings.output_dir / "sft.jsonl", map(vars, shown))
-        write_result(settings.output_dir, {"rows": len(shown)} | account.figures())
+        write_result(settings.output_dir, {"rows": len(shown)} | account.result())
     journal.remove()
 
 

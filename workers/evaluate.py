@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from workers.envs.router.ledger import Ledger
+from workers.envs.registry import PLUGINS
 from workers.evaluation.predictions import read_evaluation
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import find_trained
@@ -39,8 +39,8 @@ def _copy(source: Path, settings: Settings) -> None:
         )
     with replacing_folder(settings.output_dir / "predictions") as partial:
         shutil.copytree(source / "predictions", partial, dirs_exist_ok=True)
-    if "cost_usd" in result:  # The calls were paid for once, and are counted where they were made.
-        result |= Ledger(settings.output_dir).figures()
+    for plugin in PLUGINS:
+        result |= plugin.copied_result(result, settings.output_dir)
     write_result(settings.output_dir, result)
     print(f"The final adapter is the one that {source} measured: took its predictions")
 

@@ -52,10 +52,10 @@ class Settings(ScoringSettings):
                 "sft.demonstrations=own needs a reward to tell right replies, and the task has none. "
                 "Set task.reward, or sft.demonstrations=given"
             )
-        if env.router:
+        if plugin := env.plugin:
             raise ValueError(
-                "sft.demonstrations=own cannot serve the router, whose actions the starting model has yet to learn. "
-                "Set sft.demonstrations=given"
+                f"sft.demonstrations=own cannot serve the {plugin.name}, whose actions the starting model has yet to "
+                "learn. Set sft.demonstrations=given"
             )
         return env
 

@@ -2,7 +2,7 @@
 
 import os
 
-from workers.envs.router.account import open_account
+from workers.envs.registry import open_resources
 from workers.methods.rl.environments import load_environment, without_held_out
 from workers.methods.rl.run_record import recorded
 from workers.methods.rl.settings import RlSettings
@@ -16,15 +16,15 @@ class Settings(RlSettings):
 
 def run(settings: Settings) -> None:
     leads = os.environ.get("RANK", "0") == "0"
-    paying = open_account(settings.output_dir, settings.api, settings.max_cost_usd, writes_metrics=leads)
-    with recorded(settings) as record, paying as account:
+    opening = open_resources(settings.output_dir, settings.api, settings.max_cost_usd, writes_metrics=leads)
+    with recorded(settings) as record, opening as resources:
         # Before the model, so that a mistake in them shows at once.
-        training = [load_environment(name, own, settings, account) for name, own in settings.environments.items()]
+        training = [load_environment(name, own, settings, resources) for name, own in settings.environments.items()]
         training = [without_held_out(environment, settings) for environment in training]
 
         from workers.methods.rl.reviews import load_exams
 
-        exams = load_exams(settings, account)
+        exams = load_exams(settings, resources)
 
         from workers.methods.rl.reinforcement import Reinforcement
         from workers.models.policy import load_policy
@@ -35,7 +35,7 @@ def run(settings: Settings) -> None:
         policy = load_policy(settings)
         policy.load_adapter(settings.adapter, trainable=True)
         with joined_ranks(policy.device) as ranks:
-            method = Reinforcement(settings, policy, training, exams, ranks, account)
+            method = Reinforcement(settings, policy, training, exams, ranks, resources)
             learner = Learner(
                 policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing
             )

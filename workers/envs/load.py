@@ -1,6 +1,5 @@
 """Builds the environment that a task's settings describe."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,7 @@ from workers.envs import checks
 from workers.envs.env import Env, Scorer
 from workers.envs.functions import FunctionScorer
 from workers.envs.guarded import GuardedEnv
-from workers.envs.router.account import Account
-from workers.envs.router.env import RouterEnv
-from workers.envs.router.wording import opening
+from workers.envs.plugin import Resources
 from workers.envs.rubric import RubricEnv, RubricPart
 from workers.envs.rules import RULES
 from workers.envs.settings import EnvSettings, Part
@@ -19,21 +16,22 @@ from workers.envs.user_code import explain, load_reference
 from workers.stage.errors import StageError
 
 
-def load_env(settings: EnvSettings, account: Account | None = None) -> Env:
-    """`account` pays the workers, if the task has any."""
-    env = _task_env(settings)
-    if settings.router is None:
+def load_env(settings: EnvSettings, resources: Resources | None = None) -> Env:
+    """Only a task with a plug-in needs `resources`."""
+    env, plugin = _task_env(settings), settings.plugin
+    if plugin is None:
         return env
     if isinstance(env, GuardedEnv):
-        raise StageError("the router needs a task.reward that judges one answer, and this one is an Env of its own")
-    assert account is not None
-    return RouterEnv(settings.router, env, account)
+        raise StageError(
+            f"the {plugin.name} needs a task.reward that judges one answer, and this one is an Env of its own"
+        )
+    return plugin.wrap(env, resources)
 
 
 def load_opening(settings: EnvSettings) -> Callable[[Problem], list[Message]]:
     """How episodes start, for a stage that plays none of them further."""
-    if settings.router:
-        return functools.partial(opening, settings.router)
+    if plugin := settings.plugin:
+        return plugin.opening
     return _task_env(settings).start if settings.reward else lambda problem: problem.messages
 
 

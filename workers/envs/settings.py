@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_serializer, model_validator
 
+from workers.envs.plugin import Plugin
+from workers.envs.registry import PLUGINS
 from workers.envs.router.settings import RouterSettings
 from workers.envs.rules import RULES
 from workers.envs.user_code import check_reference
@@ -111,6 +113,10 @@ class EnvSettings(Options):
             if not glob.glob(str(pattern), recursive=True):  # noqa: PTH207
                 raise ValueError(f"there is no file {pattern}")
         return patterns
+
+    @property
+    def plugin(self) -> Plugin | None:
+        return next((kind(own) for kind in PLUGINS if (own := getattr(self, kind.name))), None)
 
     def weights(self) -> dict[str, float]:
         changed = self.reward_modes[self.reward_mode] if self.reward_mode else {}

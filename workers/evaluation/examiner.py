@@ -10,14 +10,14 @@ from typing import Any
 from workers.data.problem import Message, Problem
 from workers.envs.env import Reward
 from workers.envs.load import load_env
-from workers.envs.router.account import OUT_OF_MONEY, Account, open_account
-from workers.envs.router.scripts import play
+from workers.envs.plugin import Resources, ScriptedEnv
+from workers.envs.registry import open_resources
 from workers.evaluation.engine import chosen_sampler, load_measured, placement_of
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses
 from workers.evaluation.predictions import Row
 from workers.evaluation.settings import ScoringSettings
-from workers.evaluation.trivial import CannedSampler, Script
+from workers.evaluation.trivial import CannedSampler, ScriptedPolicy
 from workers.sampling.choice import sampler_used
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
@@ -34,15 +34,15 @@ class Exam:
     problems: Sequence[Problem]
     samples: int = 1
     temperature: float = 0.0
-    stand_in: CannedSampler | Script | None = None
+    stand_in: CannedSampler | ScriptedPolicy | None = None
     """Replies in the model's place."""
 
 
 class Examiner:
-    def __init__(self, settings: ScoringSettings, adapter: Path | None, account: Account) -> None:
-        self.env = load_env(settings.env, account) if settings.env.reward else None
+    def __init__(self, settings: ScoringSettings, adapter: Path | None, resources: Resources) -> None:
+        self.env = load_env(settings.env, resources) if settings.env.reward else None
         self.policy = load_measured(settings, adapter)
-        self._settings, self._account = settings, account
+        self._settings, self._resources = settings, resources
         self._recipe = settings.recipe() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
         self._journal = Journal(settings.output_dir, self._recipe)
         if self._journal.rows:
@@ -56,7 +56,7 @@ class Examiner:
     def _give(self, exams: dict[Path, Exam], sampler: Callable[[], Sampler]) -> dict[Path, list[Row]]:
         total, done, rows = sum(len(exam.problems) for exam in exams.values()), 0, {}
         (self._settings.output_dir / "metrics.jsonl").unlink(missing_ok=True)
-        self._account.ledger.update_metrics()
+        self._resources.amend_metrics()
         for path, exam in exams.items():
             name = path.relative_to(self._settings.output_dir).as_posix()
             problems = {digest([name, vars(problem)]): problem for problem in exam.problems}
@@ -76,8 +76,8 @@ class Examiner:
     def _episodes_between_saves(self) -> int:
         settings, policy = self._settings, self.policy
         fast = policy.device.type == "cuda" or sampler_used(settings, policy, placement_of(settings)) != "transformers"
-        # The router's episodes are paid for, and a kill or the limit on cost wastes all that are in play.
-        if fast and not settings.env.router:
+        # Where episodes are paid for, a kill or the end of the budget wastes all that are in play.
+        if fast and not self._resources.in_use:
             return max(_FAST_EPISODES_BETWEEN_SAVES, settings.sample_batch_size or 0)
         return settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
 
@@ -98,24 +98,24 @@ class Examiner:
     def finish(self, figures: dict[str, Any]) -> None:
         about = self.policy.source.fields() | {"device": self.policy.device.type}
         about["sampler"] = sampler_used(self._settings, self.policy, placement_of(self._settings)) if self.env else None
-        write_result(self._settings.output_dir, about | figures | self._account.figures() | {"recipe": self._recipe})
+        write_result(self._settings.output_dir, about | figures | self._resources.result() | {"recipe": self._recipe})
         self._journal.remove()
 
     def _keep(self, groups: dict[str, list[Row]]) -> None:
-        paid = {key: rows for key, rows in groups.items() if all(row.get("error") != OUT_OF_MONEY for row in rows)}
-        self._journal.add(paid)
-        if len(paid) < len(groups):
-            raise StageError(
-                f"workers have cost ${self._account.ledger.cost_usd():.6g}, and problems are left. Raise "
-                f"evaluate.max_cost_usd ({self._settings.max_cost_usd}) and run it again: what is done is kept."
-            )
+        aborted = self._resources.aborted
+        whole = {key: rows for key, rows in groups.items() if not any(aborted(row.get("error")) for row in rows)}
+        self._journal.add(whole)
+        if len(whole) < len(groups):
+            raise StageError(self._resources.exhausted_message())
 
     def _measure(self, problems: list[Problem], exam: Exam, sampler: Callable[[], Sampler]) -> list[list[Row]]:
         if self.env is None:
             return [[row] for row in demonstration_losses(problems, self.policy)]
-        if isinstance(exam.stand_in, Script):
+        if isinstance(exam.stand_in, ScriptedPolicy):
+            assert isinstance(self.env, ScriptedEnv)
             scripts = [exam.stand_in.actions(f"{self._settings.seed}/{problem.id}") for problem in problems]
-            return [[_row(p, *played)] for p, played in zip(problems, play(self.env, problems, scripts), strict=True)]
+            played = self.env.play(problems, scripts)
+            return [[_row(problem, *own)] for problem, own in zip(problems, played, strict=True)]
         groups = rollout(
             problems,
             self.env,
@@ -131,13 +131,13 @@ class Examiner:
     def _show_progress(self, done: int, total: int) -> None:
         print(f"{done}/{total} problems", flush=True)
         with (self._settings.output_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": done, "total_steps": total} | self._account.spent()) + "\n")
+            file.write(json.dumps({"step": done, "total_steps": total} | self._resources.metrics()) + "\n")
 
 
 @contextmanager
 def examining(settings: ScoringSettings, adapter: Path | None) -> Iterator[Examiner]:
-    with open_account(settings.output_dir, settings.api, settings.max_cost_usd) as account:
-        yield Examiner(settings, adapter, account)
+    with open_resources(settings.output_dir, settings.api, settings.max_cost_usd) as resources:
+        yield Examiner(settings, adapter, resources)
 
 
 def _length(problem: Problem) -> int:

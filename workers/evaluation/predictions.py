@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from workers.envs.registry import PLUGINS
 from workers.evaluation.intervals import paired_interval
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, result_if_any
@@ -13,8 +14,6 @@ from workers.stage.files import read_jsonl, result_if_any
 Row = dict[str, Any]
 KEY_PREFIXES = {"validation": "validation_", "test": ""}
 """What a result's keys start with, for each of the two splits that every corpus has."""
-ALWAYS = "always_"
-"""With a tag after it, names the baseline that always calls that worker."""
 _FIELDS = {"accuracy": "correct", "mean_reward": "reward", "loss": "loss"}
 
 
@@ -40,10 +39,13 @@ def read_evaluation(folder: Path) -> dict[str, Any]:
 
 def trivial_labels(keys: Iterable[str]) -> dict[str, str]:
     """The trivial policies among the keys of the baselines' result, each with its name in words."""
-    names = [name for name in keys if name in ("majority", "random") or name.startswith(ALWAYS)]
-    return {
-        name: name.replace(ALWAYS, "always @", 1) if name.startswith(ALWAYS) else f"{name} answer" for name in names
-    }
+    labels = {name: f"{name} answer" if name in ("majority", "random") else plugin_label(name) for name in keys}
+    return {name: label for name, label in labels.items() if label}
+
+
+def plugin_label(name: str) -> str | None:
+    """The name in words of a trivial policy that a plug-in adds."""
+    return next(filter(None, (plugin.baseline_label(name) for plugin in PLUGINS)), None)
 
 
 def leading_measure(rows: Sequence[Row]) -> str:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env
-from workers.envs.router.env import RouterEnv
-from workers.evaluation.predictions import ALWAYS
+from workers.envs.plugin import Script, ScriptedEnv
 from workers.sampling.sampler import Completion, Request
 
 
@@ -34,23 +33,22 @@ class CannedSampler:
 
 
 @dataclass(frozen=True)
-class Script:
-    """Takes one of its rows of the router's actions, each as likely as the next."""
+class ScriptedPolicy:
+    """Follows one of its scripts, each as likely as the next."""
 
-    choices: Sequence[Sequence[str]]
+    choices: Sequence[Script]
 
-    def actions(self, seed: str) -> Sequence[str]:
+    def actions(self, seed: str) -> Script:
         return random.Random(seed).choice(self.choices)
 
 
-def trivial_policies(training: Sequence[Problem], env: Env, renderer: Renderer) -> dict[str, CannedSampler | Script]:
-    """For the router, also always calling one worker and giving its answer."""
+def trivial_policies(
+    training: Sequence[Problem], env: Env, renderer: Renderer
+) -> dict[str, CannedSampler | ScriptedPolicy]:
     canned = _canned_replies(training)
-    if not isinstance(env, RouterEnv):
-        return {name: CannedSampler(replies, renderer) for name, replies in canned.items()}
-    scripts = {name: [[f"finish {reply}"] for reply in replies] for name, replies in canned.items()}
-    scripts |= {ALWAYS + tag.removeprefix("@"): [[tag, "finish"]] for tag in env.board.clients}
-    return {name: Script(choices) for name, choices in scripts.items()}
+    if isinstance(env, ScriptedEnv):
+        return {name: ScriptedPolicy(choices) for name, choices in env.baselines(canned).items()}
+    return {name: CannedSampler(replies, renderer) for name, replies in canned.items()}
 
 
 def _canned_replies(training: Sequence[Problem]) -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from workers.envs.router.endpoints import STAND_IN
+from workers.envs.registry import PLUGINS
 from workers.evaluation.predictions import KEY_PREFIXES, trivial_labels
 from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, figures_table, number, table
 from workers.publishing.standings import GATES, Standings
@@ -22,7 +22,7 @@ _MEASURED_ON_TEST = re.compile(
 
 
 def model_card(standings: Standings, name: str, license_id: str | None) -> str:
-    sections = (_summary, _results, _workers, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
+    sections = (_summary, _results, _plugins, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
     paragraphs = [paragraph for section in sections for paragraph in section(standings)]
     return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {name}", *paragraphs]) + "\n"
 
@@ -75,8 +75,7 @@ def _summary(standings: Standings) -> Iterator[str]:
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in ("sft", "rl")):
         yield "> **A short run.** The budget capped the training, so the figures show only that the sweep runs."
-    if any(own.get("provider") == STAND_IN for own in standings.result("check_workers").get("api", {}).values()):
-        yield "> **The workers were stand-ins:** programs with set skills and made-up prices, not language models."
+    yield from (f"> {note}" for plugin in PLUGINS for note in plugin.card_notes(standings.result))
     if reason := standings.result("rl").get("stop_reason"):
         yield f"> **RL stopped early.** {reason}"
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
@@ -119,17 +118,10 @@ def _results(standings: Standings) -> Iterator[str]:
         yield figures_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
 
 
-def _workers(standings: Standings) -> Iterator[str]:
-    if not (checked := standings.result("check_workers").get("api")):
-        return
-    spent = standings.result("rl").get("api", {})
-    yield "## Workers"
-    yield "This model is a router: it writes one action a turn, and these workers give the answers."
-    rows = []
-    for tag in sorted(checked.keys() - {"_total"}):
-        names, used = [_code(checked[tag][key]) for key in ("tag", "model", "provider")], spent.get(tag, {})
-        rows.append([*names, used.get("calls", 0), f"{used.get('cost_usd', 0):.4f}"])
-    yield table(["tag", "model", "provider", "calls in RL", "dollars in RL"], rows)
+def _plugins(standings: Standings) -> Iterator[str]:
+    for plugin in PLUGINS:
+        for section in plugin.card_sections(standings.result):
+            yield from (f"## {section.title}", section.text, table(section.header, section.rows))
 
 
 def _gates(standings: Standings) -> Iterator[str]:
@@ -226,7 +218,7 @@ def _settings(standings: Standings) -> Iterator[str]:
     if env := recipes.get("rl", {}).get("env"):
         weights = env["reward_modes"].get(env["reward_mode"], {})
         parts = [f"`{part['use']}` x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
-        judged = "the router's shaped reward, on final answers judged by " * ("router" in env)
+        judged = "".join(f"the {p.name}'s shaped reward, on final answers judged by " for p in PLUGINS if p.name in env)
         yield f"The reward: {judged}{', '.join(parts)}."
 
 
@@ -258,7 +250,7 @@ def _usage(standings: Standings) -> Iterator[str]:
 
 def _shared_system(standings: Standings) -> str | None:
     """The system message of every test problem, whether `task.system` gave it or the source did."""
-    # The router has a system message of its own, which its demonstrations hold.
+    # A plug-in has a system message of its own, which its demonstrations hold.
     stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
     folder = standings.best["stages"].get(stage, {}).get("path")
     if not folder or not (path := Path(folder) / f"{split}.jsonl").is_file():

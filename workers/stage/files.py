@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 FORMAT_VERSION = 1
+JsonObject = dict[str, Any]
+"""JSON whose keys are not ours to fix: a user's row, or a result that several parts add to."""
 
 
 @contextmanager

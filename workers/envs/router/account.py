@@ -1,24 +1,25 @@
-"""A stage's dealings with workers: their clients, one ledger for all, and the limit on its spending."""
+"""A stage's paid calls to models: their clients, one ledger for all, and the limit on its spending."""
 
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
+from workers.envs.plugin import Resources
 from workers.envs.router.client import Client
 from workers.envs.router.endpoints import ApiOptions, Worker
 from workers.envs.router.ledger import Ledger
+from workers.stage.files import JsonObject
 
 OUT_OF_MONEY = "max_cost_usd is spent"
-"""The error of an episode that was cut short by it."""
+"""The error of an episode that the limit cut short."""
 # How long a stage that fails or is stopped waits for the calls under way, which are paid for either way.
 _LAST_CALLS_SECONDS = 10
 
 
-class Account:
+class Account(Resources):
     def __init__(self, folder: Path, options: ApiOptions | None, max_cost_usd: float | None, stack: ExitStack) -> None:
-        self.ledger, self.options = Ledger(folder), options or ApiOptions()
+        self._ledger, self._options = Ledger(folder, lambda: self.epoch), options or ApiOptions()
         self._max_cost_usd, self._stack = max_cost_usd, stack
         self._clients: dict[tuple[str, str], Client] = {}
         self._stand_ins: dict[str, Worker] = {}
@@ -34,30 +35,54 @@ class Account:
         clients = {}
         for name, worker in (workers or self._stand_ins).items():
             if (key := (name, worker.model_dump_json())) not in self._clients:
-                self._clients[key] = Client(f"@{name}", worker, self.options, self.ledger, self.may_spend)
+                self._clients[key] = Client(f"@{name}", worker, self._options, self._ledger, self.exhausted)
             clients[f"@{name}"] = self._clients[key]
         return clients
 
-    def may_spend(self) -> bool:
-        return not self._closed and (self._max_cost_usd is None or self.ledger.cost_usd() < self._max_cost_usd)
+    @property
+    def in_use(self) -> bool:
+        return bool(self._clients)
+
+    def exhausted(self) -> bool:
+        return self._closed or (self._max_cost_usd is not None and self._ledger.cost_usd() >= self._max_cost_usd)
+
+    def aborted(self, error: str | None) -> bool:
+        return error == OUT_OF_MONEY
+
+    def stop_reason(self, step: int) -> str:
+        spent, limit = self._ledger.cost_usd(), self._max_cost_usd
+        return f"COST LIMIT: ${spent:.6g} spent after batch {step}, and max_cost_usd is {limit:g}."
+
+    def exhausted_message(self) -> str:
+        return (
+            f"workers have cost ${self._ledger.cost_usd():.6g}, and problems are left. Raise "
+            f"evaluate.max_cost_usd ({self._max_cost_usd}) and run it again: what is done is kept."
+        )
 
     def close(self) -> None:
-        """Begin no more calls."""
         self._closed = True
 
-    def settle(self, seconds: float | None = None) -> None:
-        """Close, and wait for the calls under way, so that the ledger is final."""
+    def drain(self, seconds: float | None = None) -> None:
         self.close()
         deadline = seconds and time.monotonic() + seconds
         for client in self._clients.values():
             client.wait_for_calls(deadline)
 
-    def spent(self) -> dict[str, float]:
-        """For a row of metrics. Empty, like `figures`, in a stage that has no workers."""
-        return {"cost_usd": self.ledger.cost_usd()} if self._clients else {}
+    def metrics(self) -> dict[str, float]:
+        return {"cost_usd": self._ledger.cost_usd()} if self.in_use else {}
 
-    def figures(self) -> dict[str, Any]:
-        return self.ledger.figures() if self._clients else {}
+    def amend_metrics(self) -> None:
+        self._ledger.amend_metrics()
+
+    def result(self) -> JsonObject:
+        return self._ledger.result() if self.in_use else {}
+
+    def report(self, epoch: int | None = None) -> JsonObject:
+        usage = self._ledger.by_tag(epoch)
+        return {"api": {tag: own | {"cost_usd": round(own["cost_usd"], 4)} for tag, own in usage.items()}}
+
+    def epochs(self) -> set[int]:
+        return self._ledger.epochs()
 
 
 @contextmanager
@@ -69,7 +94,7 @@ def open_account(
         try:
             yield account
         except BaseException:
-            account.settle(_LAST_CALLS_SECONDS)
+            account.drain(_LAST_CALLS_SECONDS)
             if writes_metrics:
-                account.ledger.update_metrics()
+                account.amend_metrics()
             raise

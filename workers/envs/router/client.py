@@ -34,10 +34,10 @@ class Reply:
 
 class Client:
     def __init__(
-        self, tag: str, worker: Worker, options: ApiOptions, ledger: Ledger, may_spend: Callable[[], bool]
+        self, tag: str, worker: Worker, options: ApiOptions, ledger: Ledger, exhausted: Callable[[], bool]
     ) -> None:
         self.tag, self.worker = tag, worker
-        self._options, self._ledger, self._may_spend = options, ledger, may_spend
+        self._options, self._ledger, self._exhausted = options, ledger, exhausted
         self._key = _key_of(tag, worker)
         self._slots = threading.Semaphore(options.concurrency)
         self._has_answered = False
@@ -60,7 +60,7 @@ class Client:
         with self._slots:
             if self._refusal:
                 raise StageError(self._refusal)
-            if not self._may_spend():
+            if self._exhausted():
                 raise OutOfMoney
             body = self._post(messages)
             if isinstance(body, str):

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env, Limit, Reward, Turn
-from workers.envs.router import wording
+from workers.envs.plugin import Script, ScriptedEnv
+from workers.envs.router import actions
 from workers.envs.router.account import OUT_OF_MONEY, Account
+from workers.envs.router.actions import Step, read_action, steps_of
 from workers.envs.router.client import Client, OutOfMoney
 from workers.envs.router.settings import RouterSettings, Rules
-from workers.envs.router.steps import Step, read_action, steps_of
 from workers.envs.router.terms import Trajectory, count_terms
 from workers.envs.threads import concurrently
 
+ALWAYS = "always_"
+"""With a tag after it, names the baseline that always calls that worker."""
 # Each worker has a limit of its own, so that calls which wait for one do not hold up those to another.
 _MOST_THREADS = 512
 
@@ -31,24 +34,24 @@ class Switchboard:
         if step.action == "finish":
             return [*earlier, step]
         if len(earlier) + 1 >= self.rules.max_steps_per_traj:
-            return wording.last_observation(step)
+            return actions.last_observation(step)
         if step.tag is None:
-            return wording.observation(step)
-        reply = self.clients[step.tag].ask(wording.request(problem, step))
+            return actions.observation(step)
+        reply = self.clients[step.tag].ask(actions.request(problem, step))
         if reply.error:
-            return wording.observation(replace(step, error=reply.error))
-        step, reasoning = wording.read_reply(step, reply.text)
-        return wording.observation(step, reasoning[max(0, len(reasoning) - self.rules.reply_characters) :])
+            return actions.observation(replace(step, error=reply.error))
+        step, reasoning = actions.read_reply(step, reply.text)
+        return actions.observation(step, reasoning[max(0, len(reasoning) - self.rules.reply_characters) :])
 
 
-class RouterEnv(Env):
+class RouterEnv(ScriptedEnv):
     def __init__(self, settings: RouterSettings, judge: Env, account: Account) -> None:
         self.board = Switchboard(settings, account)
         self.max_turns = settings.max_steps_per_traj
         self._weights, self._judge = settings.rewards.model_dump(), judge
 
     def start(self, problem: Problem) -> list[Message]:
-        return wording.opening(self.board.rules, problem)
+        return actions.opening(self.board.rules, problem)
 
     def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
         return self.step_all([(problem, conversation)])[0]
@@ -63,6 +66,11 @@ class RouterEnv(Env):
 
     def cut_off(self, problem: Problem, conversation: list[Message], limit: Limit) -> Reward:
         return self._score(problem, steps_of(conversation))
+
+    def baselines(self, answers: Mapping[str, Sequence[str]]) -> dict[str, list[Script]]:
+        """Besides the fixed answers, always calling one worker and giving its answer."""
+        fixed: dict[str, list[Script]] = {name: [[f"finish {text}"] for text in own] for name, own in answers.items()}
+        return fixed | {ALWAYS + tag.removeprefix("@"): [[tag, "finish"]] for tag in self.board.clients}
 
     def _answer(self, turn: Turn) -> list[Message] | tuple[Step, ...] | Reward:
         try:

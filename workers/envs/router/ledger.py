@@ -4,12 +4,13 @@ import json
 import os
 import threading
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from workers.envs.router.endpoints import Worker
-from workers.stage.files import FORMAT_VERSION, write_jsonl
+from workers.stage.files import FORMAT_VERSION, JsonObject, write_jsonl
 
 _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
 
@@ -17,18 +18,17 @@ _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
 class Ledger:
     """Several threads and processes may share the file: each line is one appending write."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "calls.jsonl"
+    def __init__(self, folder: Path, epoch: Callable[[], int | None] = lambda: None) -> None:
+        """`epoch` tells to which a call is charged."""
+        self._path, self._epoch = folder / "calls.jsonl", epoch
         self._lock, self._read = threading.Lock(), 0
         self._sums: dict[tuple[int | None, str], Counter[str]] = {}
         self._workers: dict[str, dict[str, str]] = {}
-        self.epoch: int | None = None
-        """Of the calls that come next."""
 
     def add(
         self, tag: str, worker: Worker, in_tok: int, out_tok: int, *, error: str | None = None, estimated: bool = False
     ) -> None:
-        call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self.epoch}
+        call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self._epoch()}
         usage = {"in_tok": in_tok, "out_tok": out_tok, "cost_usd": worker.cost_usd(in_tok, out_tok)}
         rest = {"estimated": estimated, "error": error, "schema_version": FORMAT_VERSION}
         line = json.dumps(call | usage | rest).encode() + b"\n"
@@ -48,7 +48,7 @@ class Ledger:
             return {epoch for epoch, _ in self._sums if epoch is not None}
 
     def by_tag(self, epoch: int | None = None) -> dict[str, dict[str, Any]]:
-        """The figures of each tag, and `_total`: of one epoch, or of all calls."""
+        """The usage of each tag, and `_total`: of one epoch, or of all calls."""
         tags: dict[str, Counter[str]] = {}
         total: Counter[str] = Counter()
         with self._lock:
@@ -57,13 +57,13 @@ class Ledger:
                 if epoch in (None, own_epoch):
                     tags.setdefault(tag, Counter()).update(sums)
                     total.update(sums)
-        return {tag: self._workers[tag] | _figures(tags[tag]) for tag in sorted(tags)} | {"_total": _figures(total)}
+        return {tag: self._workers[tag] | _usage(tags[tag]) for tag in sorted(tags)} | {"_total": _usage(total)}
 
-    def figures(self) -> dict[str, Any]:
+    def result(self) -> JsonObject:
         """What a stage's result says of its calls."""
         return {"cost_usd": self.cost_usd(), "api": self.by_tag()}
 
-    def update_metrics(self) -> None:
+    def amend_metrics(self) -> None:
         """Bring the last row of metrics.jsonl up to date: it tells what a stage that has no result has spent."""
         path = self._path.with_name("metrics.jsonl")
         lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
@@ -89,5 +89,5 @@ class Ledger:
         sums.update(calls=1, failed_calls=int(call["error"] is not None), estimated_calls=int(call["estimated"]))
 
 
-def _figures(sums: Counter[str]) -> dict[str, Any]:
+def _usage(sums: Counter[str]) -> dict[str, Any]:
     return {name: sums[name] for name in _COUNTS} | {"cost_usd": round(float(sums["cost_usd"]), 10)}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from workers.envs.router.steps import Step
+from workers.envs.router.actions import Step
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env
-from workers.envs.router.ledger import Ledger
+from workers.envs.plugin import Resources
 from workers.models.adapters import AdapterWeights, snapshot
 from workers.models.policy import Policy
 from workers.sampling.rollout import Episode, Limits, rollout
@@ -32,16 +32,16 @@ class Assignment:
     temperature: float
     distinct: bool = False
     epoch: int = 1
-    """To which its calls are charged."""
+    """To which its use of resources is charged."""
 
 
 class Actor:
     def __init__(
-        self, sampler: UpdatableSampler, policy: Policy, version: int, max_inflight: int | None, ledger: Ledger
+        self, sampler: UpdatableSampler, policy: Policy, version: int, max_inflight: int | None, resources: Resources
     ) -> None:
         """The sampler starts with the policy's weights, which are those of `version`."""
         self._sampler, self._policy, self._max_inflight = sampler, policy, max_inflight
-        self._ledger, self._loaded = ledger, version
+        self.resources, self._loaded = resources, version
         self._newest: tuple[int, AdapterWeights] = version, {}
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
         self._turn = threading.Lock()
@@ -86,7 +86,7 @@ class Actor:
         if version != self._loaded:
             self._sampler.load(weights)
             self._loaded = version
-        self._ledger.epoch = work.epoch
+        self.resources.epoch = work.epoch
         groups = rollout(
             work.problems[part],
             work.env,
@@ -119,12 +119,12 @@ def acting(
     policy: Policy,
     version: int,
     max_inflight: int | None,
-    ledger: Ledger,
+    resources: Resources,
 ) -> Iterator[Actor]:
     actor = None
     try:
         with opening as sampler:
-            actor = Actor(sampler, policy, version, max_inflight, ledger)
+            actor = Actor(sampler, policy, version, max_inflight, resources)
             try:
                 yield actor
             finally:

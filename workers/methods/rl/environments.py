@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import Env, Reward, Turn
-from workers.envs.router.account import Account
+from workers.envs.plugin import Resources
 from workers.methods.rl.options import EnvironmentOptions
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
@@ -18,7 +18,7 @@ class Environment:
     problems: list[Problem]
 
 
-def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings, account: Account) -> Environment:
+def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings, resources: Resources) -> Environment:
     from workers.envs.load import load_env
 
     if not (settings.corpus / f"{options.split}.jsonl").is_file():
@@ -34,7 +34,7 @@ def load_environment(name: str, options: EnvironmentOptions, settings: RlSetting
         )
     if not problems:
         raise StageError(f"the corpus has no {options.split} problems for the environment {name}. Give it more data.")
-    return Environment(name, load_env(options.scoring(settings.env), account), problems)
+    return Environment(name, load_env(options.scoring(settings.env), resources), problems)
 
 
 def without_held_out(environment: Environment, settings: RlSettings) -> Environment:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from workers.envs.registry import PLUGINS
 from workers.envs.settings import EnvSettings
 from workers.stage.command import Options
 
@@ -27,8 +28,8 @@ class EnvironmentOptions(Options):
     """The task's reward settings that it changes, such as reward_mode."""
 
     def scoring(self, task: EnvSettings) -> EnvSettings:
-        # The task's modes and check belong to the task's reward. The router goes around any reward.
-        kept: dict[str, Any] = {"router": task.router} if "reward" in self.args else task.model_dump()
+        # The task's modes and check belong to the task's reward. A plug-in goes around any reward.
+        kept = task.model_dump(include={plugin.name for plugin in PLUGINS} if "reward" in self.args else None)
         changes = dict(self.args)
         if changes.get("reward_args") and len(kept.get("reward") or ()) == 1:
             [part] = kept["reward"].values()  # By now the task's reward_args have moved into it.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from workers.envs.router.account import OUT_OF_MONEY, Account
+from workers.envs.plugin import Resources
 from workers.methods.rl.actor import Assignment, Groups, acting
 from workers.methods.rl.environments import Environment, Mixture
 from workers.methods.rl.episode_metrics import batch_metrics, episode_counts, mean_reward
@@ -60,10 +60,10 @@ class Reinforcement(Method):
         training: Sequence[Environment],
         exams: Sequence[Exam],
         ranks: Ranks,
-        account: Account,
+        resources: Resources,
     ) -> None:
         self._settings, self._policy, self._exams, self._ranks = settings, policy, exams, ranks
-        self._account, self._plateau = account, Plateau()
+        self._resources, self._plateau = resources, Plateau()
         self._stop_reason: str | None = None
         self._cut_short = False
         self._limits = Limits(settings.reply_tokens, policy.max_length)
@@ -105,7 +105,7 @@ class Reinforcement(Method):
         settings = self._settings
         self._total_steps, self._done = total_steps, done
         if self._ranks.leads and (done or not self.evaluates_at(0)):
-            self._account.ledger.update_metrics()  # The rows after the checkpoint are gone, but their dollars are too.
+            self._resources.amend_metrics()  # The rows after the checkpoint are gone, but their dollars are too.
         opening = open_sampler(
             self._policy,
             settings,
@@ -115,13 +115,13 @@ class Reinforcement(Method):
             beside_training=settings.max_async_level > 0,
         )
         inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // self._ranks.count
-        with acting(opening, self._policy, done, inflight, self._account.ledger) as self._actor:
+        with acting(opening, self._policy, done, inflight, self._resources) as self._actor:
             self.figures["sampler"] = sampler_used(settings, self._policy, self._placement)
             try:
                 yield
             finally:
-                self._account.close()  # Episodes may still be in play, and nothing will be learned from them.
-        self._account.settle()
+                self._resources.close()  # Episodes may still be in play, and nothing will be learned from them.
+        self._resources.drain()
         self._ranks.wait()
 
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
@@ -161,7 +161,7 @@ class Reinforcement(Method):
         return Batch(samples, self._objective.loss, counts, metrics, self._objective.loss_temperature(temperature))
 
     def stop_reason(self) -> str | None:
-        self._stop_reason = self._plateau.stop_reason(self._settings) or self._cost_limit()
+        self._stop_reason = self._plateau.stop_reason(self._settings) or self._exhaustion()
         return self._stop_reason
 
     def evaluates_at(self, step: int) -> bool:
@@ -171,7 +171,7 @@ class Reinforcement(Method):
         self._actor.publish(step)
         self._done = step
         metrics = self._reviews.hold(self._actor, step, self._last_step(step), self._epoch_at(max(1, step)))
-        return metrics | self._account.spent() if step or metrics else metrics
+        return metrics | self._resources.metrics() if step or metrics else metrics
 
     def state(self) -> dict[str, Any]:
         """Episodes that were sampled ahead are not in it. A resumed run plays their problems again."""
@@ -193,14 +193,14 @@ class Reinforcement(Method):
             print("No validation could be scored: keeping the adapter of the last step", flush=True)
         settings, device = self._settings, self._policy.device
         # The limit may have cut the last step short, and then nobody asked for a reason.
-        reason = self._stop_reason or (self._cost_reason() if self._cut_short else None)
+        reason = self._stop_reason or (self._resources.stop_reason(self._done) if self._cut_short else None)
         if reason:
             print(f"Stopped early. {reason}", flush=True)
-        self._account.ledger.update_metrics()  # Sampling may have run ahead of the last row.
+        self._resources.amend_metrics()  # Sampling may have run ahead of the last row.
         epochs = settings.epochs if self.steps == self._total_steps else None
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-        write_report(settings, self._account.ledger, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
-        return self._account.figures() | {
+        write_report(settings, self._resources, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
+        return self._resources.result() | {
             "stopped_early": reason is not None,
             "stop_reason": reason,
             "kept_step": best["step"] if best and keeps_best else self._done,
@@ -208,12 +208,9 @@ class Reinforcement(Method):
             "best_validation_reward": best and best["reward"],
         }
 
-    def _cost_limit(self) -> str | None:
-        return self._cost_reason() if any(self._ranks.gather([not self._account.may_spend()])) else None
-
-    def _cost_reason(self) -> str:
-        spent, limit = self._account.ledger.cost_usd(), self._settings.max_cost_usd
-        return f"COST LIMIT: ${spent:.6g} spent after batch {self._done}, and max_cost_usd is {limit:g}."
+    def _exhaustion(self) -> str | None:
+        exhausted = any(self._ranks.gather([self._resources.exhausted()]))
+        return self._resources.stop_reason(self._done) if exhausted else None
 
     def _last_step(self, step: int) -> int:
         """As far as is known at `step`. Evaluations are due after it."""
@@ -271,7 +268,7 @@ class Reinforcement(Method):
     def _check_scoring(self, groups: Sequence[Group], step: int, totals: Mapping[str, float]) -> None:
         errors = [e.reward.error for group in groups for e in group.episodes if e.reward.value is None]
         never_scored = not any(g.rewards for g in groups) and totals.get("samples", 0) == totals.get("unscored", 0)
-        self._cut_short |= OUT_OF_MONEY in errors
+        self._cut_short |= any(map(self._resources.aborted, errors))
         if never_scored and not self._cut_short and step >= min(_PATIENCE, self._total_steps):
             raise StageError(f"no episode could be scored in {step} steps. Mend the reward: {errors[0]}")
         if errors and self._ranks.leads:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workers.chat.renderer import Renderer
-from workers.envs.router.account import OUT_OF_MONEY, Account
+from workers.envs.plugin import Resources
 from workers.methods.rl.actor import Actor, Assignment, Groups
 from workers.methods.rl.environments import Environment, load_environment
 from workers.methods.rl.episode_metrics import Metrics, evaluation_metrics, mean_reward
@@ -35,13 +35,13 @@ class Exam:
         return self.at_start if step == 0 else step % self.interval == 0 or step == total_steps
 
 
-def load_exams(settings: RlSettings, account: Account) -> list[Exam]:
+def load_exams(settings: RlSettings, resources: Resources) -> list[Exam]:
     greedy = Sampling(temperature=0, max_tokens=settings.max_tokens, chat_template_kwargs=settings.chat_template_kwargs)
     common, validation = settings.eval, settings.validation
     exams = [
         Exam(
             f"eval/{name}",
-            load_environment(name, own, settings, account),
+            load_environment(name, own, settings, resources),
             own.interval or common.interval,
             common.eval_base_model,
             own.num_examples or common.num_examples,
@@ -51,7 +51,7 @@ def load_exams(settings: RlSettings, account: Account) -> list[Exam]:
         for name, own in common.environments.items()
     ]
     if validation.interval:
-        environment = load_environment("validation", EvalEnvironment(), settings, account)
+        environment = load_environment("validation", EvalEnvironment(), settings, resources)
         sizes = (validation.num_examples, validation.rollouts_per_example)
         exams.append(Exam(VALIDATION, environment, validation.interval, True, *sizes, validation.sampling.over(greedy)))
     return exams
@@ -71,8 +71,8 @@ class Reviews:
         for exam, work in self._exams:
             due = exam.is_due(step, total_steps)
             groups = self._ranks.gather(actor.play(replace(work, epoch=epoch))) if due else []
-            # The episodes that ended before the money did are no fair sample.
-            due &= not any(episode.reward.error == OUT_OF_MONEY for group in groups for episode in group)
+            # The episodes that ended before the budget did are no fair sample.
+            due &= not any(actor.resources.aborted(episode.reward.error) for group in groups for episode in group)
             figures = evaluation_metrics(groups, exam.group_size)
             metrics |= {f"{exam.prefix}/{name}": value if due else None for name, value in figures.items()}
             if due:

@@ -28,7 +28,7 @@ KEY = "sk-0123456789abcdef"
 @pytest.fixture
 def connect(provider, tmp_path):
     def make(worker=None, **options):
-        return Client("@a", worker or provider.worker(), ApiOptions(**options), Ledger(tmp_path), lambda: True)
+        return Client("@a", worker or provider.worker(), ApiOptions(**options), Ledger(tmp_path), lambda: False)
 
     return make
 
@@ -108,9 +108,7 @@ def test_thinking_that_shows_only_in_the_total_is_paid_for(provider, connect, tm
 def test_a_stage_that_is_stopped_counts_a_call_under_way_unless_it_hangs(provider, tmp_path, monkeypatch, hangs):
     def stopped_stage():
         with open_account(tmp_path, ApiOptions(retries=0, timeout=3600)) as account:
-            provider.otherwise = lambda _: (
-                until(lambda: not account.may_spend()) and (HANG if hangs else completion("4"))
-            )
+            provider.otherwise = lambda _: until(account.exhausted) and (HANG if hangs else completion("4"))
             client = account.clients({"a": provider.worker()})["@a"]
             threading.Thread(target=client.ask, args=[QUESTION], daemon=True).start()
             until(lambda: provider.requests)

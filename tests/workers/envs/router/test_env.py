@@ -8,9 +8,8 @@ from tests.workers.provider import completion
 from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.router.account import open_account
+from workers.envs.router.actions import Step, read_action, read_reply
 from workers.envs.router.settings import Weights
-from workers.envs.router.steps import Step, read_action
-from workers.envs.router.wording import read_reply
 from workers.envs.settings import EnvSettings
 
 PROBLEM = Problem("p", [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}], "4")

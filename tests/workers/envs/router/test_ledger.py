@@ -1,8 +1,8 @@
 import pytest
 
+from workers.envs.router.account import open_account
 from workers.envs.router.endpoints import Worker
 from workers.envs.router.ledger import Ledger
-from workers.methods.rl.report import api_report
 
 
 def priced(price):
@@ -17,13 +17,13 @@ def test_the_token_counts_of_a_real_run_give_its_dollars(tmp_path):
         ("@c", 0.4, 2831854, 767376),
     ):
         ledger.add(tag, priced(price), *tokens)
-    dollars = {tag: own["cost_usd"] for tag, own in api_report(ledger).items()}
+    with open_account(tmp_path, None) as account:
+        dollars = {tag: own["cost_usd"] for tag, own in account.report()["api"].items()}
     assert dollars == {"@a": 2.9091, "@b": 1.0083, "@c": 1.4397, "_total": 5.3571}
 
 
 def test_writers_share_a_ledger_and_a_torn_line_loses_no_other(tmp_path):
-    one, other = Ledger(tmp_path), Ledger(tmp_path)
-    one.epoch, other.epoch = 1, 2
+    one, other = Ledger(tmp_path, lambda: 1), Ledger(tmp_path, lambda: 2)
     one.add("@a", priced(1), 1_000_000, 0)
     with (tmp_path / "calls.jsonl").open("a") as file:
         file.write('{"tag": "@a", "mod')

@@ -1,14 +1,20 @@
-"""What the policy and the workers are told, and how a worker's reply is read."""
+"""The router's protocol: the policy's actions, what a worker is asked, and what the policy is told of its reply."""
 
+import random
 import re
-from dataclasses import asdict, replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
 
 from workers.data.problem import Message, Problem
 from workers.envs.answers import marked_answers, visible
-from workers.envs.router.settings import Rules
+from workers.envs.router.settings import TAG, Rules
 from workers.envs.router.stand_ins import SPECIALISTS
-from workers.envs.router.steps import Step
 
+_ACTION = re.compile(
+    rf"(?:(?P<word>plan|finish)\b|(?:(?P<verify>verify):?\s*|call:?\s*)?(?P<tag>@{TAG}))[:.,]?(?=\s|$|(?<=:))(?P<text>.*)",
+    re.IGNORECASE | re.DOTALL,
+)
 _FORM = "End with these lines:\nAnswer: your final answer alone\nConfidence: high or low"
 _VERDICT_FORM = "Verdict: correct or incorrect, for the proposed answer"
 _FIELD = re.compile(
@@ -18,6 +24,42 @@ _FIELD = re.compile(
 )
 _VERDICTS = {"correct": True, "incorrect": False}
 _LONGEST_ANSWER = 500
+_SHARE_OF_EACH_EXTRA = 0.25
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Literal["plan", "call", "verify", "finish", "invalid"]
+    tag: str | None = None
+    text: str = ""
+    """What the policy wrote after the action."""
+    answer: str | None = None
+    """Of a call, the worker's. Of a verification, the one that was checked. Of a finish, the final one."""
+    confidence: str | None = None
+    verdict: bool | None = None
+    error: str | None = None
+    """Why the call to the worker failed."""
+
+
+def read_action(reply: str, tags: Collection[str], earlier: Sequence[Step]) -> Step:
+    if not (match := _ACTION.match(visible(reply))):
+        return Step("invalid")
+    word, tag, text = (match["word"] or "").lower(), (match["tag"] or "").lower(), match["text"].strip()
+    latest = next((step.answer for step in reversed(earlier) if step.action == "call" and step.answer), None)
+    if word == "plan":
+        return Step("plan", text=text)
+    if word == "finish":
+        return Step("finish", answer=text or latest)
+    if tag not in tags:
+        return Step("invalid")
+    if match["verify"]:
+        return Step("verify", tag, text, latest) if latest else Step("invalid")
+    return Step("call", tag, text)
+
+
+def steps_of(conversation: Sequence[Message]) -> list[Step]:
+    """The router keeps no state: each of its messages carries the step that it answers."""
+    return [Step(**message["step"]) for message in conversation if message["role"] == "user" and "step" in message]
 
 
 def opening(rules: Rules, problem: Problem) -> list[Message]:
@@ -68,3 +110,15 @@ def observation(step: Step, reasoning: str = "") -> Message:
 def last_observation(step: Step) -> Message:
     """For a last step that does not finish. No worker is paid for an answer that nobody would read."""
     return {"role": "user", "content": "No steps are left.", "step": asdict(replace(step, answer=None))}
+
+
+def random_actions(tags: Sequence[str], max_steps: int, draw: random.Random) -> list[str]:
+    """It shows every action, and never looks at the question or a reply: whom to ask is left for RL to learn."""
+    actions = [draw.choice(tags)]
+    for extra in ("call", "verify", "plan"):
+        if draw.random() < _SHARE_OF_EACH_EXTRA and len(actions) + 1 < max_steps:
+            if extra == "plan":
+                actions.insert(0, f"plan ask {actions[0]}")
+            else:
+                actions.append(("verify " if extra == "verify" else "") + draw.choice(tags))
+    return [*actions, "finish"]
