@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := $(shell cat .venv/.installed 2>/dev/null)
 EXTRAS ?= $(or $(INSTALLED),$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo dev,vllm || echo dev))
 
-.PHONY: install quickstart gpu-check test test-slow lint
+.PHONY: install generate quickstart gpu-check test test-slow lint
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ endif
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	echo $(EXTRAS) >$@
+
+generate: install
+	$(BIN)/python -m workers.stage.generate
 
 quickstart: install
 	$(BIN)/python -m orchestrator +sweep=quickstart

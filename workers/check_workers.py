@@ -1,19 +1,21 @@
 """Ask each of the router's workers for one word, so that a missing or wrong key shows before any work is done."""
 
 from pathlib import Path
+from typing import Annotated
 
 from workers.envs.router.account import open_account
 from workers.envs.router.endpoints import ApiOptions
 from workers.envs.router.settings import Team
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import write_result
+from workers.stage.settings import UNKEYED, Options
 
 
 class Settings(Options):
     router: Team
     """The workers, as JSON."""
-    api: ApiOptions | None = None
+    api: Annotated[ApiOptions | None, UNKEYED] = None
     """How workers are called, as JSON."""
     output_dir: Path
 

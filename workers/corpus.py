@@ -1,13 +1,14 @@
 """Cleans the bootstrapped rows and splits them into SFT rows, RL prompts, validation and a held-out test."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import result_if_any, write_jsonl, write_result
+from workers.stage.settings import ADDED, Options
 
 SPLITS = ("sft", "rl", "validation", "test")
 SIZES = {
@@ -34,7 +35,7 @@ class Settings(Options):
     """The most validation rows, in place of the profile's."""
     test_rows: PositiveInt | None = None
     """The most rows in the test split and in each named split, in place of the profile's."""
-    disjoint: bool = False
+    disjoint: Annotated[bool, ADDED] = False
     """Give RL none of SFT's prompts. SFT then leaves it half of the training rows, or rl_rows if that is less."""
     seed: int = 0
     """Seeds the shuffle, and so the splits."""

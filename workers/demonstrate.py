@@ -4,6 +4,7 @@ import functools
 import random
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import PositiveInt
 
@@ -15,8 +16,9 @@ from workers.envs.router.env import Switchboard
 from workers.envs.router.settings import Rules
 from workers.envs.threads import concurrently
 from workers.evaluation.journal import Journal, digest
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.files import write_jsonl, write_result
+from workers.stage.settings import UNKEYED, Options
 
 _ROWS_BETWEEN_SAVES = 32
 
@@ -26,13 +28,14 @@ class Settings(Options):
     """The folder of the corpus stage."""
     router: Rules
     """The workers and the limits, as JSON."""
-    api: ApiOptions | None = None
+    api: Annotated[ApiOptions | None, UNKEYED] = None
     """How workers are called, as JSON."""
     rows: PositiveInt = 256
     """How many problems get a demonstration."""
     problem_cap: PositiveInt | None = None
     """The budget's limit on rows."""
     seed: int = 0
+    """Seeds the random actions."""
     output_dir: Path
 
 

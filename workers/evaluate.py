@@ -31,7 +31,7 @@ def run(settings: Settings) -> None:
 
 def _copy(source: Path, settings: Settings) -> None:
     result = read_evaluation(source)
-    wanted = settings.recipe() | {"adapter": find_trained(settings.adapter).digest}
+    wanted = settings.keyed_values() | {"adapter": find_trained(settings.adapter).digest}
     if differing := [name for name, value in wanted.items() if result["recipe"].get(name) != value]:
         raise StageError(
             f"the evaluation in {source} has another {differing[0]}, so it cannot stand for this one. "

@@ -8,9 +8,10 @@ from pydantic import model_validator
 
 from workers.models import weights
 from workers.models.artifact import Artifact, Base
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import write_result
+from workers.stage.settings import Options
 
 
 class Settings(Options):

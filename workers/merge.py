@@ -3,14 +3,15 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import psutil
 from pydantic import PositiveFloat, PositiveInt
 
 from workers.models.artifact import find_trained
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.files import write_result
+from workers.stage.settings import UNKEYED, Options
 
 _MOST_BORROWED_THREADS = 8
 
@@ -27,11 +28,11 @@ class Settings(Options):
     output_dir: Path
     chat_template_kwargs: dict[str, Any] | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of the saved weights. With auto, the base checkpoint's, or float32 if that would lose the update."""
+    """The type of the saved weights. auto is the base checkpoint's, or float32 if that would lose the update."""
     max_relative_gap: PositiveFloat = 0.25
     """The update counts as lost if merging moves the logits by more than this share of what training did."""
-    threads: PositiveInt | None = None
-    """Unset, the stage's CPUs, or as many as are idle, up to 8, if those are more."""
+    threads: Annotated[PositiveInt | None, UNKEYED] = None
+    """Threads for the merge. Unset, the stage's CPUs, or as many as are idle, up to 8, if those are more."""
 
 
 def run(settings: Settings) -> None:

@@ -37,6 +37,7 @@ class Settings(ScoringSettings):
     samples: PositiveInt = 4
     """Replies to each problem."""
     temperature: PositiveFloat = 0.7
+    """The temperature of the replies."""
     rows_per_problem: PositiveInt | None = None
     """Keep only so many of a problem's right replies, the best paid. Unset, all that differ."""
     min_reward: float | None = None

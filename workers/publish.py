@@ -5,15 +5,16 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
 from workers.models.artifact import find_trained
 from workers.publishing.standings import GATES, Gate, Standings, read_standings
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, replacing_folder, write_json, write_result
+from workers.stage.settings import ADDED, Options
 
 # Takes the place of an earlier upload's card, which describes other weights.
 _NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"
@@ -39,7 +40,7 @@ class Settings(Options):
     """False keeps everything local, although a repository is named."""
     private: bool = True
     """Create the repository as private, and refuse one that is public."""
-    require: list[Gate] = Field(default_factory=list)
+    require: Annotated[list[Gate], ADDED] = Field(default_factory=list)
     """Upload nothing unless the best trial passed these gates."""
 
     @field_validator("repo_id")

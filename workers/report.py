@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from workers.publishing.standings import read_standings
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.files import replacing, write_result
+from workers.stage.settings import Options
 
 
 class Settings(Options):

@@ -35,6 +35,7 @@ class Settings(ScoringSettings):
     problems: PositiveInt = 256
     """How many test problems are perturbed."""
     perturbations: list[Perturbation] = Field(default_factory=lambda: list(get_args(Perturbation)), min_length=1)
+    """The ways in which each prompt is changed, one at a time."""
 
 
 def run(settings: Settings) -> None:
@@ -79,7 +80,7 @@ def _measure(settings: Settings, examiner: "Examiner", problems: list[Problem], 
 
 
 def _refuse_other_evaluation(settings: Settings) -> None:
-    theirs, ours = read_evaluation(settings.evaluation)["recipe"], settings.recipe()
+    theirs, ours = read_evaluation(settings.evaluation)["recipe"], settings.keyed_values()
     ours["adapter"] = find_trained(settings.adapter).digest
     for name in ("adapter", *CONDITIONS):
         if theirs[name] != ours[name]:

@@ -20,7 +20,9 @@ class Settings(TrainingSettings):
     batch_size: PositiveInt = 16
     """Rows in one update, over all GPUs."""
     lora_rank: PositiveInt = 16
+    """The rank of the LoRA adapter, which RL goes on training."""
     lora_alpha: PositiveInt = 32
+    """The adapter's output is scaled by lora_alpha / lora_rank."""
 
 
 def run(settings: Settings) -> None:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from workers.stage.command import Options, main
+from workers.stage.command import main
 from workers.stage.errors import StageError
+from workers.stage.settings import Options
 
 
 class Settings(Options):

@@ -16,7 +16,8 @@ from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use, read_context
 from workers.preflight.gpu_memory import memory_findings
 from workers.preflight.torch_build import installed_build, why_unusable
-from workers.stage.command import BadSettings, Complaint, Options, parse
+from workers.stage.command import BadSettings, Complaint, parse
+from workers.stage.settings import Options
 
 _installed_build = functools.cache(installed_build)
 

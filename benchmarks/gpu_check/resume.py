@@ -80,7 +80,7 @@ def _train(bench: Bench, dtype: torch.dtype, folder: Path, before_step: Callable
     learner = Learner(policy, Ranks())
     settings: Any = SimpleNamespace(
         output_dir=folder,
-        recipe=dict,
+        keyed_values=dict,
         seed=0,
         step_cap=STEPS,
         learning_rate=1e-4,

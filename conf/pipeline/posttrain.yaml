@@ -27,10 +27,14 @@ gpu_dtype: null       # bfloat16, float16 or float32; null is bfloat16, or float
 training_mode: full   # full, or sft-baseline to drop RL
 artifact_repo_id: null
 
+wiring:
+  no_reward: ${eq:${task.reward},null}
+  validation_metric: evaluate.validation_${if:${wiring.no_reward},loss,accuracy}
+  ranked_by_loss: ${eq:${sweep.metric},evaluate.validation_loss}
+
 sweep:
-  # Trials are ranked on validation data: by accuracy, or by loss where the task has no reward.
-  metric: ${if:${stages.evaluate.enabled},evaluate.validation_${if:${eq:${task.reward},null},loss,accuracy},null}
-  goal: ${if:${eq:${sweep.metric},evaluate.validation_loss},min,max}
+  metric: ${if:${stages.evaluate.enabled},${wiring.validation_metric},null}
+  goal: ${if:${wiring.ranked_by_loss},min,max}
   choices:
     device: [auto, cuda, cpu]
     training_mode: [full, sft-baseline]

@@ -1,29 +1,20 @@
 # @package _global_
-baselines:                   # follows `evaluate`, so that the two can be compared
-  max_tokens: ${evaluate.max_tokens}
-  max_length: ${evaluate.max_length}
-  samples: ${evaluate.samples}
-  sampled_problems: ${evaluate.sampled_problems}
-  temperature: ${evaluate.temperature}
-  seed: ${evaluate.seed}
-  micro_batch_tokens: ${evaluate.micro_batch_tokens}
-  sample_batch_size: ${evaluate.sample_batch_size}
-  sampler: ${evaluate.sampler}
-  vllm_url: ${evaluate.vllm_url}
-  vllm_memory: ${evaluate.vllm_memory}
-  vllm_args: ${evaluate.vllm_args}
-  max_cost_usd: ${evaluate.max_cost_usd}
-
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   baselines:
     enabled: true
-    cmd: [python, -m, workers.baselines]
-    check: [python, -m, workers.validate]
-    version: 2
+    cmd:
+    - python
+    - -m
+    - workers.baselines
+    check:
+    - python
+    - -m
+    - workers.validate
     settings: ${baselines}
     args:
-      model: "${out:fetch}"
-      corpus: "${out:corpus}"
+      model: ${out:fetch}
+      corpus: ${out:corpus}
       env: ${task_env}
       api: ${if:${router.enabled},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
@@ -32,11 +23,40 @@ stages:
       device: ${device}
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.baselines.resources.gpus}
-      output_dir: "${out:}"
+      output_dir: ${out:}
+    unkeyed:
+    - device
+    - micro_batch_tokens
+    - sample_batch_size
+    - sampler
+    - vllm_url
+    - vllm_memory
+    - vllm_args
+    - api
+    - max_cost_usd
+    - gpus
     inputs:
-      - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
-              api, max_cost_usd]
+    - ${local_paths:${task_env}}
     resources:
-      gpus: ${if:${eq:${device},cuda},1,0}
-      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}
+      gpus: ${wiring.gpus}
+      memory: ${wiring.memory}
+    version: 2
+baselines:
+  max_length: ${evaluate.max_length}
+  micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  max_tokens: ${evaluate.max_tokens}
+  sample_batch_size: ${evaluate.sample_batch_size}
+  sampler: ${evaluate.sampler}
+  vllm_url: ${evaluate.vllm_url}
+  vllm_memory: ${evaluate.vllm_memory}
+  vllm_args: ${evaluate.vllm_args}
+  max_cost_usd: ${evaluate.max_cost_usd}
+  seed: ${evaluate.seed}
+  samples: ${evaluate.samples}
+  sampled_problems: ${evaluate.sampled_problems}
+  temperature: ${evaluate.temperature}
+wiring:
+  on_gpu: ${eq:${device},cuda}
+  gpus: ${if:${wiring.on_gpu},1,0}
+  cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
+  memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}

@@ -1,16 +1,19 @@
 # @package _global_
-bootstrap:
-  skip_bad_rows: false   # true counts and skips broken rows; false stops at the first
-  seed: 0                # of the generators
-
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   bootstrap:
-    cmd: [python, -m, workers.bootstrap]
-    check: [python, -m, workers.validate]
-    version: ${if:${eq:${stages.bootstrap.args.demonstration_remove},null},1,2}   # other tasks keep their results
-    needs: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
+    enabled: true
+    cmd:
+    - python
+    - -m
+    - workers.bootstrap
+    check:
+    - python
+    - -m
+    - workers.validate
     settings: ${bootstrap}
     args:
+      output_dir: ${out:}
       train: ${task.train}
       validation: ${task.validation}
       test: ${task.test}
@@ -19,12 +22,19 @@ stages:
       answer: ${task.answer}
       demonstration: ${task.demonstration}
       answer_pattern: ${task.answer_pattern}
-      # Not for the generator that stands in for a rehearsal's data. A task file may be older than this setting.
-      demonstration_remove: ${if:${eq:${stages.bootstrap.args.rehearsal},null},${oc.select:task.demonstration_remove,null},null}
+      demonstration_remove: ${if:${wiring.real_data},${oc.select:task.demonstration_remove,null},null}
       rehearsal: ${if:${budget.rehearsal},${task.rehearsal},null}
-      output_dir: "${out:}"
+    version: ${if:${wiring.whole_demonstrations},1,2}
+    needs: ${wiring.early_checks}
     inputs:
-      - ${local_paths:${task.train}}
-      - ${local_paths:${task.validation}}
-      - ${local_paths:${task.test}}
-      - ${local_paths:${task.splits}}
+    - ${local_paths:${task.train}}
+    - ${local_paths:${task.validation}}
+    - ${local_paths:${task.test}}
+    - ${local_paths:${task.splits}}
+bootstrap:
+  skip_bad_rows: false
+  seed: 0
+wiring:
+  early_checks: ${if:${router.enabled},[check_workers],[]}
+  real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
+  whole_demonstrations: ${eq:${stages.bootstrap.args.demonstration_remove},null}

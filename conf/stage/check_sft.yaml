@@ -1,32 +1,46 @@
 # @package _global_
-check_sft:
-  prompts: 8
-  max_tokens: ${evaluate.max_tokens}
-  max_length: ${evaluate.max_length}
-  micro_batch_tokens: ${evaluate.micro_batch_tokens}
-  sample_batch_size: ${evaluate.sample_batch_size}
-
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   check_sft:
     enabled: true
-    cmd: [python, -m, workers.check]
-    check: [python, -m, workers.validate]
-    version: 2
+    cmd:
+    - python
+    - -m
+    - workers.check
+    check:
+    - python
+    - -m
+    - workers.validate
     settings: ${check_sft}
     args:
-      model: "${out:fetch}"
-      corpus: "${out:corpus}"
-      adapter: "${out:sft}"
+      model: ${out:fetch}
+      corpus: ${out:corpus}
+      adapter: ${out:sft}
       env: ${task_env}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
       device: ${device}
       gpu_dtype: ${oc.select:gpu_dtype,null}
-      output_dir: "${out:}"
+      output_dir: ${out:}
+    unkeyed:
+    - device
+    - micro_batch_tokens
+    - sample_batch_size
     inputs:
-      - ${local_paths:${task_env}}
-    unkeyed: [device, micro_batch_tokens, sample_batch_size]
+    - ${local_paths:${task_env}}
     resources:
-      gpus: ${if:${eq:${device},cuda},1,0}
-      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}
+      gpus: ${wiring.gpus}
+      memory: ${wiring.memory}
+    version: 2
+check_sft:
+  max_length: ${evaluate.max_length}
+  micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  max_tokens: ${evaluate.max_tokens}
+  sample_batch_size: ${evaluate.sample_batch_size}
+  prompts: 8
+wiring:
+  on_gpu: ${eq:${device},cuda}
+  gpus: ${if:${wiring.on_gpu},1,0}
+  cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
+  memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}

@@ -1,20 +1,27 @@
 # @package _global_
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
+stages:
+  corpus:
+    enabled: true
+    cmd:
+    - python
+    - -m
+    - workers.corpus
+    check:
+    - python
+    - -m
+    - workers.validate
+    settings: ${corpus}
+    args:
+      output_dir: ${out:}
+      data: ${out:bootstrap}
+      system: ${task.system}
+    version: 1
 corpus:
-  size: all              # small, medium, large or all
-  sft_rows: null         # each of these replaces the profile's figure
+  size: all
+  sft_rows: null
   rl_rows: null
   validation_rows: null
   test_rows: null
-  disjoint: null         # true gives RL none of SFT's prompts
+  disjoint: null
   seed: 0
-
-stages:
-  corpus:
-    cmd: [python, -m, workers.corpus]
-    check: [python, -m, workers.validate]
-    version: 1
-    settings: ${corpus}
-    args:
-      data: "${out:bootstrap}"
-      system: ${task.system}
-      output_dir: "${out:}"

@@ -1,14 +1,25 @@
 # @package _global_
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   fetch:
-    cmd: [python, -m, workers.fetch]
-    check: [python, -m, workers.validate]
-    version: 1
-    needs: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
+    enabled: true
+    cmd:
+    - python
+    - -m
+    - workers.fetch
+    check:
+    - python
+    - -m
+    - workers.validate
     args:
+      output_dir: ${out:}
       id: ${model.id}
       revision: ${if:${budget.rehearsal},null,${model.revision}}
-      miniature: ${if:${budget.rehearsal},${model.architecture},null}
-      output_dir: "${out:}"
+      miniature: ${wiring.miniature}
+    version: 1
+    needs: ${wiring.early_checks}
     inputs:
-      - ${local_paths:${model.id}}
+    - ${local_paths:${model.id}}
+wiring:
+  miniature: ${if:${budget.rehearsal},${model.architecture},null}
+  early_checks: ${if:${router.enabled},[check_workers],[]}

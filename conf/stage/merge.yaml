@@ -1,23 +1,33 @@
 # @package _global_
-merge:
-  dtype: auto                # auto, float32, bfloat16 or float16
-  max_relative_gap: 0.25     # above it, the update counts as lost
-  threads: null              # the idle cores, up to 8
-
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   merge:
     enabled: true
-    cmd: [python, -m, workers.merge]
-    check: [python, -m, workers.validate]
-    version: 1
+    cmd:
+    - python
+    - -m
+    - workers.merge
+    check:
+    - python
+    - -m
+    - workers.validate
     settings: ${merge}
     args:
-      model: "${out:fetch}"
-      corpus: "${out:corpus}"
-      adapter: "${first_out:rl,sft}"
-      earlier_adapter: "${if:${stages.rl.enabled},${out:sft},null}"
+      model: ${out:fetch}
+      corpus: ${out:corpus}
+      adapter: ${wiring.final_model}
       chat_template_kwargs: ${model.chat_template_kwargs}
-      output_dir: "${out:}"
-    unkeyed: [threads]
-    resources:                 # always on a CPU
+      output_dir: ${out:}
+      earlier_adapter: ${wiring.earlier_model}
+    unkeyed:
+    - threads
+    version: 1
+    resources:
       memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
+merge:
+  dtype: auto
+  max_relative_gap: 0.25
+  threads: null
+wiring:
+  final_model: ${first_out:rl,sft}
+  earlier_model: ${if:${stages.rl.enabled},${out:sft},null}

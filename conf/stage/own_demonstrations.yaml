@@ -1,44 +1,69 @@
 # @package _global_
-# Runs with sft.demonstrations=own. No setting of SFT or RL is in its key, so trials that differ in those share it.
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
+stages:
+  own_demonstrations:
+    enabled: ${wiring.own_demonstrations}
+    cmd:
+    - python
+    - -m
+    - workers.own_demonstrations
+    check:
+    - python
+    - -m
+    - workers.validate
+    settings: ${own_demonstrations}
+    args:
+      model: ${out:fetch}
+      corpus: ${out:corpus}
+      env: ${task_env}
+      api: null
+      chat_template_kwargs: ${model.chat_template_kwargs}
+      problem_cap: ${budget.max_problems}
+      token_cap: ${budget.max_tokens}
+      device: ${device}
+      gpu_dtype: ${oc.select:gpu_dtype,null}
+      gpus: ${stages.own_demonstrations.resources.gpus}
+      output_dir: ${out:}
+      dry_run: ${if:${budget.rehearsal},true,${wiring.smoke}}
+      max_cost_usd: null
+    unkeyed:
+    - device
+    - micro_batch_tokens
+    - sample_batch_size
+    - sampler
+    - vllm_url
+    - vllm_memory
+    - vllm_args
+    - api
+    - max_cost_usd
+    - gpus
+    inputs:
+    - ${local_paths:${task_env}}
+    resources:
+      gpus: ${wiring.gpus}
+      memory: ${wiring.memory}
+    version: 1
 own_demonstrations:
-  problems: ${corpus.sft_rows}   # null tries all of SFT's rows
-  samples: 4                 # replies to each problem
-  temperature: 0.7
-  max_tokens: 512            # in one reply
-  max_length: 2048           # in a prompt and its replies
-  rows_per_problem: null     # null keeps every distinct right reply
-  min_reward: null           # what a kept reply must earn; null is over 0, or 1 for one that has no verdict
-  seed: 0
-  # These change how the stage runs, not its result.
+  max_length: 2048
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  max_tokens: 512
   sample_batch_size: ${evaluate.sample_batch_size}
   sampler: ${evaluate.sampler}
   vllm_url: ${evaluate.vllm_url}
   vllm_memory: ${evaluate.vllm_memory}
   vllm_args: ${evaluate.vllm_args}
-
-stages:
-  own_demonstrations:
-    enabled: ${if:${eq:${sft.epochs},0},false,${eq:${sft.demonstrations},own}}
-    cmd: [python, -m, workers.own_demonstrations]
-    check: [python, -m, workers.validate]
-    version: 1
-    settings: ${own_demonstrations}
-    args:
-      model: "${out:fetch}"
-      corpus: "${out:corpus}"
-      env: ${task_env}
-      chat_template_kwargs: ${model.chat_template_kwargs}
-      problem_cap: ${budget.max_problems}
-      token_cap: ${budget.max_tokens}
-      dry_run: ${if:${budget.rehearsal},true,${eq:${budget.name},smoke}}
-      device: ${device}
-      gpu_dtype: ${oc.select:gpu_dtype,null}
-      gpus: ${stages.own_demonstrations.resources.gpus}
-      output_dir: "${out:}"
-    inputs:
-      - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args]
-    resources:
-      gpus: ${if:${eq:${device},cuda},1,0}
-      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}
+  seed: 0
+  problems: ${corpus.sft_rows}
+  samples: 4
+  temperature: 0.7
+  rows_per_problem: null
+  min_reward: null
+wiring:
+  on_gpu: ${eq:${device},cuda}
+  gpus: ${if:${wiring.on_gpu},1,0}
+  cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
+  memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  skips_sft: ${eq:${sft.epochs},0}
+  asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
+  own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  smoke: ${eq:${budget.name},smoke}

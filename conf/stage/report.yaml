@@ -1,16 +1,22 @@
 # @package _global_
-report:
-  title: null                # null is the sweep's name
-  license: null              # the Hub's id of a licence, such as apache-2.0
-
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   report:
     enabled: true
-    scope: sweep
-    cmd: [python, -m, workers.report]
-    check: [python, -m, workers.validate]
-    version: 3
+    cmd:
+    - python
+    - -m
+    - workers.report
+    check:
+    - python
+    - -m
+    - workers.validate
     settings: ${report}
     args:
-      trials: "${trials:}"
-      output_dir: "${out:}"
+      trials: ${trials:}
+      output_dir: ${out:}
+    scope: sweep
+    version: 3
+report:
+  title: null
+  license: null

@@ -1,30 +1,21 @@
 # @package _global_
-robustness:
-  problems: 256              # of the test split
-  perturbations: [typos, case, spacing, distraction]
-  seed: 0
-  micro_batch_tokens: ${evaluate.micro_batch_tokens}
-  sample_batch_size: ${evaluate.sample_batch_size}
-  sampler: ${evaluate.sampler}
-  vllm_url: ${evaluate.vllm_url}
-  vllm_memory: ${evaluate.vllm_memory}
-  vllm_args: ${evaluate.vllm_args}
-  max_cost_usd: ${evaluate.max_cost_usd}
-
+# Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   robustness:
     enabled: ${stages.evaluate.enabled}
-    cmd: [python, -m, workers.robustness]
-    check: [python, -m, workers.validate]
-    version: 1
+    cmd:
+    - python
+    - -m
+    - workers.robustness
+    check:
+    - python
+    - -m
+    - workers.validate
     settings: ${robustness}
     args:
-      model: "${out:fetch}"
-      corpus: "${out:corpus}"
-      adapter: "${first_out:rl,sft}"
-      evaluation: "${out:evaluate}"
-      max_tokens: ${evaluate.max_tokens}
-      max_length: ${evaluate.max_length}
+      model: ${out:fetch}
+      corpus: ${out:corpus}
+      adapter: ${wiring.final_model}
       env: ${task_env}
       api: ${if:${router.enabled},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
@@ -33,11 +24,45 @@ stages:
       device: ${device}
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.robustness.resources.gpus}
-      output_dir: "${out:}"
+      output_dir: ${out:}
+      evaluation: ${out:evaluate}
+      max_tokens: ${evaluate.max_tokens}
+      max_length: ${evaluate.max_length}
+    unkeyed:
+    - device
+    - micro_batch_tokens
+    - sample_batch_size
+    - sampler
+    - vllm_url
+    - vllm_memory
+    - vllm_args
+    - api
+    - max_cost_usd
+    - gpus
     inputs:
-      - ${local_paths:${task_env}}
-    unkeyed: [device, gpus, micro_batch_tokens, sample_batch_size, sampler, vllm_url, vllm_memory, vllm_args,
-              api, max_cost_usd]
+    - ${local_paths:${task_env}}
     resources:
-      gpus: ${if:${eq:${device},cuda},1,0}
-      memory: ${if:${eq:${device},cuda},null,${if:${budget.rehearsal},1GB,${model.memory}}}
+      gpus: ${wiring.gpus}
+      memory: ${wiring.memory}
+    version: 1
+robustness:
+  micro_batch_tokens: ${evaluate.micro_batch_tokens}
+  sample_batch_size: ${evaluate.sample_batch_size}
+  sampler: ${evaluate.sampler}
+  vllm_url: ${evaluate.vllm_url}
+  vllm_memory: ${evaluate.vllm_memory}
+  vllm_args: ${evaluate.vllm_args}
+  max_cost_usd: ${evaluate.max_cost_usd}
+  seed: 0
+  problems: 256
+  perturbations:
+  - typos
+  - case
+  - spacing
+  - distraction
+wiring:
+  final_model: ${first_out:rl,sft}
+  on_gpu: ${eq:${device},cuda}
+  gpus: ${if:${wiring.on_gpu},1,0}
+  cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
+  memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}

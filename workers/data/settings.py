@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from workers.data.generators import GeneratorName, Role
-from workers.stage.command import Options
+from workers.stage.settings import Options
 
 KINDS = ("path", "hub", "generator", "reasoning_gym")
 

@@ -12,8 +12,8 @@ from workers.data.problem import Problem
 from workers.data.settings import Pattern
 from workers.envs.env import Reward, Turn
 from workers.envs.user_code import explain
-from workers.stage.command import Options
 from workers.stage.errors import StageError
+from workers.stage.settings import Options
 
 NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212]\\?[$€£]?)?"

@@ -12,7 +12,7 @@ from workers.envs.registry import PLUGINS
 from workers.envs.router.settings import RouterSettings
 from workers.envs.rules import RULES
 from workers.envs.user_code import check_reference
-from workers.stage.command import Options
+from workers.stage.settings import Options
 
 
 class Part(Options):

@@ -43,7 +43,7 @@ class Examiner:
         self.env = load_env(settings.env, resources) if settings.env.reward else None
         self.policy = load_measured(settings, adapter)
         self._settings, self._resources = settings, resources
-        self._recipe = settings.recipe() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
+        self._recipe = settings.keyed_values() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
         self._journal = Journal(settings.output_dir, self._recipe)
         if self._journal.rows:
             print(f"Resuming with {len(self._journal.rows)} problems done", flush=True)

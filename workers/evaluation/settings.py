@@ -1,7 +1,7 @@
 """The settings that the stages which measure a model share."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -9,13 +9,8 @@ from workers.envs.router.endpoints import ApiOptions
 from workers.envs.settings import EnvSettings
 from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.sampling.settings import EngineSettings
-from workers.stage.command import Options
+from workers.stage.settings import UNKEYED, InConfig, Options
 
-# Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
-_CIRCUMSTANCES = {
-    *("model", "corpus", "adapter", "evaluation", "reuse", "output_dir", "api", "max_cost_usd"),
-    *("device", "gpu_dtype", "gpus", "micro_batch_tokens", "sample_batch_size", *EngineSettings.model_fields),
-}
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
 """The settings on which two evaluations must agree to be compared fairly."""
 
@@ -26,28 +21,25 @@ class GenerationSettings(SamplingSettings, ModelStageSettings):
     problem_cap: PositiveInt | None = None
     """The budget's limit on the problems of each split."""
 
-    def recipe(self) -> dict[str, Any]:
-        """The settings that decide the result."""
-        return self.model_dump(mode="json", exclude=_CIRCUMSTANCES)
-
 
 class ScoringSettings(EngineSettings, GenerationSettings):
-    api: ApiOptions | None = None
+    api: Annotated[ApiOptions | None, UNKEYED] = None
     """How workers are called, as JSON."""
-    max_cost_usd: PositiveFloat | None = None
+    max_cost_usd: Annotated[PositiveFloat | None, UNKEYED] = None
     """Fail, keeping what is done, once all attempts together have paid workers this much."""
     seed: int = 0
-    gpus: NonNegativeFloat = 0
+    """Seeds the stage's random draws."""
+    gpus: Annotated[NonNegativeFloat, UNKEYED] = 0
     """The stage's GPUs. Given a fraction of one, vLLM takes no more than its part."""
 
 
 class EvaluationSettings(ScoringSettings):
     samples: NonNegativeInt = 4
     """The k of avg@k and pass@k: sampled replies to a problem, beside the greedy one. 0 samples nothing."""
-    sampled_problems: PositiveInt | None = None
-    """Sample on only the first so many problems of each split."""
+    sampled_problems: Annotated[PositiveInt | None, InConfig(256)] = None
+    """Sample on only the first so many problems of each split. Unset, on all. Greedy replies always cover all."""
     temperature: PositiveFloat = 1.0
-    """Of the sampled replies."""
+    """The temperature of the sampled replies."""
 
 
 class ComparisonSettings(Options):

@@ -1,11 +1,11 @@
 """The settings of every stage that runs a model."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
 
-from workers.stage.command import Options
+from workers.stage.settings import ADDED, UNKEYED, Options
 
 
 class ModelStageSettings(Options):
@@ -18,10 +18,11 @@ class ModelStageSettings(Options):
     """Passed to the chat template, such as {"enable_thinking": false}."""
     max_length: PositiveInt = 2048
     """The most tokens in a prompt and its replies. Longer rows are counted and left out, never cut."""
-    device: Literal["auto", "cuda", "cpu"] = "auto"
-    gpu_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    device: Annotated[Literal["auto", "cuda", "cpu"], UNKEYED] = "auto"
+    """Where the model runs."""
+    gpu_dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, ADDED] = None
     """What a GPU computes in. Unset, bfloat16, or float16 on a card without it. A CPU computes in float32."""
-    micro_batch_tokens: PositiveInt | None = None
+    micro_batch_tokens: Annotated[PositiveInt | None, UNKEYED] = None
     """Tokens in one forward pass: lower it to save memory. Unset, what fits a GPU, and 1024 on a CPU."""
 
 
@@ -30,7 +31,7 @@ class SamplingSettings(Options):
     """The most tokens in one reply."""
     token_cap: PositiveInt | None = None
     """The budget's limit on max_tokens."""
-    sample_batch_size: PositiveInt | None = None
+    sample_batch_size: Annotated[PositiveInt | None, UNKEYED] = None
     """Replies generated at once: lower it to save memory. Unset, what fits a GPU, and 64 on a CPU."""
 
     @property

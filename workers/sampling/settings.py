@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from workers.stage.command import Options
+from workers.stage.settings import UNKEYED, Options
 
 _OUR_ARGUMENTS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
 
 
 class EngineSettings(Options):
-    sampler: Literal["auto", "transformers", "vllm"] = "auto"
-    """auto is vllm on a GPU where it is installed, fits and starts."""
-    vllm_url: str | None = None
+    sampler: Annotated[Literal["auto", "transformers", "vllm"], UNKEYED] = "auto"
+    """What generates replies. auto is vllm on a GPU where it is installed, fits and starts."""
+    vllm_url: Annotated[str | None, UNKEYED] = None
     """A running vLLM server to sample from, such as http://127.0.0.1:8000."""
-    vllm_memory: Annotated[float, Field(gt=0, le=1)] | None = None
+    vllm_memory: Annotated[Annotated[float, Field(gt=0, le=1)] | None, UNKEYED] = None
     """The share of a GPU's memory that vLLM takes. Unset, 0.4 of the stage's part, or 0.9 of a GPU of its own."""
-    vllm_args: dict[str, Any] | None = None
+    vllm_args: Annotated[dict[str, Any] | None, UNKEYED] = None
     """Further arguments of vllm.LLM, such as {"enforce_eager": true}."""
 
     @field_validator("vllm_url")

@@ -10,19 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from workers.stage.errors import StageError
+from workers.stage.settings import Options
 from workers.stage.startup import collect_rarely, skip_last_collection
-
-
-class Options(BaseModel):
-    """Base of all settings. A field is a flag, and its docstring is the flag's help."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
-    )
-
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 

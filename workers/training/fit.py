@@ -27,7 +27,9 @@ def fit(
     """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     recipe = (
-        settings.recipe() | policy.source.fields() | {"adapter": policy.artifact.digest, "data": method.data_digest}
+        settings.keyed_values()
+        | policy.source.fields()
+        | {"adapter": policy.artifact.digest, "data": method.data_digest}
     )
     checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
     finished = result_if_any(folder).get("recipe") == recipe

@@ -1,19 +1,12 @@
 """The settings that every training stage has."""
 
 import importlib.util
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from workers.models.settings import ModelStageSettings
-
-# Where and how a stage runs, as opposed to what it computes. These may change between the attempts of one run.
-_CIRCUMSTANCES = {
-    *("model", "corpus", "adapter", "output_dir", "device", "gpus", "micro_batch_tokens", "sample_batch_size"),
-    *("checkpoint_seconds", "checkpoint_steps", "keep_checkpoints", "teacher", "max_inflight_rollouts"),
-    *("sampler", "vllm_url", "vllm_gpus", "vllm_memory", "vllm_args", "transcript_steps", "api"),
-    *("wandb_entity", "wandb_project", "wandb_run_name", "tensorboard", "gradient_checkpointing", "gpu_dtype"),
-}
+from workers.stage.settings import UNKEYED
 
 
 class TrainingSettings(ModelStageSettings):
@@ -24,24 +17,30 @@ class TrainingSettings(ModelStageSettings):
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of the steps over which the learning rate rises."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this norm."""
     seed: int = 0
+    """Seeds the order of the data, a new adapter's weights and all sampling."""
     step_cap: PositiveInt | None = None
     """The budget's limit on the number of steps."""
-    gpus: NonNegativeFloat = 1
+    gpus: Annotated[NonNegativeFloat, UNKEYED] = 1
     """Above 1, train data-parallel in this many processes."""
-    gradient_checkpointing: bool | None = None
+    gradient_checkpointing: Annotated[bool | None, UNKEYED] = None
     """Compute each layer twice, to save memory. Unset: where a GPU needs it, and on a CPU above 1B parameters."""
-    checkpoint_seconds: PositiveFloat = 300
+    checkpoint_seconds: Annotated[PositiveFloat, UNKEYED] = 300
     """Save a checkpoint once this long has passed since the last."""
-    checkpoint_steps: PositiveInt | None = None
-    """Also save one after every this many steps."""
-    keep_checkpoints: PositiveInt = 2
-    wandb_project: str | None = None
+    checkpoint_steps: Annotated[PositiveInt | None, UNKEYED] = None
+    """Also save a checkpoint after every this many steps."""
+    keep_checkpoints: Annotated[PositiveInt, UNKEYED] = 2
+    """How many of the newest checkpoints are kept while the stage runs."""
+    wandb_project: Annotated[str | None, UNKEYED] = None
     """Copy the metrics to this Weights & Biases project."""
-    wandb_entity: str | None = None
-    wandb_run_name: str | None = None
-    tensorboard: bool = False
+    wandb_entity: Annotated[str | None, UNKEYED] = None
+    """The Weights & Biases user or team."""
+    wandb_run_name: Annotated[str | None, UNKEYED] = None
+    """The run's name in Weights & Biases."""
+    tensorboard: Annotated[bool, UNKEYED] = False
     """Copy the metrics to tensorboard/ in the output folder."""
 
     @property
@@ -66,7 +65,3 @@ class TrainingSettings(ModelStageSettings):
                     f"{package} is not installed. In the project's folder, run: pip install '.[{package}]'"
                 )
         return self
-
-    def recipe(self) -> dict[str, Any]:
-        """The settings that decide the result."""
-        return self.model_dump(mode="json", exclude=_CIRCUMSTANCES)

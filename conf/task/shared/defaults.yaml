@@ -33,5 +33,8 @@ task_env:
   check: ${task.check}
   router: ${if:${router.enabled},${router_env},null}
 
+wiring:
+  no_reward: ${eq:${task.reward},null}
+
 # With no reward there is nothing for RL to maximise.
-training_mode: ${if:${eq:${task.reward},null},sft-baseline,full}
+training_mode: ${if:${wiring.no_reward},sft-baseline,full}

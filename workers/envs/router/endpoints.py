@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from workers.stage.command import Options
+from workers.stage.settings import Options
 
 STAND_IN = "stand-in"
 """The provider of every stand-in."""

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 
 from workers.envs.registry import PLUGINS
 from workers.envs.settings import EnvSettings
-from workers.stage.command import Options
+from workers.stage.settings import InConfig, Options
 
 
 def _fits_in_a_key(name: str) -> str:
@@ -46,8 +46,11 @@ class Sampling(Options):
     """What is unset is taken from the level above."""
 
     temperature: NonNegativeFloat | None = None
+    """0 is greedy."""
     max_tokens: PositiveInt | None = None
+    """The most tokens in one reply. Unset, rl.max_tokens."""
     chat_template_kwargs: dict[str, Any] | None = None
+    """Added to the model's."""
 
     def over(self, above: "Sampling") -> "Sampling":
         template = (above.chat_template_kwargs or {}) | (self.chat_template_kwargs or {})
@@ -65,31 +68,40 @@ class EvalEnvironment(EnvironmentOptions):
     sampling: Sampling = Sampling()
 
 
+_GREEDY = InConfig(Sampling(temperature=0.0))
+
+
 class Evaluation(Options):
-    environments: dict[Name, EvalEnvironment] = Field(default_factory=dict)
+    environments: Annotated[dict[Name, EvalEnvironment], InConfig(None)] = Field(default_factory=dict)
+    """For each name its split, where and args, and any setting of rl.eval but eval_base_model. Unset, none."""
     interval: PositiveInt = 50
+    """Steps between evaluations. There is always one after the last step."""
     num_examples: PositiveInt = 64
+    """The first so many problems are used, with the same draws each time."""
     rollouts_per_example: PositiveInt = 1
+    """Episodes of each problem."""
     eval_base_model: bool = True
     """Also evaluate before the first update."""
-    sampling: Sampling = Sampling()
+    sampling: Annotated[Sampling, _GREEDY] = Sampling()
 
 
 class Validation(Options):
     interval: PositiveInt | None = None
-    """Unset, there is no validation."""
+    """Steps between validations. Unset, there is no validation."""
     num_examples: PositiveInt = 64
+    """The first so many problems are used, with the same draws each time."""
     rollouts_per_example: PositiveInt = 1
-    sampling: Sampling = Sampling()
+    """Episodes of each problem."""
+    sampling: Annotated[Sampling, _GREEDY] = Sampling()
 
 
 class Buffer(Options):
     easy_threshold: float | None = None
     """A problem whose every episode earns at least this is skipped for a while."""
     hard_threshold: float | None = None
-    """Likewise one whose every episode earns at most this."""
+    """A problem whose every episode earns at most this is skipped for a while."""
     skip_epochs: PositiveInt = 3
-    """For how many passes over the problems."""
+    """For how many passes over the problems such a problem is skipped."""
 
     @model_validator(mode="after")
     def _leaves_a_middle(self) -> Self:
@@ -101,6 +113,8 @@ class Buffer(Options):
 
 class Filters(Options):
     gibberish: Literal["watch", "drop"] = "watch"
+    """Whether episodes with a rare, very unlikely token are only counted, or also left out of the loss."""
     repetition: Literal["watch", "drop"] = "watch"
+    """Whether episodes that repeat themselves are only counted, or also left out of the loss."""
     repetition_tokens: PositiveInt | None = None
     """How long a run of near-certain tokens is repetition. Unset, 3/4 of max_tokens, and 128 at most."""

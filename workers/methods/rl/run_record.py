@@ -98,7 +98,7 @@ def _described(settings: RlSettings) -> dict[str, Any]:
         "eval_config": eval_config if evaluation.environments else None,
         "val_config": val_config if validation.interval else None,
         "buffer_config": buffer.model_dump() if has_buffer else None,
-        "run_config": settings.recipe(),
+        "run_config": settings.keyed_values(),
     }
 
 

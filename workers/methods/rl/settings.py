@@ -21,6 +21,7 @@ from workers.envs.settings import EnvSettings
 from workers.methods.rl.options import Buffer, Evaluation, Filters, Name, TrainingEnvironment, Validation
 from workers.models.settings import SamplingSettings
 from workers.sampling.settings import EngineSettings, require_vllm
+from workers.stage.settings import UNKEYED, InConfig
 from workers.training.settings import TrainingSettings
 
 
@@ -29,56 +30,61 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
     """The folder of the sft stage, or of a PEFT adapter."""
     env: EnvSettings
     """How replies are scored, as JSON."""
-    environments: dict[Name, TrainingEnvironment] = Field(default_factory=lambda: {"train": TrainingEnvironment()})
-    """What is trained on, as JSON: for each name its weight, split, where and args."""
+    environments: Annotated[dict[Name, TrainingEnvironment], InConfig(None)] = Field(
+        default_factory=lambda: {"train": TrainingEnvironment()}
+    )
+    """What is trained on: for each name its weight, split, where and args. Unset, the task itself, named train."""
     learning_rate: PositiveFloat = 2e-5
     """The peak learning rate of AdamW."""
-    method: Literal["grpo", "rft"] = "grpo"
-    """A policy loss on group advantages, or rejection fine-tuning: cross-entropy on the accepted episodes."""
+    method: Annotated[Literal["grpo", "rft"], InConfig(None)] = "grpo"
+    """grpo is a policy loss on group advantages. rft, rejection fine-tuning, is cross-entropy on accepted episodes."""
     max_steps: PositiveInt = 100
+    """How many updates to make."""
     epochs: PositiveFloat | None = None
     """Passes over the problems, whole or not. It takes the place of max_steps."""
     batch_size: PositiveInt = 64
     """Episodes in one update, over all GPUs."""
     rollouts_per_example: Annotated[int, Field(ge=2)] = 8
-    """Episodes of one problem, which are compared with each other."""
+    """Episodes of one problem: a group, whose rewards are compared. It must divide batch_size."""
     temperature: PositiveFloat = 1.0
+    """The only sampling setting: a model's generation config has no say."""
     temp_start: PositiveFloat | None = None
-    """The temperature of the first step. It moves evenly to temp_end. Unset, each is `temperature`."""
+    """The temperature of the first step. It moves linearly to temp_end. Unset, `temperature`."""
     temp_end: PositiveFloat | None = None
+    """The temperature of the last planned step. Unset, `temperature`."""
 
-    rft_accept_exact_only: bool = True
+    rft_accept_exact_only: Annotated[bool, InConfig(None)] = True
     """Accept only right episodes. Otherwise also those whose reward is above 0 and at least their group's mean."""
     rft_keep_best: PositiveInt | None = None
-    """Accept only so many of a group, the best paid."""
-    rft_diversity_boost: PositiveFloat = 3.0
+    """Accept only so many episodes of a group, those with the highest reward. Unset, all."""
+    rft_diversity_boost: Annotated[PositiveFloat, InConfig(None)] = 3.0
     """The weight of an accepted episode that is diverse. The others have 1."""
-    rft_diversity_threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """From this diversity on, it counts as diverse."""
-    rft_force_diverse_rollouts: bool = True
+    rft_diversity_threshold: Annotated[float, Field(ge=0, le=1), InConfig(None)] = 0.5
+    """From this diversity on, an episode counts as diverse."""
+    rft_force_diverse_rollouts: Annotated[bool, InConfig(None)] = True
     """Draw a reply again if it leaves its episode the same as another of the group."""
 
     plateau_patience: PositiveInt | None = None
     """Stop after this many batches without a rise in reward. Unset, never."""
-    plateau_min_delta: NonNegativeFloat = 0.0
-    """A rise must be larger than this."""
-    plateau_window: PositiveInt = 1
-    """The reward is the mean over this many batches."""
+    plateau_min_delta: Annotated[NonNegativeFloat, InConfig(None)] = 0.0
+    """The reward must rise by more than this to count as rising."""
+    plateau_window: Annotated[PositiveInt, InConfig(None)] = 1
+    """The reward that is watched for a plateau is the mean over this many batches."""
     max_cost_usd: PositiveFloat | None = None
     """Stop, and save the adapter, once all attempts together have paid workers this much."""
-    api: ApiOptions | None = None
+    api: Annotated[ApiOptions | None, UNKEYED] = None
     """How workers are called, as JSON."""
 
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation."""
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """How far below 1 an importance ratio is clipped."""
+    """Importance ratios are clipped below at 1 - clip_low."""
     clip_high: PositiveFloat = 0.2
-    """How far above 1."""
+    """Importance ratios are clipped above at 1 + clip_high."""
     kl_weight: NonNegativeFloat = 0.0
     """The weight of the KL divergence from the policy that RL starts from."""
     mask_truncated: bool = False
-    """Leave episodes that ran out of tokens out of the loss."""
+    """Leave episodes that ran out of tokens out of the loss. Their rewards stay in the group's mean."""
     teacher: Path | None = None
     """A model to distil from: the folder of a fetch stage, or of a Transformers model."""
     teacher_weight: PositiveFloat = 1.0
@@ -94,9 +100,9 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
     """How many steps sampling may run ahead of training. 0 is synchronous."""
     oversampling_factor: Annotated[float, Field(ge=1)] = 1.0
     """Sample this many times the batch, and prefer the groups whose rewards differ."""
-    max_inflight_rollouts: PositiveInt | None = None
+    max_inflight_rollouts: Annotated[PositiveInt | None, UNKEYED] = None
     """The most episodes in play at once, over all GPUs."""
-    vllm_gpus: NonNegativeInt = 0
+    vllm_gpus: Annotated[NonNegativeInt, UNKEYED] = 0
     """How many of the stage's GPUs are vLLM's alone. With 0 it shares the trainer's."""
 
     eval: Evaluation = Evaluation()
@@ -107,7 +113,7 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
     """Which step's adapter is the result: the last, or the best by validation."""
     problem_cap: PositiveInt | None = None
     """The budget's limit on the problems of an evaluation."""
-    transcript_steps: NonNegativeInt = 10
+    transcript_steps: Annotated[NonNegativeInt, UNKEYED] = 10
     """Save some episodes as text at the first step, and after every this many. 0 saves none."""
 
     @property

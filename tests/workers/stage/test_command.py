@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from workers.stage.command import BadSettings, Options, parse
+from workers.stage.command import BadSettings, parse
+from workers.stage.settings import Options
 from workers.validate import complaints_about
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--output-dir", "o"]

@@ -1,0 +1,257 @@
+# How the built-in stages are connected. No sweep reads this file: `make generate` writes conf/stage/*.yaml from it and
+# from each command's Settings class.
+
+# Named expressions, read as ${wiring.NAME}.
+names:
+  # The model that is evaluated, merged and published, and the trained model that it started from.
+  final_model: "${first_out:rl,sft}"
+  earlier_model: "${if:${stages.rl.enabled},${out:sft},null}"
+  sft_evaluation: "${if:${stages.rl.enabled},${first_out:evaluate_sft},${out:evaluate}}"
+  rl_evaluation: "${if:${stages.rl.enabled},${out:evaluate},null}"
+
+  on_gpu: ${eq:${device},cuda}
+  gpus: ${if:${wiring.on_gpu},1,0}
+  cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
+  memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  miniature: ${if:${budget.rehearsal},${model.architecture},null}
+  early_checks: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
+
+  full_training: ${eq:${training_mode},full}
+  no_teacher: ${eq:${rl.teacher},null}
+  has_teacher: ${if:${wiring.no_teacher},false,true}
+  skips_sft: ${eq:${sft.epochs},0}
+  asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
+  own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  smoke: ${eq:${budget.name},smoke}
+  real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
+  whole_demonstrations: ${eq:${stages.bootstrap.args.demonstration_remove},null}
+  evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
+
+# A stage gets each of these arguments that its Settings class has. STAGE is its name.
+args:
+  model: "${out:fetch}"
+  corpus: "${out:corpus}"
+  adapter: ${wiring.final_model}
+  base: "${first_out:baselines}"
+  sft: ${wiring.sft_evaluation}
+  rl: ${wiring.rl_evaluation}
+  trials: "${trials:}"
+  env: ${task_env}
+  api: ${if:${router.enabled},${router.api},null}
+  chat_template_kwargs: ${model.chat_template_kwargs}
+  step_cap: ${budget.max_steps}
+  problem_cap: ${budget.max_problems}
+  token_cap: ${budget.max_tokens}
+  device: ${device}
+  gpu_dtype: ${oc.select:gpu_dtype,null}   # a saved launch's pipeline file may be older than this setting
+  gpus: ${stages.STAGE.resources.gpus}
+  output_dir: "${out:}"
+
+# What else a stage gets with one of those arguments.
+with_arg:
+  env:
+    inputs: ["${local_paths:${task_env}}"]
+  device:
+    resources: {gpus: "${wiring.gpus}", memory: "${wiring.memory}"}
+
+# Each stage's own fields, as in a sweep file. The rest of its Settings class becomes the config section of its name.
+# Beside a stage's fields, there may be:
+#   command   its module in workers/, if that is not its name
+#   follows   a section whose values its own section takes, but for the settings listed in `own`
+#   section   settings that the class lacks, or that another setting decides: NAME: {default, help}
+#   file      the file of conf/stage/ that it shares with another stage
+#   config    more for its file
+stages:
+  check_workers:
+    enabled: ${router.enabled}
+    version: 1
+    args:
+      router: {stand_ins: "${router_env.stand_ins}", workers: "${router_env.workers}"}
+      api: ${router.api}
+
+  bootstrap:
+    version: ${if:${wiring.whole_demonstrations},1,2}   # other tasks keep their results
+    needs: ${wiring.early_checks}
+    args:
+      train: ${task.train}
+      validation: ${task.validation}
+      test: ${task.test}
+      splits: ${task.splits}
+      prompt: ${task.prompt}
+      answer: ${task.answer}
+      demonstration: ${task.demonstration}
+      answer_pattern: ${task.answer_pattern}
+      # A saved launch's task file may be older than this setting.
+      demonstration_remove: ${if:${wiring.real_data},${oc.select:task.demonstration_remove,null},null}
+      rehearsal: ${if:${budget.rehearsal},${task.rehearsal},null}
+    inputs:
+      - ${local_paths:${task.train}}
+      - ${local_paths:${task.validation}}
+      - ${local_paths:${task.test}}
+      - ${local_paths:${task.splits}}
+
+  fetch:
+    version: 1
+    needs: ${wiring.early_checks}
+    args:
+      id: ${model.id}
+      revision: ${if:${budget.rehearsal},null,${model.revision}}
+      miniature: ${wiring.miniature}
+    inputs: ["${local_paths:${model.id}}"]
+
+  corpus:
+    version: 1
+    args: {data: "${out:bootstrap}", system: "${task.system}"}
+
+  demonstrate:
+    enabled: ${router.enabled}
+    version: 1
+    args:
+      router:   # without the rewards, so that a sweep over them shares one SFT
+        stand_ins: ${router_env.stand_ins}
+        workers: ${router_env.workers}
+        max_steps_per_traj: ${router_env.max_steps_per_traj}
+        reply_characters: ${router_env.reply_characters}
+      api: ${router.api}
+
+  # No setting of SFT or RL is in its key, so trials that differ in those share it.
+  own_demonstrations:
+    enabled: ${wiring.own_demonstrations}
+    version: 1
+    follows: evaluate
+    own: [samples, temperature, max_tokens, max_length, seed]
+    section:
+      problems: {default: "${corpus.sft_rows}"}
+    args:
+      dry_run: ${if:${budget.rehearsal},true,${wiring.smoke}}
+      api: null
+      max_cost_usd: null
+
+  sft:
+    version: 1
+    config:
+      defaults: [own_demonstrations, _self_]   # a saved launch's pipeline file may not list that stage
+      sweep: {choices: {sft.demonstrations: [given, own]}}
+    section:
+      demonstrations:
+        default: given
+        help: "What is imitated: given, the task's own, or own, the starting model's replies that the reward calls right."
+    args:
+      # Named outright, so that switching that stage off is an error and not a quiet return to the given rows.
+      corpus: "${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}"
+      demonstrations: null   # it chooses that folder, and is no flag
+    grace: 60s
+
+  fetch_teacher:
+    command: fetch
+    file: rl
+    enabled: ${all:${wiring.full_training},${wiring.has_teacher}}
+    version: 1
+    args: {id: "${rl.teacher}", revision: null, miniature: "${wiring.miniature}"}
+    inputs: ["${local_paths:${rl.teacher}}"]
+
+  rl:
+    enabled: ${wiring.full_training}
+    version: 2
+    section:
+      teacher: {default: null, help: "A model to distil from, with the policy's vocabulary: a Hub id or a local folder."}
+    args: {adapter: "${out:sft}", teacher: "${first_out:fetch_teacher}"}
+    inputs: ["${local_paths:${rl.environments}}", "${local_paths:${rl.eval.environments}}"]
+    grace: 60s
+
+  merge:
+    version: 1
+    args: {earlier_adapter: "${wiring.earlier_model}"}
+    resources:   # always on a CPU
+      memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
+
+  check_sft:
+    command: check
+    version: 2
+    follows: evaluate
+    args: {adapter: "${out:sft}"}
+
+  check_rl:
+    command: check
+    enabled: ${stages.rl.enabled}
+    version: 2
+    follows: evaluate
+    args: {adapter: "${out:rl}"}
+
+  baselines:
+    version: 2
+    follows: evaluate   # so that the two can be compared
+
+  # A stage of its own, so that all trials with one SFT adapter share it, in both training modes.
+  evaluate_sft:
+    command: evaluate
+    enabled: ${stages.evaluate.enabled}
+    version: 2
+    settings: ${evaluate}
+    section:
+      micro_batch_tokens: {default: "${evaluate.micro_batch_tokens}"}
+      sample_batch_size: {default: "${evaluate.sample_batch_size}"}
+    args:
+      adapter: "${out:sft}"
+      micro_batch_tokens: ${evaluate_sft.micro_batch_tokens}
+      sample_batch_size: ${evaluate_sft.sample_batch_size}
+
+  evaluate:
+    version: 2
+    args:
+      # Without RL the final model is SFT's, which is measured already. The stage then loads no model.
+      reuse: "${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}"
+    resources:
+      gpus: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.gpus},0}
+      memory: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.memory},null}
+
+  ablations:
+    enabled: ${stages.evaluate.enabled}
+    version: 1
+
+  compare:
+    enabled: ${stages.evaluate.enabled}
+    version: 3
+    args: {training: "${first_out:rl}"}
+
+  benchmark:
+    version: 2
+    follows: evaluate
+    unkeyed: []   # the device and the batch sizes decide a timing
+
+  robustness:
+    enabled: ${stages.evaluate.enabled}
+    version: 1
+    follows: evaluate
+    own: [seed]
+    args:
+      evaluation: "${out:evaluate}"
+      max_tokens: ${evaluate.max_tokens}
+      max_length: ${evaluate.max_length}
+
+  report:
+    scope: sweep
+    version: 3
+
+  publish:
+    scope: sweep
+    version: 1
+    section:
+      upload: {default: "${if:${budget.rehearsal},false,true}"}
+    args:
+      merged: "${first_out:merge}"
+      card: "${first_out:report}"
+      manifest: "${sweep_dir:}/status.json"
+      target: "${sweep_dir:}/best"
+      repo_id: ${artifact_repo_id}
+    outputs: ["${sweep_dir:}/best"]
+
+# Sections that belong to no one stage, by the file of conf/ that holds their defaults.
+sections:
+  task/shared/router_defaults:
+    router:
+      class: workers.envs.router.settings:RouterSettings
+      keyed: true
+      section:
+        stand_ins: {default: "${budget.rehearsal}"}
+    router.api: {class: "workers.envs.router.endpoints:ApiOptions", keyed: false}
