@@ -23,7 +23,7 @@ from orchestrator.plan.symbols import secret_values
 from orchestrator.records import Json
 from orchestrator.run.guard.diagnosis import last_lines, redacted
 from orchestrator.run.keys.graph import Graph, Node
-from orchestrator.run.launch import Launch, findings_of, to_heed
+from orchestrator.run.launch import Launch, finding_lines, findings_of
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 
@@ -164,9 +164,9 @@ def plan(arguments: argparse.Namespace) -> int:
                     terminal.line(f"        {finding.text}")
                 elif finding.kind == "warning":
                     terminal.line(f"        Warning: {finding.text}", "red")
-    for text in to_heed(graph, "warning"):
+    for text in finding_lines(graph, "warning"):
         terminal.line(f"Warning: {text}", "red")
-    for text in to_heed(graph, "refusal"):
+    for text in finding_lines(graph, "refusal"):
         terminal.line(f"A launch would be refused. {text}", "bold red")
     terminal.line(describe_work(graph), "bold")
     return 0

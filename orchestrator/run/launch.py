@@ -3,9 +3,8 @@
 import contextlib
 import os
 import platform
-import signal
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -17,10 +16,11 @@ from orchestrator.plan.trials import params_text, trial_words
 from orchestrator.records import Json
 from orchestrator.run.adaptive.pruning import recall_verdicts
 from orchestrator.run.adaptive.search import Search
+from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import describe_gpus
 from orchestrator.run.driver import Driver
-from orchestrator.run.keys.graph import Graph, Node, Rerun
+from orchestrator.run.keys.graph import Graph, Node, RerunScope
 from orchestrator.run.recording.header import segment_header, sweep_header
 from orchestrator.run.recording.outcome import final_status
 from orchestrator.run.recording.recorder import Observer, Recorder
@@ -32,16 +32,18 @@ from orchestrator.store.housekeeping import wait_for_removals
 from orchestrator.store.layout import Root
 from orchestrator.store.ranking import best_trial, ranked_trials
 
+_MOST_FINDINGS = 8
+
 
 @dataclass(frozen=True)
-class Ending:
+class LaunchResult:
     manifest: Json
     status: str
     """Of what was asked for, which under `rerun --trial` is less than the whole sweep."""
 
 
 class Launch:
-    """Holds the sweep's lock and its Ray, from when they are taken until it is left."""
+    """A context that keeps the sweep's lock and its Ray, once taken, until it exits."""
 
     def __init__(self, invocation: Invocation, root: Root | None = None) -> None:
         self.planner = Planner(invocation)
@@ -84,16 +86,16 @@ class Launch:
                 f"Watch it with `status {self.sweep.name} --watch`, or stop it with `cancel {self.sweep.name}`."
             )
         self._held.enter_context(self._lock)
-        self._sign_lock(starting=True)
+        self._write_lock_note(starting=True)
         wait_for_removals(self.root)
 
-    def graph(self, plan: Plan, rerun: Rerun | None = None) -> Graph:
+    def graph(self, plan: Plan, rerun: RerunScope | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
         recall_verdicts(graph, rerun)
         notices = list(plan.notices)
-        if twins := graph.twin_trials():
-            text = f"Trials {twins[0]} and {twins[1]} have the same stages: what differs between them changes no key."
-            notices.append(text)
+        if duplicates := graph.duplicate_trials():
+            both = " and ".join(duplicates)
+            notices.append(f"Trials {both} have the same stages: what differs between them changes no key.")
         if graph.pruned:
             notices.append(f"Pruned trials stay pruned ({len(graph.pruned)}). To resume them, add sweep.prune=null.")
         if self._search and not rerun and (warning := self._search.outdated_history(graph)):
@@ -104,20 +106,20 @@ class Launch:
             header = sweep_header(plan)
             trials = ranked_trials(header, map(graph.entry, graph.nodes.values()))
             if best := best_trial(header, trials):
-                graph.aim_sweep_stages(best["id"], trials)
+                graph.bind_sweep_stages(best["id"], trials)
         return graph
 
     def run(
         self, graph: Graph, command_line: list[str], observer: Observer, when_started: Callable[[], None]
-    ) -> Ending:
+    ) -> LaunchResult:
         """`when_started` is called once nothing can be refused any more, and the manifest exists."""
         for text in graph.plan.notices:
             observer.notice(text)
         graph.binder.digests.save()
         if self.has_work(graph):
-            if refusals := to_heed(graph, "refusal"):
+            if refusals := finding_lines(graph, "refusal"):
                 raise UsageError("\n".join(refusals))
-            for text in to_heed(graph, "warning"):
+            for text in finding_lines(graph, "warning"):
                 observer.notice(f"Warning: {text}")
             self.cluster.connect()
             foreseen = [stage for trial in graph.plan.probes for stage in trial.stages.values()]
@@ -127,25 +129,28 @@ class Launch:
         self._open_segment(graph, command_line)
         recorder = Recorder(graph, observer)
         recorder.open()
-        driver = Driver(graph, self.cluster, recorder, self._search)
+        cancellation = Cancellation(recorder.segment.paths, recorder.tell)
+        driver = Driver(graph, self.cluster, recorder, self._search, cancellation)
         left_out = graph.by_trial.keys() - graph.selected
-        with _counting_interrupts(driver):
+        with cancellation.handling_signals():
             driver.announce_cluster()
             if self.has_work(graph) and (manifest := driver.refresh(now=True)):
-                recorder.catalogue(manifest)
-            self._sign_lock(starting=False)
+                recorder.update_catalog(manifest)
+            self._write_lock_note(starting=False)
             when_started()
-            self._sign_lock(starting=False)  # Detaching changes the process id.
+            self._write_lock_note(starting=False)  # Detaching changes the process id.
             driver.run()
             self.cluster.close()
-            status = partial(final_status, graph.history, cancelled=driver.cancelled, searching=self._is_searching())
+            status = partial(
+                final_status, graph.history, cancelled=cancellation.whole_sweep, searching=self._is_searching()
+            )
             manifest = recorder.close(status())
-        return Ending(manifest, status(only=graph.by_trial.keys() - left_out))
+        return LaunchResult(manifest, status(only=graph.by_trial.keys() - left_out))
 
     def _is_searching(self) -> bool:
         return self._search is not None and self._search.left > 0
 
-    def _sign_lock(self, *, starting: bool) -> None:
+    def _write_lock_note(self, *, starting: bool) -> None:
         assert self._lock is not None
         self._lock.write_note({"pid": os.getpid(), "host": platform.node(), "starting": starting})
 
@@ -158,31 +163,12 @@ class Launch:
         graph.history.segments.append(Segment(paths, segment_header(graph.plan, self.root, command_line)))
 
 
-@contextlib.contextmanager
-def _counting_interrupts(driver: Driver) -> Iterator[None]:
-    def count(number: int, _: object) -> None:
-        # A closing terminal or a job manager may signal twice. Only a person's second Ctrl-C means "now".
-        driver.interrupts = driver.interrupts + 1 if number == signal.SIGINT else max(driver.interrupts, 1)
-
-    # Under nohup a closed terminal is no reason to stop.
-    hangups = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    before = {number: signal.signal(number, count) for number in (signal.SIGINT, signal.SIGTERM, *hangups)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-_MOST_SHOWN = 8
-
-
 def findings_of(graph: Graph, node: Node) -> list[Finding]:
     return graph.plan.findings.get((_first_trial(graph, node), node.spec.name), [])
 
 
-def to_heed(graph: Graph, kind: str) -> list[str]:
-    """Of the stages to run, and those that a search may add. A text is given once, with the first stage it is about."""
+def finding_lines(graph: Graph, kind: str) -> list[str]:
+    """What the checks found in the stages to run, or that a search may add. Each text once, with its first stage."""
     stages = [(_first_trial(graph, node), node.spec.name) for node in graph.to_run()]
     stages += [(trial.id, name) for trial in graph.plan.probes for name in trial.stages]
     places: dict[str, str] = {}
@@ -191,7 +177,9 @@ def to_heed(graph: Graph, kind: str) -> list[str]:
             if finding.kind == kind:
                 places.setdefault(finding.text, f"stages.{name}{trial_words(trial)}")
     lines = [f"{place}: {text}" for text, place in places.items()]
-    return lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "`plan` shows more, beside their stages."]
+    return (
+        lines if len(lines) <= _MOST_FINDINGS else [*lines[:_MOST_FINDINGS], "`plan` shows more, beside their stages."]
+    )
 
 
 def _first_trial(graph: Graph, node: Node) -> str:

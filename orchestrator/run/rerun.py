@@ -13,7 +13,7 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation
 from orchestrator.records import Json
-from orchestrator.run.keys.graph import Graph, Rerun
+from orchestrator.run.keys.graph import Graph, RerunScope
 from orchestrator.run.launch import Launch
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root
@@ -50,8 +50,8 @@ class RerunRequest:
             if name not in stages:
                 raise UsageError(f"--force: there is no stage {name!r}.{near_match(name, stages)}")
         sets_pruning = any(override.key.startswith(_PRUNING_KEYS) for override in self._overrides.values())
-        graph = launch.graph(plan, Rerun(self._selected, self._force, sets_pruning))
-        reached = {text: self._reach(graph, text) for text in self._amendments}
+        graph = launch.graph(plan, RerunScope(self._selected, self._force, sets_pruning))
+        reached = {text: self._trials_changed_by(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
         invocation = replace(plan.invocation, amendments=self._amended(trials).amendments)
         notices = [*graph.plan.notices, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
@@ -80,7 +80,7 @@ class RerunRequest:
                 f"it has. Launch it instead, which reuses all that it can:\n    {self._launch_command(override.source)}"
             )
 
-    def _reach(self, graph: Graph, text: str) -> set[str]:
+    def _trials_changed_by(self, graph: Graph, text: str) -> set[str]:
         """The trials in which the override changes something that is going to run."""
         to_run, reached, finished = set(graph.to_run()), set(), set()
         for trial in graph.plan.trials:
@@ -106,12 +106,14 @@ class RerunRequest:
         if not trials:
             return [f"{' '.join(self._amendments)} changes no stage."] if self._amendments else []
         overrides = [self._overrides[text] for text in self._amendments]
-        values = _flow({"+" * o.adds + o.key: None if o.deletes else o.value for o in overrides})
+        values = _yaml_line({"+" * o.adds + o.key: None if o.deletes else o.value for o in overrides})
         params = [trial.params for trial in graph.plan.trials]
         chosen = [trial.params for trial in graph.plan.trials if trial.id in trials]
         if len(chosen) == len(params):
             return [f"To make this permanent, set it in the sweep's file: {values}"]
-        cases = "".join(f"\n    - when: {_flow(when)}\n      set: {values}" for when in _conditions(params, chosen))
+        cases = "".join(
+            f"\n    - when: {_yaml_line(when)}\n      set: {values}" for when in _conditions(params, chosen)
+        )
         return [f"To make this permanent, add to sweep.cases:{cases}"]
 
 
@@ -128,7 +130,7 @@ def _values(trials: list[Json], key: str) -> list[object]:
     return list({json.dumps(params[key]): params[key] for params in trials}.values())
 
 
-def _flow(mapping: Json) -> str:
+def _yaml_line(mapping: Json) -> str:
     return yaml.safe_dump(mapping, default_flow_style=True, sort_keys=False, width=1 << 20).strip()
 
 

@@ -1,4 +1,4 @@
-"""Asynchronous successive halving: a contestant goes on from a rung only if it is among the best to have reached it."""
+"""ASHA: a trial is promoted from a rung only if it is among the best to have reached it."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from pathlib import Path
 from orchestrator.plan.settings import PruneSettings
 from orchestrator.records import Json
 from orchestrator.store.metrics import is_number, parsed_rows, value_at
+
+_REMEMBERED_BYTES = 256
 
 
 def rung_reached(step: float, min_step: int, factor: int) -> int | None:
@@ -17,15 +19,14 @@ def rung_reached(step: float, min_step: int, factor: int) -> int | None:
     return rung if rung <= step else None
 
 
-def goes_on(score: float, rivals: Sequence[float], factor: int) -> bool:
-    """Higher is better. The first to arrive goes on, and so does one that ties with another that would."""
-    return sum(rival > score for rival in rivals) < math.ceil((len(rivals) + 1) / factor)
-
-
-_REMEMBERED_BYTES = 256
+def is_promoted(score: float, others: Sequence[float], factor: int) -> bool:
+    """Higher is better. The first to arrive is promoted, and a tie counts in a trial's favour."""
+    return sum(other > score for other in others) < math.ceil((len(others) + 1) / factor)
 
 
 class Curve:
+    """Follows a metrics file as it grows, and keeps one metric's value at each rung."""
+
     def __init__(self, path: Path, settings: PruneSettings) -> None:
         self.path = path
         self.at_rung: dict[int, float] = {}
@@ -47,7 +48,7 @@ class Curve:
         self.has_values, self._total_steps = False, math.inf
 
     def read(self) -> list[int]:
-        """Returns the rungs that are new."""
+        """Read the rows added since the last call. Returns the rungs that have a new value."""
         before = dict(self.at_rung)
         try:
             with self.path.open("rb") as file:

@@ -7,8 +7,9 @@ from typing import Any
 
 from orchestrator.plan.overrides import MOST_TRIALS, Override
 from orchestrator.plan.trials import combinations, params_text
+from orchestrator.records import Json
 
-Params = dict[str, Any]
+Params = Json
 _STEPS_AN_INTERVAL = 100
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # JSON has none, so records hold them as text.
 
@@ -56,7 +57,7 @@ def rounded(axis: Override, value: float) -> float:
 
 
 def position(axis: Override, value: Any) -> int | None:
-    """Among the axis's values, where 1 is neither 1.0 nor true."""
+    """The value's index among the axis's values, where 1 is neither 1.0 nor true."""
     return next((n for n, ours in enumerate(axis.values) if ours == value and type(ours) is type(value)), None)
 
 

@@ -14,7 +14,7 @@ from orchestrator.search.space import Params, Space, position, rounded
 
 _MOST_REPEATS = 40
 # TPE keeps returning to what it likes, even if that has been tried or cannot run.
-_MISSES_BEFORE_CHANCE = 4
+_MISSES_BEFORE_RANDOM = 4
 
 
 class Suggester:
@@ -29,17 +29,17 @@ class Suggester:
         self._trials: dict[str, optuna.Trial] = {}
         self._accepted, self._misses = len(earlier), 0
         for suggestion in earlier:
-            self._enter(suggestion)
+            self._enqueue(suggestion)
 
     def ask(self) -> Params | None:
         """Settings that have not been suggested before, to be accepted or rejected. None if there are none left."""
         for _ in range(_MOST_REPEATS):
             if (suggestion := self._draw()) is not None:
                 return suggestion
-        # Chance takes long to find the last few points of a small space.
+        # Random draws take long to find the last few points of a small space.
         for left in self._space.everything() or ():
             if params_text(left) not in self._trials:
-                self._enter(left)
+                self._enqueue(left)
                 return left
         return None
 
@@ -49,24 +49,25 @@ class Suggester:
     def tell_score(self, suggestion: Params, score: float) -> None:
         self._study.tell(self._trials[params_text(suggestion)], score)
 
-    def tell_given_up(self, suggestion: Params, reached: tuple[int, float] | None = None) -> None:
+    def tell_pruned(self, suggestion: Params, reached: tuple[int, float] | None = None) -> None:
         """It ranks below all that have a score: by the step and value at which it was pruned, or else last."""
         trial = self._trials[params_text(suggestion)]
         if reached:
             trial.report(reached[1], reached[0])
         self._study.tell(trial, state=TrialState.PRUNED)
 
-    def tell_nothing(self, suggestion: Params) -> None:
+    def tell_ignored(self, suggestion: Params) -> None:
+        """The sampler learns nothing from it."""
         self._study.tell(self._trials[params_text(suggestion)], state=TrialState.FAIL)
 
-    def _enter(self, suggestion: Params) -> None:
+    def _enqueue(self, suggestion: Params) -> None:
         self._study.enqueue_trial({axis.key: _encoded(axis, suggestion[axis.key]) for axis in self._space.searched})
         self._trials[params_text(suggestion)] = self._study.ask(self._distributions)
 
     def _draw(self) -> Params | None:
         # Seeded for each draw, so that a resumed search goes on as an unbroken one would.
         seed = zlib.crc32(f"{self._settings.seed} {self._accepted} {self._misses}".encode())
-        if self._settings.method == "tpe" and self._misses < _MISSES_BEFORE_CHANCE:
+        if self._settings.method == "tpe" and self._misses < _MISSES_BEFORE_RANDOM:
             self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=self._settings.startup)
         else:
             self._study.sampler = optuna.samplers.RandomSampler(seed)
@@ -77,7 +78,7 @@ class Suggester:
         self._study.tell(trial, state=TrialState.FAIL)
         if params_text(suggestion) in self._trials:
             return None
-        self._enter(suggestion)
+        self._enqueue(suggestion)
         return suggestion
 
 

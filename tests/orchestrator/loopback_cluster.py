@@ -36,7 +36,8 @@ class LoopbackCluster:
         with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=self.token):
             self.scratch, environment = prepare_embedded([])
         del environment["CUDA_VISIBLE_DEVICES"]
-        self.client_env = {"RAY_AUTH_TOKEN": self.token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        shared = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+        self.client_env = {name: environment[name] for name in shared}
         # Not a URL, so the ping that a head sends even with usage stats off goes nowhere.
         self._env = environment | {"RAY_USAGE_STATS_REPORT_URL": "nowhere"} | (env or {})
         self._hosts = []

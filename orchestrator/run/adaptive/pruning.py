@@ -1,4 +1,4 @@
-"""Watches the running stages' curves, and names the trials that are not worth going on with."""
+"""Prunes trials by their running stages' curves, and recalls which verdicts of earlier launches still hold."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,22 +9,22 @@ from orchestrator.errors import near_match
 from orchestrator.plan.settings import PruneSettings
 from orchestrator.plan.trials import params_text
 from orchestrator.records import Json
-from orchestrator.run.keys.graph import Graph, Node, Rerun
-from orchestrator.search.asha import Curve, goes_on
+from orchestrator.run.keys.graph import Graph, Node, RerunScope
+from orchestrator.search.asha import Curve, is_promoted
 from orchestrator.store.history import metrics_path
 
 
 class Pruner:
-    def __init__(self, graph: Graph, settings: PruneSettings, say: Callable[[str], None]) -> None:
-        self._say = say
+    def __init__(self, graph: Graph, settings: PruneSettings, notify: Callable[[str], None]) -> None:
+        self._notify = notify
         self._graph = graph
         self._settings = settings
         self._entries = graph.history.segments[-1].stages
         self._curves: dict[Node, Curve] = {}
-        self._teams = Teams(graph)
+        self._groups = _SeedGroups(graph)
 
     def catch_up(self, nodes: Iterable[Node]) -> None:
-        """Learn what stages wrote before they came under watch. That is held against others, and not against them."""
+        """Read the rows that these stages have already. Other trials are compared with them, but they prune nothing."""
         for node in nodes:
             if (curve := self._curve(node)) is None:
                 continue
@@ -35,19 +35,19 @@ class Pruner:
             elif entry["state"] == "running":
                 curve.skip_present_rows()  # A fixed path may hold another run's rows.
             if node.binding and node.binding.receipt and not curve.has_values:
-                self._complain(curve)
+                self._warn_of_missing_metric(curve)
 
     def verdicts(self, running: Iterable[Node]) -> Iterator[Json]:
-        """Each must be passed on to the graph before the next is asked for."""
+        """The trials to prune now. Each verdict must be applied to the graph before the next is asked for."""
         for node in list(running):
             curve = self._curve(node)
             rungs = curve.read() if curve else []
             if curve and not curve.is_over and not self._graph.is_pruned(node):
                 yield from [verdict for rung in rungs if (verdict := self._judge(node, rung))][:1]
 
-    def _complain(self, curve: Curve) -> None:
+    def _warn_of_missing_metric(self, curve: Curve) -> None:
         stage, name = self._settings.stage, self._settings.metric
-        self._say(
+        self._notify(
             f"sweep.prune.metric: no row of the metrics of {stage} has a step and a number {name!r}, "
             f"so it cannot be pruned.{near_match(name, sorted(curve.names - {'step'}))}"
         )
@@ -61,32 +61,32 @@ class Pruner:
         return self._curves[node]
 
     def _judge(self, node: Node, rung: int) -> Json | None:
-        ours, sign = self._teams.of(node), 1 if self._settings.goal == "max" else -1
+        ours, sign = self._groups.of(node), 1 if self._settings.goal == "max" else -1
         value = self._mean(ours, rung)
         # The seeds of one setting end alike, or their mean would be that of the lucky ones.
         if value is None or any(member.finished for member in ours):
             return None
-        teams = {self._teams.of(other) for other in self._curves} - {ours}
-        rivals = [mean for team in teams if (mean := self._mean(team, rung)) is not None]
-        if goes_on(sign * value, [sign * rival for rival in rivals], self._settings.factor):
+        groups = {self._groups.of(other) for other in self._curves} - {ours}
+        others = [mean for group in groups if (mean := self._mean(group, rung)) is not None]
+        if is_promoted(sign * value, [sign * other for other in others], self._settings.factor):
             return None
         return {
             "result": str(node.bound.result),
-            "trials": trials_of(ours),
+            "trials": _trials_of(ours),
             "step": rung,
             "value": value,
-            "place": 1 + sum(sign * rival > sign * value for rival in rivals),
-            "of": 1 + len(rivals),
+            "place": 1 + sum(sign * other > sign * value for other in others),
+            "of": 1 + len(others),
             "settings": asdict(self._settings),
         }
 
-    def _mean(self, team: frozenset[Node], rung: int) -> float | None:
-        curves = [self._curves[member] for member in team if member in self._curves]
+    def _mean(self, group: frozenset[Node], rung: int) -> float | None:
+        curves = [self._curves[member] for member in group if member in self._curves]
         values = [curve.at_rung[rung] for curve in curves if rung in curve.at_rung]
         return fmean(values) if values else None
 
 
-class Teams:
+class _SeedGroups:
     """A stage and its repeats under other seeds, which pruning judges as one."""
 
     def __init__(self, graph: Graph) -> None:
@@ -104,42 +104,42 @@ class Teams:
         return frozenset(stages[node.spec.name] for stages in repeats if node.spec.name in stages)
 
 
-def trials_of(team: Iterable[Node]) -> list[str]:
-    return sorted({trial for member in team for trial in member.trials})
+def _trials_of(group: Iterable[Node]) -> list[str]:
+    return sorted({trial for member in group for trial in member.trials})
 
 
-def recall_verdicts(graph: Graph, rerun: Rerun | None) -> None:
-    for verdict in _left_alone(graph, rerun) if rerun else _on_present_results(graph):
+def recall_verdicts(graph: Graph, rerun: RerunScope | None) -> None:
+    for verdict in _standing_in_rerun(graph, rerun) if rerun else _standing_in_launch(graph):
         if not all(node.finished for trial in verdict["trials"] for node in graph.by_trial[trial].values()):
             graph.prune(verdict)
 
 
-def _left_alone(graph: Graph, rerun: Rerun) -> Iterator[Json]:
+def _standing_in_rerun(graph: Graph, rerun: RerunScope) -> Iterator[Json]:
     """In a rerun a verdict holds whatever has changed since, except for the trials that it is asked to revive."""
     selected = set(rerun.trials)
 
     def is_revived(trial: str, verdict: Json) -> bool:
         watched = graph.by_trial[trial].get(verdict["settings"]["stage"])
         is_outdated = rerun.sets_pruning and not _has_present_settings(graph, verdict)
-        return trial in selected and (is_outdated or _follows(watched, rerun.force))
+        return trial in selected and (is_outdated or _depends_on(watched, rerun.force))
 
     for verdict in graph.history.segments[-1].pruned:
         trials = [trial for trial in verdict["trials"] if trial in graph.by_trial and not is_revived(trial, verdict)]
         yield {**verdict, "trials": trials}
 
 
-def _on_present_results(graph: Graph) -> Iterator[Json]:
-    """In a launch a verdict holds for the result that it was passed on, unless that was let finish afterwards."""
+def _standing_in_launch(graph: Graph) -> Iterator[Json]:
+    """In a launch a verdict holds for the result that it judged, unless a later segment let that result finish."""
     if graph.plan.settings.prune is None:
         return
-    teams = Teams(graph)
+    groups = _SeedGroups(graph)
     by_result = {str(node.binding.result): node for node in graph.nodes.values() if node.binding}
     finished_later: set[Node | None] = set()
     for segment in reversed(graph.history.segments):
         for verdict in segment.pruned:
             node = by_result.get(verdict["result"])
-            if node and _has_present_settings(graph, verdict) and finished_later.isdisjoint(team := teams.of(node)):
-                yield {**verdict, "trials": trials_of(team)}
+            if node and _has_present_settings(graph, verdict) and finished_later.isdisjoint(group := groups.of(node)):
+                yield {**verdict, "trials": _trials_of(group)}
         finished_later.update(by_result.get(e["result"]) for e in segment.stages.values() if e["state"] == "ok")
 
 
@@ -148,6 +148,6 @@ def _has_present_settings(graph: Graph, verdict: Json) -> bool:
     return prune is not None and verdict["settings"] == asdict(prune)
 
 
-def _follows(node: Node | None, stages: Collection[str]) -> bool:
-    """It is one of the stages, or is built on one."""
-    return node is not None and (node.spec.name in stages or any(_follows(n, stages) for n in node.needs.values()))
+def _depends_on(node: Node | None, stages: Collection[str]) -> bool:
+    """Whether it is one of the stages or needs one, directly or not."""
+    return node is not None and (node.spec.name in stages or any(_depends_on(n, stages) for n in node.needs.values()))

@@ -44,7 +44,7 @@ class Search:
         self._trial_ids: dict[str, list[str]] = {}
         self._told: set[str] = set()
         self._live: list[str] = []
-        self._ended_well = self._unscored = self._refused = 0
+        self._scored_or_pruned = self._unscored = self._refused = 0
         self._is_over = False
 
     @property
@@ -62,7 +62,7 @@ class Search:
                 f"To keep them all and search on, set sweep.search.trials above {len(earlier)}."
             )
         if self.left and self._has_tried_everything():
-            self._run_out(notices.append)
+            self._exhaust(notices.append)
         while self.left and (self._settings.method == "random" or not self._suggestions):
             if (suggestion := self._ask(notices.append)) is not None:
                 self._suggester.accept()
@@ -70,7 +70,7 @@ class Search:
         points = [params for suggestion in self._suggestions for params in self._space.trials_of(suggestion)]
         extremes = self._space.extremes(self._suggestions[0]) if self.left and self._suggestions else ()
         plan = self._planner.plan(points, probes=[params for s in extremes for params in self._space.trials_of(s)])
-        self._note(plan.trials)
+        self._register(plan.trials)
         if self.left:
             notices.append(f"The search suggests up to {budget} settings in all, as slots come free.")
         return replace(plan, notices=[*plan.notices, *notices])
@@ -79,7 +79,7 @@ class Search:
         self._is_over = True
 
     def outdated_history(self, graph: Graph) -> str | None:
-        """A warning if what it learnt from is to be run anew, as after a rehearsal."""
+        """A warning if the trials that TPE learnt from are about to run again, as after a rehearsal."""
         if self._settings.method != "tpe" or not graph.history.segments:
             return None
         stage = (graph.plan.settings.metric or "").partition(".")[0]
@@ -92,27 +92,27 @@ class Search:
             "from results that no longer hold. To search afresh, give the sweep another sweep.name."
         )
 
-    def plans_for_free_slots(self, graph: Graph, cluster: Cluster, say: Callable[[str], None]) -> Iterator[Plan]:
-        """Each holds the trials of one suggestion, and must join the graph before the next."""
-        while self.left and self._has_room(graph, cluster.machines):
+    def plans_for_free_slots(self, graph: Graph, cluster: Cluster, notify: Callable[[str], None]) -> Iterator[Plan]:
+        """Each plan holds one suggestion's trials, and must be added to the graph before the next is asked for."""
+        while self.left and self._has_free_slot(graph, cluster.machines):
             self._tell_outcomes(graph)
-            if not self._ended_well and self._unscored >= _MOST_FAILURES_AT_THE_START:
+            if not self._scored_or_pruned and self._unscored >= _MOST_FAILURES_AT_THE_START:
                 if self._live:
                     return  # Failures come sooner than successes.
                 metric = graph.plan.settings.metric
                 self._give_up(f"{self._unscored} settings have failed or given no {metric}, and none has a score.")
-            if not self.left or (suggestion := self._ask(say)) is None:
+            if not self.left or (suggestion := self._ask(notify)) is None:
                 return
             try:
                 plan = self._planner.plan_more(
-                    graph.plan, self._space.trials_of(suggestion), partial(_vet, graph, cluster)
+                    graph.plan, self._space.trials_of(suggestion), partial(_refuse_doomed, graph, cluster)
                 )
             except UsageError as error:
-                self._pass_over(suggestion, error, say)
-                return  # Checks are slow, and the driver has stages to watch and a Ctrl-C to hear.
+                self._reject(suggestion, error, notify)
+                return  # Checks are slow, and the driver has stages to watch and Ctrl-C to answer.
             self._suggester.accept()
             self._suggestions.append(suggestion)
-            self._note(plan.trials)
+            self._register(plan.trials)
             self._refused = 0
             yield plan
 
@@ -123,28 +123,28 @@ class Search:
 
         return Suggester(self._space, self._settings, self._suggestions)
 
-    def _ask(self, say: Callable[[str], None]) -> Params | None:
+    def _ask(self, notify: Callable[[str], None]) -> Params | None:
         for _ in range(_MOST_SKIPPED_IN_A_ROW):
             if (suggestion := self._suggester.ask()) is None:
                 break
             if self._is_wanted(suggestion):
                 return suggestion
-            self._suggester.tell_nothing(suggestion)
-        self._run_out(say)
+            self._suggester.tell_ignored(suggestion)
+        self._exhaust(notify)
         return None
 
-    def _pass_over(self, suggestion: Params, error: UsageError, say: Callable[[str], None]) -> None:
-        self._suggester.tell_given_up(suggestion)
+    def _reject(self, suggestion: Params, error: UsageError, notify: Callable[[str], None]) -> None:
+        self._suggester.tell_pruned(suggestion)
         self._refused += 1
         if self._refused == 1:
-            say(f"The search passes over some settings: {error}")
+            notify(f"The search passes over some settings: {error}")
         elif self._refused == _MOST_REFUSED_IN_A_ROW and isinstance(error, _NeedsPrunedStageError):
-            self._run_out(say)
+            self._exhaust(notify)
         elif self._refused == _MOST_REFUSED_IN_A_ROW:
             self._give_up(f"{self._refused} suggestions in a row cannot run: {error}")
 
-    def _run_out(self, say: Callable[[str], None]) -> None:
-        say(f"The search has no other settings to try after {len(self._suggestions)}.")
+    def _exhaust(self, notify: Callable[[str], None]) -> None:
+        notify(f"The search has no other settings to try after {len(self._suggestions)}.")
         self.stop()
 
     def _give_up(self, why: str) -> None:
@@ -160,21 +160,21 @@ class Search:
     def _is_wanted(self, suggestion: Params) -> bool:
         return not all(map(self._planner.skips, self._space.trials_of(suggestion)))
 
-    def _note(self, trials: list[Trial]) -> None:
+    def _register(self, trials: list[Trial]) -> None:
         for trial in trials:
             self._trial_ids.setdefault(params_text(self._space.suggestion_of(trial.params)), []).append(trial.id)
             self._live.append(trial.id)
 
-    def _has_room(self, graph: Graph, machines: Sequence[Machine]) -> bool:
+    def _has_free_slot(self, graph: Graph, machines: Sequence[Machine]) -> bool:
         """A trial holds a slot for the largest stage that it has yet to finish, even while it waits for another.
 
         Otherwise the whole budget would be spent, with no result to go by, while the first shared stage runs.
         """
-        claims = {trial: claim for trial in self._live if (claim := _claim(graph, trial))}
-        self._live = list(claims)
+        slots = {trial: request for trial in self._live if (request := _largest_request(graph, trial))}
+        self._live = list(slots)
         if self._settings.parallel:
-            return len(claims) < self._settings.parallel
-        requests = list(claims.values())
+            return len(slots) < self._settings.parallel
+        requests = list(slots.values())
         return not requests or all_fit([*requests, requests[-1]], machines)
 
     def _tell_outcomes(self, graph: Graph) -> None:
@@ -187,25 +187,25 @@ class Search:
             states = {trial_state(entries) for entries in stages}
             values = [value for entries in stages if (value := trial_metric(header, entries)) is not None]
             if len(values) == len(trials):
-                self._ended_well += 1
+                self._scored_or_pruned += 1
                 self._suggester.tell_score(suggestion, _signed(sum(values) / len(values), header["goal"]))
             elif "pruned" in states:
-                self._ended_well += 1
+                self._scored_or_pruned += 1
                 verdict = next(graph.pruned[trial] for trial in trials if trial in graph.pruned)
                 reached = verdict["step"], _signed(verdict["value"], verdict["settings"]["goal"])
-                self._suggester.tell_given_up(suggestion, reached)
+                self._suggester.tell_pruned(suggestion, reached)
             elif states & UNSETTLED:
                 continue
             elif "cancelled" in states:
-                self._suggester.tell_nothing(suggestion)
+                self._suggester.tell_ignored(suggestion)
             else:
                 self._unscored += 1
-                self._suggester.tell_given_up(suggestion)
+                self._suggester.tell_pruned(suggestion)
             self._told.add(name)
 
 
-def _vet(graph: Graph, cluster: Cluster, trial: Trial) -> None:
-    """A trial whose fate is known already is not worth a place in the budget."""
+def _refuse_doomed(graph: Graph, cluster: Cluster, trial: Trial) -> None:
+    """Refuse a trial that cannot run, or needs a failed or pruned stage, so that it costs none of the budget."""
     if cluster.connected:
         cluster.refuse_impossible(trial.stages.values())
     prune = graph.plan.settings.prune
@@ -220,7 +220,7 @@ def _entries(graph: Graph, trial: str) -> dict[str, Json]:
     return {name: graph.history.segments[-1].stages[node.id] for name, node in graph.by_trial[trial].items()}
 
 
-def _claim(graph: Graph, trial: str) -> Resources | None:
+def _largest_request(graph: Graph, trial: str) -> Resources | None:
     ahead = [name for name, entry in _entries(graph, trial).items() if entry["state"] in UNSETTLED]
     requests = [graph.by_trial[trial][name].spec.resources for name in ahead if trial in graph.selected]
     return max(requests, key=size_of, default=None)

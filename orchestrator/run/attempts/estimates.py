@@ -9,8 +9,8 @@ from orchestrator.store.history import History
 from orchestrator.store.layout import ResultId
 
 
-class Estimates:
-    """This trial's own last time; else the stage's mean in this sweep; else in the root; else a typical stage's."""
+class DurationEstimates:
+    """A trial's own last time for the stage, or else its mean in this sweep, or in the root, or the median stage's."""
 
     def __init__(self, history: History) -> None:
         self._by_trial: dict[tuple[str, str], float] = {}

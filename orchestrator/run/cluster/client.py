@@ -18,12 +18,12 @@ from orchestrator.run.cluster.gpus import visible_gpus
 from orchestrator.run.cluster.messages import (
     PACKAGE_PARENT,
     Connect,
-    Gone,
     MachinesChanged,
-    News,
     Ready,
     Refused,
+    RelayEnded,
     Request,
+    Update,
 )
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.scheduling.placement import Machine, why_impossible
@@ -91,21 +91,21 @@ class Cluster:
             with contextlib.suppress(OSError):  # `receive` reports a dead relay.
                 self._relay.send(request)
 
-    def receive(self, seconds: float) -> list[News]:
+    def receive(self, seconds: float) -> list[Update]:
         if self._relay is None:
             time.sleep(seconds)
             return []
-        news: list[News] = []
+        updates: list[Update] = []
         try:
-            while self._relay.poll(0 if news else seconds):
-                news.append(self._relay.recv())
-                if isinstance(news[-1], MachinesChanged):
-                    self.machines = news[-1].machines
+            while self._relay.poll(0 if updates else seconds):
+                updates.append(self._relay.recv())
+                if isinstance(updates[-1], MachinesChanged):
+                    self.machines = updates[-1].machines
         except (EOFError, OSError):
             self._relay.close()
             self._relay, self.machines = None, []
-            news.append(Gone())
-        return news
+            updates.append(RelayEnded())
+        return updates
 
     def close(self) -> None:
         """Returns once no process of an embedded Ray, or of a command on it, is left."""

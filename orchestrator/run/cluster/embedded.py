@@ -22,6 +22,7 @@ def prepare_embedded(gpus: list[str]) -> tuple[Path, dict[str, str]]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     kept = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and k != "RAY_ADDRESS"}
     return scratch, {
+        "RAY_AUTH_MODE": "token",  # Before 2.61, Ray by default lets any user of the machine run code on it.
         **kept,
         **token,
         "HOME": str(scratch),

@@ -1,4 +1,4 @@
-"""The GPUs of this machine, and those of them that the embedded Ray may use."""
+"""This machine's GPUs: which the embedded Ray may use, and the locks that keep two sweeps off the same one."""
 
 import contextlib
 import functools
@@ -8,10 +8,13 @@ import shutil
 import subprocess
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import UsageError
+from orchestrator.records import Json
 from orchestrator.store.coordination import Lock, read_note
+
+# Not under TMPDIR, which differs between users and jobs that share the GPUs.
+_LOCK_FOLDER = "/tmp/orchestrator-gpu-locks"
 
 
 def visible_gpus(count: int | None) -> list[str]:
@@ -43,7 +46,7 @@ def installed_gpus() -> dict[str, str]:
     return {index: uuid for index, _, uuid in (line.partition(", ") for line in listing.splitlines()) if uuid}
 
 
-def describe_gpus(devices: list[str]) -> list[dict[str, Any]]:
+def describe_gpus(devices: list[str]) -> list[Json]:
     """What `check` commands are told of these devices. A logical GPU, with no card behind it, is left out."""
     cards = _cards() if devices and shutil.which("nvidia-smi") else []
     described = []
@@ -81,10 +84,6 @@ def _number(text: str | None) -> float | None:
         return None
 
 
-# Not under TMPDIR, which differs between users and jobs that share the GPUs.
-_DEFAULT_FOLDER = "/tmp/orchestrator-gpu-locks"
-
-
 class GpuClaims:
     """A claim starts as an exclusive lock, and is then shared with the guards, who keep it if the driver dies."""
 
@@ -93,7 +92,7 @@ class GpuClaims:
         self.holders: dict[int, str] = {}
         """Who has each GPU that this sweep wanted and could not get."""
         self._sweep = sweep
-        self._folder = Path(os.environ.get("ORCHESTRATOR_GPU_LOCKS", _DEFAULT_FOLDER))
+        self._folder = Path(os.environ.get("ORCHESTRATOR_GPU_LOCKS", _LOCK_FOLDER))
         self._locks: dict[int, Lock] = {}
 
     def lock_path(self, index: int) -> Path:
@@ -103,7 +102,7 @@ class GpuClaims:
         return self._folder / device.replace("/", "-")
 
     def claim_free(self) -> frozenset[int]:
-        """Returns the GPUs that others hold."""
+        """Claim every GPU that is free. Returns those that other sweeps hold."""
         self.holders = {}
         for index in set(range(len(self.devices))).difference(self._locks):
             path = self.lock_path(index)

@@ -17,7 +17,7 @@ class Connect:
     scratch: Path | None
     python: str
     paths: dict[str, str]
-    """What every node must see, by the words for it."""
+    """What every node must see, by its name in an error message."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Submit:
     machine: str
     log: str
     marker: str
+    """`NAME=value` in the environment of the attempt's processes."""
     payload: bytes = field(repr=False)
+    """The pickled `Command`, which only the guard reads."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class Demand:
-    """All that waits for room, for an autoscaler to see."""
+    """The requests that wait for resources, for an autoscaler to see."""
 
     requests: list[Resources]
 
@@ -67,26 +69,27 @@ class Refused:
 @dataclass(frozen=True)
 class MachinesChanged:
     machines: list[Machine]
-    complaints: list[str]
+    problems: list[str]
 
 
 @dataclass(frozen=True)
-class Returned:
+class TaskReturned:
     id: str
     payload: bytes
+    """The pickled `Outcome`."""
 
 
 @dataclass(frozen=True)
-class Lost:
+class TaskLost:
     id: str
     detail: str
     out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
-class Gone:
+class RelayEnded:
     """The relay has ended, and with it every task."""
 
 
 Request = Submit | Abort | Demand | Gauges
-News = MachinesChanged | Returned | Lost | Gone
+Update = MachinesChanged | TaskReturned | TaskLost | RelayEnded

@@ -1,4 +1,4 @@
-"""The Ray driver: turns the requests of the sweep's driver into tasks, and tells it what comes of them."""
+"""The process that is Ray's job: it turns the driver's requests into tasks, and reports on them and on the nodes."""
 
 import contextlib
 import functools
@@ -26,47 +26,47 @@ from orchestrator.run.cluster.messages import (
     Connect,
     Demand,
     Gauges,
-    Lost,
     MachinesChanged,
-    News,
     Ready,
     Refused,
-    Returned,
     Submit,
+    TaskLost,
+    TaskReturned,
+    Update,
 )
 from orchestrator.run.cluster.starting import start_embedded
 from orchestrator.run.cluster.tasks import inspect_autoscaler, inspect_node
 from orchestrator.run.scheduling.placement import Machine
 
-_SURVEY_SECONDS = 1.0
-
-
+_NODE_POLL_SECONDS = 1.0
 _INSPECTION_SECONDS = 60
 
 
 class Nodes:
+    """Those that can run stages now, and those that an autoscaler can add."""
+
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
         self._inspect = ray.remote(inspect_node)
-        self._fit: dict[str, bool] = {}
+        self._usable: dict[str, bool] = {}
 
-    def survey(self) -> tuple[list[Machine], list[str]]:
+    def poll(self) -> tuple[list[Machine], list[str]]:
         """The usable nodes, and what is wrong with any new ones that are not."""
         # A node without CPUs, such as a head kept free, runs no stage and need see nothing.
         alive = [_machine(node) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
         if self._connect.settings.address is None:
             return alive, []
-        asked = [(machine, self._ask(machine)) for machine in alive if machine.id not in self._fit]
-        complaints = []
+        asked = [(machine, self._ask(machine)) for machine in alive if machine.id not in self._usable]
+        problems = []
         for machine, answer in asked:
             try:
                 problem = ray.get(answer, timeout=_INSPECTION_SECONDS)
-                self._fit[machine.id] = problem is None
+                self._usable[machine.id] = problem is None
             except ray.exceptions.RayError as error:
                 problem = f"did not answer ({str(error).strip().splitlines()[0]})"
             if problem:
-                complaints.append(f"node {machine.name} {problem}")
-        return [machine for machine in alive if self._fit.get(machine.id)], complaints
+                problems.append(f"node {machine.name} {problem}")
+        return [machine for machine in alive if self._usable.get(machine.id)], problems
 
     def node_types(self) -> list[Machine] | None:
         wanted = self._connect.settings.autoscale
@@ -107,9 +107,9 @@ class Relay:
         self._sending = threading.Lock()
         # By default Ray starts a new worker for each GPU task, but here only the command touches the GPU.
         self._run_stage: Any = ray.remote(max_calls=0)(tasks.run_stage)
-        self._hold_a_place = ray.remote(tasks.hold_a_place)
+        self._placeholder = ray.remote(tasks.placeholder)
         self._references: dict[str, Any] = {}
-        self._places: dict[Any, Resources] = {}
+        self._placeholders: dict[Any, Resources] = {}
         self._stages = Gauge("orchestrator_stages", "Stages in each state.", ("sweep", "state"))
         self._metric = Gauge("orchestrator_metric", "A stage's latest metrics.", ("sweep", "trial", "stage", "name"))
 
@@ -129,10 +129,10 @@ class Relay:
     def watch_nodes(self, nodes: Nodes, known: list[Machine]) -> None:
         try:
             while known or self._connect.settings.address is not None:
-                time.sleep(_SURVEY_SECONDS)
-                machines, complaints = nodes.survey()
-                if machines != known or complaints:
-                    self._tell(MachinesChanged(known := machines, complaints))
+                time.sleep(_NODE_POLL_SECONDS)
+                machines, problems = nodes.poll()
+                if machines != known or problems:
+                    self._send(MachinesChanged(known := machines, problems))
         finally:
             os._exit(1)  # Ray is past use. The driver starts or joins it anew.
 
@@ -151,30 +151,29 @@ class Relay:
     def _finished(self, task: str, future: Future[bytes]) -> None:
         self._references.pop(task, None)
         try:
-            self._tell(Returned(task, future.result()))
+            self._send(TaskReturned(task, future.result()))
         except BaseException as error:
             cause = getattr(error, "cause", None) or error
             if outcome := getattr(cause, "outcome", None):
-                self._tell(Returned(task, outcome))
+                self._send(TaskReturned(task, outcome))
             else:
                 detail = re.split(r"(?<=\.) |\n", str(cause).strip() or type(cause).__name__)[0]
-                self._tell(Lost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
+                self._send(TaskLost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
 
     def _show_demand(self, requests: list[Resources]) -> None:
         """Waiting tasks vanish with this job, whereas `request_resources` would keep nodes up after a crash."""
-        _, waiting = (
-            ray.wait(list(self._places), num_returns=len(self._places), timeout=0) if self._places else ([], [])
-        )
-        wanted, places = Counter(requests), {}
+        references = list(self._placeholders)
+        waiting = ray.wait(references, num_returns=len(references), timeout=0)[1] if references else []
+        wanted, placeholders = Counter(requests), {}
         for reference in waiting:
-            if wanted[self._places[reference]] > 0:
-                wanted[self._places[reference]] -= 1
-                places[reference] = self._places[reference]
+            if wanted[self._placeholders[reference]] > 0:
+                wanted[self._placeholders[reference]] -= 1
+                placeholders[reference] = self._placeholders[reference]
             else:
                 ray.cancel(reference)
         for request in wanted.elements():
-            places[self._hold_a_place.options(name="ask for a node", **_options(request)).remote()] = request
-        self._places = places
+            placeholders[self._placeholder.options(name="ask for a node", **_options(request)).remote()] = request
+        self._placeholders = placeholders
 
     def _export(self, gauges: Gauges) -> None:
         for state, count in gauges.stage_counts.items():
@@ -182,9 +181,9 @@ class Relay:
         for (trial, stage, name), value in gauges.metrics.items():
             self._metric.set(value, {"sweep": gauges.sweep, "trial": trial, "stage": stage, "name": name})
 
-    def _tell(self, news: News) -> None:
+    def _send(self, update: Update) -> None:
         with self._sending, contextlib.suppress(OSError):
-            self._driver.send(news)
+            self._driver.send(update)
 
 
 def _options(request: Resources) -> dict[str, Any]:
@@ -224,10 +223,10 @@ def main(driver: Connection) -> None:
     except Exception as error:
         return driver.send(Refused(" ".join(str(error).split()) or type(error).__name__))
     nodes = Nodes(connect)
-    machines, complaints = nodes.survey()
-    if complaints:
+    machines, problems = nodes.poll()
+    if problems:
         rule = "Every node needs the root, the launch folder and the interpreter at the same paths."
-        return driver.send(Refused(f"{'; '.join(complaints)}. {rule}"))
+        return driver.send(Refused(f"{'; '.join(problems)}. {rule}"))
     driver.send(Ready(dashboard, machines, nodes.node_types()))
     relay = Relay(driver, connect)
     threading.Thread(target=relay.watch_nodes, args=(nodes, machines), daemon=True).start()
@@ -238,6 +237,4 @@ def main(driver: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # Ray imports pyarrow wherever it is installed, to send its tables, and tasks here pass only bytes.
-    sys.modules["pyarrow"] = None  # type: ignore[assignment]
     main(Connection(int(sys.argv[1])))

@@ -77,7 +77,7 @@ def inspect_autoscaler(gcs_port: str) -> dict[str, dict[str, float]] | None:
     return {} if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ else None
 
 
-def hold_a_place() -> None:
+def placeholder() -> None:
     """Does nothing. While it waits for resources, the autoscaler sees that they are wanted."""
 
 

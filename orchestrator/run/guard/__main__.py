@@ -9,14 +9,16 @@ from orchestrator.run.guard.supervision import Supervisor
 from orchestrator.store.receipts import Attempt
 
 
-def serve(worker: Connection) -> None:
-    supervisor = Supervisor(worker.fileno())
+def serve(ray_worker: Connection) -> None:
+    supervisor = Supervisor(ray_worker.fileno())
     with contextlib.suppress(EOFError, ConnectionError):
         while not supervisor.terminated:
             if supervisor.wait(None):
-                payload, node, gpus = worker.recv()
+                payload, node, gpus = ray_worker.recv()
                 outcome = make_attempt(pickle.loads(payload), node, gpus, supervisor)
-                worker.send((pickle.dumps(outcome), outcome.error_message if isinstance(outcome, Attempt) else None))
+                ray_worker.send(
+                    (pickle.dumps(outcome), outcome.error_message if isinstance(outcome, Attempt) else None)
+                )
 
 
 # The fork takes the guard out of the worker's family, which Ray kills along with the worker.

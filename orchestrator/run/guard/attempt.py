@@ -24,7 +24,7 @@ from orchestrator.run.guard.folders import (
     stamp_fixed_paths,
 )
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
-from orchestrator.run.keys.watched import EditWatch
+from orchestrator.run.keys.inputs import EditWatch
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.digests import digest_of
 from orchestrator.store.documents import replace_document
@@ -37,7 +37,7 @@ _FULL_BELOW_BYTES = 1 << 20
 
 def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervisor: Supervisor) -> Outcome:
     gpus = assigned_gpus if command.gpus is None else command.gpus
-    attempt = _Run(command, supervisor, replace(command.attempt, host=socket.gethostname(), gpus=gpus))
+    attempt = _AttemptRunner(command, supervisor, replace(command.attempt, host=socket.gethostname(), gpus=gpus))
     lock_path = command.root.result_lock(command.result)
     with contextlib.ExitStack() as held:
         try:
@@ -48,11 +48,11 @@ def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervis
             # A note on a free lock is that of a guard that died. The driver must fence its attempt first.
             if read_note(lock_path) or command.root.receipt(command.result).exists() or supervisor.stop_wanted(command):
                 return "withdrawn"
-            watch = EditWatch(command.watched)
+            watch = EditWatch(command.inputs)
             if watch.check():
                 return "edited"
             holder = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
-            held.enter_context(_announced(lock, {**holder, "host": socket.gethostname(), "gpus": gpus}))
+            held.enter_context(_heartbeat(lock, {**holder, "host": socket.gethostname(), "gpus": gpus}))
             for path in command.gpu_locks:
                 if gpu_lock := Lock.acquire(path, shared=True, patience=1):
                     held.enter_context(gpu_lock)
@@ -67,7 +67,7 @@ def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervis
     return attempt.receipt or attempt.record
 
 
-class _Run:
+class _AttemptRunner:
     def __init__(self, command: Command, supervisor: Supervisor, record: Attempt) -> None:
         self.record = record
         self.receipt: Receipt | None = None
@@ -127,7 +127,7 @@ class _Run:
                 message = f"Cannot run {program}: {error.strerror}."
                 log.write(f"{message}\n".encode(errors="replace"))
                 return 127 if error.errno == errno.ENOENT else 126, Diagnosis("exit", message, MISSING_PROGRAM)
-            process.returncode, stop = self._supervisor.see_through(command, process.pid, watch.check_when_due)
+            process.returncode, stop = self._supervisor.supervise(command, process.pid, watch.check_when_due)
         if stop or process.returncode == 0:
             return process.returncode, stop
         return process.returncode, diagnose_exit(
@@ -139,7 +139,7 @@ class _Run:
 
 
 @contextlib.contextmanager
-def _announced(lock: Lock, holder: Json) -> Iterator[None]:
+def _heartbeat(lock: Lock, holder: Json) -> Iterator[None]:
     """Keeps a changing note on the lock, by which others tell a slow attempt from a frozen one."""
     over = threading.Event()
 

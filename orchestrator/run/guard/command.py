@@ -1,4 +1,4 @@
-"""What the driver sends to a guard, and what comes back."""
+"""What the driver sends to a guard, what comes back, and the environment that the command starts with."""
 
 import math
 import os
@@ -11,18 +11,24 @@ from pathlib import Path
 from typing import Literal
 
 from orchestrator.records import Json
-from orchestrator.run.keys.watched import Watched
+from orchestrator.run.keys.inputs import KeyedInput
 from orchestrator.store.layout import ResultId, Root, SegmentPaths
 from orchestrator.store.receipts import Attempt, FileRecords, Receipt
 
 ATTEMPT_VARIABLE = "ORCHESTRATOR_ATTEMPT"
 """Names the attempt in the environment of all its processes, so that they can be found if their guard is killed."""
+# These describe a machine, so on a cluster each node keeps its own.
+_NODE_PREFIXES = ("RAY_", "NVIDIA_", "KUBERNETES_", "SLURM_", "SSH_", "XDG_")
+_NODE_NAMES = {"HOSTNAME", "TMPDIR", "DISPLAY", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
+# Above Ray's worker ports, and below those that the kernel hands out for outgoing connections.
+_PORTS = range(20000, 29500)
 
 
 @dataclass(frozen=True)
 class Command:
     attempt: Attempt
     marker: str
+    """Random, and so this attempt's alone, whichever sweep or root it is in."""
     root: Root
     segment: SegmentPaths
     cwd: Path
@@ -39,14 +45,15 @@ class Command:
     idle_timeout: float | None
     grace: float
     identity: Json
-    watched: tuple[Watched, ...]
-    seed: ResultId | None
+    inputs: tuple[KeyedInput, ...]
+    resume_from: ResultId | None
     needed_outputs: FileRecords
     outputs: list[Path]
     metrics: Path
-    figures: Path
-    figures_source: str
-    figures_required: bool
+    result_file: Path
+    result_file_setting: str
+    """The stage's `result`, with its symbols unfilled."""
+    result_file_required: bool
 
     @property
     def result(self) -> ResultId:
@@ -59,13 +66,6 @@ class Command:
 
 Outcome = Receipt | Attempt | Literal["withdrawn", "edited"]
 """A success, a failure, or why nothing ran: it should be looked up again, or its inputs are not those keyed."""
-
-
-# These describe a machine, so on a cluster each node keeps its own.
-_NODE_PREFIXES = ("RAY_", "NVIDIA_", "KUBERNETES_", "SLURM_", "SSH_", "XDG_")
-_NODE_NAMES = {"HOSTNAME", "TMPDIR", "DISPLAY", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
-# Above Ray's worker ports, and below those that the kernel hands out for outgoing connections.
-_PORTS = range(20000, 29500)
 
 
 def command_environment(command: Command, gpus: list[str], port: int) -> dict[str, str]:

@@ -14,9 +14,9 @@ from orchestrator.store.receipts import Attempt, Receipt, first_changed, record_
 
 def prepare_folder(command: Command) -> None:
     folder = command.root.result_folder(command.result)
-    if command.seed and not folder.exists():
+    if command.resume_from and not folder.exists():
         # A copy, because the lost attempt may still have files of the old folder open.
-        source, partial = command.root.result_folder(command.seed), folder.with_name(f".{folder.name}.partial")
+        source, partial = command.root.result_folder(command.resume_from), folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         shutil.copytree(source, partial, symlinks=True, copy_function=_copy_if_still_there)
         partial.rename(folder)
@@ -33,26 +33,26 @@ def overwritten_need(command: Command) -> Diagnosis | None:
 
 
 def stamp_fixed_paths(command: Command) -> dict[Path, str]:
-    """Of those that hold something already, which may be left over from a stage with another key."""
+    """Stamps the outputs outside the folder that exist already: they may be left from a stage with another key."""
     folder = command.root.result_folder(command.result)
-    paths = [path for path in (*command.outputs, command.figures) if not path.is_relative_to(folder)]
+    paths = [path for path in (*command.outputs, command.result_file) if not path.is_relative_to(folder)]
     return {path: stamp_of(files) for path in paths if (files := matching_files(str(path), ()))}
 
 
 def missing_output(command: Command, untouched: list[Path]) -> Diagnosis | None:
     analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
-    if command.figures in untouched:
-        return Diagnosis("missing_output", f"It did not write {command.figures}, which is an earlier run's.", analysis)
-    for path in [*command.outputs, *([command.figures] if command.figures_required else [])]:
+    if (path := command.result_file) in untouched:
+        return Diagnosis("missing_output", f"It did not write {path}, which is an earlier run's.", analysis)
+    for path in [*command.outputs, *([command.result_file] if command.result_file_required else [])]:
         if not path.exists():
             return Diagnosis("missing_output", f"It did not write {path}.", analysis)
     if not command.root.result_folder(command.result).is_dir():
         return Diagnosis("missing_output", "Its own folder is gone.", analysis)
     try:
-        if command.figures_required:
-            read_result_file(command.figures)
+        if command.result_file_required:
+            read_result_file(command.result_file)
     except ValueError as error:
-        return Diagnosis("missing_output", f"{command.figures} is not a JSON object: {error}.", analysis)
+        return Diagnosis("missing_output", f"{command.result_file} is not a JSON object: {error}.", analysis)
     return None
 
 
@@ -62,7 +62,7 @@ def receipt_for(command: Command, attempt: Attempt) -> Receipt:
     # Outputs inside the root are named from the folder, so that they move with it.
     inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
     try:
-        figures = read_result_file(command.figures)
+        figures = read_result_file(command.result_file)
     except ValueError:
         figures = None
     return Receipt(
@@ -71,7 +71,7 @@ def receipt_for(command: Command, attempt: Attempt) -> Receipt:
         files=record_files([Path(), *(Path(os.path.relpath(path, folder)) for path in inside)], folder),
         outputs=record_files([path for path in command.outputs if path not in inside], command.cwd),
         figures=figures,
-        figures_source=command.figures_source,
+        figures_source=command.result_file_setting,
     )
 
 

@@ -19,10 +19,10 @@ WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver d
 
 
 class Supervisor:
-    def __init__(self, worker: int) -> None:
-        """`worker` is a descriptor that turns readable, while a command runs, only when the worker is gone."""
+    def __init__(self, ray_worker: int) -> None:
+        """`ray_worker` is a descriptor that turns readable, while a command runs, only when that worker is gone."""
         self.terminated = False
-        self._worker = worker
+        self._ray_worker = ray_worker
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -33,12 +33,14 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         adopt_orphans()
 
-    def wait(self, seconds: float | None, *, for_worker: bool = True) -> bool:
-        """Until a signal comes or the worker's descriptor is readable. True in the latter case."""
-        readable, _, _ = select.select([self._signals, *([self._worker] if for_worker else [])], [], [], seconds)
+    def wait(self, seconds: float | None, *, for_ray_worker: bool = True) -> bool:
+        """Until a signal comes or the Ray worker's descriptor is readable. True in the latter case."""
+        readable, _, _ = select.select(
+            [self._signals, *([self._ray_worker] if for_ray_worker else [])], [], [], seconds
+        )
         if self._signals in readable:
             os.read(self._signals, 4096)
-        return self._worker in readable
+        return self._ray_worker in readable
 
     def stop_wanted(self, command: Command) -> Diagnosis | None:
         requests = stops_requested(command.segment, command.marker)
@@ -48,12 +50,12 @@ class Supervisor:
             return _CANCELLED
         return WORKER_LOST if requests or self.terminated or self.wait(0) else None
 
-    def see_through(self, command: Command, pid: int, meanwhile: Callable[[], None]) -> tuple[int, Diagnosis | None]:
-        """The return code, and why the command was stopped if it was. No process of it is left on return."""
-        clock = _Clock(command)
+    def supervise(self, command: Command, pid: int, meanwhile: Callable[[], None]) -> tuple[int, Diagnosis | None]:
+        """Wait for the command. Its return code, and why it was stopped if it was. None of its processes is left."""
+        timeouts = _Timeouts(command)
         try:
             while True:
-                stop = self.stop_wanted(command) or clock.overrun()
+                stop = self.stop_wanted(command) or timeouts.exceeded()
                 # Asked after the stop, so that a command that has already ended by itself keeps its outcome.
                 if (returncode := reap()[0].get(pid)) is not None:
                     return returncode, None
@@ -72,7 +74,7 @@ class Supervisor:
         while any_left:
             if time.monotonic() >= deadline or "kill" in stops_requested(command.segment, command.marker):
                 signal_all(descendants(), signal.SIGKILL)
-            self.wait(_POLL_SECONDS, for_worker=False)
+            self.wait(_POLL_SECONDS, for_ray_worker=False)
             ended, any_left = reap()
             returncodes.update(ended)
         # Where orphans cannot be adopted, the process group is all that there is to go by.
@@ -81,13 +83,13 @@ class Supervisor:
         return returncodes
 
 
-class _Clock:
+class _Timeouts:
     def __init__(self, command: Command) -> None:
         self._command = command
         self._started = self._last_output = time.monotonic()
         self._sizes: list[int] = []
 
-    def overrun(self) -> Diagnosis | None:
+    def exceeded(self) -> Diagnosis | None:
         command, now = self._command, time.monotonic()
         if command.timeout and now - self._started > command.timeout:
             analysis = (

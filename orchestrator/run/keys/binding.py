@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.plan.stage import StageSpec
 from orchestrator.records import Json
-from orchestrator.run.keys.watched import Watched
+from orchestrator.run.keys.inputs import KeyedInput
 from orchestrator.store.digests import Digests, digest_of
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import Receipt, first_damage, read_verdict
@@ -16,14 +16,16 @@ from orchestrator.store.receipts import Receipt, first_damage, read_verdict
 
 @dataclass(frozen=True)
 class Binding:
+    """A stage's place in the root, and its result if it has one."""
+
     result: ResultId
     folder: Path
     identity: Json
-    watched: tuple[Watched, ...]
+    inputs: tuple[KeyedInput, ...]
     receipt: Receipt | None = None
     why: str = ""
     """Why it must run or, for a result that a rerun keeps, what has changed since."""
-    seed: ResultId | None = None
+    resume_from: ResultId | None = None
     """A fenced generation, whose files the next attempt starts from."""
 
     @property
@@ -40,7 +42,7 @@ class Binder:
         self.digests = Digests(root.digest_cache)
         self._sweep = sweep
         self._generations = generations
-        self._watched: dict[tuple[str, tuple[str, ...]], Watched] = {}
+        self._inputs: dict[tuple[str, tuple[str, ...]], KeyedInput] = {}
         self._intact: dict[ResultId, Receipt] = {}
 
     def bind(self, spec: StageSpec, needs: Json, previous: ResultId | None, *, force: bool = False) -> Binding:
@@ -57,66 +59,65 @@ class Binder:
         return binding if binding.finished or binding.why else replace(binding, why=self._why(binding, previous))
 
     def keep(self, spec: StageSpec, needs: Json, previous: ResultId, current: Json) -> Binding | None:
-        """The previous result, whatever has changed, if it is whole and what it was built on is `current` still."""
-        receipt = self._whole_receipt(previous)
-        if (
-            spec.from_folder
-            or receipt is None
-            or any(current.get(n) != r for n, r in receipt.identity["needs"].items())
-        ):
+        """For a rerun: the previous result even if its key is stale, if it is intact and its needs are `current`."""
+        receipt = self._intact_receipt(previous)
+        if spec.from_folder or receipt is None:
+            return None
+        if any(current.get(name) != result for name, result in receipt.identity["needs"].items()):
             return None
         binding = self._keyed(spec, needs)
         why = "" if binding.result.key == previous.key else _changes(receipt, binding.identity)
         return replace(self._moved(binding, previous), receipt=receipt, why=why)
 
     def forget_contents(self) -> None:
-        self._watched.clear()
+        self._inputs.clear()
 
-    def contents(self, spec: StageSpec) -> tuple[Watched, ...]:
+    def contents(self, spec: StageSpec) -> tuple[KeyedInput, ...]:
         return tuple(self._read(path, spec) for path in sorted(set(spec.read_paths())))
 
     def _keyed(self, spec: StageSpec, needs: Json) -> Binding:
-        watched = self.contents(spec)
+        inputs = self.contents(spec)
         identity = {**spec.identity(), "needs": needs}
         if {("sweep_dir", ""), ("trials", "")} & spec.symbols():
             identity["sweep"] = self._sweep
-        result = ResultId(spec.name, digest_of({**identity, "contents": [item.digest for item in watched]}))
-        identity["contents"] = {item.pattern: item.digest for item in watched}
-        return Binding(result, self.root.result_folder(result), identity, watched)
+        result = ResultId(spec.name, digest_of({**identity, "contents": [item.digest for item in inputs]}))
+        identity["contents"] = {item.pattern: item.digest for item in inputs}
+        return Binding(result, self.root.result_folder(result), identity, inputs)
 
-    def _read(self, path: str, spec: StageSpec) -> Watched:
-        if (path, spec.written_by_stages) not in self._watched:
+    def _read(self, path: str, spec: StageSpec) -> KeyedInput:
+        if (path, spec.written_by_stages) not in self._inputs:
             excluded = {Path(output).resolve() for output in spec.written_by_stages}
             # An input may be a folder inside the root, but one around the root does not include it.
             if not Path(path).resolve().is_relative_to(self.root.folder):
                 excluded.add(self.root.folder)
             try:
-                self._watched[path, spec.written_by_stages] = Watched.read(path, frozenset(excluded), self.digests)
+                self._inputs[path, spec.written_by_stages] = KeyedInput.read(path, frozenset(excluded), self.digests)
             except OSError as error:
                 raise UsageError(f"stages.{spec.name}: cannot read {error.filename}: {error.strerror}.") from None
-        return self._watched[path, spec.written_by_stages]
+        return self._inputs[path, spec.written_by_stages]
 
     def _first_usable(self, binding: Binding, first: int) -> Binding:
-        """From this generation on, the first that is whole or that can still be run."""
+        """From this generation on, the first that is intact or that can still be run."""
         for generation in itertools.count(first):
             result = binding.result.in_generation(generation)
             if result in self._intact:
-                return replace(self._moved(binding, result), receipt=self._intact[result], why="", seed=None)
+                return replace(self._moved(binding, result), receipt=self._intact[result], why="", resume_from=None)
             verdict = read_verdict(self.root, result)
             if verdict is None:
                 break
             if verdict == "fenced":
-                seed = result if self.root.result_folder(result).exists() else binding.seed
-                binding = replace(binding, seed=seed, why="its last attempt was lost")
+                resume_from = result if self.root.result_folder(result).exists() else binding.resume_from
+                binding = replace(binding, resume_from=resume_from, why="its last attempt was lost")
             elif damage := self._damage(verdict if isinstance(verdict, Receipt) else None):
-                binding = replace(binding, seed=None, why=damage)
+                binding = replace(binding, resume_from=None, why=damage)
             else:
                 return self._first_usable(binding, generation)
         return self._moved(binding, result)
 
     def _newest_finished(self, result: ResultId) -> int:
         count = self._count_generations(result)
-        return next((n for n in range(count, 0, -1) if self._whole_receipt(result.in_generation(n))), max(count - 1, 1))
+        finished = (n for n in range(count, 0, -1) if self._intact_receipt(result.in_generation(n)))
+        return next(finished, max(count - 1, 1))
 
     def _count_generations(self, result: ResultId) -> int:
         def exists(generation: ResultId) -> bool:
@@ -124,7 +125,7 @@ class Binder:
 
         return next(n for n in itertools.count() if not exists(result.in_generation(n + 1)))
 
-    def _whole_receipt(self, result: ResultId) -> Receipt | None:
+    def _intact_receipt(self, result: ResultId) -> Receipt | None:
         if result not in self._intact and isinstance(verdict := read_verdict(self.root, result), Receipt):
             self._damage(verdict)
         return self._intact.get(result)

@@ -16,7 +16,9 @@ from orchestrator.store.metrics import read_result_file
 
 
 @dataclass(frozen=True)
-class Rerun:
+class RerunScope:
+    """The trials that a rerun is for, and the stages that it runs although they have finished."""
+
     trials: Collection[str]
     force: Collection[str]
     sets_pruning: bool = False
@@ -45,17 +47,17 @@ class Node:
 
 
 class Graph:
-    def __init__(self, plan: Plan, history: History, rerun: Rerun | None = None) -> None:
+    def __init__(self, plan: Plan, history: History, rerun: RerunScope | None = None) -> None:
         self.plan = plan
         self.nodes: dict[str, Node] = {}
         """Trial stages, each after those that it needs."""
         self.by_trial: dict[str, dict[str, Node]] = {}
         self.selected = {trial.id for trial in plan.trials} if rerun is None else set(rerun.trials)
         self.pruned: dict[str, Json] = {}
-        """The verdict on each trial that has been given up."""
+        """The verdict on each trial that has been pruned."""
         self.history = history
-        self._by_makeup: dict[str, Node] = {}
-        self._is_growing = False
+        self._by_signature: dict[str, Node] = {}
+        self._is_planned = False
         self._force = forced = rerun.force if rerun else ()
         self._previous = history.results()
         self._kept = history.results(last_segment_only=True) if rerun else {}
@@ -65,7 +67,7 @@ class Graph:
         # A shared stage takes its unkeyed settings from its first trial, which should be one that is being run.
         for trial in sorted(plan.trials, key=lambda trial: trial.id not in self.selected):
             self._add_trial(trial)
-        self._force, self._is_growing = (), True
+        self._force, self._is_planned = (), True
         self.sweep_nodes = {
             name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in forced)
             for name, spec in plan.trials[0].stages.items()
@@ -88,7 +90,7 @@ class Graph:
         self.pruned.update(dict.fromkeys(verdict["trials"], verdict))
         self.selected.difference_update(verdict["trials"])
 
-    def grow(self, more: Plan) -> list[Node]:
+    def add_trials(self, more: Plan) -> list[Node]:
         """Add trials while the sweep runs. Returns their nodes, new or shared."""
         self.plan = replace(self.plan, invocation=more.invocation, trials=[*self.plan.trials, *more.trials])
         self.selected.update(trial.id for trial in more.trials)
@@ -101,18 +103,18 @@ class Graph:
         known: dict[str, Node] = {}
         for name, spec in trial.stages.items():
             if spec.scope == "trial" and all(need in known for need in spec.needs):
-                node = self._by_makeup.get(self._makeup(spec, {need: known[need] for need in spec.needs}))
+                node = self._by_signature.get(self._signature(spec, {need: known[need] for need in spec.needs}))
                 known.update({name: node} if node else {})
         return known
 
-    def twin_trials(self) -> tuple[str, str] | None:
+    def duplicate_trials(self) -> tuple[str, str] | None:
         first_with: dict[frozenset[Node], str] = {}
         for trial, nodes in self.by_trial.items():
             if (first := first_with.setdefault(frozenset(nodes.values()), trial)) != trial:
                 return first, trial
         return None
 
-    def aim_sweep_stages(self, best: str, trials: list[Json]) -> None:
+    def bind_sweep_stages(self, best: str, trials: list[Json]) -> None:
         """Once the trials have ended, point the sweep stages at the best, and bind those that can be."""
         trial = next(trial for trial in self.plan.trials if trial.id == best)
         completed = [row["id"] for row in trials if row["state"] == "ok"]
@@ -131,7 +133,7 @@ class Graph:
         owner = node.trials[0] if node.spec.scope == "trial" else None
         needs = self._results(node.needs, node)
         kept = None if node.force else self._kept.get((owner, node.spec.name))
-        # A sweep's last stages are bound twice, and what the first look kept must stay kept.
+        # A sweep's last stages are bound twice, and what the first binding kept must stay kept.
         if node.binding and not (node.finished and node.binding.result == kept):
             kept = None
         binding = kept and self.binder.keep(node.spec, needs, kept, self._results(kept_if or node.needs, node))
@@ -139,8 +141,8 @@ class Graph:
         node.previous, node.force = node.binding.result, False
         return node.binding
 
-    def fill(self, node: Node, kind: str, name: str) -> str:
-        """The path that a symbol stands for."""
+    def symbol_path(self, node: Node, kind: str, name: str) -> str:
+        """The path that `${out:}`, `${sweep_dir:}` or `${trials:}` stands for."""
         if kind == "out":
             return str(node.needs.get(name, node).bound.folder)
         sweep = self.history.sweep
@@ -162,17 +164,17 @@ class Graph:
         if binding.receipt:
             entry.update(finished_entry(root, binding.receipt))
         if binding.finished and (not binding.receipt or binding.receipt.figures_source != filled(node.spec.result)):
-            entry.update(state="ok", figures=self._figures(node))
+            entry.update(state="ok", figures=self._read_result_file(node))
         return entry
 
-    def _figures(self, node: Node) -> Json | None:
+    def _read_result_file(self, node: Node) -> Json | None:
         try:
             return read_result_file(self._path(node, node.spec.result))
         except (OSError, ValueError):
             return None
 
     def _path(self, node: Node, text: str) -> Path:
-        return Path(filled(text, lambda kind, name: self.fill(node, kind, name))).absolute()
+        return Path(filled(text, lambda kind, name: self.symbol_path(node, kind, name))).absolute()
 
     def _results(self, nodes: dict[str, Node], node: Node) -> Json:
         results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
@@ -184,16 +186,17 @@ class Graph:
             if spec.scope == "trial":
                 self._add(trial, spec)
 
-    def _makeup(self, spec: StageSpec, needs: dict[str, Node]) -> str:
+    def _signature(self, spec: StageSpec, needs: dict[str, Node]) -> str:
+        """Equal for equal stages, as a key is, but known before their needs have finished."""
         contents = [item.digest for item in self.binder.contents(spec)]
         return digest_of([spec.identity(), contents, {name: need.id for name, need in needs.items()}])
 
     def _add(self, trial: Trial, spec: StageSpec) -> None:
         ours = self.by_trial[trial.id]
         needs = {name: ours[name] for name in spec.needs}
-        # A node's id depends on how far the sweep had come when it was added, so a later trial finds it by its makeup.
-        makeup = self._makeup(spec, needs) if self.plan.settings.search else ""
-        if self._is_growing and (shared := self._by_makeup.get(makeup)):
+        # A node's id depends on how far the sweep had come when it was added, so a later trial finds it by signature.
+        signature = self._signature(spec, needs) if self.plan.settings.search else ""
+        if self._is_planned and (shared := self._by_signature.get(signature)):
             ours[spec.name] = shared
             shared.trials = [*shared.trials, trial.id]
             return
@@ -203,8 +206,8 @@ class Graph:
         if all(need.finished for need in needs.values()):
             node.id = str(self.bind(node, kept_if=ours).result)
         else:
-            node.id = f"{spec.name}:{makeup or self._makeup(spec, needs)}{':forced' * force}"
+            node.id = f"{spec.name}:{signature or self._signature(spec, needs)}{':forced' * force}"
         ours[spec.name] = self.nodes.setdefault(node.id, replace(node, trials=[]))
         ours[spec.name].trials.append(trial.id)
-        if makeup:
-            self._by_makeup.setdefault(makeup, ours[spec.name])
+        if signature:
+            self._by_signature.setdefault(signature, ours[spec.name])

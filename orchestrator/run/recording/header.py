@@ -22,7 +22,7 @@ def trial_rows(plan: Plan) -> list[Json]:
 
 
 def sweep_header(plan: Plan) -> Json:
-    """The part that the manifest is projected from."""
+    """The part of the header that ranks and labels the trials."""
     settings = plan.settings
 
     def label(name: str) -> str | None:

@@ -5,9 +5,9 @@ from collections import Counter
 
 from orchestrator.plan.resources import Resources, describe_amounts
 from orchestrator.records import Json
-from orchestrator.run.attempts.running import Flight, Flights
+from orchestrator.run.attempts.executor import Executor
+from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.run.cluster.client import Cluster
-from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.cluster.messages import Demand, Gauges
 from orchestrator.run.keys.graph import Graph
 from orchestrator.run.scheduling.scheduler import Scheduler
@@ -20,45 +20,41 @@ _STATES = ("pending", "queued", "running", "ok", "failed", "blocked", "pruned", 
 
 
 class LiveView:
-    def __init__(
-        self, graph: Graph, scheduler: Scheduler, flights: Flights, cluster: Cluster, claims: GpuClaims | None
-    ) -> None:
-        self.held_back: dict[str, str] = {}
-        """Why each stage that is ready is not in the queue."""
+    def __init__(self, graph: Graph, scheduler: Scheduler, executor: Executor, cluster: Cluster) -> None:
         self._graph = graph
         self._scheduler = scheduler
-        self._flights = flights
+        self._executor = executor
         self._cluster = cluster
-        self._claims = claims
         self._first_steps: dict[str, tuple[float, float]] = {}
 
     def entries(self) -> dict[str, Json]:
+        """By job, what to lay over the journal's entries in the manifest."""
         live: dict[str, Json] = {}
         for node in self._graph.to_run():
-            if node.id not in self._scheduler.endings and node.binding is None:
+            if node.id not in self._scheduler.final_states and node.binding is None:
                 unfinished = [name for name, need in node.needs.items() if not need.finished] or ["all trials"]
                 live[node.id] = {"queue_reason": f"needs {', '.join(unfinished)}"}
-        live.update((job, {"state": "queued", "queue_reason": why}) for job, why in self.held_back.items())
+        live.update((job, {"state": "queued", "queue_reason": why}) for job, why in self._executor.held_back.items())
         reasons = {shape: self.why_waiting(shape) for shape in self._scheduler.queue.shapes()}
         for ahead, (job, shape) in enumerate(self._scheduler.queue.in_order()):
             live[job] = {"state": "queued", "queue_reason": reasons[shape], "runs_ahead": ahead}
-        live.update((job, self._of_flight(flight)) for job, flight in self._flights.by_job.items())
+        live.update((job, self._of_attempt(attempt)) for job, attempt in self._executor.running.by_job.items())
         return live
 
     def why_waiting(self, request: Resources) -> str:
-        rooms = [room for room in self._scheduler.rooms() if room.machine.could_run(request)]
-        if not rooms:
+        capacities = [capacity for capacity in self._scheduler.capacities() if capacity.machine.could_run(request)]
+        if not capacities:
             coming = "the autoscaler to add" if self._cluster.node_types is not None else "the return of"
             return f"waits for {coming} a node with {describe_amounts(request.amounts())}"
-        lacking = min((room.lacking(request) for room in rooms), key=len)
-        if "GPU" in lacking and self._claims and self._claims.holders:
-            index, holder = min(self._claims.holders.items())
-            return f"GPU {self._claims.devices[index]} is held by {holder}"
+        lacking = min((capacity.lacking(request) for capacity in capacities), key=len)
+        if "GPU" in lacking and (claims := self._executor.claims) and claims.holders:
+            index, holder = min(claims.holders.items())
+            return f"GPU {claims.devices[index]} is held by {holder}"
         if not lacking:
             return "waits behind a larger stage"
         return f"waits for {describe_amounts({name: request.amounts()[name] for name in lacking})}"
 
-    def tell_ray(self, manifest: Json) -> None:
+    def export_to_ray(self, manifest: Json) -> None:
         counts = Counter(stage["state"] for stage in manifest["stages"])
         metrics = {
             (trial, stage["stage"], name): value
@@ -71,28 +67,28 @@ class LiveView:
         if self._cluster.node_types is not None:
             self._cluster.send(Demand([shape for _, shape in self._scheduler.queue.in_order()[:_MOST_DEMANDED]]))
 
-    def _of_flight(self, flight: Flight) -> Json:
-        command, now = flight.command, time.monotonic()
-        if flight.lost:
+    def _of_attempt(self, attempt: RunningAttempt) -> Json:
+        command, now = attempt.command, time.monotonic()
+        if attempt.lost:
             return {"queue_reason": "its worker was lost; making sure that the command has ended"}
-        note = flight.guard_note()
-        if note is None and now - flight.submitted_at > _SLOW_START_SECONDS and not command.log.exists():
+        note = attempt.guard_note()
+        if note is None and now - attempt.submitted_at > _SLOW_START_SECONDS and not command.log.exists():
             return {"state": "queued", "queue_reason": "waits for Ray: other jobs may hold the resources"}
         row = latest_metrics(command.metrics)
         return {
             "host": note and note["host"],
             "gpus": note and note["gpus"],
-            "elapsed_seconds": round(now - flight.submitted_at, 1),
-            "progress": row and self._progress(flight, row, now),
+            "elapsed_seconds": round(now - attempt.submitted_at, 1),
+            "progress": row and self._progress(attempt, row, now),
             "cost_usd": row and row.get("cost_usd"),
         }
 
-    def _progress(self, flight: Flight, row: Json, now: float) -> Json:
+    def _progress(self, attempt: RunningAttempt, row: Json, now: float) -> Json:
         step, total = row["step"], row["total_steps"] if is_number(row.get("total_steps")) else None
         # Measured from a step seen in this attempt, so that neither loading nor resuming skews it.
-        first_step, first_seen = self._first_steps.setdefault(flight.command.marker, (step, now))
+        first_step, first_seen = self._first_steps.setdefault(attempt.command.marker, (step, now))
         if step < first_step:
-            self._first_steps[flight.command.marker] = (step, now)
+            self._first_steps[attempt.command.marker] = (step, now)
         left = (total - step) * (now - first_seen) / (step - first_step) if total and step > first_step else None
         numbers = sorted((name for name in row if is_number(row[name])), key=lambda name: (name.count("/"), name))
         first = [name for name in numbers if name in ("loss", "reward", "reward/all/mean")]

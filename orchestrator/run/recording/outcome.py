@@ -2,13 +2,36 @@
 
 from orchestrator.errors import near_match
 from orchestrator.records import Json
+from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.recording.recorder import Recorder
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History
 from orchestrator.store.manifest import project
-from orchestrator.store.ranking import best_trial, stages_by_trial
+from orchestrator.store.ranking import best_trial, ranked_trials, stages_by_trial
 
 
-def write_trials_file(history: History, trials: list[Json]) -> None:
+def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -> list[Node]:
+    """Returns those to run, bound to the best trial. If they cannot run, their final state is recorded instead."""
+    segment = recorder.segment
+    trials = ranked_trials(segment.header, segment.stages.values())
+    if warning := _unranked_warning(graph.history, trials):
+        recorder.notice(warning)
+    nodes = [node for node in graph.sweep_nodes.values() if not node.finished]
+    best = best_trial(segment.header, trials)
+    if nodes and best and not cancelled:
+        _write_trials_file(graph.history, trials)
+        graph.bind_sweep_stages(best["id"], trials)
+        return nodes
+    for node in nodes:
+        if not cancelled and any(trial["state"] == "ok" for trial in trials):
+            analysis = "No trial can be called the best. Rerun with sweep.metric=STAGE.KEY."
+            recorder.update(node, "failed", state="failed", error_message=warning, failure_analysis=analysis)
+        else:
+            recorder.update(node, state="cancelled" if cancelled else "blocked")
+    return []
+
+
+def _write_trials_file(history: History, trials: list[Json]) -> None:
     """The file that `${trials:}` names."""
     segment = history.segments[-1]
     stages = stages_by_trial(segment.stages.values())
@@ -28,7 +51,7 @@ def write_trials_file(history: History, trials: list[Json]) -> None:
     replace_document(segment.paths.trials, document, indent=2)
 
 
-def unranked_complaint(history: History, trials: list[Json]) -> str | None:
+def _unranked_warning(history: History, trials: list[Json]) -> str | None:
     segment = history.segments[-1]
     unranked = [trial["id"] for trial in trials if trial["state"] == "ok" and trial["metric"] is None]
     if not (metric := segment.header["metric"]) or not unranked:
@@ -41,7 +64,7 @@ def unranked_complaint(history: History, trials: list[Json]) -> str | None:
 
 
 def final_status(history: History, *, cancelled: bool, searching: bool, only: set[str] | None = None) -> str:
-    """Of the whole sweep, or of what was asked for: `only` these trials and the sweep stages."""
+    """The status of the whole sweep, or of `only` these trials and the sweep stages."""
     entries = history.segments[-1].stages.values()
     states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}
     if ("failed" in states or history.segments[-1].search_failure) and not cancelled:

@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from orchestrator.plan.plan import Plan
 from orchestrator.records import Json
 from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.header import trial_rows
+from orchestrator.run.scheduling.scheduler import FinalState
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import replace_document
@@ -26,13 +27,15 @@ _DATABASE_SECONDS = 2.0
 # A large sweep's manifest is rewritten less often, so that the driver spends little of its time on it.
 _SHARE_OF_TIME = 0.03
 _FAILED = ("failed", "blocked")
+Transition = Literal["started", "waiting", "retrying", "reused", FinalState]
 
 
 class Observer(Protocol):
+    """Shows a launch to the user while it runs."""
+
     def notice(self, text: str) -> None: ...
 
-    def stage(self, happening: str, entry: Json) -> None:
-        """`happening` is started, waiting, retrying, reused, ok, failed, blocked, pruned or cancelled."""
+    def stage(self, transition: Transition, entry: Json) -> None: ...
 
     def refresh(self, manifest: Json) -> None: ...
 
@@ -75,11 +78,11 @@ class Recorder:
         replace_document(self.segment.paths.header, self.segment.header, durable=True, indent=2)
 
     def suggested(self, more: Plan, nodes: list[Node]) -> None:
-        """The trials come last and reach the disk at once: they exist only whole, and before any of them starts."""
+        """Enter a search's new trials: after their stages, so that none is partly recorded, and before any starts."""
         for node in nodes:
             if node.id in self.segment.stages:
-                called_off = self.segment.stages[node.id]["state"] in ("cancelled", "pruned")
-                self.update(node, run_ids=node.trials, **({"state": "pending"} if called_off else {}))
+                stopped = self.segment.stages[node.id]["state"] in ("cancelled", "pruned")
+                self.update(node, None, run_ids=node.trials, **({"state": "pending"} if stopped else {}))
                 if node.finished:
                     self._link(node)
             elif node.finished:
@@ -102,22 +105,22 @@ class Recorder:
         self._journal.add({"event": "search_failed", "why": why})
         self.notice(why)
 
-    def update(self, node: Node, happening: str | None = None, **entry: object) -> None:
+    def update(self, node: Node, transition: Transition | None = None, **entry: object) -> None:
         self._journal.add({"event": "stage", "id": node.id, "entry": entry})
-        if happening:
-            self.announce(node, happening)
+        if transition:
+            self.announce(node, transition)
 
-    def announce(self, node: Node, happening: str, **more: object) -> None:
-        self._observer.stage(happening, {**self.segment.stages[node.id], **more})
+    def announce(self, node: Node, transition: Transition, **more: object) -> None:
+        self._observer.stage(transition, {**self.segment.stages[node.id], **more})
 
     def notice(self, text: str) -> None:
-        """Said once, and kept in the manifest."""
+        """Show the text once, and keep it in the manifest."""
         if text not in self.segment.notices:
             self._journal.add({"event": "notice", "text": text})
             self._observer.notice(text)
 
     def tell(self, text: str) -> None:
-        """Said once, and of no interest later."""
+        """Show the text once, without keeping it."""
         if text not in self._told:
             self._told.add(text)
             self._observer.notice(text)
@@ -172,10 +175,10 @@ class Recorder:
         write_manifest(self.history.sweep, manifest)
         self._observer.refresh(manifest)
         self._manifest_due = _next_due(started, _MANIFEST_SECONDS)
-        news = (len(self.segment.ended), len(self.segment.open_attempts))
-        if time.monotonic() >= self._database_due and news != self._indexed:
+        progress = (len(self.segment.ended), len(self.segment.open_attempts))
+        if time.monotonic() >= self._database_due and progress != self._indexed:
             started = time.monotonic()
-            self._indexed = news if self._index(manifest) else None
+            self._indexed = progress if self._index(manifest) else None
             self._database_due = _next_due(started, _DATABASE_SECONDS)
         return manifest
 
@@ -186,16 +189,16 @@ class Recorder:
         write_manifest(self.history.sweep, manifest)
         if not self._index(manifest):
             self._observer.notice(f"{self.history.root.database} is busy or unwritable. The next launch updates it.")
-        self.catalogue(manifest)
+        self.update_catalog(manifest)
         try:
             write_sweep_report(self.history.root, manifest)
         except Exception as error:  # It reads whatever stages wrote, and the sweep has ended well without it.
             self._observer.notice(f"The report was not written: {error!r}")
         return manifest
 
-    def catalogue(self, manifest: Json) -> None:
-        if complaint := update_catalog(self.history.root, manifest):
-            self._observer.notice(complaint)
+    def update_catalog(self, manifest: Json) -> None:
+        if problem := update_catalog(self.history.root, manifest):
+            self._observer.notice(problem)
 
     def _was_stopped_by_pruning(self, node: Node) -> bool:
         return self._graph.is_pruned(node) and bool(self.segment.stages[node.id].get("log"))

@@ -1,4 +1,4 @@
-"""Which node, and which of its GPUs, a stage can have."""
+"""The order in which ready stages get resources, and which machine and GPUs each one gets."""
 
 import heapq
 from collections import Counter
@@ -7,15 +7,20 @@ from dataclasses import dataclass
 
 from orchestrator.plan.resources import Resources, describe_amounts
 
+MOST_OVERTAKES = 8
+"""A stage that this many smaller ones have overtaken goes first, however short its critical path."""
 _ROUNDING = 1e-6
+Rank = tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A node of Ray's. In this package `Node` is a stage in the graph."""
+
     id: str
     name: str
     amounts: dict[str, float]
-    """Under Ray's names."""
+    """Its resources, under Ray's names."""
 
     def could_run(self, request: Resources) -> bool:
         return all(self.amounts.get(name, 0) >= amount for name, amount in request.amounts().items())
@@ -27,7 +32,7 @@ class Placement:
     gpus: tuple[int, ...]
 
 
-class Room:
+class Capacity:
     """What is free on one machine. GPUs are counted one by one, since two halves on two cards are not a whole."""
 
     def __init__(self, machine: Machine, foreign_gpus: Collection[int]) -> None:
@@ -59,23 +64,23 @@ class Room:
         emptiest_first = sorted(range(len(self._gpus)), key=lambda n: -self._gpus[n])
         self.take(request, emptiest_first[: _gpu_shape(request)[0]])
 
-    def readiness(self, request: Resources) -> float:
+    def free_share(self, request: Resources) -> float:
         """The free share of whatever the request is shortest of."""
         return min((self._free.get(name, 0) / amount for name, amount in request.amounts().items()), default=1)
 
     def fit_order(self, request: Resources) -> tuple[float, float]:
         """GPU stages fill one node before the next, and others stay off nodes with free GPUs where they can."""
-        return sum(self._gpus), -self.readiness(request)
+        return sum(self._gpus), -self.free_share(request)
 
 
 def all_fit(requests: Iterable[Resources], machines: Sequence[Machine]) -> bool:
     """Whether idle machines could run all of them at once."""
-    rooms = [Room(machine, ()) for machine in machines]
+    capacities = [Capacity(machine, ()) for machine in machines]
     for request in requests:
-        if not (fitting := [room for room in rooms if not room.lacking(request)]):
+        if not (fitting := [capacity for capacity in capacities if not capacity.lacking(request)]):
             return False
-        room = min(fitting, key=lambda room: room.fit_order(request))
-        room.take(request, room.choose_gpus(request) or ())
+        capacity = min(fitting, key=lambda capacity: capacity.fit_order(request))
+        capacity.take(request, capacity.choose_gpus(request) or ())
     return True
 
 
@@ -97,11 +102,6 @@ def _gpu_shape(request: Resources) -> tuple[int, float]:
     return (1, request.gpus) if 0 < request.gpus < 1 else (int(request.gpus), 1.0)
 
 
-MOST_OVERTAKES = 8
-"""A stage that has watched this many smaller ones start goes first, however short its path."""
-Rank = tuple[float, ...]
-
-
 class Queue:
     """One heap for each shape of request, so that a decision costs the same however many stages wait."""
 
@@ -112,8 +112,8 @@ class Queue:
     def shapes(self) -> list[Resources]:
         return list(self._heaps)
 
-    def push(self, job: str, request: Resources, path_seconds: float, position: int) -> None:
-        rank = (-path_seconds, *(-amount for amount in size_of(request)), position)
+    def push(self, job: str, request: Resources, critical_path: float, position: int) -> None:
+        rank = (-critical_path, *(-amount for amount in size_of(request)), position)
         heapq.heappush(self._heaps.setdefault(request, []), (rank, job))
 
     def discard(self, jobs: set[str]) -> None:
@@ -124,20 +124,20 @@ class Queue:
         waiting = [(not self._overdue(shape), *item, shape) for shape, heap in self._heaps.items() for item in heap]
         return [(job, shape) for _, _, job, shape in sorted(waiting, key=lambda row: row[:2])]
 
-    def dispatch(self, rooms: list[Room]) -> Iterator[tuple[str, Placement]]:
-        """Take out, in order, all that fits without delaying a stage further up."""
+    def dispatch(self, capacities: list[Capacity]) -> Iterator[tuple[str, Placement]]:
+        """Take out, in order, every job that fits without delaying one ahead of it."""
         stuck: set[Resources] = set()
         while shapes := [shape for shape in self._heaps if shape not in stuck]:
             shape = min(shapes, key=lambda shape: (not self._overdue(shape), self._heaps[shape][0]))
-            if fitting := [room for room in rooms if not room.lacking(shape)]:
-                room = min(fitting, key=lambda room: room.fit_order(shape))
-                gpus = room.choose_gpus(shape) or ()
-                room.take(shape, gpus)
-                yield self._pop(shape), Placement(room.machine.id, gpus)
+            if fitting := [capacity for capacity in capacities if not capacity.lacking(shape)]:
+                capacity = min(fitting, key=lambda capacity: capacity.fit_order(shape))
+                gpus = capacity.choose_gpus(shape) or ()
+                capacity.take(shape, gpus)
+                yield self._pop(shape), Placement(capacity.machine.id, gpus)
                 continue
             stuck.add(shape)
-            if capable := [room for room in rooms if room.machine.could_run(shape)]:
-                max(capable, key=lambda room: room.readiness(shape)).reserve(shape)
+            if capable := [capacity for capacity in capacities if capacity.machine.could_run(shape)]:
+                max(capable, key=lambda capacity: capacity.free_share(shape)).reserve(shape)
 
     def _pop(self, shape: Resources) -> str:
         _, job = heapq.heappop(self._heaps[shape])

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.plan.resources import Resources
-from orchestrator.run.scheduling.placement import Machine, Placement, Queue, Room
+from orchestrator.run.scheduling.placement import Capacity, Machine, Placement, Queue
 
 MOST_LOSSES = 3
 _MOST_BACKOFF_SECONDS = 300
-Ending = Literal["ok", "failed", "blocked", "cancelled", "pruned"]
-_CALLED_OFF = ("cancelled", "pruned")
+FinalState = Literal["ok", "failed", "blocked", "cancelled", "pruned"]
+_STOPPED = ("cancelled", "pruned")
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Job:
 @dataclass(frozen=True)
 class Added:
     jobs: Sequence[Job]
-    """Each after those that it needs. One that was called off is wanted again."""
+    """In topological order. A job that was cancelled or pruned is wanted again."""
 
 
 @dataclass(frozen=True)
-class Missing:
+class CacheMiss:
     """A look-up found no result, and nobody else making it."""
 
     job: str
@@ -45,6 +45,7 @@ class Succeeded:
 class Failed:
     job: str
     lost: bool = False
+    """Its Ray worker or node died. That costs none of its retries."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Deferred:
 @dataclass(frozen=True)
 class Cancelled:
     jobs: frozenset[str]
-    ending: Ending = "cancelled"
+    state: FinalState = "cancelled"
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class LookUp:
 
 
 @dataclass(frozen=True)
-class Launch:
+class Start:
     job: str
     placement: Placement
 
@@ -83,7 +84,7 @@ class Launch:
 @dataclass(frozen=True)
 class Stop:
     job: str
-    ending: Ending = "cancelled"
+    state: FinalState = "cancelled"
 
 
 @dataclass(frozen=True)
@@ -94,32 +95,35 @@ class BackOff:
 
 @dataclass(frozen=True)
 class Settle:
+    """The job has reached its final state."""
+
     job: str
-    ending: Ending
+    state: FinalState
 
 
-Event = Added | Missing | Succeeded | Failed | Deferred | Cancelled | Tick
-Action = LookUp | Launch | Stop | BackOff | Settle
+Event = Added | CacheMiss | Succeeded | Failed | Deferred | Cancelled | Tick
+Action = LookUp | Start | Stop | BackOff | Settle
 
 
 class Scheduler:
     def __init__(self) -> None:
         self.queue = Queue()
         self.running: dict[str, Placement] = {}
-        self.endings: dict[str, Ending] = {}
+        self.final_states: dict[str, FinalState] = {}
         self._jobs: dict[str, Job] = {}
         self._position: dict[str, int] = {}
-        self._followers: dict[str, list[str]] = defaultdict(list)
-        self._path_seconds: dict[str, float] = {}
-        self._asleep_until: dict[str, float] = {}
-        self._stopping: dict[str, Ending | None] = {}
+        self._dependents: dict[str, list[str]] = defaultdict(list)
+        self._critical_path: dict[str, float] = {}
+        """The expected seconds from each job's start to the end of its last dependent."""
+        self._wake_at: dict[str, float] = {}
+        self._stopping: dict[str, FinalState | None] = {}
         """How each will end. None if it is wanted again, and so starts anew once it has stopped."""
         self._failures: Counter[tuple[str, bool]] = Counter()
         self._tick = Tick(0, ())
 
     @property
     def idle(self) -> bool:
-        return len(self.endings) == len(self._jobs)
+        return len(self.final_states) == len(self._jobs)
 
     def handle(self, event: Event) -> list[Action]:
         match event:
@@ -127,66 +131,67 @@ class Scheduler:
                 return self._add(jobs)
             case Tick():
                 return self._advance(event)
-            case Cancelled(jobs, ending):
-                return self._cancel(jobs, ending)
-        self.running.pop(event.job, None)
-        if event.job in self.endings:
+            case Cancelled(jobs, state):
+                return self._cancel(jobs, state)
+        if self.running.pop(event.job, None) is None and isinstance(event, Failed) and event.lost:
+            self.queue.discard({event.job})  # The cluster was lost while it waited.
+        if event.job in self.final_states:
             return []
         if isinstance(event, Succeeded):
             return self._settle(event.job, "ok")
         if event.job in self._stopping:
-            called_off = self._stopping.pop(event.job)
-            return self._settle(event.job, called_off) if called_off else [LookUp(event.job)]
+            stopped = self._stopping.pop(event.job)
+            return self._settle(event.job, stopped) if stopped else [LookUp(event.job)]
         if isinstance(event, Failed):
             return self._retry_or_fail(event)
         if isinstance(event, Deferred):
-            self._asleep_until[event.job] = self._tick.now + event.seconds
+            self._wake_at[event.job] = self._tick.now + event.seconds
         else:
             job = self._jobs[event.job]
-            self.queue.push(job.id, job.resources, self._path_seconds[job.id], self._position[job.id])
+            self.queue.push(job.id, job.resources, self._critical_path[job.id], self._position[job.id])
         return []
 
-    def rooms(self) -> list[Room]:
-        rooms = {machine.id: Room(machine, self._tick.foreign_gpus) for machine in self._tick.machines}
+    def capacities(self) -> list[Capacity]:
+        capacities = {machine.id: Capacity(machine, self._tick.foreign_gpus) for machine in self._tick.machines}
         for job, placement in self.running.items():
-            if placement.machine in rooms:
-                rooms[placement.machine].take(self._jobs[job].resources, placement.gpus)
-        return list(rooms.values())
+            if placement.machine in capacities:
+                capacities[placement.machine].take(self._jobs[job].resources, placement.gpus)
+        return list(capacities.values())
 
     def _add(self, jobs: Sequence[Job]) -> list[Action]:
         self._stopping.update((job.id, None) for job in jobs if job.id in self.running and job.id in self._stopping)
-        jobs = [job for job in jobs if job.id not in self._jobs or self.endings.get(job.id) in _CALLED_OFF]
+        jobs = [job for job in jobs if job.id not in self._jobs or self.final_states.get(job.id) in _STOPPED]
         for job in jobs:
-            if self.endings.pop(job.id, None) is None:
+            if self.final_states.pop(job.id, None) is None:
                 self._jobs[job.id], self._position[job.id] = job, len(self._jobs)
                 for need in job.needs:
-                    self._followers[need].append(job.id)
+                    self._dependents[need].append(job.id)
         for job in reversed(jobs):
-            ahead = max((self._path_seconds[follower] for follower in self._followers[job.id]), default=0)
-            self._path_seconds[job.id] = job.expected_seconds + ahead
-        doomed = [job.id for job in jobs if any(self.endings.get(n) in ("failed", "blocked") for n in job.needs)]
+            longest = max((self._critical_path[dependent] for dependent in self._dependents[job.id]), default=0)
+            self._critical_path[job.id] = job.expected_seconds + longest
+        doomed = [job.id for job in jobs if any(self.final_states.get(n) in ("failed", "blocked") for n in job.needs)]
         blocked = [action for job in doomed for action in self._settle(job, "blocked")]
         return [*blocked, *(LookUp(job.id) for job in jobs if self._is_ready(job.id))]
 
     def _advance(self, tick: Tick) -> list[Action]:
         self._tick = tick
-        awake = [job for job, until in self._asleep_until.items() if until <= tick.now]
-        for job in awake:
-            del self._asleep_until[job]
-        launches = [Launch(job, placement) for job, placement in self.queue.dispatch(self.rooms())]
-        self.running.update((launch.job, launch.placement) for launch in launches)
-        return [*launches, *map(LookUp, awake)]
+        due = [job for job, until in self._wake_at.items() if until <= tick.now]
+        for job in due:
+            del self._wake_at[job]
+        starts = [Start(job, placement) for job, placement in self.queue.dispatch(self.capacities())]
+        self.running.update((start.job, start.placement) for start in starts)
+        return [*starts, *map(LookUp, due)]
 
-    def _cancel(self, jobs: frozenset[str], ending: Ending) -> list[Action]:
+    def _cancel(self, jobs: frozenset[str], state: FinalState) -> list[Action]:
         actions: list[Action] = []
         self.queue.discard(set(jobs))
         for job in self._jobs:
             if job in jobs and job in self.running and not self._stopping.get(job):
-                self._stopping[job] = ending
-                actions.append(Stop(job, ending))
+                self._stopping[job] = state
+                actions.append(Stop(job, state))
             elif job in jobs and job not in self.running:
-                self._asleep_until.pop(job, None)
-                actions += self._settle(job, ending)
+                self._wake_at.pop(job, None)
+                actions += self._settle(job, state)
         return actions
 
     def _retry_or_fail(self, event: Failed) -> list[Action]:
@@ -195,23 +200,24 @@ class Scheduler:
         if count > (MOST_LOSSES if event.lost else self._jobs[event.job].retries):
             return self._settle(event.job, "failed")
         seconds = 0 if event.lost else min(2 ** (count - 1), _MOST_BACKOFF_SECONDS)
-        self._asleep_until[event.job] = self._tick.now + seconds
+        self._wake_at[event.job] = self._tick.now + seconds
         return [BackOff(event.job, seconds)]
 
-    def _settle(self, job: str, ending: Ending) -> list[Action]:
+    def _settle(self, job: str, state: FinalState) -> list[Action]:
         actions: list[Action] = []
-        settling = [(job, ending)]
+        settling = [(job, state)]
         while settling:
-            job, ending = settling.pop()
-            if job in self.endings:
+            job, state = settling.pop()
+            if job in self.final_states:
                 continue
-            self.endings[job] = ending
-            actions.append(Settle(job, ending))
-            if ending == "ok":
-                actions += [LookUp(follower) for follower in self._followers[job] if self._is_ready(follower)]
+            self.final_states[job] = state
+            actions.append(Settle(job, state))
+            if state == "ok":
+                actions += [LookUp(dependent) for dependent in self._dependents[job] if self._is_ready(dependent)]
             else:
-                settling += [(f, ending if ending in _CALLED_OFF else "blocked") for f in self._followers[job]]
+                settling += [(d, state if state in _STOPPED else "blocked") for d in self._dependents[job]]
         return actions
 
     def _is_ready(self, job: str) -> bool:
-        return job not in self.endings and all(self.endings.get(need) == "ok" for need in self._jobs[job].needs)
+        needs = self._jobs[job].needs
+        return job not in self.final_states and all(self.final_states.get(need) == "ok" for need in needs)

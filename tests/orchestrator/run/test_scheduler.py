@@ -9,15 +9,15 @@ from orchestrator.run.scheduling.scheduler import (
     MOST_LOSSES,
     Added,
     BackOff,
+    CacheMiss,
     Cancelled,
     Deferred,
     Failed,
     Job,
-    Launch,
     LookUp,
-    Missing,
     Scheduler,
     Settle,
+    Start,
     Stop,
     Succeeded,
     Tick,
@@ -30,33 +30,33 @@ SMALL = Machine("small", "small", {"CPU": 2, "GPU": 1, "memory": 4})
 class World:
     """Plays the driver, and checks each action against the rules."""
 
-    def __init__(self, jobs, machines=(BOX,), look_up=Missing):
+    def __init__(self, jobs, machines=(BOX,), look_up=CacheMiss):
         self.scheduler = Scheduler()
         self.jobs = {job.id: job for job in jobs}
         self.machines, self.look_up, self.now = machines, look_up, 0
-        self.running, self.endings, self.launches, self.pauses = {}, {}, [], []
+        self.running, self.final_states, self.launches, self.pauses = {}, {}, [], []
         self.send(Added(jobs))
 
     def send(self, event):
         events = deque([event])
         while events:
             for action in self.scheduler.handle(events.popleft()):
-                if isinstance(action, LookUp | Launch):
-                    assert all(self.endings.get(need) == "ok" for need in self.jobs[action.job].needs)
-                    assert action.job not in self.endings
+                if isinstance(action, LookUp | Start):
+                    assert all(self.final_states.get(need) == "ok" for need in self.jobs[action.job].needs)
+                    assert action.job not in self.final_states
                     assert action.job not in self.running
                 if isinstance(action, LookUp):
                     events.append(self.look_up(action.job))
-                elif isinstance(action, Launch):
+                elif isinstance(action, Start):
                     self.running[action.job] = action.placement
                     self.launches.append(action.job)
                     self.check_resources()
                 elif isinstance(action, BackOff):
                     self.pauses.append(action.seconds)
                 elif isinstance(action, Settle):
-                    assert action.job not in self.endings
+                    assert action.job not in self.final_states
                     assert action.job not in self.running
-                    self.endings[action.job] = action.ending
+                    self.final_states[action.job] = action.state
 
     def check_resources(self):
         for machine in self.machines:
@@ -102,7 +102,7 @@ def graphs(draw):
 @given(graphs(), st.randoms(use_true_random=True))
 def test_over_random_graphs_and_failures_the_rules_hold_and_it_ends(jobs, random):
     def look_up(job):
-        return random.choices([Missing(job), Succeeded(job), Deferred(job, 1)], [8, 1, 1])[0]
+        return random.choices([CacheMiss(job), Succeeded(job), Deferred(job, 1)], [8, 1, 1])[0]
 
     world = World(jobs, (BOX, SMALL), look_up)
     cancelled = set()
@@ -116,13 +116,13 @@ def test_over_random_graphs_and_failures_the_rules_hold_and_it_ends(jobs, random
         if world.running:
             job = random.choice(sorted(world.running))
             world.end(random.choices([Succeeded(job), Failed(job), Failed(job, lost=True)], [4, 2, 1])[0])
-    assert set(world.endings) == set(world.jobs)
+    assert set(world.final_states) == set(world.jobs)
     assert not world.running
     for job in jobs:
         assert world.launches.count(job.id) <= 1 + job.retries + MOST_LOSSES
-        needs_held = all(world.endings[need] == "ok" for need in job.needs)
-        assert world.endings[job.id] in (("ok", "failed", "cancelled") if needs_held else ("blocked", "cancelled"))
-        assert world.endings[job.id] != "cancelled" or job.id in cancelled or not needs_held
+        needs_held = all(world.final_states[need] == "ok" for need in job.needs)
+        assert world.final_states[job.id] in (("ok", "failed", "cancelled") if needs_held else ("blocked", "cancelled"))
+        assert world.final_states[job.id] != "cancelled" or job.id in cancelled or not needs_held
 
 
 def test_retries_back_off_and_losses_are_retried_besides():
@@ -130,7 +130,7 @@ def test_retries_back_off_and_losses_are_retried_besides():
     for lost in (False, True, True, False, True, False):
         world.tick()
         world.end(Failed("a", lost))
-    assert (world.endings, world.pauses) == ({"a": "failed"}, [1, 0, 0, 2, 0])
+    assert (world.final_states, world.pauses) == ({"a": "failed"}, [1, 0, 0, 2, 0])
 
 
 def test_a_retry_waits_out_its_pause():
@@ -179,7 +179,7 @@ def test_a_stage_that_was_called_off_runs_when_a_later_trial_wants_it():
     stopped, stopping = Job("stopped", (), Resources()), Job("stopping", (), Resources())
     scheduler = Scheduler()
     scheduler.handle(Added([stopped, stopping]))
-    scheduler.handle(Missing("stopping"))
+    scheduler.handle(CacheMiss("stopping"))
     scheduler.handle(Tick(0, (BOX,)))
     called_off = scheduler.handle(Cancelled(frozenset({"stopped", "stopping"}), "pruned"))
     assert called_off == [Settle("stopped", "pruned"), Stop("stopping", "pruned")]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from orchestrator.plan.settings import PruneSettings
-from orchestrator.search.asha import Curve, goes_on
+from orchestrator.search.asha import Curve, is_promoted
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def write(curve, *points, mode="a"):
         (1, [0, 2, 3], False),
     ],
 )
-def test_the_best_third_go_on(score, rivals, expected):
-    assert goes_on(score, rivals, 3) is expected
+def test_the_best_third_go_on(score, others, expected):
+    assert is_promoted(score, others, 3) is expected
 
 
 def test_a_rung_takes_the_first_number_at_or_after_it(curve):

@@ -10,34 +10,36 @@ _SHARE_OF_TIME = 0.01
 
 
 @dataclass(frozen=True)
-class Watched:
+class KeyedInput:
+    """The files that a path or glob matches. `stamp` is a cheap sign of a change, and `digest` is of their content."""
+
     pattern: str
     excluded: frozenset[Path]
     stamp: str
     digest: str
 
     @classmethod
-    def read(cls, pattern: str, excluded: frozenset[Path], digests: Digests) -> "Watched":
+    def read(cls, pattern: str, excluded: frozenset[Path], digests: Digests) -> "KeyedInput":
         files = matching_files(pattern, excluded)
         # The stamp comes first, so that an edit between the two shows as a change.
         return cls(pattern, excluded, stamp_of(files), digests.of_files(files))
 
-    def if_unchanged(self) -> "Watched | None":
+    def if_unchanged(self) -> "KeyedInput | None":
         """Itself, under a new stamp if the files were only touched. None if their content differs."""
         try:
             if stamp_of(matching_files(self.pattern, self.excluded)) == self.stamp:
                 return self
-            now = Watched.read(self.pattern, self.excluded, Digests())
+            now = KeyedInput.read(self.pattern, self.excluded, Digests())
         except OSError:
             return None
         return now if now.digest == self.digest else None
 
 
 class EditWatch:
-    """Looks while the command runs too, so that an edit is noticed although it is undone before the end."""
+    """Checks the inputs while the command runs too, to notice an edit that is undone before the end."""
 
-    def __init__(self, watched: tuple[Watched, ...]) -> None:
-        self._unchanged = list(watched)
+    def __init__(self, inputs: tuple[KeyedInput, ...]) -> None:
+        self._unchanged = list(inputs)
         self._edited: list[str] = []
         self._due = 0.0
 

@@ -1,0 +1,53 @@
+"""What the user has cancelled, by a signal or with `cancel`, and which stages therefore stop."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+from orchestrator.run.keys.graph import Graph
+from orchestrator.run.scheduling.scheduler import Cancelled
+from orchestrator.store.coordination import take_cancel_requests
+from orchestrator.store.layout import SegmentPaths
+
+
+class Cancellation:
+    def __init__(self, segment: SegmentPaths, notify: Callable[[str], None]) -> None:
+        self.interrupts = 0
+        """The first cancels the sweep, and the second cuts the grace short."""
+        self.whole_sweep = False
+        self._trials: set[str] = set()
+        self._segment = segment
+        self._notify = notify
+
+    @contextlib.contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        def count(number: int, _: object) -> None:
+            # A closing terminal or a job manager may signal twice. Only a person's second Ctrl-C means "now".
+            self.interrupts = self.interrupts + 1 if number == signal.SIGINT else max(self.interrupts, 1)
+
+        # Under nohup a closed terminal is no reason to stop.
+        hangups = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        before = {number: signal.signal(number, count) for number in (signal.SIGINT, signal.SIGTERM, *hangups)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def poll(self) -> bool:
+        """Whether anything has been cancelled since the last call."""
+        requests = take_cancel_requests(self._segment)
+        self._trials.update(trial for trials in requests for trial in trials or ())
+        if not self.whole_sweep and (self.interrupts or None in requests):
+            self.whole_sweep = True
+            self._notify("Cancelling. Running commands get their grace; Ctrl-C again kills them.")
+            return True
+        return bool(requests)
+
+    def events(self, graph: Graph) -> list[Cancelled]:
+        """For the stages that only pruned or cancelled trials need. A stage goes on while any other trial needs it."""
+        wanted = set() if self.whole_sweep else graph.selected - self._trials
+        unwanted = [node for node in graph.nodes.values() if wanted.isdisjoint(node.trials)]
+        unwanted += graph.sweep_nodes.values() if self.whole_sweep else ()
+        pruned = frozenset(node.id for node in unwanted if graph.is_pruned(node))
+        return [Cancelled(pruned, "pruned"), Cancelled(frozenset(node.id for node in unwanted))]
