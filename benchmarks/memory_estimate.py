@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.our_loop import default_policy
 from benchmarks.trainer_inputs import SIZES, build_random
 from tests.workers.simulated_gpu import simulated_gpu
+from workers.methods.sft import cross_entropy
 from workers.models.sample import Sample
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
-from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
 
 TOLERANCE = 0.2

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.peers.job import GROUP_SIZE, Job, Step, random_reward, write_steps
-from workers.methods.rl.advantages import group_advantages
+from workers.methods.grpo import clipped_policy_loss
+from workers.methods.rl.objective import group_advantages
+from workers.methods.sft import cross_entropy
 from workers.models.policy import Policy, load_policy
 from workers.models.sample import Sample
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
-from workers.training.losses import clipped_policy_loss, cross_entropy
 from workers.training.ranks import Ranks
 
 

@@ -29,17 +29,14 @@ def run(settings: Settings) -> None:
     problems = read_split(settings.corpus, "sft")
 
     from workers.methods.sft import Supervised
-    from workers.models.policy import load_policy
-    from workers.training.fit import fit
-    from workers.training.learner import Learner
-    from workers.training.ranks import joined_ranks
+    from workers.models.policy import Policy
+    from workers.training.fit import train
 
-    policy = load_policy(settings)
-    policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
-    method = Supervised(policy, problems, settings.epochs, settings.batch_size, settings.seed)
-    with joined_ranks(policy.device) as ranks:
-        learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing)
-        fit(learner, method, settings)
+    def build(policy: Policy, _: object) -> Supervised:
+        policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+        return Supervised(policy, problems, settings.epochs, settings.batch_size, settings.seed)
+
+    train(settings, build)
 
 
 if __name__ == "__main__":

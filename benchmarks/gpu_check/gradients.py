@@ -11,9 +11,11 @@ import torch
 from benchmarks.gpu_check.bench import Bench, release_memory, short_name
 from benchmarks.gpu_check.naive import Naive, Pass, flat, limit, relative_error
 from benchmarks.gpu_check.table import Row, attempt, within
+from workers.methods.grpo import clipped_policy_loss
+from workers.methods.sft import cross_entropy
 from workers.models.sample import Sample
 from workers.training.learner import Learner
-from workers.training.losses import Loss, clipped_policy_loss, cross_entropy
+from workers.training.method import Loss
 from workers.training.ranks import Ranks
 
 

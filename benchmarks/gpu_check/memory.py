@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.gpu_check.bench import Bench, release_memory, short_name
 from benchmarks.gpu_check.table import Row, attempt
+from workers.methods.sft import cross_entropy
 from workers.models.memory import Footprint
 from workers.models.sample import Sample
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
-from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
 
 TOLERANCE = 0.2

@@ -41,7 +41,7 @@ def _compare(bench: Bench, dtype: torch.dtype) -> Iterator[Row]:
         raise RuntimeError(f"the run that was to be killed exited with code {child.returncode}")
 
     states: dict[int, list[Any]] = {}
-    _train(bench, dtype, killed, lambda step, learner: states.setdefault(step, _leaves(learner.state())))
+    _train(bench, dtype, killed, lambda step, learner: states.setdefault(step, _leaves(learner.state_dict())))
     logged = [row["step"] for row in read_jsonl(killed / "metrics.jsonl")]
     sound = min(states) == SAVED_AFTER + 1 and logged == list(range(1, STEPS + 1))
     note = "" if sound else f"logged {logged}"
@@ -63,7 +63,7 @@ def _train_until_killed(inputs: str, device: str, dtype: str, output: str) -> No
 
     def before_step(step: int, learner: Learner) -> None:
         if step == SAVED_AFTER + 1:
-            torch.save(_leaves(learner.state()), folder / "state.pt")
+            torch.save(_leaves(learner.state_dict()), folder / "state.pt")
         if step == KILLED_IN:
             signal.raise_signal(signal.SIGKILL)
 

@@ -10,11 +10,11 @@ import torch
 from benchmarks.gpu_check.bench import Bench, short_name
 from benchmarks.gpu_check.naive import Naive, limit
 from benchmarks.gpu_check.table import Row, attempt, within
+from workers.methods.sft import cross_entropy
 from workers.models.sample import Sample
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
-from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
 
 TEMPERATURE = 0.8

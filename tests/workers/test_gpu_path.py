@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.workers.models.stock import assert_matches_naive, branching_samples, naive, naive_logprobs, stock_copy
 from tests.workers.simulated_gpu import simulated_gpu
 from workers import evaluate, rl, sft
+from workers.methods.sft import cross_entropy
 from workers.models import logprobs, memory, packing
 from workers.models.miniature import build_miniature
 from workers.models.packing import pack
@@ -24,7 +25,6 @@ from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
 from workers.training import learner as learner_module
 from workers.training.learner import Learner
-from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
 
 PROMPTS = [[40, 41, 42, 1, 2, 3], [40, 41, 42, 4], [7, 8]]
@@ -104,7 +104,7 @@ def test_a_step_that_overflows_fp16_is_computed_again_and_the_scale_is_checkpoin
         scale = learner.backward(samples, cross_entropy)["loss_scale"]
         assert 1 < scale < 2**16
         assert relative_gap(gradient(learner), torch.cat([g.flatten() for g in naive(policy, samples)[1]])) < 0.01
-        resumed.restore(learner.state())
+        resumed.load_state_dict(learner.state_dict())
         assert [resumed.backward(rows(1, 4, 0.1), cross_entropy)["loss_scale"] for _ in range(2)] == [scale, 2 * scale]
 
 

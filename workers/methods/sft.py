@@ -3,13 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from workers.data.problem import Problem
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.stage.errors import StageError
-from workers.training.losses import cross_entropy
-from workers.training.method import Batch, Method
-from workers.training.order import batch_at, digest
+from workers.training.method import Batch, Method, batch_at, data_digest
+
+
+def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprobs: torch.Tensor) -> torch.Tensor:
+    return -weights * logprobs
 
 
 class Supervised(Method):
@@ -31,12 +35,12 @@ class Supervised(Method):
             print(f"Leaving out {too_long} of {len(rendered)} rows: longer than {policy.max_length} tokens", flush=True)
         self._batch_size, self._seed = min(batch_size, len(self._rows)), seed
         self.steps = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
-        self.data_digest = digest(problems)
-        self.figures = {"rows": len(self._rows), "rows_too_long": too_long}
+        self.data_digest = data_digest(problems)
+        self.summary = {"rows": len(self._rows), "rows_too_long": too_long}
         if epochs and (bare := sum(not problem.demonstration for problem in problems)):
-            said = f"Left out {bare} rows that have no demonstration. Lower corpus.sft_rows to give them to RL"
-            print(said, flush=True)
-            self.figures["highlights"] = [said]
+            note = f"Left out {bare} rows that have no demonstration. Lower corpus.sft_rows to give them to RL"
+            print(note, flush=True)
+            self.summary["highlights"] = [note]
 
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
         samples = [sample for row in batch_at(self._rows, self._batch_size, self._seed, step) for sample in row]

@@ -1,1 +1,1 @@
-"""The loop, the update and the losses that every training method shares."""
+"""The one loop, the learner, checkpoints and parallelism. Algorithms are in `workers.methods`."""

@@ -4,12 +4,12 @@ import pickle
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from workers.stage.errors import StageError
-from workers.stage.files import replacing_bytes
+from workers.stage.files import JsonObject, replacing_bytes
+from workers.training.method import State
 
 CHECKPOINT_VERSION = 1
 
@@ -19,14 +19,14 @@ class Checkpoint:
     step: int
     """The last finished step. The draws and the learning rate of the next follow from it."""
     totals: dict[str, float]
-    learner: dict[str, Any]
-    method: dict[str, Any]
-    unlogged: dict[str, Any] | None = None
+    learner: State
+    method: State
+    unlogged: JsonObject | None = None
     """The step's row of metrics, if it still waits for an evaluation."""
 
 
 class Checkpoints:
-    def __init__(self, output_dir: Path, recipe: dict[str, Any], keep: int) -> None:
+    def __init__(self, output_dir: Path, recipe: JsonObject, keep: int) -> None:
         self._folder = output_dir / "checkpoints"
         self._recipe = recipe
         self._keep = keep

@@ -1,29 +1,37 @@
 """The one training loop: steps, metrics, checkpoints and stopping."""
 
+import math
 import signal
 import time
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from transformers import set_seed
 
-from workers.stage.files import result_if_any, write_result
+from workers.models.policy import Policy, load_policy
+from workers.stage.files import JsonObject, result_if_any, write_result
 from workers.training.checkpoints import Checkpoint, Checkpoints
 from workers.training.learner import Learner
 from workers.training.method import Method
 from workers.training.metrics_log import MetricsLog, forget_run_id, logging_metrics
-from workers.training.order import learning_rate_at
-from workers.training.stopping import Interrupted, StopRequest, stop_on_sigterm
+from workers.training.ranks import Ranks, process_group
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
 
 
-def fit(
-    learner: Learner, method: Method, settings: "TrainingSettings", on_start: Callable[[], None] = lambda: None
-) -> None:
+def train(settings: "TrainingSettings", build: Callable[[Policy, Ranks], Method]) -> None:
+    """Load the model and train it. `build` gives it the adapter to train, and returns the method."""
+    policy = load_policy(settings)
+    with process_group(policy.device) as ranks:
+        method = build(policy, ranks)
+        learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing)
+        fit(learner, method, settings)
+
+
+def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
     """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     recipe = (
@@ -34,30 +42,78 @@ def fit(
     checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
     finished = result_if_any(folder).get("recipe") == recipe
     # One view for all ranks, taken before any of them writes.
-    if ranks.gather([finished])[0]:
+    if ranks.all_gather([finished])[0]:
         print(f"{folder} holds this run, finished. Delete it to train again.", flush=True)
         return
     total_steps = min(method.steps, settings.step_cap or method.steps)
     start = _resume(learner, method, checkpoints)
-    ranks.wait()  # No rank may still be reading checkpoints when the leader removes some.
-    if ranks.leads:
+    ranks.barrier()  # No rank may still be reading checkpoints when the main rank removes some.
+    if ranks.is_main:
         (folder / "result.json").unlink(missing_ok=True)
-        on_start()
+        method.start(total_steps)
     logged = start.step - 1 if start.unlogged else start.step
     with (
-        logging_metrics(settings, logged, recipe) if ranks.leads else nullcontext() as log,
+        logging_metrics(settings, logged, recipe) if ranks.is_main else nullcontext() as log,
         method.running(start.step, total_steps),
         stop_on_sigterm() as stop,
     ):
         end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
     if log:
-        figures = method.conclude()
+        result = method.finish()
         policy.save(folder, method.name)
-        figures |= {name: log.last[name] for name in ("loss", "reward/all/mean") if name in log.last}
-        figures |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
-        write_result(folder, policy.source.fields() | method.figures | figures)
+        result |= {name: log.last[name] for name in method.result_metrics if name in log.last}
+        result |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
+        write_result(folder, policy.source.fields() | method.summary | result)
         checkpoints.remove()
         forget_run_id(folder)
+
+
+def learning_rate_at(settings: "TrainingSettings", step: int, total_steps: int) -> float:
+    warmup = math.ceil(settings.warmup_ratio * total_steps)
+    if step <= warmup:
+        return settings.learning_rate * step / warmup
+    gone = (step - warmup - 1) / (total_steps - warmup)
+    shares = {"constant": 1.0, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
+    return settings.learning_rate * shares[settings.schedule]
+
+
+class Interrupted(BaseException):
+    """Not an `Exception`, or a reward function's error handling would swallow it."""
+
+
+@dataclass
+class StopRequest:
+    """Lets SIGTERM end a run at a point where its state is whole."""
+
+    made: bool = False
+    _interrupts: bool = False
+
+    @contextmanager
+    def interrupting(self, allowed: bool) -> Iterator[None]:
+        """Within this, a request raises `Interrupted` at once. Elsewhere it only sets `made`."""
+        self._interrupts = allowed
+        try:
+            if allowed and self.made:
+                raise Interrupted
+            yield
+        finally:
+            self._interrupts = False
+
+    def make(self, *_: object) -> None:
+        self.made = True
+        if self._interrupts:
+            self._interrupts = False
+            raise Interrupted
+
+
+@contextmanager
+def stop_on_sigterm() -> Iterator[StopRequest]:
+    request = StopRequest()
+    previous = signal.signal(signal.SIGTERM, request.make)
+    try:
+        yield request
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 class _Loop:
@@ -81,17 +137,17 @@ class _Loop:
         saved, saved_at = now, time.monotonic()
         while now.unlogged or (now.step < self._total_steps and not self._method.stop_reason()):
             with suppress(Interrupted):
-                now = self._review(now, now.unlogged) if now.unlogged else self._update(now)
-            stopping = any(ranks.gather([self._stop.made]))
+                now = self._after_step(now, now.unlogged) if now.unlogged else self._update(now)
+            stopping = any(ranks.all_gather([self._stop.made]))
             due = time.monotonic() - saved_at >= settings.checkpoint_seconds
             due |= bool(settings.checkpoint_steps and now.step % settings.checkpoint_steps == 0)
-            if ranks.leads and now.step and now is not saved and (stopping or (due and not now.unlogged)):
+            if ranks.is_main and now.step and now is not saved and (stopping or (due and not now.unlogged)):
                 started = time.monotonic()
-                checkpoints.save(replace(now, learner=self._learner.state()))
+                checkpoints.save(replace(now, learner=self._learner.state_dict()))
                 saved, saved_at = now, time.monotonic()
                 self._save_seconds = saved_at - started
             if stopping:
-                ranks.wait()  # torchrun ends all ranks when one exits, so none may before the save.
+                ranks.barrier()  # torchrun ends all ranks when one exits, so none may before the save.
                 where = f"step {now.step} of {self._total_steps}"
                 print(f"Stopped after {where}. The same command goes on from there.", flush=True)
                 raise SystemExit(128 + signal.SIGTERM)
@@ -101,44 +157,40 @@ class _Loop:
         learner, step, started = self._learner, now.step + 1, time.monotonic()
         set_seed(hash((self._settings.seed, step)) % 2**32)  # For whatever a user's reward draws.
         # A step may outlast the grace, so a lone process drops it. Ranks must keep pace, and finish it.
-        with self._stop.interrupting(self._ranks.count == 1):
+        with self._stop.interrupting(self._ranks.world_size == 1):
             batch = self._method.batch(step, now.totals)
-            figures = learner.backward(batch.samples, batch.loss, batch.temperature)
+            metrics = learner.backward(batch.samples, batch.loss, batch.temperature)
         rate = learning_rate_at(self._settings, step, self._total_steps)
         learner.step(rate)
-        row = {"step": step, "total_steps": self._total_steps, **figures, "learning_rate": rate, **batch.metrics}
+        row = {"step": step, "total_steps": self._total_steps, **metrics, "learning_rate": rate, **batch.metrics}
         totals = dict(now.totals)
         for name, count in batch.counts.items():
             row |= {f"progress/{name}": count, f"progress/total_{name}": totals.get(name, 0)}
             totals[name] = totals.get(name, 0) + count
-        row["peak_memory_gb"] = max(self._ranks.gather([learner.policy.peak_memory_bytes()])) / 1e9
+        row["peak_memory_gb"] = max(self._ranks.all_gather([learner.policy.peak_memory_bytes()])) / 1e9
         row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self._save_seconds}
         self._save_seconds = 0.0
         if self._log:
-            print(_progress(row), flush=True)
-        updated = Checkpoint(step, totals, {}, self._method.state(), row)
-        return updated if self._method.evaluates_at(step) else self._review(updated, row)
+            print(
+                f"step {step}/{self._total_steps}  {self._method.progress(row)}  {row['time/step']:.1f} s", flush=True
+            )
+        updated = Checkpoint(step, totals, {}, self._method.state_dict(), row)
+        return updated if self._method.evaluates_at(step) else self._after_step(updated, row)
 
-    def _review(self, now: Checkpoint, row: dict[str, Any]) -> Checkpoint:
+    def _after_step(self, now: Checkpoint, row: JsonObject) -> Checkpoint:
         set_seed(hash((self._settings.seed, now.step, 1)) % 2**32)
-        with self._stop.interrupting(self._ranks.count == 1 and self._method.evaluates_at(now.step)):
-            metrics = self._method.review(now.step)
+        with self._stop.interrupting(self._ranks.world_size == 1 and self._method.evaluates_at(now.step)):
+            metrics = self._method.after_step(now.step)
         if self._log and (now.step or metrics):
             self._log.append(row | {"total_steps": self._total_steps} | metrics)
-        return replace(now, method=self._method.state(), unlogged=None)
+        return replace(now, method=self._method.state_dict(), unlogged=None)
 
 
 def _resume(learner: Learner, method: Method, checkpoints: Checkpoints) -> Checkpoint:
     checkpoint = checkpoints.latest()
     if checkpoint is None:
-        return Checkpoint(0, {}, {}, method.state(), {"step": 0})
-    learner.restore(checkpoint.learner)
-    method.restore(checkpoint.method)
+        return Checkpoint(0, {}, {}, method.state_dict(), {"step": 0})
+    learner.load_state_dict(checkpoint.learner)
+    method.load_state_dict(checkpoint.method)
     print(f"Resuming after step {checkpoint.step}", flush=True)
     return replace(checkpoint, learner={})
-
-
-def _progress(row: dict[str, Any]) -> str:
-    reward = row.get("reward/all/mean")
-    figure = f"loss {row['loss']:.4f}" if reward is None else f"reward {reward:.3f}"
-    return f"step {row['step']}/{row['total_steps']}  {figure}  {row['time/step']:.1f} s"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # The trainer benchmark uses the learner where pydantic is no
     from workers.training.settings import TrainingSettings
 
 SettingsT = TypeVar("SettingsT", bound="TrainingSettings")
-MEETING_VARIABLE = "WORKERS_INIT_METHOD"
+RENDEZVOUS_VARIABLE = "WORKERS_INIT_METHOD"
 
 
 def data_parallel(run: Callable[[SettingsT], None], module: str) -> Callable[[SettingsT], None]:
@@ -25,6 +25,11 @@ def data_parallel(run: Callable[[SettingsT], None], module: str) -> Callable[[Se
     return launch
 
 
+def is_main_process() -> bool:
+    """Whether this is rank 0, for code that runs before the ranks have met."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _torchrun(module: str, ranks: int) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -34,14 +39,14 @@ def _torchrun(module: str, ranks: int) -> None:
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     os.environ["OMP_NUM_THREADS"] = str(max(1, int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1) // ranks))
     # The ranks meet through files, because torch's TCP store listens on every interface, with no password.
-    meeting = tempfile.TemporaryDirectory(prefix="ranks-")
-    os.environ |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", MEETING_VARIABLE: f"file://{meeting.name}/ranks"}
+    rendezvous = tempfile.TemporaryDirectory(prefix="ranks-")
+    os.environ |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", RENDEZVOUS_VARIABLE: f"file://{rendezvous.name}/ranks"}
     flags = ["--nnodes=1", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    flags += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting.name}/torchrun"]
+    flags += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={rendezvous.name}/torchrun"]
     # Whoever sends SIGTERM decides how long the ranks have to save. torchrun alone would allow 30 s.
     flags += ["--shutdown-timeout=3600"]
     try:
-        with meeting:
+        with rendezvous:
             run(parse_args([*flags, "-m", "--", module, *sys.argv[1:]]))  # type: ignore[no-untyped-call]
     except SignalException as stop:
         sys.exit(128 + stop.sigval)

@@ -1,18 +1,19 @@
 """Samples and a loss in, one update out. It knows no algorithm."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.models.devices import advice_on_overflow, to_device
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.stage.errors import StageError
-from workers.training.losses import Loss
-from workers.training.micro_batching import MicroBatching
+from workers.training.method import Loss, State
 from workers.training.ranks import Ranks
 
 # As in torch's GradScaler, which would drop the step that overflows. Here it is computed again at half the scale.
@@ -45,7 +46,7 @@ class Learner:
         useful = sorted((sample for sample in samples if any(sample.weights)), key=lambda sample: sample.tokens)
         if not useful:
             return {"loss": 0.0, "grad_norm": 0.0}
-        own = self.ranks.share(useful)
+        own = self.ranks.shard(useful)
         while True:
             sums = self.micro_batching.run(
                 own, lambda budget: self._accumulate(own, loss, temperature, targets, budget)
@@ -59,15 +60,15 @@ class Learner:
                 f"non-finite loss ({total}, with gradient norm {norm}). Lower the learning rate."
                 + advice_on_overflow(self.policy.dtype)
             )
-        figures = {"loss": total, "grad_norm": norm}
+        metrics = {"loss": total, "grad_norm": norm}
         if drawn := sum(len(sample.sampled_logprobs) for sample in useful):
-            figures["logprob_mismatch"] = gap / drawn
+            metrics["logprob_mismatch"] = gap / drawn
         if self._scales_loss:
-            figures["loss_scale"] = self._loss_scale
+            metrics["loss_scale"] = self._loss_scale
             self._steps_at_scale += 1
             if self._steps_at_scale % _STEPS_BEFORE_DOUBLING == 0:
                 self._loss_scale *= 2
-        return figures
+        return metrics
 
     def step(self, learning_rate: float) -> None:
         """Apply the gradient. Where `backward` had nothing to learn from, nothing moves, not even by momentum."""
@@ -76,12 +77,12 @@ class Learner:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
         scaling = {"loss_scale": [self._loss_scale, self._steps_at_scale]} if self._scales_loss else {}
         return {"weights": weights, "optimizer": self._optimizer.state_dict(), **scaling}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         with torch.no_grad():
             for name, parameter in self.parameters.items():
                 parameter.copy_(state["weights"][name])
@@ -109,14 +110,80 @@ class Learner:
         return sums
 
     def _reduce(self, sums: torch.Tensor) -> list[float]:
-        """Add up over the ranks, unscale and clip. Returns the sums and the gradient's norm, in one read."""
+        """All-reduce, unscale and clip. Returns the sums and the gradient's norm, in one read."""
         gradients = []
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(parameter.grad)
-        self.ranks.add_up([sums, *gradients])
+        self.ranks.all_reduce([sums, *gradients])
         if self._scales_loss:
             for gradient in gradients:
                 gradient /= self._loss_scale
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_grad_norm)
         return torch.cat([sums, norm[None]]).tolist()
+
+
+T = TypeVar("T")
+# Above this many parameters, keeping every activation would nearly double the memory of a stage on a CPU.
+LARGE_FOR_A_CPU = 1_000_000_000
+
+
+class MicroBatching:
+    """Chooses the size of a pass, and whether it checkpoints activations. Neither changes the update."""
+
+    def __init__(self, policy: Policy, checkpointing: bool | None) -> None:
+        """With None, `checkpointing` is chosen by what fits."""
+        model, possible = policy.model, policy.model.supports_gradient_checkpointing
+        if checkpointing and not possible:
+            raise StageError(f"{policy.source.id} does not support gradient checkpointing. Leave it unset.")
+        self._policy, self._footprint = policy, policy.footprint
+        self._tokens, self._checkpointing = policy.micro_batch_tokens, checkpointing if possible else False
+        self._layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        self._room: int | None = None
+        self._announced: tuple[int, bool] | None = None
+
+    def run(self, samples: Sequence[Sample], passes: Callable[[int], T]) -> T:
+        """Call `passes` with the tokens of a micro-batch, and again with less for as long as memory runs out."""
+        contexts = [sample.context for sample in samples]
+        while True:
+            tokens, checkpointing = self._choose(max(map(len, contexts), default=0))
+            try:
+                with self._recomputing(checkpointing):
+                    return passes(tokens)
+            except torch.OutOfMemoryError:
+                if halved := self._policy.halve_token_budget(contexts, tokens):
+                    self._tokens = halved
+                    if checkpointing:  # Or the smaller pass might be taken to fit without it.
+                        self._checkpointing = True
+                elif self._checkpointing is None and not checkpointing:
+                    print("Out of memory on one sequence: trying gradient checkpointing", flush=True)
+                    self._checkpointing = True
+                else:
+                    raise
+
+    def _choose(self, longest: int) -> tuple[int, bool]:
+        policy = self._policy
+        if self._footprint is None:
+            is_short = policy.device.type == "cuda" or policy.model.num_parameters() > LARGE_FOR_A_CPU
+            return self._tokens or policy.token_budget, is_short if self._checkpointing is None else self._checkpointing
+        if self._room is None:  # Only now has a sampler taken its part.
+            self._room = policy.claim_memory(self._footprint) - self._footprint.optimizer
+        chosen = self._footprint.micro_batch(self._room, longest, self._tokens, self._checkpointing)
+        if chosen != self._announced:
+            self._announced = chosen
+            how = "with" if chosen[1] else "without"
+            print(f"Training up to {chosen[0]} tokens a micro-batch, {how} gradient checkpointing", flush=True)
+        return chosen
+
+    @contextmanager
+    def _recomputing(self, wanted: bool) -> Iterator[None]:
+        """Layers checkpoint their activations only in training mode. Their insides stay out of it, and drop nothing."""
+        if wanted and not self._policy.model.is_gradient_checkpointing:
+            self._policy.model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in self._layers:
+            layer.training = wanted
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.training = False

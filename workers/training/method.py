@@ -1,13 +1,31 @@
-"""A way to train, as `fit` sees it."""
+"""What a training method gives the loop, and how it finds a step's data from the step alone."""
 
+import functools
+import hashlib
+import json
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from workers.data.problem import Problem
 from workers.models.sample import Sample
-from workers.training.losses import Loss
+from workers.stage.files import JsonObject
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+Loss = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+"""From log-probabilities, weights and the log-probabilities at sampling time, to a loss for each token.
+
+It must be 0 where the weight is, since the learner skips a sample whose weights are all 0.
+"""
+Metrics = dict[str, float | None]
+State = dict[str, Any]
+"""What a checkpoint can hold: tensors, plain values, and containers of them."""
 
 
 @dataclass(frozen=True)
@@ -16,49 +34,78 @@ class Batch:
     loss: Loss
     counts: dict[str, float]
     """Logged as `progress/<name>`, and added up over the run as `progress/total_<name>`."""
-    metrics: dict[str, float | None] = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=dict)
     temperature: float = 1.0
-    """The one at which the samples were drawn."""
+    """Logits are divided by it before the loss."""
 
 
 class Method(ABC):
-    """It says what to learn from at each step. Every rank has one, and makes the same calls on it but `conclude`."""
+    """Makes each step's batch. Every rank has one, and makes the same calls on it but for `start` and `finish`."""
 
     name: str
-    """Its stage, as the lineage of the trained model names it."""
+    """Stands in the lineage of the model that it trains."""
     steps: int
     data_digest: str
-    """Stands for the data, so that no run resumes from the checkpoint of another."""
-    figures: dict[str, Any]
-    """What the result says about the data."""
+    """Identifies the data, so that no run resumes from the checkpoint of another."""
+    summary: JsonObject
+    """Keys for the stage's result, such as the number of rows."""
+    result_metrics: tuple[str, ...] = ("loss",)
+    """The metrics whose last value goes into the result."""
+
+    @abstractmethod
+    def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
+        """The same on every rank. `totals` has the sums of the earlier batches' counts."""
+
+    def start(self, total_steps: int) -> None:
+        """Called on the main rank once it is known that there is training to do."""
+        return
 
     def running(self, done: int, total_steps: int) -> AbstractContextManager[None]:
         """Holds what the steps need, such as an engine. The policy has the weights of step `done`."""
         return nullcontext()
 
-    @abstractmethod
-    def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
-        """The same on every rank."""
+    def progress(self, row: JsonObject) -> str:
+        """What the log says of a step, given its row of metrics."""
+        return f"loss {row['loss']:.4f}"
 
     def stop_reason(self) -> str | None:
         """Why there should be no further step. It is asked before each, and is the same on every rank."""
         return None
 
     def evaluates_at(self, step: int) -> bool:
-        """Whether `review` will take long enough that a stop should not wait for it."""
+        """Whether `after_step` will take long enough that a stop should not wait for it."""
         return False
 
-    def review(self, step: int) -> dict[str, float | None]:
-        """Further metrics, of the weights after `step`. It is called for step 0 too, and after every update."""
+    def after_step(self, step: int) -> Metrics:
+        """Further metrics, of the weights after `step`. It is called for step 0 too."""
         return {}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """What the next step depends on, besides the weights. Later steps must leave what is returned as it is."""
         return {}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         return None
 
-    def conclude(self) -> dict[str, Any]:
-        """Give the policy the weights that are to be saved. Returns further figures for the result."""
+    def finish(self) -> JsonObject:
+        """Give the policy the weights that are to be saved. Returns further keys for the result."""
         return {}
+
+
+def batch_at(items: Sequence[T], size: int, seed: int, step: int) -> list[T]:
+    """The items of a step, counted from 1, out of endless shuffled epochs. Resuming needs no other position."""
+    places = (divmod(place, len(items)) for place in range((step - 1) * size, step * size))
+    return [items[_shuffled(len(items), seed, epoch)[index]] for epoch, index in places]
+
+
+def data_digest(problems: Sequence[Problem]) -> str:
+    """A hash of the problems in their order, which is what gives a step its meaning."""
+    hashed = hashlib.sha256()
+    for problem in problems:
+        hashed.update(json.dumps([problem.messages, problem.answer, problem.demonstration], sort_keys=True).encode())
+    return hashed.hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=32)
+def _shuffled(length: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed}/{epoch}").sample(range(length), length)

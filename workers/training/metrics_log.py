@@ -1,5 +1,6 @@
 """Where a step's metrics go: to metrics.jsonl, and from there to the trackers."""
 
+import importlib
 import json
 import os
 import uuid
@@ -7,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from workers.stage.files import replacing, write_jsonl
-from workers.training.trackers import Trackers
+from workers.stage.files import JsonObject, replacing, write_jsonl
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
 
 _RUN_ID_FILE = ".run-id"
+_WANDB_PATIENCE_SECONDS = 30
 
 
 def run_id(output_dir: Path) -> str:
@@ -35,15 +36,15 @@ def forget_run_id(output_dir: Path) -> None:
 class MetricsLog:
     """metrics.jsonl, in which each step stands once however often the run is resumed."""
 
-    def __init__(self, output_dir: Path, last_step: int, trackers: Trackers) -> None:
+    def __init__(self, output_dir: Path, last_step: int, trackers: "Trackers") -> None:
         self._path, self._run_id, self._trackers = output_dir / "metrics.jsonl", run_id(output_dir), trackers
         # What follows the last line end is a row that a crash tore.
         lines = self._path.read_text(encoding="utf-8").split("\n")[:-1] if self._path.exists() else []
         kept = [row for row in map(json.loads, lines) if row["step"] <= last_step]
         write_jsonl(self._path, kept)
-        self.last: dict[str, Any] = kept[-1] if kept else {}
+        self.last: JsonObject = kept[-1] if kept else {}
 
-    def append(self, row: dict[str, Any]) -> None:
+    def append(self, row: JsonObject) -> None:
         self.last = row | {"run_id": self._run_id, "timestamp": datetime.now(UTC).isoformat()}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(self.last, allow_nan=False) + "\n")
@@ -53,7 +54,7 @@ class MetricsLog:
 
 
 @contextmanager
-def logging_metrics(settings: "TrainingSettings", last_step: int, config: dict[str, Any]) -> Iterator[MetricsLog]:
+def logging_metrics(settings: "TrainingSettings", last_step: int, config: JsonObject) -> Iterator[MetricsLog]:
     """The rows up to `last_step` stay."""
     trackers = Trackers(settings, run_id(settings.output_dir), last_step + 1, config)
     succeeded = False
@@ -62,3 +63,79 @@ def logging_metrics(settings: "TrainingSettings", last_step: int, config: dict[s
         succeeded = True
     finally:
         trackers.close(succeeded)
+
+
+class _Wandb:
+    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: JsonObject) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        self._client = wandb = importlib.import_module("wandb")
+        waits = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), _WANDB_PATIENCE_SECONDS)
+        self._run = wandb.init(
+            entity=settings.wandb_entity,
+            project=settings.wandb_project,
+            name=settings.wandb_run_name,
+            id=run_id,
+            resume="allow",
+            dir=settings.output_dir,
+            config=config,
+            # The stage's folder may be moved or copied, which links would not survive.
+            settings=wandb.Settings(console="off", symlink=False, **waits),
+        )
+        # W&B's own step cannot go back, as a run does when it resumes from an earlier checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, numbers: dict[str, float]) -> None:
+        self._run.log({"step": step, **numbers})
+
+    def close(self, succeeded: bool) -> None:
+        self._run.finish(exit_code=0 if succeeded else 1)
+        self._client.teardown()
+
+
+class _TensorBoard:
+    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: JsonObject) -> None:
+        writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+        self._writer = writer(str(settings.output_dir / "tensorboard"), purge_step=first_step)
+
+    def log(self, step: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self, succeeded: bool) -> None:
+        self._writer.close()
+
+
+class Trackers:
+    """Weights & Biases and TensorBoard. metrics.jsonl is the record, so no failure here ends training."""
+
+    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: JsonObject) -> None:
+        self._open: dict[str, _Wandb | _TensorBoard] = {}
+        self._failed: set[str] = set()
+        if settings.wandb_project:
+            with self._forgiving("Weights & Biases"):
+                self._open["Weights & Biases"] = _Wandb(settings, run_id, first_step, config)
+        if settings.tensorboard:
+            with self._forgiving("TensorBoard"):
+                self._open["TensorBoard"] = _TensorBoard(settings, run_id, first_step, config)
+
+    def log(self, row: JsonObject) -> None:
+        numbers = {name: value for name, value in row.items() if isinstance(value, int | float) and name != "step"}
+        for name, tracker in self._open.items():
+            if name not in self._failed:
+                with self._forgiving(name):
+                    tracker.log(row["step"], numbers)
+
+    def close(self, succeeded: bool) -> None:
+        for name, tracker in self._open.items():
+            with self._forgiving(name):
+                tracker.close(succeeded)
+
+    @contextmanager
+    def _forgiving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failed:
+                print(f"Going on without {name}, which failed: {type(error).__name__}: {error}", flush=True)
+            self._failed.add(name)

@@ -10,39 +10,39 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from workers.training.launch import MEETING_VARIABLE
+from workers.training.launch import RENDEZVOUS_VARIABLE
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Ranks:
-    index: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the one process that writes files."""
-        return self.index == 0
+        return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's part. The parts are consecutive, so `gather` restores the order."""
-        return items[len(items) * self.index // self.count : len(items) * (self.index + 1) // self.count]
+    def shard(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part. The parts are consecutive, so `all_gather` restores the order."""
+        return items[len(items) * self.rank // self.world_size : len(items) * (self.rank + 1) // self.world_size]
 
-    def gather(self, items: list[T]) -> list[T]:
-        if self.count == 1:
+    def all_gather(self, items: list[T]) -> list[T]:
+        if self.world_size == 1:
             return items
-        parts: list[Any] = [None] * self.count
+        parts: list[Any] = [None] * self.world_size
         distributed.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Return once every rank has come here."""
-        self.gather([None])
+        self.all_gather([None])
 
-    def add_up(self, tensors: list[torch.Tensor]) -> None:
+    def all_reduce(self, tensors: list[torch.Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
-        if self.count == 1:
+        if self.world_size == 1:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         distributed.all_reduce(flat)
@@ -51,14 +51,14 @@ class Ranks:
 
 
 @contextmanager
-def joined_ranks(device: torch.device) -> Iterator[Ranks]:
+def process_group(device: torch.device) -> Iterator[Ranks]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield Ranks()
         return
     # A rank waits while another samples long replies or calls a slow reward. A stage's `timeout` guards against hangs.
     distributed.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        init_method=os.environ.get(MEETING_VARIABLE),
+        init_method=os.environ.get(RENDEZVOUS_VARIABLE),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(hours=6),

@@ -1,7 +1,7 @@
 import re
 
 from tests.orchestrator.harness import REPOSITORY
-from workers.methods.rl.episode_metrics import batch_metrics
+from workers.methods.rl.metrics import batch_metrics
 
 
 def test_the_example_in_the_docs_plans_and_watches_a_metric_that_rl_writes(project, graph_of):

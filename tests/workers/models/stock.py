@@ -8,9 +8,9 @@ import torch
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
+from workers.methods.sft import cross_entropy
 from workers.models.sample import Sample
 from workers.training.learner import Learner
-from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
 
 

@@ -6,15 +6,15 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.workers.models.stock import assert_matches_naive, branching_samples
+from workers.methods.sft import cross_entropy
 from workers.models import attention, logprobs
 from workers.models import policy as policy_module
 from workers.models.cpu import products
 from workers.models.packing import pack
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
-from workers.training import micro_batching
+from workers.training import learner as learner_module
 from workers.training.learner import Learner
-from workers.training.losses import cross_entropy
 from workers.training.ranks import Ranks
 
 
@@ -71,7 +71,7 @@ def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(make_polic
     calls = []
     policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     if not asked:
-        monkeypatch.setattr(micro_batching, "LARGE_FOR_A_CPU", 0)
+        monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
     Learner(policy, Ranks(), gradient_checkpointing=None if asked else False).backward(samples, cross_entropy)
     plain_calls = len(calls)
     Learner(policy, Ranks(), gradient_checkpointing=asked).backward(samples, cross_entropy)

@@ -9,11 +9,11 @@ from workers.envs.env import Env, Reward
 from workers.envs.guarded import GuardedEnv
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
+from workers.methods.grpo import clipped_policy_loss
 from workers.methods.rl.environments import Environment, Mixture
 from workers.sampling.rollout import Limits, rollout
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
-from workers.training.losses import clipped_policy_loss
 from workers.training.ranks import Ranks
 
 PROBLEM = Problem("p", [{"role": "user", "content": "Go"}])

@@ -3,11 +3,12 @@ import math
 import pytest
 import torch
 
-from workers.methods.rl.advantages import group_advantages
+from workers.methods.grpo import clipped_policy_loss
+from workers.methods.rl.objective import group_advantages
+from workers.methods.sft import cross_entropy
 from workers.models.sample import Sample
 from workers.stage.errors import StageError
 from workers.training.learner import Learner
-from workers.training.losses import clipped_policy_loss, cross_entropy
 from workers.training.ranks import Ranks
 
 UNEVEN = [Sample(list(range(n, 3 * n + 5)), list(range(3, 2 * n + 5)), [1.0] * (2 * n + 2)) for n in range(8)]

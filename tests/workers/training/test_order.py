@@ -1,6 +1,7 @@
 import pytest
 
-from workers.training.order import batch_at, learning_rate_at
+from workers.training.fit import learning_rate_at
+from workers.training.method import batch_at
 from workers.training.settings import TrainingSettings
 
 

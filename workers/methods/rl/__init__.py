@@ -1,1 +1,1 @@
-"""What the methods that learn from sampled episodes share."""
+"""What the methods that learn from their own episodes share."""

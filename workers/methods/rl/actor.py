@@ -1,4 +1,4 @@
-"""Plays episodes with the newest published policy: at once, or in a thread while the trainer works."""
+"""Samples episodes with the newest weights that it was given: at once, or in a thread while the trainer works."""
 
 import queue
 import threading
@@ -22,7 +22,7 @@ Groups = list[list[Episode]]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RolloutRequest:
     problems: Sequence[Problem]
     seeds: Sequence[str]
     env: Env
@@ -44,31 +44,31 @@ class Actor:
         self.resources, self._loaded = resources, version
         self._newest: tuple[int, AdapterWeights] = version, {}
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
-        self._turn = threading.Lock()
-        self._waiting: queue.SimpleQueue[tuple[Assignment, Future[Groups]] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._waiting: queue.SimpleQueue[tuple[RolloutRequest, Future[Groups]] | None] = queue.SimpleQueue()
         # A daemon, so that a reward which hangs cannot keep a stopped stage alive.
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread = threading.Thread(target=self._serve, daemon=True)
         self._stopped = False
 
-    def publish(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         """Offer the policy's weights. Episodes that are under way finish with those that they started with."""
         if version != self._newest[0]:
             self._newest = version, snapshot(self._policy)
 
-    def play(self, work: Assignment) -> Groups:
-        at_once = max(1, self._max_inflight // work.group_size if self._max_inflight else len(work.problems))
+    def generate(self, request: RolloutRequest) -> Groups:
+        at_once = max(1, self._max_inflight // request.group_size if self._max_inflight else len(request.problems))
         groups: Groups = []
-        for start in range(0, len(work.problems), at_once):
-            with self._turn:
-                groups += self._play_part(work, slice(start, start + at_once))
+        for start in range(0, len(request.problems), at_once):
+            with self._lock:
+                groups += self._generate_part(request, slice(start, start + at_once))
         return groups
 
-    def submit(self, work: Assignment) -> Future[Groups]:
-        """Play it in the background, after all that was submitted before."""
+    def submit(self, request: RolloutRequest) -> Future[Groups]:
+        """Generate it in the background, after all that was submitted before."""
         if self._thread.ident is None:
             self._thread.start()
         future: Future[Groups] = Future()
-        self._waiting.put((work, future))
+        self._waiting.put((request, future))
         return future
 
     def stop(self) -> None:
@@ -79,42 +79,42 @@ class Actor:
         if self._thread.is_alive():
             self._thread.join(10)
 
-    def _play_part(self, work: Assignment, part: slice) -> Groups:
+    def _generate_part(self, request: RolloutRequest, part: slice) -> Groups:
         if self._stopped:
             raise CancelledError
         version, weights = self._newest
         if version != self._loaded:
             self._sampler.load(weights)
             self._loaded = version
-        self.resources.epoch = work.epoch
+        self.resources.epoch = request.epoch
         groups = rollout(
-            work.problems[part],
-            work.env,
+            request.problems[part],
+            request.env,
             self._sampler,
-            work.renderer,
-            work.limits,
-            seeds=work.seeds[part],
-            group_size=work.group_size,
-            temperature=work.temperature,
-            distinct=work.distinct,
+            request.renderer,
+            request.limits,
+            seeds=request.seeds[part],
+            group_size=request.group_size,
+            temperature=request.temperature,
+            distinct=request.distinct,
         )
         for group in groups:
             for episode in group:
                 episode.policy_version = version
         return groups
 
-    def _work(self) -> None:
+    def _serve(self) -> None:
         if self._policy.device.type == "cuda":
             torch.cuda.set_device(self._policy.device)  # Each thread has its own.
-        for work, future in iter(self._waiting.get, None):
+        for request, future in iter(self._waiting.get, None):
             try:
-                future.set_result(self.play(work))
+                future.set_result(self.generate(request))
             except BaseException as error:  # The trainer raises it when it asks for these episodes.
                 future.set_exception(error)
 
 
 @contextmanager
-def acting(
+def open_actor(
     opening: AbstractContextManager[UpdatableSampler],
     policy: Policy,
     version: int,

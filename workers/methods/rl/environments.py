@@ -1,14 +1,17 @@
-"""A named set of problems with the way that they are scored, and several of them played as one."""
+"""The environments that RL trains and evaluates on: named sets of problems, each with the way that it is scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import Env, Reward, Turn
+from workers.envs.load import load_env
 from workers.envs.plugin import Resources
-from workers.methods.rl.options import EnvironmentOptions
+from workers.methods.rl.options import EnvironmentOptions, EvalEnvironment, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
+
+VALIDATION = "val"
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,53 @@ class Environment:
     problems: list[Problem]
 
 
-def load_environment(name: str, options: EnvironmentOptions, settings: RlSettings, resources: Resources) -> Environment:
-    from workers.envs.load import load_env
+@dataclass(frozen=True)
+class EvalTask:
+    """An environment on which the policy is measured during training."""
 
+    prefix: str
+    """Of its metrics."""
+    environment: Environment
+    interval: int
+    at_start: bool
+    num_examples: int
+    group_size: int
+    sampling: Sampling
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        return self.at_start if step == 0 else step % self.interval == 0 or step == total_steps
+
+
+def load_training(settings: RlSettings, resources: Resources) -> list[Environment]:
+    loaded = [_load(name, own, settings, resources) for name, own in settings.environments.items()]
+    return [_without_held_out(environment, settings) for environment in loaded]
+
+
+def load_eval_tasks(settings: RlSettings, resources: Resources) -> list[EvalTask]:
+    greedy = Sampling(temperature=0, max_tokens=settings.max_tokens, chat_template_kwargs=settings.chat_template_kwargs)
+    common, validation = settings.eval, settings.validation
+    tasks = [
+        EvalTask(
+            f"eval/{name}",
+            _load(name, own, settings, resources),
+            own.interval or common.interval,
+            common.eval_base_model,
+            own.num_examples or common.num_examples,
+            own.rollouts_per_example or common.rollouts_per_example,
+            own.sampling.over(common.sampling.over(greedy)),
+        )
+        for name, own in common.environments.items()
+    ]
+    if validation.interval:
+        environment = _load("validation", EvalEnvironment(), settings, resources)
+        sizes = (validation.num_examples, validation.rollouts_per_example)
+        tasks.append(
+            EvalTask(VALIDATION, environment, validation.interval, True, *sizes, validation.sampling.over(greedy))
+        )
+    return tasks
+
+
+def _load(name: str, options: EnvironmentOptions, settings: RlSettings, resources: Resources) -> Environment:
     if not (settings.corpus / f"{options.split}.jsonl").is_file():
         present = ", ".join(sorted(path.stem for path in settings.corpus.glob("*.jsonl")))
         advice = f"It has {present}; task.splits adds more." if present else "Name a finished corpus stage's folder."
@@ -37,7 +84,7 @@ def load_environment(name: str, options: EnvironmentOptions, settings: RlSetting
     return Environment(name, load_env(options.scoring(settings.env), resources), problems)
 
 
-def without_held_out(environment: Environment, settings: RlSettings) -> Environment:
+def _without_held_out(environment: Environment, settings: RlSettings) -> Environment:
     """The corpus keeps its own training splits apart from the held-out ones, but not a named split."""
     if settings.environments[environment.name].split in ("rl", "sft"):
         return environment

@@ -1,25 +1,39 @@
-"""Turns groups of episodes into samples: which of them carry loss, and each token's weight."""
+"""What GRPO and rejection fine-tuning share: a group's advantages, and the filters that keep an episode out."""
 
-import dataclasses
-import functools
-import time
+import itertools
+import math
+import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from typing import TYPE_CHECKING
 
-from workers.methods.rl.advantages import group_advantages, pulled_towards
-from workers.methods.rl.filters import is_gibberish, is_repetition, repetition_run
-from workers.methods.rl.rejection import imitation_weights
-from workers.methods.rl.selection import Group
-from workers.methods.rl.settings import RlSettings
-from workers.models.adapters import clone_adapter
-from workers.models.logprobs import logprobs_by_sample
-from workers.models.policy import Policy, load_policy
+from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.sampling.rollout import Episode
-from workers.stage.errors import StageError
-from workers.training.losses import Loss, clipped_policy_loss, cross_entropy
+from workers.training.method import Loss, Metrics
 from workers.training.ranks import Ranks
+
+if TYPE_CHECKING:  # The benchmarks use this where pydantic is not installed.
+    from workers.methods.rl.settings import RlSettings
+
+_NEAR_CERTAIN = math.log(0.99)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one problem."""
+
+    environment: str
+    episodes: list[Episode]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [episode.reward.value for episode in self.episodes if episode.reward.value is not None]
+
+    @property
+    def policy_version(self) -> int:
+        return min(episode.policy_version for episode in self.episodes)
 
 
 @dataclass
@@ -33,37 +47,30 @@ class Graded:
     """None if it is left out of the loss, and so of the number of tokens that the loss is divided by."""
 
 
-class Objective:
-    def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks) -> None:
+class Objective(ABC):
+    """Turns groups of episodes into samples and a loss."""
+
+    loss: Loss
+    teacher: Policy | None = None
+    distinct_rollouts = False
+    """Whether a reply is drawn again if it leaves its episode the same as another of the group."""
+
+    def __init__(self, settings: "RlSettings", policy: Policy, ranks: Ranks) -> None:
         """`policy` has the weights that RL starts from."""
         self._settings, self._ranks = settings, ranks
         self._vocabulary = len(policy.renderer.tokenizer)
         self._run = settings.filters.repetition_tokens or repetition_run(settings.reply_tokens)
-        self._start = clone_adapter(policy) if settings.kl_weight else None
-        self.teacher = _load_teacher(settings, policy) if settings.teacher else None
-        self._imitates = settings.method == "rft"
-        clipped = functools.partial(clipped_policy_loss, low=settings.clip_low, high=settings.clip_high)
-        self.loss: Loss = cross_entropy if self._imitates else clipped
 
+    @abstractmethod
+    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
+        """Each episode with its sample, and the objective's own metrics."""
+
+    @abstractmethod
     def loss_temperature(self, sampled_at: float) -> float:
-        """A policy gradient is of the distribution that was drawn from. Imitation is of the model's own."""
-        return 1.0 if self._imitates else sampled_at
+        """The temperature of the distribution that the loss is of."""
 
-    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], dict[str, float | None]]:
-        graded = [self._grade(group) for group in groups]
-        kept = [each for group in graded for each in group if each.sample]
-        metrics: dict[str, float | None] = {"time/teacher_logprobs": 0.0}
-        if self._imitates:
-            metrics["rft/accepted"] = len(kept) / sum(map(len, graded))
-        if self._start:
-            metrics["kl"] = self._pull(kept, self._start, self._settings.kl_weight, temperature)
-        if self.teacher:
-            started = time.monotonic()
-            metrics["teacher_kl"] = self._pull(kept, self.teacher, self._settings.teacher_weight, temperature)
-            metrics["time/teacher_logprobs"] = time.monotonic() - started
-        return graded, metrics
-
-    def _grade(self, group: Group) -> list[Graded]:
+    def _with_advantages(self, group: Group) -> list[Graded]:
+        """Each token of an episode that passes the filters has the episode's advantage as its weight."""
         settings = self._settings
         advantages = iter(group_advantages(group.rewards, scaled=settings.scale_advantages))
         graded = []
@@ -78,34 +85,35 @@ class Objective:
             )
             sample = None if advantage is None or masked else episode.as_sample(settings.reward_weight * advantage)
             graded.append(Graded(episode, advantage, gibberish, repetition, sample))
-        if self._imitates:
-            weights = imitation_weights(group.episodes, [each.sample is not None for each in graded], settings)
-            for each, weight in zip(graded, weights, strict=True):
-                accepted = None if weight is None else each.episode.as_sample(weight)
-                each.sample = accepted and dataclasses.replace(accepted, sampled_logprobs=[])
         return graded
 
-    def _pull(self, kept: list[Graded], guide: Policy, weight: float, temperature: float) -> float | None:
-        """Add the KL term to each token's advantage. Returns the estimate of the divergence, for a token."""
-        samples = [each.sample for each in kept if each.sample]
-        share = logprobs_by_sample(guide, self._ranks.share(samples), temperature)
-        theirs = self._ranks.gather([logprobs.tolist() for logprobs in share])
-        gaps: list[float] = []
-        for each, sample, logprobs in zip(kept, samples, theirs, strict=True):
-            weights = pulled_towards(sample.weights, sample.sampled_logprobs, logprobs, weight)
-            each.sample = dataclasses.replace(sample, weights=weights)
-            gaps += [ours - other for ours, other in zip(sample.sampled_logprobs, logprobs, strict=True)]
-        return fmean(gaps) if gaps else None
+
+def group_advantages(rewards: Sequence[float], *, scaled: bool = True) -> list[float]:
+    """Each reward's distance from the group's mean; if `scaled`, in standard deviations."""
+    # Rounding must not turn equal rewards into a signal, which the division would blow up.
+    if not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12):
+        return [0.0] * len(rewards)
+    mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards) if scaled else 1.0
+    return [(reward - mean) / deviation for reward in rewards]
 
 
-def _load_teacher(settings: RlSettings, student: Policy) -> Policy:
-    teacher = load_policy(settings.model_copy(update={"model": settings.teacher}))
-    theirs = teacher.renderer.tokenizer.get_vocab()
-    if any(theirs.get(token) != number for token, number in student.renderer.tokenizer.get_vocab().items()):
-        raise StageError(
-            f"the teacher {teacher.source.id} has another vocabulary than {student.source.id}, so it cannot score "
-            "its tokens. Set rl.teacher to a model of the same family."
-        )
-    if teacher.max_length < student.max_length:
-        raise StageError(f"the teacher {teacher.source.id} takes {teacher.max_length} tokens. Lower rl.max_length.")
-    return teacher
+def is_gibberish(episode: Episode, vocabulary: int) -> bool:
+    """Whether it drew a rare token that the policy itself thought far less likely than chance."""
+    # A tokenizer numbers its tokens from common to rare.
+    rare, unlikely = min(100_000, vocabulary // 2), -math.log(vocabulary) - 2
+    drawn = zip(episode.sampled, episode.logprobs, strict=True)
+    return any(episode.tokens[at] > rare and logprob < unlikely for at, logprob in drawn)
+
+
+def is_repetition(episode: Episode, run: int) -> bool:
+    """Whether a reply has `run` near-certain tokens in a row."""
+    return any(
+        certain and len(list(tokens)) >= run
+        for reply in episode.replies
+        for certain, tokens in itertools.groupby(reply.logprobs, lambda logprob: logprob > _NEAR_CERTAIN)
+    )
+
+
+def repetition_run(max_tokens: int) -> int:
+    """A run that fits in a reply, or the filter could never fire."""
+    return min(128, math.ceil(0.75 * max_tokens))

@@ -12,7 +12,7 @@ from workers import sft
 from workers.methods.rl import actor
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result, write_jsonl
-from workers.training import micro_batching
+from workers.training import learner as learner_module
 
 
 def column(rows, key):
@@ -241,7 +241,7 @@ def test_a_teacher_alone_draws_the_policy_towards_itself(train, miniature, rewar
 def test_second_adapters_work_beside_gradient_checkpointing(
     train, miniature, echo_corpus, variant, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(micro_batching, "LARGE_FOR_A_CPU", 0)
+    monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
     folders = {"model": miniature(variant), "corpus": echo_corpus}
     sft.run(sft.Settings(**folders, output_dir=tmp_path / "sft", device="cpu", epochs=0))
     settings = {"teacher": miniature("qwen2"), "kl_weight": 0.1, "max_async_level": 1, "max_steps": 3, "batch_size": 4}

@@ -1,15 +1,18 @@
-"""What RL reports about the episodes of a step, and of an evaluation."""
+"""What RL reports about the episodes of a step or an evaluation: metrics, and a few transcripts."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 
 from workers.methods.rl.objective import Graded
 from workers.sampling.rollout import Episode
+from workers.stage.files import replacing
+from workers.training.method import Metrics
 
-Metrics = dict[str, float | None]
 Measure = Callable[[Episode], float | None]
 Groups = Sequence[Sequence[Episode]]
 
+_GROUPS_AN_ENVIRONMENT = 2
 _SPREADS: dict[str, Measure] = {
     "reward/{}": lambda episode: episode.reward.value,
     "seq_len/{}": lambda episode: len(episode.tokens),
@@ -81,7 +84,7 @@ def episode_counts(groups: Groups) -> dict[str, float]:
 
 
 def _scope_metrics(scope: str, graded: Sequence[Sequence[Graded]]) -> Metrics:
-    """Means, maxima and minima are over the groups' means. Episodes with no reward count in no reward figure."""
+    """Means, maxima and minima are over the groups' means. Episodes with no reward count in no reward metric."""
     groups = [[each.episode for each in group] for group in graded]
     metrics: Metrics = {}
     for key, measure in _SPREADS.items():
@@ -120,3 +123,36 @@ def _spread(key: str, values: Sequence[float]) -> Metrics:
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
+
+
+def write_transcripts(output_dir: Path, step: int, by_environment: Mapping[str, Sequence[Sequence[Graded]]]) -> None:
+    """Some episodes as text, since numbers do not show how a reward is being gamed.
+
+    They are the best and the worst of each environment's first groups, and the first that each filter caught.
+    """
+    with replacing(output_dir / "rollouts" / f"step-{step:06d}.txt") as file:
+        for name, groups in by_environment.items():
+            shown: list[Graded] = []
+            for group in groups[:_GROUPS_AN_ENVIRONMENT]:
+                ranked = sorted(group, key=lambda each: each.advantage or 0.0)
+                shown += [ranked[-1], ranked[0]]
+            everything = [each for group in groups for each in group]
+            shown += [each for each in everything if each.gibberish][:1]
+            shown += [each for each in everything if each.repetition][:1]
+            shown += [each for each in everything if each.advantage is None][:1]
+            file.writelines(_text(name, each) for each in {id(each): each for each in shown}.values())
+
+
+def _text(environment: str, graded: Graded) -> str:
+    episode, reward = graded.episode, graded.episode.reward
+    facts = [f"policy {episode.policy_version}", f"ended by {episode.stop_reason}"]
+    if reward.value is None:
+        facts.append(f"not scored: {reward.error}")
+    else:
+        facts += [f"reward {reward.value:.4g}", f"advantage {graded.advantage:.4g}"]
+    facts += [name for name in ("gibberish", "repetition") if getattr(graded, name)]
+    lines = [f"=== {environment}, problem {episode.problem.id}: {', '.join(facts)}"]
+    if reward.parts:
+        lines.append(", ".join(f"{name} {value:.4g}" for name, value in reward.parts.items()))
+    lines += [f"--- {message['role']}\n{message.get('content')}" for message in episode.conversation]
+    return ("\n".join(lines) + "\n\n").encode(errors="replace").decode()

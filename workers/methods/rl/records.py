@@ -1,43 +1,55 @@
-"""run.json: an RL run's settings and status, under the names that hosted training services use."""
+"""The two records of an RL run: run.json while it goes on, and report.json at its end."""
 
 import json
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Literal
 
+from workers.envs.plugin import Resources
 from workers.methods.rl.options import EnvironmentOptions, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
-from workers.stage.files import FORMAT_VERSION, write_json
+from workers.stage.files import FORMAT_VERSION, JsonObject, read_jsonl, write_json
+from workers.training.launch import is_main_process
 from workers.training.metrics_log import run_id
 
+if TYPE_CHECKING:
+    from workers.models.policy import Policy
+
+_REPORTED_SETTINGS = (
+    *("method", "temperature", "rft_accept_exact_only", "rft_diversity_boost", "rft_diversity_threshold"),
+    "rft_force_diverse_rollouts",
+)
 _ONLY_WHEN_HOSTED = ("user_id", "team_id", "cluster_id", "kind", "runs_ahead", "queue_reason", "notice")
 
 
 class RunRecord:
+    """run.json: the run's settings and status, under the names that hosted training services use."""
+
     def __init__(self, settings: RlSettings) -> None:
         self._settings, self._path = settings, settings.output_dir / "run.json"
         self._created_at = _now()
-        self._run: dict[str, Any] = {}
+        self._run: JsonObject = {}
 
-    def start(self, known: dict[str, Any]) -> None:
-        """Training begins. `known` is what only the loaded model tells."""
+    def start(self, policy: "Policy", total_steps: int, teacher: str | None, sampler: str) -> None:
         self._open()
+        known = {"base_model": policy.source.id, "lora_alpha": policy.adapter.peft_config["default"].lora_alpha}
+        known |= {"max_steps": total_steps, "seq_len": policy.max_length, "teacher": teacher, "sampler": sampler}
         self._write(known | {"status": "RUNNING", "started_at": self._run["started_at"] or _now()})
 
-    def amend(self, changes: dict[str, Any]) -> None:
+    def amend(self, changes: JsonObject) -> None:
         if self._run:
             self._write(changes)
 
-    def end(self, status: str, error: BaseException | None = None) -> None:
+    def end(self, status: Literal["COMPLETED", "STOPPED", "FAILED"], error: BaseException | None = None) -> None:
         if not self._run:
-            # An attempt that never began leaves a finished run's record alone, and only the first rank keeps one.
-            if (self._settings.output_dir / "result.json").exists() or os.environ.get("RANK", "0") != "0":
+            # An attempt that never began leaves a finished run's record alone, and only the main rank keeps one.
+            if (self._settings.output_dir / "result.json").exists() or not is_main_process():
                 return
             self._open()
-        changes: dict[str, Any] = {"status": status, "completed_at": None if status == "STOPPED" else _now()}
+        changes: JsonObject = {"status": status, "completed_at": None if status == "STOPPED" else _now()}
         if error:
             changes["error_message"] = str(error) if isinstance(error, StageError) else repr(error)
             changes["failure_analysis"] = _analysis(error)
@@ -51,7 +63,7 @@ class RunRecord:
         if earlier.get("id") == self._run["id"]:
             self._run |= {name: earlier[name] for name in ("created_at", "started_at")}
 
-    def _write(self, changes: dict[str, Any]) -> None:
+    def _write(self, changes: JsonObject) -> None:
         self._run |= changes | {"updated_at": _now()}
         write_json(self._path, {"schema_version": FORMAT_VERSION, "run": self._run})
 
@@ -70,7 +82,7 @@ def recorded(settings: RlSettings) -> Iterator[RunRecord]:
     record.end("COMPLETED")
 
 
-def _described(settings: RlSettings) -> dict[str, Any]:
+def _described(settings: RlSettings) -> JsonObject:
     evaluation, validation, buffer = settings.eval, settings.validation, settings.buffer
     same_names = (
         *("rollouts_per_example", "batch_size", "learning_rate", "max_inflight_rollouts", "oversampling_factor"),
@@ -102,7 +114,7 @@ def _described(settings: RlSettings) -> dict[str, Any]:
     }
 
 
-def _environment(name: str, options: EnvironmentOptions) -> dict[str, Any]:
+def _environment(name: str, options: EnvironmentOptions) -> JsonObject:
     return {
         **dict.fromkeys(("id", "version", "version_id", "visibility")),
         "name": name,
@@ -111,7 +123,7 @@ def _environment(name: str, options: EnvironmentOptions) -> dict[str, Any]:
     }
 
 
-def _sampling(sampling: Sampling) -> dict[str, Any]:
+def _sampling(sampling: Sampling) -> JsonObject:
     template = {"chat_template_kwargs": sampling.chat_template_kwargs}
     return {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens, "extra_body": template}
 
@@ -124,3 +136,49 @@ def _analysis(error: BaseException) -> str | None:
 
 def _now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+
+
+def write_report(
+    settings: RlSettings, resources: Resources, epochs: float, gpu: str | None, stop_reason: str | None
+) -> None:
+    """report.json: the run's settings, its metrics for each epoch, and why it ended. `epochs` were planned."""
+    rows = [row for row in read_jsonl(settings.output_dir / "metrics.jsonl") if row["step"]]
+    plugin, peak = settings.env.plugin, max((row["peak_memory_gb"] for row in rows), default=None)
+    config = {
+        "group_size": settings.rollouts_per_example,
+        "lr": settings.learning_rate,
+        "epochs": int(epochs) if float(epochs).is_integer() else epochs,
+        "max_steps_per_traj": plugin.max_turns if plugin else None,
+        "temp_start": settings.temp_start or settings.temperature,
+        "temp_end": settings.temp_end or settings.temperature,
+        "clip_grad": settings.max_grad_norm,
+        "question_batch": settings.groups_in_a_batch,
+    }
+    begun = sorted({row["epoch"] for row in rows if "epoch" in row} | resources.epochs())
+    report = {
+        "schema_version": FORMAT_VERSION,
+        "config": config | {name: getattr(settings, name) for name in _REPORTED_SETTINGS},
+        "rewards": plugin.reward_weights if plugin else settings.env.weights(),
+        "epochs": [_epoch(epoch, [row for row in rows if row.get("epoch") == epoch], resources) for epoch in begun],
+        **resources.report(),
+        "peak_vram_gb": f"{peak:.1f}" if gpu and peak is not None else None,
+        "gpu": gpu,
+        "version": f"v{FORMAT_VERSION}",
+        "stopped_early": stop_reason is not None,
+        "stop_reason": stop_reason,
+    }
+    write_json(settings.output_dir / "report.json", report)
+
+
+def _epoch(epoch: int, rows: Sequence[JsonObject], resources: Resources) -> JsonObject:
+    def mean(key: str, of: Sequence[JsonObject] = rows, times: float = 1) -> float | None:
+        values = [row[key] for row in of if row[key] is not None]
+        return times * fmean(values) if values else None
+
+    return {
+        "epoch": epoch,
+        "avg_reward": mean("reward/all/mean"),
+        "avg_loss": mean("loss", [row for row in rows if row["grad_norm"]]),
+        "accuracy": mean("accuracy/all", times=100),
+        **resources.report(epoch),
+    }

@@ -7,8 +7,8 @@ import pytest
 
 from workers.data.problem import Problem
 from workers.envs.env import Reward
-from workers.methods.rl.plateau import Plateau
-from workers.methods.rl.rejection import imitation_weights
+from workers.methods.rft import imitation_weights
+from workers.methods.rl.stopping import Plateau
 from workers.sampling.rollout import Episode
 from workers.stage.files import read_result
 

@@ -1,11 +1,36 @@
-"""Rejection fine-tuning: which of a group's episodes are imitated, and how strongly."""
+"""Rejection fine-tuning: cross-entropy on the episodes of each group that are accepted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
+from workers.methods.rl.objective import Graded, Group, Objective
 from workers.methods.rl.settings import RlSettings
+from workers.methods.sft import cross_entropy
+from workers.models.policy import Policy
 from workers.sampling.rollout import Episode
+from workers.training.method import Metrics
+from workers.training.ranks import Ranks
+
+
+class Rft(Objective):
+    def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks) -> None:
+        super().__init__(settings, policy, ranks)
+        self.loss, self.distinct_rollouts = cross_entropy, settings.rft_force_diverse_rollouts
+
+    def loss_temperature(self, sampled_at: float) -> float:
+        return 1.0  # Imitation trains the model's own distribution.
+
+    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
+        graded = [self._with_advantages(group) for group in groups]
+        for group, members in zip(groups, graded, strict=True):
+            weights = imitation_weights(group.episodes, [each.sample is not None for each in members], self._settings)
+            for each, weight in zip(members, weights, strict=True):
+                accepted = None if weight is None else each.episode.as_sample(weight)
+                each.sample = accepted and replace(accepted, sampled_logprobs=[])
+        share = fmean(each.sample is not None for members in graded for each in members)
+        return graded, {"time/teacher_logprobs": 0.0, "rft/accepted": share}
 
 
 def imitation_weights(group: Sequence[Episode], allowed: Sequence[bool], settings: RlSettings) -> list[float | None]:
@@ -30,7 +55,7 @@ def imitation_weights(group: Sequence[Episode], allowed: Sequence[bool], setting
 
 
 def _diversity(episode: Episode, others: Sequence[Episode]) -> float:
-    """The environment's figure, or else how little the episode has in common with the nearest of the others."""
+    """The environment's value, or else how little the episode has in common with the nearest of the others."""
     if episode.reward.diversity is not None:
         return episode.reward.diversity
     own = _pairs(episode)

@@ -9,17 +9,14 @@ import torch
 
 from workers.data.problem import Problem
 from workers.envs.env import Reward
-from workers.methods.rl.advantages import group_advantages, pulled_towards
-from workers.methods.rl.episode_metrics import batch_metrics
-from workers.methods.rl.filters import is_gibberish, is_repetition, repetition_run
-from workers.methods.rl.objective import Objective
-from workers.methods.rl.selection import Group
+from workers.methods.grpo import Grpo, clipped_policy_loss, with_kl_penalty
+from workers.methods.rl.metrics import batch_metrics
+from workers.methods.rl.objective import Group, group_advantages, is_gibberish, is_repetition, repetition_run
 from workers.models.adapters import clone_adapter
 from workers.models.logprobs import target_logprobs
 from workers.sampling.rollout import Episode
 from workers.sampling.sampler import Completion
 from workers.training.learner import Learner
-from workers.training.losses import clipped_policy_loss
 from workers.training.ranks import Ranks
 
 
@@ -66,7 +63,7 @@ def test_the_loss_weighs_old_episodes_by_their_importance_ratio(make_policy, rl_
     policy = make_policy()
     episodes = [drawn(policy, 1, [5, 6], ratio=1.15), drawn(policy, 0, [7, 8], ratio=0.85)]
     # Advantages of 1 and -1, or half that, on two tokens each: -(2 * 1.15 - 2 * 0.85) / 4.
-    objective = Objective(rl_settings(scale_advantages=scaled), policy, Ranks())
+    objective = Grpo(rl_settings(scale_advantages=scaled), policy, Ranks())
     assert loss_of(objective, policy, episodes)["loss"] == pytest.approx(expected, abs=1e-5)
 
 
@@ -77,17 +74,17 @@ def test_the_loss_weighs_old_episodes_by_their_importance_ratio(make_policy, rl_
 def test_masked_episodes_leave_the_loss_and_its_count_of_tokens(make_policy, rl_settings, mask, reasons, expected):
     policy = make_policy()
     episodes = [drawn(policy, 1, [5], reasons[0]), drawn(policy, 0, [6, 7, 8], reasons[1])]
-    figures = loss_of(Objective(rl_settings(mask_truncated=mask), policy, Ranks()), policy, episodes)
-    assert figures["loss"] == pytest.approx(expected, abs=1e-5)
-    assert (figures["grad_norm"] > 0) == (expected != 0)
+    metrics = loss_of(Grpo(rl_settings(mask_truncated=mask), policy, Ranks()), policy, episodes)
+    assert metrics["loss"] == pytest.approx(expected, abs=1e-5)
+    assert (metrics["grad_norm"] > 0) == (expected != 0)
 
 
 def test_the_gradient_of_the_kl_term_is_that_of_the_exact_divergence():
-    assert pulled_towards([1.0, 1.0], [-1.0, -3.0], [-2.0, -1.0], 0.5) == [0.5, 2.0]
-    logits, guide = torch.tensor([0.5, -1.0, 2.0], requires_grad=True), torch.tensor([0.2, 0.3, 0.5]).log()
+    assert with_kl_penalty([1.0, 1.0], [-1.0, -3.0], [-2.0, -1.0], 0.5) == [0.5, 2.0]
+    logits, reference = torch.tensor([0.5, -1.0, 2.0], requires_grad=True), torch.tensor([0.2, 0.3, 0.5]).log()
     logprobs = logits.log_softmax(0)
-    (exact,) = torch.autograd.grad((logprobs.exp() * (logprobs - guide)).sum(), logits, retain_graph=True)
-    advantages = torch.tensor(pulled_towards([0.0] * 3, logprobs.tolist(), guide.tolist(), 1.0))
+    (exact,) = torch.autograd.grad((logprobs.exp() * (logprobs - reference)).sum(), logits, retain_graph=True)
+    advantages = torch.tensor(with_kl_penalty([0.0] * 3, logprobs.tolist(), reference.tolist(), 1.0))
     expected_loss = (logprobs.detach().exp() * clipped_policy_loss(logprobs, advantages, logprobs.detach())).sum()
     assert torch.autograd.grad(expected_loss, logits)[0].tolist() == pytest.approx(exact.tolist(), abs=1e-6)
 
@@ -96,8 +93,8 @@ def test_the_gradient_of_the_kl_term_is_that_of_the_exact_divergence():
 def test_with_equal_rewards_the_loss_is_the_weighted_divergence(make_policy, rl_settings, miniature, term):
     policy = make_policy()
     changes = {"kl_weight": 0.5} if term == "kl" else {"teacher": miniature("qwen2"), "teacher_weight": 0.5}
-    objective = Objective(rl_settings(**changes), policy, Ranks())
-    guide = make_policy() if term == "kl" else make_policy("qwen2")
+    objective = Grpo(rl_settings(**changes), policy, Ranks())
+    reference = make_policy() if term == "kl" else make_policy("qwen2")
     for name, parameter in policy.model.named_parameters():
         if "lora_B" in name:
             parameter.data *= 3
@@ -108,11 +105,11 @@ def test_with_equal_rewards_the_loss_is_the_weighted_divergence(make_policy, rl_
         return (logprobs[1, 5] + logprobs[2, 6] + logprobs[1, 7]).item()
 
     if term == "teacher_kl":
-        guide.adapter.disable_adapter_layers()
-    divergence = (total(policy.model) - total(guide.model)) / 3
-    figures = loss_of(objective, policy, episodes)
+        reference.adapter.disable_adapter_layers()
+    divergence = (total(policy.model) - total(reference.model)) / 3
+    metrics = loss_of(objective, policy, episodes)
     assert abs(divergence) > 0.01
-    assert (figures[term], figures["loss"]) == pytest.approx((divergence, 0.5 * divergence), abs=1e-4)
+    assert (metrics[term], metrics["loss"]) == pytest.approx((divergence, 0.5 * divergence), abs=1e-4)
 
 
 def test_a_clone_copies_the_adapter_and_no_other_weight(make_policy):
@@ -142,7 +139,7 @@ def test_repetition_can_fire_within_any_reply(max_tokens):
 def test_the_filters_fire_at_the_defaults_and_drop_only_if_asked(make_policy, rl_settings, action, filtered):
     settings = rl_settings(max_tokens=512, filters={"gibberish": action, "repetition": action})
     episodes = [episode(0, [250], [-9.0]), episode(0, [5] * 200, [-1e-4] * 200), *[episode(1, [5], [-1.0])] * 2]
-    graded, _ = Objective(settings, make_policy(), Ranks()).grade([Group("train", episodes)], temperature=1.0)
+    graded, _ = Grpo(settings, make_policy(), Ranks()).grade([Group("train", episodes)], temperature=1.0)
     metrics = batch_metrics({"train": graded})
     assert [metrics[f"filters/train/{name}"] for name in ("gibberish", "repetition")] == [0.25, 0.25]
     assert metrics["filters/all/is_filtered"] == filtered

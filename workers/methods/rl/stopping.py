@@ -1,0 +1,88 @@
+"""Why RL ends early: a reward that has stopped rising or scores nothing, or resources that have run out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+
+from workers.envs.plugin import Resources
+from workers.methods.rl.objective import Group
+from workers.methods.rl.settings import RlSettings
+from workers.stage.errors import StageError
+from workers.training.method import State
+from workers.training.ranks import Ranks
+
+# A reward that has scored nothing in this many steps is broken, not unlucky.
+_UNSCORED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Plateau:
+    recent: tuple[float, ...] = ()
+    best: float | None = None
+    best_step: int = 0
+    mark: float | None = None
+    """The reward at the last rise that was large enough to count."""
+    waited: int = 0
+
+    def after(self, step: int, reward: float | None, settings: RlSettings) -> "Plateau":
+        """A batch that could not be scored says nothing, either way."""
+        if reward is None:
+            return self
+        now = replace(self, recent=(*self.recent, reward)[-settings.plateau_window :])
+        if len(now.recent) < settings.plateau_window:
+            return now
+        mean = fmean(now.recent)
+        if now.best is None or mean > now.best:
+            now = replace(now, best=mean, best_step=step)
+        if now.mark is None or mean > now.mark + settings.plateau_min_delta:
+            return replace(now, mark=mean, waited=0)
+        return replace(now, waited=now.waited + 1)
+
+    def stop_reason(self, settings: RlSettings) -> str | None:
+        if not settings.plateau_patience or self.waited < settings.plateau_patience:
+            return None
+        return (
+            f"REWARD PLATEAU: No improvement for {self.waited} batches. "
+            f"Best mean reward {self.best:.3f} at batch {self.best_step}."
+        )
+
+
+class EarlyStopping:
+    def __init__(self, settings: RlSettings, resources: Resources, ranks: Ranks) -> None:
+        self._settings, self._resources, self._ranks = settings, resources, ranks
+        self._plateau, self._cut_short = Plateau(), False
+        self._reason: str | None = None
+
+    @property
+    def has_plateaued(self) -> bool:
+        return self._plateau.stop_reason(self._settings) is not None
+
+    def check_scoring(self, groups: Sequence[Group], step: int, total_steps: int, totals: Mapping[str, float]) -> None:
+        errors = [e.reward.error for group in groups for e in group.episodes if e.reward.value is None]
+        never_scored = not any(g.rewards for g in groups) and totals.get("samples", 0) == totals.get("unscored", 0)
+        self._cut_short |= any(map(self._resources.aborted, errors))
+        if never_scored and not self._cut_short and step >= min(_UNSCORED_STEPS, total_steps):
+            raise StageError(f"no episode could be scored in {step} steps. Mend the reward: {errors[0]}")
+        if errors and self._ranks.is_main:
+            print(f"Leaving out {len(errors)} episodes that could not be scored: {errors[0]}", flush=True)
+
+    def observe(self, step: int, reward: float | None) -> None:
+        # The episodes that ended before the budget did are no fair sample.
+        self._plateau = self._plateau.after(step, None if self._cut_short else reward, self._settings)
+
+    def reason(self, done: int) -> str | None:
+        """Why no step should follow step `done`. All ranks must ask together."""
+        self._reason = self._plateau.stop_reason(self._settings)
+        if not self._reason and any(self._ranks.all_gather([self._resources.exhausted()])):
+            self._reason = self._resources.stop_reason(done)
+        return self._reason
+
+    def final_reason(self, done: int) -> str | None:
+        """Why the run ended early, even if it was its last step that the budget cut short."""
+        return self._reason or (self._resources.stop_reason(done) if self._cut_short else None)
+
+    def state_dict(self) -> State:
+        return {"plateau": asdict(self._plateau), "cut_short": self._cut_short}
+
+    def load_state_dict(self, state: State) -> None:
+        self._plateau, self._cut_short = Plateau(**state.get("plateau", {})), state.get("cut_short", False)
