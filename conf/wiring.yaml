@@ -254,4 +254,4 @@ sections:
       keyed: true
       section:
         stand_ins: {default: "${budget.rehearsal}"}
-    router.api: {class: "workers.envs.router.endpoints:ApiOptions", keyed: false}
+    router.api: {class: "workers.envs.router.settings:ApiOptions", keyed: false}

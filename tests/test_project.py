@@ -22,7 +22,9 @@ TRAINING = ("torch", "transformers", "peft", "vllm", "workers")
 HYDRA = ("hydra", "omegaconf")
 FORBIDDEN_IMPORTS = {
     "workers": ("orchestrator", "ray", *HYDRA),
-    "workers/envs": ("torch", "transformers"),
+    "workers/envs": ("torch", "transformers", "workers.methods", "workers.evaluation", "workers.publishing"),
+    "workers/envs/router": ("workers.envs.registry", "workers.envs.settings", "workers.envs.load"),
+    "workers/training": ("workers.methods", "workers.envs", "workers.sampling"),
     "orchestrator": TRAINING,
     "orchestrator/cli": ("ray", *HYDRA),
     "orchestrator/run": ("orchestrator.cli", *HYDRA),
@@ -48,6 +50,15 @@ def test_imports_run_one_way(package):
     assert found
     forbidden = tuple(f"{name}." for name in FORBIDDEN_IMPORTS[package])
     assert [(path, name) for path, name in found if f"{name}.".startswith(forbidden)] == []
+
+
+def test_general_code_knows_the_router_and_its_billing_only_as_a_plug_in():
+    workers = REPOSITORY / "workers"
+    its_own = ("envs/router/", "envs/registry.py", "check_workers.py", "demonstrate.py", "stand_ins.py")
+    sources = {path.relative_to(workers).as_posix(): path.read_text() for path in workers.rglob("*.py")}
+    naming = {name for name, source in sources.items() if re.search(r"(?i)router|ledger|cost_usd", source)}
+    assert "envs/registry.py" in naming
+    assert [name for name in naming if not name.startswith(its_own)] == []
 
 
 def test_every_command_flag_field_and_resolver_is_in_the_docs():

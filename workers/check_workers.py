@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from workers.envs.router.account import open_account
-from workers.envs.router.endpoints import ApiOptions
-from workers.envs.router.settings import Team
+from workers.envs.router.settings import ApiOptions, WorkerPool
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import write_result
@@ -13,7 +12,7 @@ from workers.stage.settings import UNKEYED, Options
 
 
 class Settings(Options):
-    router: Team
+    router: WorkerPool
     """The workers, as JSON."""
     api: Annotated[ApiOptions | None, UNKEYED] = None
     """How workers are called, as JSON."""

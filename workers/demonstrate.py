@@ -9,12 +9,11 @@ from typing import Annotated
 from pydantic import PositiveInt
 
 from workers.data.problem import Message, Problem, read_split
+from workers.envs.env import concurrently
 from workers.envs.router.account import open_account
 from workers.envs.router.actions import opening, random_actions
-from workers.envs.router.endpoints import ApiOptions
-from workers.envs.router.env import Switchboard
-from workers.envs.router.settings import Rules
-from workers.envs.threads import concurrently
+from workers.envs.router.env import Dispatcher
+from workers.envs.router.settings import ApiOptions, ProtocolSettings
 from workers.evaluation.journal import Journal, digest
 from workers.stage.command import main
 from workers.stage.files import write_jsonl, write_result
@@ -26,7 +25,7 @@ _ROWS_BETWEEN_SAVES = 32
 class Settings(Options):
     corpus: Path
     """The folder of the corpus stage."""
-    router: Rules
+    router: ProtocolSettings
     """The workers and the limits, as JSON."""
     api: Annotated[ApiOptions | None, UNKEYED] = None
     """How workers are called, as JSON."""
@@ -45,7 +44,7 @@ def run(settings: Settings) -> None:
     keyed = {digest(vars(problem)): problem for problem in problems[: settings.rows][: settings.problem_cap]}
     journal = Journal(settings.output_dir, settings.model_dump(mode="json", include={"router", "seed"}))
     with open_account(settings.output_dir, settings.api) as account:
-        show = functools.partial(_demonstration, Switchboard(settings.router, account), settings.seed)
+        show = functools.partial(_demonstration, Dispatcher(settings.router, account), settings.seed)
         waiting = [key for key in keyed if key not in journal.rows]
         for start in range(0, len(waiting), _ROWS_BETWEEN_SAVES):
             keys = waiting[start : start + _ROWS_BETWEEN_SAVES]
@@ -61,11 +60,11 @@ def run(settings: Settings) -> None:
     journal.remove()
 
 
-def _demonstration(board: Switchboard, seed: int, problem: Problem) -> list[Message]:
+def _demonstration(dispatcher: Dispatcher, seed: int, problem: Problem) -> list[Message]:
     draw, turns = random.Random(f"{seed}/{problem.id}"), []
-    for action in random_actions(list(board.clients), board.rules.max_steps_per_traj, draw):
+    for action in random_actions(list(dispatcher.clients), dispatcher.protocol.max_steps_per_traj, draw):
         turns.append({"role": "assistant", "content": action})
-        if isinstance(message := board.answer(problem, turns), dict):
+        if isinstance(message := dispatcher.answer(problem, turns), dict):
             turns.append(message)
     return turns
 

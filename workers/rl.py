@@ -1,6 +1,5 @@
 """Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter."""
 
-from workers.envs.registry import open_resources
 from workers.methods.rl.environments import load_eval_tasks, load_training
 from workers.methods.rl.records import recorded
 from workers.methods.rl.settings import RlSettings
@@ -13,7 +12,7 @@ class Settings(RlSettings):
 
 
 def run(settings: Settings) -> None:
-    opening = open_resources(settings.output_dir, settings.api, settings.max_cost_usd, writes_metrics=is_main_process())
+    opening = settings.open_resources(settings.output_dir, writes_metrics=is_main_process())
     with recorded(settings) as record, opening as resources:
         # Before the model, so that a mistake in them shows at once.
         training, tasks = load_training(settings, resources), load_eval_tasks(settings, resources)

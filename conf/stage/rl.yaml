@@ -98,6 +98,7 @@ rl:
   vllm_url: null
   vllm_memory: null
   vllm_args: null
+  max_cost_usd: null
   environments: null
   method: null
   max_steps: 100
@@ -115,7 +116,6 @@ rl:
   plateau_patience: null
   plateau_min_delta: null
   plateau_window: null
-  max_cost_usd: null
   scale_advantages: true
   clip_low: 0.2
   clip_high: 0.2

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from workers.envs.router.endpoints import Worker
+from workers.envs.router.settings import Worker
 
 HANG, TRICKLE = "hang", "trickle"
 

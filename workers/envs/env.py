@@ -1,12 +1,18 @@
 """The interface between a policy and a task."""
 
+import queue
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from workers.data.problem import Message, Problem
-from workers.envs.threads import concurrently
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -65,3 +71,34 @@ class Env(ABC):
     def playing(self, problem: Problem) -> "Env":
         """The environment whose `max_turns` and `cut_off` hold for this problem."""
         return self
+
+
+def concurrently(function: Callable[[T], R], items: Sequence[T], max_threads: int) -> list[R]:
+    """`map` in threads. The first failure is raised at once, and what has not begun by then never does."""
+    if max_threads <= 1 or len(items) <= 1:
+        return [function(item) for item in items]
+    futures: list[Future[R]] = [Future() for _ in items]
+    waiting: queue.SimpleQueue[tuple[T, Future[R]]] = queue.SimpleQueue()
+    for pair in zip(items, futures, strict=True):
+        waiting.put(pair)
+
+    def work() -> None:
+        with suppress(queue.Empty):
+            while True:
+                item, future = waiting.get_nowait()
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(function(item))
+                    except BaseException as error:
+                        future.set_exception(error)
+
+    try:
+        # Daemons, unlike an executor's threads, so that a call which hangs cannot keep a stopped stage alive.
+        for _ in range(min(max_threads, len(items))):
+            threading.Thread(target=work, daemon=True).start()
+        for future in as_completed(futures):
+            future.result()
+    finally:
+        for future in futures:
+            future.cancel()
+    return [future.result() for future in futures]

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.data.problem import Message, Problem
-from workers.envs import checks
 from workers.envs.env import Env, Scorer
-from workers.envs.functions import FunctionScorer
-from workers.envs.guarded import GuardedEnv
 from workers.envs.plugin import Resources
-from workers.envs.rubric import RubricEnv, RubricPart
+from workers.envs.rubric import Check, RubricEnv, RubricPart, by_answers, by_reward, by_scorer
 from workers.envs.rules import RULES
 from workers.envs.settings import EnvSettings, Part
 from workers.envs.user_code import explain, load_reference
+from workers.envs.user_rewards import FunctionScorer, GuardedEnv
 from workers.stage.errors import StageError
 
 
@@ -52,16 +50,16 @@ def _task_env(settings: EnvSettings) -> Env:
     return RubricEnv(parts, check)
 
 
-def _check(settings: EnvSettings) -> checks.Check:
+def _check(settings: EnvSettings) -> Check:
     if settings.check is not None and settings.check.use == "reward":
-        return checks.by_reward
+        return by_reward
     judges = (part for part in (settings.reward or {}).values() if part.use in RULES)
     part = settings.check or next((part for part in judges if RULES[part.use](**part.args).judges), None)
     if part is None:
-        return checks.by_answers
+        return by_answers
     if isinstance(scorer := _build(part), Env):
         raise StageError(f"task.check is a rule or a function, and {part.use} is an Env")
-    return checks.by_scorer(scorer)
+    return by_scorer(scorer)
 
 
 def _build(part: Part) -> Scorer | Env:

@@ -1,12 +1,17 @@
-"""The single-turn environment: a reply's reward is the weighted sum of named parts."""
+"""The single-turn environment, whose reward is a weighted sum of parts, and the checks that say what is right.
 
-from collections.abc import Sequence
+A check is apart from what RL is paid for, so a gamed reward shows as a gap between the two.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from workers.data.problem import Message, Problem
-from workers.envs.answers import visible
-from workers.envs.checks import Check
+from workers.envs.answers import ByAnswerKind, visible
 from workers.envs.env import Env, Reward, Scorer, Turn
+
+Check = Callable[[Sequence[Turn], Sequence[Reward]], list[Reward]]
+"""Given the episodes and their rewards, a verdict on each, of which `correct` and `valid` count."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,25 @@ class RubricEnv(Env):
         correct = next((score.correct for score in scores if score.correct is not None), None)
         valid = all(score.valid for score in scores)
         return Reward(None if errors else total, correct, valid, logged, "; ".join(errors) or None)
+
+
+def by_answers(turns: Sequence[Turn], rewards: Sequence[Reward]) -> list[Reward]:
+    """Only a problem with no answer is left to the reward's own verdict, if it gives one."""
+    return [
+        reward if turn[0].answer is None else ByAnswerKind()([turn])[0]
+        for turn, reward in zip(turns, rewards, strict=True)
+    ]
+
+
+def by_reward(turns: Sequence[Turn], rewards: Sequence[Reward]) -> list[Reward]:
+    return [_decided(reward) for reward in rewards]
+
+
+def by_scorer(scorer: Scorer) -> Check:
+    return lambda turns, _: [_decided(reward) for reward in scorer(turns)] if turns else []
+
+
+def _decided(reward: Reward) -> Reward:
+    if reward.correct is not None or reward.value is None:
+        return reward
+    return replace(reward, correct=reward.is_right)

@@ -1,13 +1,43 @@
 """The built-in parts of a reward, by name."""
 
-from workers.envs import answers, gym, rewriting
+from functools import cache
+from typing import Any
 
-RULES: dict[str, type[answers.Rule]] = {
+from workers.data.gym import library
+from workers.data.problem import Problem
+from workers.envs import answers, rewriting
+from workers.envs.answers import ByAnswerKind, Rule, marked_answers, visible
+from workers.envs.env import Reward
+
+
+class ReasoningGym(Rule):
+    """Scores the tasks of the optional `reasoning-gym` package with their own verifiers."""
+
+    def score(self, problem: Problem, reply: str) -> Reward:
+        if "reasoning_gym" not in problem.info:  # a row of another source in the mix
+            return ByAnswerKind().score(problem, reply)
+        text = visible(reply)
+        given = (marked_answers(text)[0] if "</answer>" in text and marked_answers(text) else text).strip()
+        entry = {
+            "question": problem.messages[-1]["content"],
+            "answer": problem.answer,
+            "metadata": problem.info["metadata"],
+        }
+        value = float(_verifier(problem.info["reasoning_gym"])(given, entry))
+        return Reward(value, correct=value >= 1, valid=bool(given))
+
+
+@cache
+def _verifier(task: str) -> Any:
+    return library().get_score_answer_fn(task)
+
+
+RULES: dict[str, type[Rule]] = {
     "exact": answers.Exact,
     "numeric": answers.Numeric,
     "regex": answers.Regex,
     "json": answers.JsonFields,
-    "reasoning_gym": gym.ReasoningGym,
+    "reasoning_gym": ReasoningGym,
     "faithfulness": rewriting.Faithfulness,
     "clarity": rewriting.Clarity,
     "format": rewriting.Format,

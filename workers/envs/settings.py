@@ -5,11 +5,10 @@ import glob
 from collections.abc import Collection
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_serializer, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from workers.envs.plugin import Plugin
-from workers.envs.registry import PLUGINS
-from workers.envs.router.settings import RouterSettings
+from workers.envs.registry import PLUGINS, PluginSettings
 from workers.envs.rules import RULES
 from workers.envs.user_code import check_reference
 from workers.stage.settings import Options
@@ -36,7 +35,7 @@ class Part(Options):
         return self
 
 
-class Judge(Part):
+class CheckPart(Part):
     """May also be `reward`, which trusts the reward's own verdict."""
 
     @model_validator(mode="after")
@@ -46,7 +45,7 @@ class Judge(Part):
         return self
 
 
-class EnvSettings(Options):
+class RewardSettings(Options):
     # Faults are found field by field, so that a message names the `task.` setting to change.
     reward_args: dict[str, Any] = Field(default_factory=dict, exclude=True)
     """The args of a reward that is one name. They move into its part."""
@@ -57,22 +56,8 @@ class EnvSettings(Options):
     reward_mode: str | None = None
     reward_files: list[str] = Field(default_factory=list)
     """What the user's code imports or reads. Naming them here puts their content in the key."""
-    check: Judge | None = None
+    check: CheckPart | None = None
     """What decides `Reward.correct`. By default the answers do, never a function of the user's."""
-    router: RouterSettings | None = None
-    """With it, the policy answers by directing workers, and `reward` judges its final answer."""
-
-    @model_serializer(mode="wrap")
-    def _without_an_absent_router(self, plain: Any) -> Any:
-        """Recipes are compared with those of stored results, which may be older than this field."""
-        return {name: value for name, value in plain(self).items() if name != "router" or value}
-
-    @field_validator("router")
-    @classmethod
-    def _has_a_judge(cls, router: RouterSettings | None, info: ValidationInfo) -> RouterSettings | None:
-        if router and info.data.get("reward", True) is None:
-            raise ValueError("the router needs a reward that judges its final answers. Set task.reward")
-        return router
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -114,13 +99,15 @@ class EnvSettings(Options):
                 raise ValueError(f"there is no file {pattern}")
         return patterns
 
-    @property
-    def plugin(self) -> Plugin | None:
-        return next((kind(own) for kind in PLUGINS if (own := getattr(self, kind.name))), None)
-
     def weights(self) -> dict[str, float]:
         changed = self.reward_modes[self.reward_mode] if self.reward_mode else {}
         return {name: changed.get(name, part.weight) for name, part in (self.reward or {}).items()}
+
+
+class EnvSettings(PluginSettings, RewardSettings):
+    @property
+    def plugin(self) -> Plugin | None:
+        return next((kind(own) for kind in PLUGINS if (own := getattr(self, kind.name))), None)
 
 
 def _check_scorer(use: str, args: dict[str, Any]) -> None:

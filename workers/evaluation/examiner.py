@@ -11,7 +11,6 @@ from workers.data.problem import Message, Problem
 from workers.envs.env import Reward
 from workers.envs.load import load_env
 from workers.envs.plugin import Resources, ScriptedEnv
-from workers.envs.registry import open_resources
 from workers.evaluation.engine import chosen_sampler, load_measured, placement_of
 from workers.evaluation.journal import Journal, digest
 from workers.evaluation.likelihood import demonstration_losses
@@ -136,7 +135,7 @@ class Examiner:
 
 @contextmanager
 def examining(settings: ScoringSettings, adapter: Path | None) -> Iterator[Examiner]:
-    with open_resources(settings.output_dir, settings.api, settings.max_cost_usd) as resources:
+    with settings.open_resources(settings.output_dir) as resources:
         yield Examiner(settings, adapter, resources)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from workers.envs.router.endpoints import ApiOptions
+from workers.envs.registry import ResourceSettings
 from workers.envs.settings import EnvSettings
 from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.sampling.settings import EngineSettings
@@ -22,11 +22,7 @@ class GenerationSettings(SamplingSettings, ModelStageSettings):
     """The budget's limit on the problems of each split."""
 
 
-class ScoringSettings(EngineSettings, GenerationSettings):
-    api: Annotated[ApiOptions | None, UNKEYED] = None
-    """How workers are called, as JSON."""
-    max_cost_usd: Annotated[PositiveFloat | None, UNKEYED] = None
-    """Fail, keeping what is done, once all attempts together have paid workers this much."""
+class ScoringSettings(ResourceSettings, EngineSettings, GenerationSettings):
     seed: int = 0
     """Seeds the stage's random draws."""
     gpus: Annotated[NonNegativeFloat, UNKEYED] = 0

@@ -4,11 +4,11 @@ import threading
 import pytest
 
 from workers.data.problem import Problem
-from workers.envs.checks import by_reward
 from workers.envs.env import Env, Reward
-from workers.envs.guarded import GuardedEnv
 from workers.envs.load import load_env
+from workers.envs.rubric import by_reward
 from workers.envs.settings import EnvSettings
+from workers.envs.user_rewards import GuardedEnv
 from workers.methods.grpo import clipped_policy_loss
 from workers.methods.rl.environments import Environment, Mixture
 from workers.sampling.rollout import Limits, rollout

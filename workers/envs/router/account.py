@@ -7,8 +7,8 @@ from pathlib import Path
 
 from workers.envs.plugin import Resources
 from workers.envs.router.client import Client
-from workers.envs.router.endpoints import ApiOptions, Worker
 from workers.envs.router.ledger import Ledger
+from workers.envs.router.settings import ApiOptions, Worker
 from workers.stage.files import JsonObject
 
 OUT_OF_MONEY = "max_cost_usd is spent"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from workers.data.problem import Message, Problem
 from workers.envs.answers import marked_answers, visible
-from workers.envs.router.settings import TAG, Rules
+from workers.envs.router.settings import TAG, ProtocolSettings
 from workers.envs.router.stand_ins import SPECIALISTS
 
 _ACTION = re.compile(
@@ -62,9 +62,9 @@ def steps_of(conversation: Sequence[Message]) -> list[Step]:
     return [Step(**message["step"]) for message in conversation if message["role"] == "user" and "step" in message]
 
 
-def opening(rules: Rules, problem: Problem) -> list[Message]:
+def opening(protocol: ProtocolSettings, problem: Problem) -> list[Message]:
     """The task's own system message is for the workers: they do the answering."""
-    known = {name: worker.about for name, worker in (rules.endpoints or {}).items()}
+    known = {name: worker.about for name, worker in (protocol.endpoints or {}).items()}
     team = known or dict.fromkeys(specialist.field for specialist in SPECIALISTS)
     names = ", ".join(f"@{name}" + (f" ({about})" if about else "") for name, about in team.items())
     system = (

@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from workers.data.problem import Message
-from workers.envs.router.endpoints import ApiOptions, Worker
 from workers.envs.router.ledger import Ledger
+from workers.envs.router.settings import ApiOptions, Worker
 from workers.stage.errors import StageError
 
 _CHARACTERS_IN_A_TOKEN = 4
@@ -41,7 +41,7 @@ class Client:
         self._key = _key_of(tag, worker)
         self._slots = threading.Semaphore(options.concurrency)
         self._has_answered = False
-        self._refusal: str | None = None
+        self._fatal: str | None = None
 
         import openai
 
@@ -58,8 +58,8 @@ class Client:
     def ask(self, messages: list[Message]) -> Reply:
         """Raises `StageError` for what no later call could mend, such as a wrong key."""
         with self._slots:
-            if self._refusal:
-                raise StageError(self._refusal)
+            if self._fatal:
+                raise StageError(self._fatal)
             if self._exhausted():
                 raise OutOfMoney
             body = self._post(messages)
@@ -94,16 +94,16 @@ class Client:
                         return "timed out"
                 return bytes(body)
         except openai.APIStatusError as error:
-            self._refusal = self._refusal or self._lasting_fault(error.status_code, str(error.body))
-            if self._refusal:
-                raise StageError(self._refusal) from None
+            self._fatal = self._fatal or self._fatal_error(error.status_code, str(error.body))
+            if self._fatal:
+                raise StageError(self._fatal) from None
             return f"HTTP {error.status_code}"
         except (openai.APITimeoutError, httpx2.TimeoutException):
             return "timed out"
         except (openai.APIError, httpx2.HTTPError):
             return "no connection"
 
-    def _lasting_fault(self, status: int, body: str) -> str | None:
+    def _fatal_error(self, status: int, body: str) -> str | None:
         who, name = f"{self.tag} ({self.worker.base_url})", self.worker.api_key_env
         # Once it has answered, a 400, 403 or 404 is about one request.
         first = not self._has_answered
@@ -137,17 +137,17 @@ class Client:
             # JSON can hold half of a surrogate pair, which no tokenizer or file takes.
             reply = Reply(text.encode(errors="replace").decode()) if text.strip() else Reply(error="empty reply")
 
-        in_tok, out_tok = _told_usage(_at(answer, "usage"), reply.text)
+        in_tok, out_tok = _reported_usage(_at(answer, "usage"), reply.text)
         estimated = in_tok is None or out_tok is None
         if in_tok is None:
-            in_tok = _guessed_tokens("".join(message["content"] for message in messages))
+            in_tok = _estimated_tokens("".join(message["content"] for message in messages))
         if out_tok is None:
-            out_tok = _guessed_tokens(reply.text)
+            out_tok = _estimated_tokens(reply.text)
         self._ledger.add(self.tag, self.worker, in_tok, out_tok, error=reply.error, estimated=estimated)
         return reply
 
 
-def _told_usage(usage: Any, text: str) -> tuple[int | None, int | None]:
+def _reported_usage(usage: Any, text: str) -> tuple[int | None, int | None]:
     """The tokens in and out, as far as the server has counted them. One that does not count may write zeros."""
     counts = (_at(usage, f"{name}_tokens") for name in ("prompt", "completion", "total"))
     in_tok, out_tok, total = (count if type(count) is int and count > 0 else None for count in counts)
@@ -156,7 +156,7 @@ def _told_usage(usage: Any, text: str) -> tuple[int | None, int | None]:
     return in_tok, 0 if not text and _at(usage, "completion_tokens") == 0 else out_tok
 
 
-def _guessed_tokens(text: str) -> int:
+def _estimated_tokens(text: str) -> int:
     return math.ceil(len(text) / _CHARACTERS_IN_A_TOKEN)
 
 

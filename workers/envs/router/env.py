@@ -4,15 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from workers.data.problem import Message, Problem
-from workers.envs.env import Env, Limit, Reward, Turn
+from workers.envs.env import Env, Limit, Reward, Turn, concurrently
 from workers.envs.plugin import Script, ScriptedEnv
 from workers.envs.router import actions
 from workers.envs.router.account import OUT_OF_MONEY, Account
 from workers.envs.router.actions import Step, read_action, steps_of
 from workers.envs.router.client import Client, OutOfMoney
-from workers.envs.router.settings import RouterSettings, Rules
+from workers.envs.router.settings import ProtocolSettings, RouterSettings
 from workers.envs.router.terms import Trajectory, count_terms
-from workers.envs.threads import concurrently
 
 ALWAYS = "always_"
 """With a tag after it, names the baseline that always calls that worker."""
@@ -20,12 +19,12 @@ ALWAYS = "always_"
 _MOST_THREADS = 512
 
 
-class Switchboard:
+class Dispatcher:
     """Carries out the policy's actions, and knows nothing of rewards."""
 
-    def __init__(self, rules: Rules, account: Account) -> None:
-        self.rules = rules
-        self.clients: Mapping[str, Client] = account.clients(rules.endpoints)
+    def __init__(self, protocol: ProtocolSettings, account: Account) -> None:
+        self.protocol = protocol
+        self.clients: Mapping[str, Client] = account.clients(protocol.endpoints)
 
     def answer(self, problem: Problem, conversation: list[Message]) -> Message | list[Step]:
         """The next message, or all the steps of an episode that has finished."""
@@ -33,7 +32,7 @@ class Switchboard:
         step = read_action(conversation[-1]["content"], self.clients, earlier)
         if step.action == "finish":
             return [*earlier, step]
-        if len(earlier) + 1 >= self.rules.max_steps_per_traj:
+        if len(earlier) + 1 >= self.protocol.max_steps_per_traj:
             return actions.last_observation(step)
         if step.tag is None:
             return actions.observation(step)
@@ -41,17 +40,17 @@ class Switchboard:
         if reply.error:
             return actions.observation(replace(step, error=reply.error))
         step, reasoning = actions.read_reply(step, reply.text)
-        return actions.observation(step, reasoning[max(0, len(reasoning) - self.rules.reply_characters) :])
+        return actions.observation(step, reasoning[max(0, len(reasoning) - self.protocol.reply_characters) :])
 
 
 class RouterEnv(ScriptedEnv):
-    def __init__(self, settings: RouterSettings, judge: Env, account: Account) -> None:
-        self.board = Switchboard(settings, account)
+    def __init__(self, settings: RouterSettings, task: Env, account: Account) -> None:
+        self.dispatcher = Dispatcher(settings, account)
         self.max_turns = settings.max_steps_per_traj
-        self._weights, self._judge = settings.rewards.model_dump(), judge
+        self._weights, self._task = settings.rewards.model_dump(), task
 
     def start(self, problem: Problem) -> list[Message]:
-        return actions.opening(self.board.rules, problem)
+        return actions.opening(self.dispatcher.protocol, problem)
 
     def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
         return self.step_all([(problem, conversation)])[0]
@@ -70,11 +69,11 @@ class RouterEnv(ScriptedEnv):
     def baselines(self, answers: Mapping[str, Sequence[str]]) -> dict[str, list[Script]]:
         """Besides the fixed answers, always calling one worker and giving its answer."""
         fixed: dict[str, list[Script]] = {name: [[f"finish {text}"] for text in own] for name, own in answers.items()}
-        return fixed | {ALWAYS + tag.removeprefix("@"): [[tag, "finish"]] for tag in self.board.clients}
+        return fixed | {ALWAYS + tag.removeprefix("@"): [[tag, "finish"]] for tag in self.dispatcher.clients}
 
     def _answer(self, turn: Turn) -> list[Message] | tuple[Step, ...] | Reward:
         try:
-            outcome = self.board.answer(*turn)
+            outcome = self.dispatcher.answer(*turn)
         except OutOfMoney:
             return Reward(None, error=OUT_OF_MONEY)
         return tuple(outcome) if isinstance(outcome, list) else [outcome]
@@ -82,10 +81,10 @@ class RouterEnv(ScriptedEnv):
     def _score(self, problem: Problem, steps: Sequence[Step]) -> Reward:
         answers = list(dict.fromkeys(step.answer for step in steps if step.answer))
         chats = [(problem, [*problem.messages, {"role": "assistant", "content": answer}]) for answer in answers]
-        judged = {a: r for a, r in zip(answers, self._judge.step_all(chats), strict=True) if isinstance(r, Reward)}
+        judged = {a: r for a, r in zip(answers, self._task.step_all(chats), strict=True) if isinstance(r, Reward)}
         right = {answer for answer, reward in judged.items() if reward.is_right}
         partly = {answer for answer, reward in judged.items() if (reward.value or 0) > 0}
-        trajectory = Trajectory(steps, right, partly, self.max_turns, len(self.board.clients))
+        trajectory = Trajectory(steps, right, partly, self.max_turns, len(self.dispatcher.clients))
         final = judged.get(trajectory.answer or "")
         if final and final.value is None:
             return replace(final, parts={}, answer=trajectory.answer)

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from workers.envs.router.endpoints import Worker
+from workers.envs.router.settings import Worker
 from workers.stage.files import FORMAT_VERSION, JsonObject, write_jsonl
 
 _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
@@ -47,7 +46,7 @@ class Ledger:
             self._catch_up()
             return {epoch for epoch, _ in self._sums if epoch is not None}
 
-    def by_tag(self, epoch: int | None = None) -> dict[str, dict[str, Any]]:
+    def by_tag(self, epoch: int | None = None) -> dict[str, JsonObject]:
         """The usage of each tag, and `_total`: of one epoch, or of all calls."""
         tags: dict[str, Counter[str]] = {}
         total: Counter[str] = Counter()
@@ -82,12 +81,12 @@ class Ledger:
                 with suppress(ValueError):
                     self._count(json.loads(line[line.rfind(b'{"tag": ') :]))
 
-    def _count(self, call: dict[str, Any]) -> None:
+    def _count(self, call: JsonObject) -> None:
         self._workers[call["tag"]] = {name: call[name] for name in ("tag", "model", "provider")}
         sums = self._sums.setdefault((call["epoch"], call["tag"]), Counter())
         sums.update({name: call[name] for name in ("in_tok", "out_tok", "cost_usd")})
         sums.update(calls=1, failed_calls=int(call["error"] is not None), estimated_calls=int(call["estimated"]))
 
 
-def _usage(sums: Counter[str]) -> dict[str, Any]:
+def _usage(sums: Counter[str]) -> JsonObject:
     return {name: sums[name] for name in _COUNTS} | {"cost_usd": round(float(sums["cost_usd"]), 10)}

@@ -1,19 +1,59 @@
-"""The router as general code sees it."""
+"""The router as general code sees it: its settings, and its answers to `workers.envs.plugin`."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PositiveFloat, ValidationInfo, field_validator, model_serializer
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env
 from workers.envs.plugin import CardSection, Plugin, Resources, Results
 from workers.envs.router import actions
-from workers.envs.router.account import Account
-from workers.envs.router.endpoints import STAND_IN
+from workers.envs.router.account import Account, open_account
 from workers.envs.router.env import ALWAYS, RouterEnv
 from workers.envs.router.ledger import Ledger
-from workers.envs.router.settings import RouterSettings
+from workers.envs.router.settings import STAND_IN, ApiOptions, RouterSettings
 from workers.stage.files import JsonObject
+from workers.stage.settings import UNKEYED, Options
 
 _NOTABLE_FAILURES = 0.05
+
+
+class RouterField(Options):
+    """The router's part of `--env`."""
+
+    router: RouterSettings | None = None
+    """With it, the policy answers by directing workers, and `reward` judges its final answer."""
+
+    @model_serializer(mode="wrap")
+    def _without_an_absent_router(self, plain: Any) -> Any:
+        """Settings are compared with those of stored results, which may be older than this field."""
+        return {name: value for name, value in plain(self).items() if name != "router" or value}
+
+    @field_validator("router")
+    @classmethod
+    def _has_a_reward(cls, router: RouterSettings | None, info: ValidationInfo) -> RouterSettings | None:
+        if router and info.data.get("reward", True) is None:
+            raise ValueError("the router needs a reward that judges its final answers. Set task.reward")
+        return router
+
+
+class BillingSettings(Options):
+    """The flags of a stage that may pay for calls."""
+
+    api: Annotated[ApiOptions | None, UNKEYED] = None
+    """How workers are called, as JSON."""
+    max_cost_usd: Annotated[PositiveFloat | None, UNKEYED] = None
+    """Fail, keeping what is done, once all attempts together have paid workers this much."""
+
+    def open_resources(self, folder: Path, *, writes_metrics: bool = True) -> AbstractContextManager[Resources]:
+        return open_account(folder, self.api, self.max_cost_usd, writes_metrics=writes_metrics)
+
+
+class TrainingBillingSettings(BillingSettings):
+    max_cost_usd: PositiveFloat | None = None
+    """Stop, and save the adapter, once all attempts together have paid workers this much."""
 
 
 class Router(Plugin):

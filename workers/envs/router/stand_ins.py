@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from workers.data.generators.quiz import solve
-from workers.envs.router.endpoints import STAND_IN, Worker
+from workers.envs.router.settings import STAND_IN, Worker
 
 # How often a stand-in's confidence is high when it is right, and low when it is wrong.
 _SELF_KNOWLEDGE = 0.7

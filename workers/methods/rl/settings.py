@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from workers.envs.router.endpoints import ApiOptions
+from workers.envs.registry import TrainingResourceSettings
 from workers.envs.settings import EnvSettings
 from workers.methods.rl.options import Buffer, Evaluation, Filters, Name, TrainingEnvironment, Validation
 from workers.models.settings import SamplingSettings
@@ -25,7 +25,7 @@ from workers.stage.settings import UNKEYED, InConfig
 from workers.training.settings import TrainingSettings
 
 
-class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
+class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, TrainingSettings):
     adapter: Path
     """The folder of the sft stage, or of a PEFT adapter."""
     env: EnvSettings
@@ -70,10 +70,6 @@ class RlSettings(EngineSettings, SamplingSettings, TrainingSettings):
     """The reward must rise by more than this to count as rising."""
     plateau_window: Annotated[PositiveInt, InConfig(None)] = 1
     """The reward that is watched for a plateau is the mean over this many batches."""
-    max_cost_usd: PositiveFloat | None = None
-    """Stop, and save the adapter, once all attempts together have paid workers this much."""
-    api: Annotated[ApiOptions | None, UNKEYED] = None
-    """How workers are called, as JSON."""
 
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation."""

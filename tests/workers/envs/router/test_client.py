@@ -12,11 +12,11 @@ import pytest
 from tests.orchestrator.harness import until
 from tests.workers.provider import HANG, TRICKLE, completion, running_provider
 from workers import check_workers
+from workers.envs.env import concurrently
 from workers.envs.router.account import open_account
 from workers.envs.router.client import Client, Reply
-from workers.envs.router.endpoints import ApiOptions, Worker
 from workers.envs.router.ledger import Ledger
-from workers.envs.threads import concurrently
+from workers.envs.router.settings import ApiOptions, Worker
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
 from workers.validate import complaints_about

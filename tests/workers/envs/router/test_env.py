@@ -9,7 +9,7 @@ from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.router.account import open_account
 from workers.envs.router.actions import Step, read_action, read_reply
-from workers.envs.router.settings import Weights
+from workers.envs.router.settings import ApiOptions, RewardWeights
 from workers.envs.settings import EnvSettings
 
 PROBLEM = Problem("p", [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}], "4")
@@ -71,8 +71,7 @@ def terms(text):
 def play(provider, tmp_path):
     def run(steps, **router):
         workers = {"a": provider.worker(about="sums"), "b": provider.worker()}
-        with open_account(tmp_path, None) as account:
-            account.options = account.options.model_copy(update={"retries": 0})
+        with open_account(tmp_path, ApiOptions(retries=0)) as account:
             env = load_env(EnvSettings(reward=RUBRIC, router={"workers": workers, **router}), account)
             chat = env.start(PROBLEM)
             for action, *replies in (step if isinstance(step, tuple) else (step,) for step in steps):
@@ -90,14 +89,14 @@ def play(provider, tmp_path):
 def test_a_trajectory_earns_exactly_its_terms(play, provider, name):
     steps, earned = TRAJECTORIES[name]
     _, reward = play(steps)
-    assert reward.parts == pytest.approx(dict.fromkeys(Weights.model_fields, 0) | terms(earned))
+    assert reward.parts == pytest.approx(dict.fromkeys(RewardWeights.model_fields, 0) | terms(earned))
     assert reward.value == pytest.approx(sum(terms(earned).values()))
     assert reward.correct == ("correct" in terms(earned))
     assert len(provider.requests) == sum(isinstance(step, tuple) for step in steps)
 
 
 def test_all_22_terms_are_tested_configured_and_defined_in_the_docs():
-    defaults = Weights().model_dump()
+    defaults = RewardWeights().model_dump()
     assert len(defaults) == 22
     assert {name for _, earned in TRAJECTORIES.values() for name in terms(earned)} == set(defaults)
     assert yaml.safe_load((REPOSITORY / "conf/task/shared/router.yaml").read_text())["router"]["rewards"] == defaults

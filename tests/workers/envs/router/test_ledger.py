@@ -1,8 +1,8 @@
 import pytest
 
 from workers.envs.router.account import open_account
-from workers.envs.router.endpoints import Worker
 from workers.envs.router.ledger import Ledger
+from workers.envs.router.settings import Worker
 
 
 def priced(price):

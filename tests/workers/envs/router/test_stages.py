@@ -10,7 +10,7 @@ from tests.orchestrator.harness import until
 from tests.workers.provider import completion, running_provider
 from workers import baselines, benchmark, check, compare, demonstrate, evaluate, rl, robustness, sft
 from workers.envs.router.env import RouterEnv
-from workers.envs.router.settings import Weights
+from workers.envs.router.settings import RewardWeights
 from workers.methods.rl.actor import Actor
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
@@ -84,7 +84,9 @@ def test_rl_on_the_router_logs_each_term_and_reports_the_costs_of_each_epoch(run
     assert [row["epoch"] for row in rows] == [1, 1, 1, 1, 2, 2]
     assert [row["temperature"] for row in rows] == pytest.approx([1.2, 1.1, 1.0, 0.9, 0.8, 0.7])
     for row in rows:
-        assert sum(row[f"metrics/all/{name}"] for name in Weights.model_fields) == pytest.approx(row["reward/all/mean"])
+        assert sum(row[f"metrics/all/{name}"] for name in RewardWeights.model_fields) == pytest.approx(
+            row["reward/all/mean"]
+        )
         assert row["progress/unscored"] == 0
     assert any(row["grad_norm"] for row in rows)
     assert any(row["stop_condition/all/max_turns"] and row["metrics/all/max_step"] < 0 for row in rows)

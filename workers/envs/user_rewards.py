@@ -1,14 +1,16 @@
-"""Calls the user's reward functions: one reply at a time, or a batch at a time as TRL does."""
+"""Runs the user's reward functions and environments, so that their failures cost an episode and not the run."""
 
 import asyncio
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from workers.data.problem import Message, Problem
 from workers.data.records import plain_name
-from workers.envs.env import Reward, Turn
+from workers.envs.env import Env, Limit, Reward, Turn, concurrently
+from workers.envs.rubric import Check
 from workers.envs.user_code import explain
 from workers.stage.errors import StageError
 
@@ -18,6 +20,8 @@ TRAINER_ARGUMENTS = {"trainer_state": None, "log_extra": lambda *_, **__: None, 
 
 
 class FunctionScorer:
+    """Calls a function with one reply at a time, or with a batch as TRL does."""
+
     def __init__(self, name: str, function: Callable[..., Any], args: Mapping[str, Any], conversational: bool) -> None:
         self._name, self._function, self._args, self._conversational = name, function, args, conversational
         parameters = inspect.signature(function).parameters.values()
@@ -126,7 +130,7 @@ class _CharacterOrMessage(str):
 
 
 def as_reward(result: Any) -> Reward:
-    """Whatever the user's code returned, as a reward whose figures are all finite."""
+    """Whatever the user's code returned, as a reward whose numbers are all finite."""
     reward = result if isinstance(result, Reward) else Reward(result)
     if reward.value is None:
         return reward
@@ -159,3 +163,68 @@ def _single(problem: Problem, conversation: list[Message]) -> dict[str, Any]:
 
 async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
+
+
+class GuardedEnv(Env):
+    """An `Env` of the user's, with the task's weight and check, whose exceptions become unscored episodes."""
+
+    def __init__(self, env: Env, weight: float, check: Check) -> None:
+        self._env, self._weight, self._check = env, weight, check
+        self.max_turns = env.max_turns
+
+    def start(self, problem: Problem) -> list[Message]:
+        try:
+            return self._env.start(problem)
+        except Exception as error:
+            raise StageError(
+                f"{type(self._env).__name__} cannot start problem {problem.id}: {explain(error)}"
+            ) from None
+
+    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
+        return self.step_all([(problem, conversation)])[0]
+
+    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        # An env may keep state, so no episode is stepped twice: a failure in bulk fails the whole batch.
+        in_bulk = type(self._env).step_all is not Env.step_all
+        if in_bulk:
+            outcomes = self._attempt(turns)
+        else:
+            outcomes = concurrently(lambda turn: self._attempt([turn])[0], turns, self._env.concurrency)
+        ended = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, Reward)}
+        verdicts = self._check([_as_answered(turns[at], ended[at]) for at in ended], list(ended.values()))
+        for (index, reward), verdict in zip(ended.items(), verdicts, strict=True):
+            if reward.value is None:
+                outcomes[index] = replace(reward, correct=verdict.correct, error=reward.error or "returned None")
+            else:
+                outcomes[index] = replace(reward, correct=verdict.correct, value=self._weight * reward.value)
+        return outcomes
+
+    def cut_off(self, problem: Problem, conversation: list[Message], limit: Limit) -> Reward | None:
+        try:
+            given = self._env.cut_off(problem, conversation, limit)
+        except StageError:
+            raise
+        except Exception as error:
+            return Reward(None, correct=False, error=explain(error))
+        if given is None:
+            return None
+        reward = replace(as_reward(given), correct=False)  # It gave no final answer to check.
+        return reward if reward.value is None else replace(reward, value=self._weight * reward.value)
+
+    def _attempt(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
+        try:
+            outcomes = list(self._env.step_all(turns))
+            if len(outcomes) != len(turns):
+                raise ValueError(f"step_all returned {len(outcomes)} outcomes for {len(turns)} episodes")
+        except StageError:
+            raise
+        except Exception as error:
+            in_a_thread = "signal only works in main thread" in str(error)
+            advice = f". Set concurrency = 1 in {type(self._env).__name__}, and rl.max_async_level=0" * in_a_thread
+            return [Reward(None, error=explain(error) + advice)] * len(turns)
+        return [outcome if isinstance(outcome, list) else as_reward(outcome) for outcome in outcomes]
+
+
+def _as_answered(turn: Turn, reward: Reward) -> Turn:
+    problem, chat = turn
+    return turn if reward.answer is None else (problem, [*chat[:-1], {"role": "assistant", "content": reward.answer}])
