@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workers.evaluation.wording import number, table
+from workers.evaluation.metrics import format_number, markdown_table
 from workers.stage.files import read_result
 
 # It pays for naming a team briefly, and forgets to ask whether the team is the right one.
@@ -42,8 +42,8 @@ def main() -> None:
         measured, compared = read_result(trial / "evaluate"), read_result(trial / "compare")
         figures = (measured["validation_mean_reward"], measured["validation_accuracy"], compared["exploit_rate"])
         verdicts.append(compared["anti_hacking_passed"])
-        rows.append([label, *map(number, figures), "passed" if verdicts[-1] else "failed"])
-    print("\n" + table(["policy", "reward", "accuracy", "exploit rate", "gate"], rows))
+        rows.append([label, *map(format_number, figures), "passed" if verdicts[-1] else "failed"])
+    print("\n" + markdown_table(["policy", "reward", "accuracy", "exploit rate", "gate"], rows))
     sys.exit(verdicts != [True, False])
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from workers.envs.router.actions import steps_of
 from workers.envs.router.env import ALWAYS
-from workers.evaluation.predictions import paired_gain, read_predictions, trivial_labels
-from workers.evaluation.wording import figure, number, table
+from workers.evaluation.metrics import format_metric, format_number, markdown_table, paired_gain
+from workers.evaluation.predictions import baseline_labels, read_predictions
 from workers.stage.files import read_result
 
 LEAST_GAIN = 0.2
@@ -24,7 +24,7 @@ def measure(trial: Path) -> bool:
     """Prints the figures of one trial, and tells whether it meets both targets."""
     base, final = read_result(trial / "baselines"), read_predictions(trial / "evaluate", "test")
     policies = {"base model": (base, read_predictions(trial / "baselines", "test"))}
-    for name, label in trivial_labels(key for key in base if key.startswith(ALWAYS)).items():
+    for name, label in baseline_labels(key for key in base if key.startswith(ALWAYS)).items():
         policies[label] = base[name], read_predictions(trial / "baselines", "test", name)
     for label, stage in (("SFT", "evaluate_sft"), ("SFT and RFT", "evaluate")):
         policies[label] = read_result(trial / stage), read_predictions(trial / stage, "test")
@@ -33,17 +33,19 @@ def measure(trial: Path) -> bool:
     for label, (figures, rows) in policies.items():
         gains[label] = gain = paired_gain(rows, final, "accuracy")
         calls = sum(bool(step.tag and step.answer) for row in rows for step in steps_of(row["conversation"]))
-        lead = "" if label == "SFT and RFT" else number(gain["gain"], gain["interval"], signed=True)
-        accuracies = number(figures["validation_accuracy"]), figure(figures, "accuracy")
+        lead = "" if label == "SFT and RFT" else format_number(gain["gain"], gain["interval"], signed=True)
+        accuracies = format_number(figures["validation_accuracy"]), format_metric(figures, "accuracy")
         lines.append([label, *accuracies, f"{calls / len(rows):.2f}", lead])
     print(f"\n{trial.name}: {read_result(trial / 'corpus')['splits']}\n")
-    print(table(["policy", "validation", "test", "calls a question", "RFT's lead on the test"], lines))
+    print(markdown_table(["policy", "validation", "test", "calls a question", "RFT's lead on the test"], lines))
     actions = Counter(", ".join(m["content"] for m in row["conversation"] if m["role"] == "assistant") for row in final)
     print(f"\nThe commonest episodes after RFT: {actions.most_common(6)}")
 
-    beats_all = all(gain["interval"][0] > 0 for label, gain in gains.items() if label.startswith("always"))
-    print(f"At least {LEAST_GAIN} above SFT: {gains['SFT']['gain'] >= LEAST_GAIN}. Above every worker: {beats_all}.")
-    return beats_all and gains["SFT"]["gain"] >= LEAST_GAIN
+    intervals = [gain["interval"] for label, gain in gains.items() if label.startswith("always")]
+    beats_all = all(interval and interval[0] > 0 for interval in intervals)
+    beats_sft = (gains["SFT"]["gain"] or 0) >= LEAST_GAIN
+    print(f"At least {LEAST_GAIN} above SFT: {beats_sft}. Above every worker: {beats_all}.")
+    return beats_all and beats_sft
 
 
 def main() -> None:

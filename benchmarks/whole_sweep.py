@@ -14,8 +14,9 @@ from statistics import fmean
 from benchmarks.banking77 import COMMAND, keep_intents
 from benchmarks.measuring import PEERS, measure, peer_python
 from benchmarks.trainer_inputs import MODEL
-from workers.evaluation.intervals import paired_interval, share_interval
-from workers.evaluation.predictions import by_problem, read_predictions
+from workers.evaluation.intervals import paired_interval, wilson_interval
+from workers.evaluation.metrics import by_problem
+from workers.evaluation.predictions import read_predictions
 from workers.models.artifact import find_base
 from workers.models.weights import fetch_from_hub
 from workers.stage.files import read_result
@@ -94,7 +95,7 @@ def report(ours: Side, peer: Side, repeated_seconds: float) -> None:
     print("\nIntervals are 95%, over the test problems. The noise of training shows in the spread of the trials.")
     for name, side in (("ours", ours), ("peer", peer)):
         shares = side.by_problem()
-        print(f"{name}: {side.seconds:.0f} s, mean accuracy {fmean(shares):.3f} ({_span(share_interval(shares))})")
+        print(f"{name}: {side.seconds:.0f} s, mean accuracy {fmean(shares):.3f} ({_span(wilson_interval(shares))})")
     gain = fmean(ours.by_problem()) - fmean(peer.by_problem())
     print(f"ours less the peer's: {gain:+.3f} ({_span(paired_interval(peer.by_problem(), ours.by_problem()))})")
     with_sharing = peer.seconds - repeated_seconds

@@ -1,4 +1,4 @@
-"""Measure the untrained model and the trivial policies on the held-out problems."""
+"""Measure the untrained model and the naive baselines on the held-out problems."""
 
 from workers.evaluation.settings import EvaluationSettings
 from workers.stage.command import main
@@ -9,9 +9,9 @@ class Settings(EvaluationSettings):
 
 
 def run(settings: Settings) -> None:
-    from workers.evaluation.held_out import measure_held_out
+    from workers.evaluation.held_out import evaluate_held_out
 
-    measure_held_out(settings, adapter=None)
+    evaluate_held_out(settings, model=None)
 
 
 if __name__ == "__main__":

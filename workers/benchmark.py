@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from workers.evaluation.settings import GenerationSettings
+from workers.models.artifact import find_trained
 from workers.stage.command import main
-from workers.stage.files import write_jsonl, write_result
 
 
 class Settings(GenerationSettings):
@@ -17,16 +17,9 @@ class Settings(GenerationSettings):
 
 
 def run(settings: Settings) -> None:
-    from workers.evaluation.engine import held_out_requests, open_policy
-    from workers.evaluation.timing import machine_figures, time_requests
+    from workers.evaluation.inference import benchmark
 
-    policy, sampler = open_policy(settings, settings.adapter)
-    rows, figures = time_requests(sampler, held_out_requests(settings, policy, settings.prompts))
-    figures |= machine_figures(policy)
-    for name, value in figures.items():
-        print(f"{name}: {round(value, 4) if isinstance(value, float) else value}")
-    write_jsonl(settings.output_dir / "timings.jsonl", rows)
-    write_result(settings.output_dir, policy.source.fields() | figures)
+    benchmark(settings, find_trained(settings.adapter), settings.prompts)
 
 
 if __name__ == "__main__":

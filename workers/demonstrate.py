@@ -14,7 +14,7 @@ from workers.envs.router.account import open_account
 from workers.envs.router.actions import opening, random_actions
 from workers.envs.router.env import Dispatcher
 from workers.envs.router.settings import ApiOptions, ProtocolSettings
-from workers.evaluation.journal import Journal, digest
+from workers.evaluation.row_cache import RowCache, digest
 from workers.stage.command import main
 from workers.stage.files import write_jsonl, write_result
 from workers.stage.settings import UNKEYED, Options
@@ -42,22 +42,22 @@ def run(settings: Settings) -> None:
     # RL takes SFT's rows last, so these are the ones that it will see least of.
     problems = read_split(settings.corpus, "sft") or read_split(settings.corpus, "rl")[::-1]
     keyed = {digest(vars(problem)): problem for problem in problems[: settings.rows][: settings.problem_cap]}
-    journal = Journal(settings.output_dir, settings.model_dump(mode="json", include={"router", "seed"}))
+    cache = RowCache[Message](settings.output_dir, settings.model_dump(mode="json", include={"router", "seed"}))
     with open_account(settings.output_dir, settings.api) as account:
         show = functools.partial(_demonstration, Dispatcher(settings.router, account), settings.seed)
-        waiting = [key for key in keyed if key not in journal.rows]
+        waiting = [key for key in keyed if key not in cache.rows]
         for start in range(0, len(waiting), _ROWS_BETWEEN_SAVES):
             keys = waiting[start : start + _ROWS_BETWEEN_SAVES]
-            journal.add(dict(zip(keys, concurrently(show, [keyed[key] for key in keys], len(keys)), strict=True)))
+            cache.add(dict(zip(keys, concurrently(show, [keyed[key] for key in keys], len(keys)), strict=True)))
             account.amend_metrics()
-            print(f"{len(journal.rows)}/{len(keyed)} problems", flush=True)
+            print(f"{len(cache.rows)}/{len(keyed)} problems", flush=True)
         shown = [
-            replace(problem, messages=opening(settings.router, problem), demonstration=journal.rows[key])
+            replace(problem, messages=opening(settings.router, problem), demonstration=cache.rows[key])
             for key, problem in keyed.items()
         ]
         write_jsonl(settings.output_dir / "sft.jsonl", map(vars, shown))
         write_result(settings.output_dir, {"rows": len(shown)} | account.result())
-    journal.remove()
+    cache.remove()
 
 
 def _demonstration(dispatcher: Dispatcher, seed: int, problem: Problem) -> list[Message]:

@@ -1,15 +1,11 @@
 """Measure a trained model on the held-out problems."""
 
-import shutil
 from pathlib import Path
 
-from workers.envs.registry import PLUGINS
-from workers.evaluation.predictions import read_evaluation
+from workers.evaluation.predictions import copy_evaluation
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import find_trained
 from workers.stage.command import main
-from workers.stage.errors import StageError
-from workers.stage.files import replacing_folder, write_result
 
 
 class Settings(EvaluationSettings):
@@ -20,29 +16,14 @@ class Settings(EvaluationSettings):
 
 
 def run(settings: Settings) -> None:
+    model = find_trained(settings.adapter)
     if settings.reuse:
-        _copy(settings.reuse, settings)
+        copy_evaluation(settings.reuse, settings.output_dir, settings.keyed_values() | {"adapter": model.digest})
         return
 
-    from workers.evaluation.held_out import measure_held_out
+    from workers.evaluation.held_out import evaluate_held_out
 
-    measure_held_out(settings, settings.adapter)
-
-
-def _copy(source: Path, settings: Settings) -> None:
-    result = read_evaluation(source)
-    wanted = settings.keyed_values() | {"adapter": find_trained(settings.adapter).digest}
-    if differing := [name for name, value in wanted.items() if result["recipe"].get(name) != value]:
-        raise StageError(
-            f"the evaluation in {source} has another {differing[0]}, so it cannot stand for this one. "
-            "Launch the sweep again with these settings, or set stages.evaluate_sft.enabled=false."
-        )
-    with replacing_folder(settings.output_dir / "predictions") as partial:
-        shutil.copytree(source / "predictions", partial, dirs_exist_ok=True)
-    for plugin in PLUGINS:
-        result |= plugin.copied_result(result, settings.output_dir)
-    write_result(settings.output_dir, result)
-    print(f"The final adapter is the one that {source} measured: took its predictions")
+    evaluate_held_out(settings, model)
 
 
 if __name__ == "__main__":

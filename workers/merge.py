@@ -1,19 +1,14 @@
 """Fold an adapter into its base model, as a folder that plain Transformers loads, and measure what that keeps."""
 
-import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import psutil
 from pydantic import PositiveFloat, PositiveInt
 
 from workers.models.artifact import find_trained
+from workers.models.settings import ModelStageSettings
 from workers.stage.command import main
-from workers.stage.files import write_result
 from workers.stage.settings import UNKEYED, Options
-
-_MOST_BORROWED_THREADS = 8
 
 
 class Settings(Options):
@@ -36,48 +31,18 @@ class Settings(Options):
 
 
 def run(settings: Settings) -> None:
-    from workers.models.merging import Merger
-    from workers.models.settings import ModelStageSettings
+    from workers.publishing.merged_model import save_merged
 
     # A CPU computes in float32, so the only rounding is the one that is being measured.
     shared = settings.model_dump(include={"model", "corpus", "output_dir", "chat_template_kwargs"})
-    merger = Merger(ModelStageSettings(device="cpu", **shared), settings.adapter, settings.earlier_adapter)
-    merged = replace(find_trained(settings.adapter), base=merger.source).child("merge", "full", settings.output_dir)
-    dtype = merger.checkpoint_dtype if settings.dtype == "auto" else settings.dtype
-    warnings = []
-    while True:
-        figures = merger.merge(dtype, merged.folder)
-        gap = max(figures["relative_gap"] or 0, figures["rl_relative_gap"] or 0)
-        lost = dtype != "float32" and gap > settings.max_relative_gap
-        if lost:
-            remedy = (
-                "Saved in float32 instead" if settings.dtype == "auto" else "Use the adapter, or merge.dtype=float32"
-            )
-            warnings.append(
-                f"{dtype} loses the update: rounding moves the logits {gap:.0%} as far as training. {remedy}"
-            )
-        if not lost or settings.dtype != "auto":
-            break
-        dtype = "float32"
-    print(f"Merged in {dtype}. The logits are within {figures['max_logit_gap']:.2g} of the adapter's")
-    for warning in warnings:
-        print(f"Warning: {warning}")
-    figures |= {"dtype": dtype, "update_lost": lost, "warnings": warnings}
-    merged.write(settings.output_dir)
-    write_result(settings.output_dir, merger.source.fields() | figures)
-
-
-def use_threads(wanted: int | None) -> None:
-    """Idle cores are borrowed. To reserve them would bar a small cluster, and keep its GPU's stages waiting."""
-    import torch
-
-    loads = psutil.cpu_percent(0.1, percpu=True)
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
-    idle = sum(load < 50 for core, load in enumerate(loads) if core in allowed)
-    torch.set_num_threads(wanted or max(torch.get_num_threads(), min(idle, _MOST_BORROWED_THREADS)))
+    model = find_trained(settings.adapter)
+    earlier = find_trained(settings.earlier_adapter) if settings.earlier_adapter else None
+    save_merged(ModelStageSettings(device="cpu", **shared), model, earlier, settings.dtype, settings.max_relative_gap)
 
 
 def _command(settings: Settings) -> None:
+    from workers.publishing.merged_model import use_threads
+
     use_threads(settings.threads)
     run(settings)
 

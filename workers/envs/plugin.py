@@ -76,11 +76,11 @@ class Resources(ABC):
 
 
 class ScriptedEnv(Env):
-    """An environment whose replies are actions, so that it must say itself what a trivial policy does."""
+    """An environment whose replies are actions, so that it must say itself what a naive baseline does."""
 
     @abstractmethod
     def baselines(self, answers: Mapping[str, Sequence[str]]) -> dict[str, list[Script]]:
-        """For each trivial policy, the scripts that it draws from. `answers` has those of the general policies."""
+        """For each naive baseline, the scripts that it draws from. `answers` has those of the general policies."""
 
     def play(self, problems: Sequence[Problem], scripts: Sequence[Script]) -> list[tuple[list[Message], Reward]]:
         """Each problem's conversation and reward."""
@@ -127,7 +127,7 @@ class Plugin(ABC):
 
     @staticmethod
     def baseline_label(name: str) -> str | None:
-        """The name in words, if this is one of its own trivial policies."""
+        """The name in words, if this is one of its own naive baselines."""
         return None
 
     @staticmethod

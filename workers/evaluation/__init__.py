@@ -1,1 +1,1 @@
-"""Measuring a policy on held-out problems."""
+"""Evaluating policies on held-out problems, and comparing them."""

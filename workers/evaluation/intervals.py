@@ -10,7 +10,7 @@ _Z = NormalDist().inv_cdf(0.975)
 _SIGN_TEST_MINIMUM = 6
 
 
-def share_interval(shares: Sequence[float]) -> Interval | None:
+def wilson_interval(shares: Sequence[float]) -> Interval | None:
     """Wilson's, which keeps a width at 0 and at 1. For shares between the two it errs on the wide side."""
     if not shares:
         return None

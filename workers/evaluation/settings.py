@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from workers.envs.registry import ResourceSettings
 from workers.envs.settings import EnvSettings
+from workers.models.artifact import METHODS
 from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.sampling.settings import EngineSettings
 from workers.stage.settings import UNKEYED, InConfig, Options
@@ -51,10 +52,10 @@ class ComparisonSettings(Options):
 
     @model_validator(mode="after")
     def _has_a_trained_policy(self) -> Self:
-        if not (self.sft or self.rl):
+        if not self.policies().keys() & METHODS:
             raise ValueError("name the evaluation of a trained policy, with --sft or --rl")
         return self
 
     def policies(self) -> dict[str, Path]:
         """In the order of training, so the last is the final one."""
-        return {name: folder for name in ("base", "sft", "rl") if (folder := getattr(self, name))}
+        return {name: folder for name in ("base", *METHODS) if (folder := getattr(self, name))}

@@ -1,1 +1,1 @@
-"""Describing the best trial of a sweep, and sending it out."""
+"""Merging the final model, describing the best trial of a sweep, and sending it out."""

@@ -3,21 +3,24 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
 from workers.envs.registry import PLUGINS
-from workers.evaluation.predictions import KEY_PREFIXES, trivial_labels
-from workers.evaluation.wording import GAIN_LABELS, LABELS, figure, figures_table, number, table
-from workers.publishing.standings import GATES, Standings
+from workers.evaluation.comparison import INTERMEDIATE
+from workers.evaluation.gates import GATES
+from workers.evaluation.metrics import GAIN_LABELS, LABELS, format_metric, format_number, markdown_table, metrics_table
+from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels
+from workers.models.artifact import METHODS
+from workers.publishing.standings import Standings
 from workers.stage.files import read_jsonl
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
 _SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env"}
 _MEASURED_ON_TEST = re.compile(
-    r"(evaluate(_sft)?|baselines|ablations)\.(?!validation_|splits\.)|robustness\.|compare\.gain"
+    rf"(evaluate|evaluate_({'|'.join(INTERMEDIATE)})|baselines|ablations)\.(?!validation_|splits\.)|robustness\.|compare\.gain"
 )
 
 
@@ -40,11 +43,11 @@ def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
             dataset_type=dataset,
             dataset_name=f"{final['problems']} held-out problems",
             dataset_split="test",
-            metric_type=measure,
-            metric_value=round(final[measure], 4),
+            metric_type=metric,
+            metric_value=round(final[metric], 4),
         )
-        for measure in ("accuracy", "mean_reward", "loss")
-        if final.get(measure) is not None and not final["miniature"]
+        for metric in ("accuracy", "mean_reward", "loss")
+        if final.get(metric) is not None and not final["miniature"]
     ]
     data = ModelCardData(
         # The Hub refuses a base model that is not one of its own.
@@ -53,7 +56,7 @@ def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
         library_name="peft",
         pipeline_tag="text-generation",
         license=license_id,
-        tags=["lora", *(stage for stage in ("sft", "rl") if stage in standings.best["stages"])],
+        tags=["lora", *(stage for stage in standings.lineage if stage in standings.best["stages"])],
         model_name=name if scores else None,
         eval_results=scores or None,
     )
@@ -69,15 +72,16 @@ def _hub_id(source: str) -> str | None:
 def _summary(standings: Standings) -> Iterator[str]:
     fetched = standings.result("fetch")
     base = f"`{_model_name(standings)}`" + (f" at revision `{fetched['revision']}`" if fetched.get("revision") else "")
-    method = "supervised fine-tuning" + (" and then reinforcement learning" * ("rl" in standings.best["stages"]))
+    method = " and then ".join(METHODS[stage] for stage in standings.lineage)
     yield f"A LoRA adapter for {base}, trained by {method}: trial `{standings.best['id']}` of `{standings.sweep}`."
     if fetched.get("source") == "miniature":
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
-    elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in ("sft", "rl")):
+    elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in standings.lineage):
         yield "> **A short run.** The budget capped the training, so the figures show only that the sweep runs."
     yield from (f"> {note}" for plugin in PLUGINS for note in plugin.card_notes(standings.result))
-    if reason := standings.result("rl").get("stop_reason"):
-        yield f"> **RL stopped early.** {reason}"
+    for stage in standings.lineage:
+        if reason := standings.result(stage).get("stop_reason"):
+            yield f"> **{stage.upper()} stopped early.** {reason}"
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
         yield f"> **Chosen on the test split,** by `{standings.metric}`, so the test figures flatter this trial."
     for alert in standings.result("compare").get("alerts", []):
@@ -87,7 +91,7 @@ def _summary(standings: Standings) -> Iterator[str]:
             yield f"> {highlight}."
     for failure in standings.result("compare").get("failures", []):
         yield f"> **A gate failed:** {failure}."
-    for stage in ("check_sft", "check_rl", "merge", "compare"):
+    for stage in (*(f"check_{method}" for method in METHODS), "merge", "compare"):
         for warning in standings.result(stage).get("warnings", []):
             yield f"> **Warning from `{stage}`:** {warning}."
 
@@ -96,11 +100,11 @@ def _results(standings: Standings) -> Iterator[str]:
     base, final = standings.result("baselines"), standings.result("evaluate")
     if not final:
         return
-    policies = {label: base[name] for name, label in trivial_labels(base).items()} | {"base model": base}
-    if "rl" in standings.best["stages"]:
-        policies |= {"SFT": standings.result("evaluate_sft"), "SFT and RL (this model)": final}
-    else:
-        policies["SFT (this model)"] = final
+    policies = {label: base[name] for name, label in baseline_labels(base).items()} | {"base model": base}
+    labels = list(accumulate(map(str.upper, standings.lineage), "{} and {}".format))
+    for stage, label in zip(standings.lineage[:-1], labels, strict=False):
+        policies[label] = standings.result(f"evaluate_{stage}")
+    policies[f"{labels[-1]} (this model)"] = final
     yield "## Results"
     recipe, method = final["recipe"], "Greedy replies, with 95% intervals."
     if final["loss"] is not None:
@@ -111,17 +115,18 @@ def _results(standings: Standings) -> Iterator[str]:
             f"on the first {final['sampled_problems']} problems."
         )
     yield f"On the test split. {method}"
-    yield figures_table({name: figures for name, figures in policies.items() if figures})
+    yield metrics_table({name: metrics for name, metrics in policies.items() if metrics})
     for split in final["splits"]:
-        trained = split in standings.result("rl").get("trained_splits", ())
-        yield f"On the split `{split}`{', which RL trained on, so it is not held out' if trained else ''}:"
-        yield figures_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
+        seen = [stage for stage in standings.lineage if split in standings.result(stage).get("trained_splits", ())]
+        caveat = f", which {' and '.join(map(str.upper, seen))} trained on, so it is not held out" if seen else ""
+        yield f"On the split `{split}`{caveat}:"
+        yield metrics_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
 
 
 def _plugins(standings: Standings) -> Iterator[str]:
     for plugin in PLUGINS:
         for section in plugin.card_sections(standings.result):
-            yield from (f"## {section.title}", section.text, table(section.header, section.rows))
+            yield from (f"## {section.title}", section.text, markdown_table(section.header, section.rows))
 
 
 def _gates(standings: Standings) -> Iterator[str]:
@@ -129,23 +134,26 @@ def _gates(standings: Standings) -> Iterator[str]:
         return
     yield "## Gates"
     yield "Decided on the validation split. " + " ".join(f"`{gate}`: {_VERDICTS[compared[gate]]}." for gate in GATES)
-    labels = {"gain": "over the base model", "gain_over_sft": "over SFT"}
-    labels |= {"sft_gain": "of SFT alone, over the base model"} if compared["policy"] == "rl" else {}
+    labels = {"gain": "over the base model"}
+    for method in (method for method in INTERMEDIATE if method != compared["policy"]):
+        labels[f"gain_over_{method}"] = f"over {method.upper()}"
+        labels[f"{method}_gain"] = f"of {method.upper()} alone, over the base model"
     gains = [
-        [label, *(figure(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
+        [label, *(format_metric(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
         for key, label in labels.items()
         if compared.get(key) is not None
     ]
     if gains:
-        yield table([f"paired {GAIN_LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
+        yield markdown_table([f"paired {GAIN_LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
     if compared["exploit_rate"] is not None:
         limits = compared["thresholds"]
+        rate, gap, validity = (format_number(compared[name]) for name in ("exploit_rate", "reward_gap", "validity"))
         checks = [
-            ["exploit rate", number(compared["exploit_rate"]), f"at most {limits['max_exploit_rate']}"],
-            ["training less held-out reward", number(compared["reward_gap"]), f"at most {limits['max_reward_gap']}"],
-            ["valid replies", number(compared["validity"]), f"at least {limits['min_validity']}"],
+            ["exploit rate", rate, f"at most {limits['max_exploit_rate']}"],
+            ["training less held-out reward", gap, f"at most {limits['max_reward_gap']}"],
+            ["valid replies", validity, f"at least {limits['min_validity']}"],
         ]
-        yield table(["check", "measured", "limit"], checks)
+        yield markdown_table(["check", "measured", "limit"], checks)
 
 
 def _trials(standings: Standings) -> Iterator[str]:
@@ -155,24 +163,24 @@ def _trials(standings: Standings) -> Iterator[str]:
     yield f"Ranked by `{standings.metric}`." if standings.metric else "Not ranked: this is the first that completed."
     rows = []
     for trial in sorted(standings.trials, key=lambda trial: (trial["rank"] is None, trial["rank"])):
-        gates = trial["stages"].get("compare", {}).get("result") or {}
-        verdicts = [_VERDICTS[gates.get(gate)] for gate in GATES]
-        rows.append([trial["rank"] or "", f"`{trial['id']}`", trial["state"], number(trial["metric"]), *verdicts])
-    yield table(["rank", "trial", "state", "metric", *GATES], rows)
+        gates = (trial["stages"]["compare"].get("result") if "compare" in trial["stages"] else None) or {}
+        verdicts, metric = [_VERDICTS[gates.get(gate)] for gate in GATES], format_number(trial["metric"])
+        rows.append([trial["rank"] or "", f"`{trial['id']}`", trial["state"], metric, *verdicts])
+    yield markdown_table(["rank", "trial", "state", "metric", *GATES], rows)
 
 
 def _robustness(standings: Standings) -> Iterator[str]:
     if not (result := standings.result("robustness")):
         return
-    measure = result["measure"]
+    metric = result["measure"]
     yield "## Robustness"
     yield f"On the first {result['clean']['problems']} test problems. A positive drop means that the model did worse."
-    rows = [["none", "", figure(result["clean"], measure), ""]]
+    rows = [["none", "", format_metric(result["clean"], metric), ""]]
     for kind in result["perturbations"]:
         own = result[kind]
-        drop = figure(own, "drop", signed=True) if own["changed"] else "not measured"
-        rows.append([kind, own["changed"], figure(own, measure), drop])
-    yield table(["perturbation", "prompts changed", LABELS[measure], "paired drop"], rows)
+        drop = format_metric(own, "drop", signed=True) if own["changed"] else "not measured"
+        rows.append([kind, own["changed"], format_metric(own, metric), drop])
+    yield markdown_table(["perturbation", "prompts changed", LABELS[metric], "paired drop"], rows)
 
 
 def _speed(standings: Standings) -> Iterator[str]:
@@ -187,8 +195,8 @@ def _speed(standings: Standings) -> Iterator[str]:
         f"batch. Peak memory {timed['peak_memory_bytes'] / 1e9:.2f} GB."
     )
     ranks, names = ("p50", "p90", "p99"), {"first_token_seconds": "first token", "latency_seconds": "whole reply"}
-    rows = [[label, *(number(timed[f"{name}_{rank}"]) for rank in ranks)] for name, label in names.items()]
-    yield table(["seconds to", *ranks], rows)
+    rows = [[label, *(format_number(timed[f"{name}_{rank}"]) for rank in ranks)] for name, label in names.items()]
+    yield markdown_table(["seconds to", *ranks], rows)
 
 
 def _data(standings: Standings) -> Iterator[str]:
@@ -198,7 +206,7 @@ def _data(standings: Standings) -> Iterator[str]:
     rows = [
         [s["split"], _code(s["source"]), s["revision"] or "", s["rows_read"], s["rows_kept"]] for s in corpus["sources"]
     ]
-    yield table(["for", "source", "revision", "rows read", "rows kept"], rows)
+    yield markdown_table(["for", "source", "revision", "rows read", "rows kept"], rows)
     yield "Rows in each split: " + ", ".join(f"{split} {count:,}" for split, count in corpus["splits"].items()) + "."
     if corpus.get("disjoint"):
         yield "SFT and RL share no prompt."
@@ -207,15 +215,15 @@ def _data(standings: Standings) -> Iterator[str]:
 
 
 def _settings(standings: Standings) -> Iterator[str]:
-    recipes = {stage: recipe for stage in ("sft", "rl") if (recipe := standings.result(stage).get("recipe"))}
+    recipes = {stage: recipe for stage in standings.lineage if (recipe := standings.result(stage).get("recipe"))}
     if not recipes:
         return
     yield "## Settings"
     names = dict.fromkeys(name for recipe in recipes.values() for name, value in recipe.items() if value is not None)
     rows = [[f"`{n}`", *(_code(r.get(n)) for r in recipes.values())] for n in names if n not in _SHOWN_ELSEWHERE]
     rows.append(["steps taken", *(standings.result(stage)["steps"] for stage in recipes)])
-    yield table(["setting", *recipes], rows)
-    if env := recipes.get("rl", {}).get("env"):
+    yield markdown_table(["setting", *recipes], rows)
+    for env in filter(None, (recipe.get("env") for recipe in recipes.values())):
         weights = env["reward_modes"].get(env["reward_mode"], {})
         parts = [f"`{part['use']}` x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
         judged = "".join(f"the {p.name}'s shaped reward, on final answers judged by " for p in PLUGINS if p.name in env)
@@ -227,7 +235,7 @@ def _usage(standings: Standings) -> Iterator[str]:
     base = json.dumps(_model_name(standings)) + (f', revision="{revision}"' if revision else "")
     system = _shared_system(standings)
     messages = f'{{"role": "system", "content": {system!r}}}, ' * bool(system) + '{"role": "user", "content": PROMPT}'
-    recipe = standings.result("evaluate").get("recipe") or standings.result("sft").get("recipe", {})
+    recipe = standings.result("evaluate").get("recipe") or standings.result(standings.lineage[0]).get("recipe", {})
     options = f", **{kwargs!r}" if (kwargs := recipe.get("chat_template_kwargs")) else ""
     yield "## Use"
     yield (
@@ -252,8 +260,7 @@ def _shared_system(standings: Standings) -> str | None:
     """The system message of every test problem, whether `task.system` gave it or the source did."""
     # A plug-in has a system message of its own, which its demonstrations hold.
     stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
-    folder = standings.best["stages"].get(stage, {}).get("path")
-    if not folder or not (path := Path(folder) / f"{split}.jsonl").is_file():
+    if not (folder := standings.folder(stage)) or not (path := folder / f"{split}.jsonl").is_file():
         return None
     openings = (row["messages"][0] for row in read_jsonl(path))
     systems = {opening["content"] if opening["role"] == "system" else None for opening in openings}
@@ -266,5 +273,5 @@ def _model_name(standings: Standings) -> str:
     return Path(name).name if fetched.get("source") == "folder" else name
 
 
-def _code(value: Any) -> str:
+def _code(value: object) -> str:
     return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}`"

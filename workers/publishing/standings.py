@@ -1,28 +1,54 @@
 """Reads the file of trials that the orchestrator gives a sweep's last stages."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TypedDict
 
+from workers.models.artifact import METHODS, methods_behind
 from workers.stage.errors import StageError
-from workers.stage.files import result_if_any
+from workers.stage.files import JsonObject, result_if_any
 
-Gate = Literal["improved", "anti_hacking_passed"]
-GATES: tuple[Gate, ...] = get_args(Gate)
+
+class TrialStage(TypedDict):
+    path: str | None
+    """None unless it succeeded."""
+    result: JsonObject | None
+    """Without its large values."""
+
+
+class Trial(TypedDict):
+    id: str
+    params: JsonObject
+    model_id: str | None
+    state: str
+    metric: float | None
+    rank: int | None
+    stages: dict[str, TrialStage]
 
 
 @dataclass(frozen=True)
 class Standings:
     sweep: str
     metric: str | None
-    trials: list[dict[str, Any]]
-    best: dict[str, Any]
+    trials: list[Trial]
+    best: Trial
 
-    def result(self, stage: str) -> dict[str, Any]:
-        """The best trial's, whole. Empty for a stage that is switched off, or whose stand-in has none."""
-        path = self.best["stages"].get(stage, {}).get("path")
-        return result_if_any(Path(path)) if path else {}
+    def folder(self, stage: str) -> Path | None:
+        """The best trial's. None for a stage that is switched off."""
+        own = self.best["stages"].get(stage)
+        return Path(path) if own and (path := own.get("path")) else None
+
+    def result(self, stage: str) -> JsonObject:
+        """The best trial's, whole. Empty for a stage that is switched off, or whose own command writes none."""
+        return result_if_any(folder) if (folder := self.folder(stage)) else {}
+
+    @functools.cached_property
+    def lineage(self) -> list[str]:
+        """The training methods that made the best trial's final model, in order."""
+        lineages = [methods_behind(stage, self.folder(stage)) for stage in METHODS if stage in self.best["stages"]]
+        return max(lineages, key=len, default=list(METHODS)[:1])
 
 
 def read_standings(path: Path) -> Standings:

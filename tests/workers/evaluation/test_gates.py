@@ -1,6 +1,6 @@
 import pytest
 
-from workers.evaluation.exploits import find_exploits, high_reward_of
+from workers.evaluation.gates import find_exploits, high_reward_of
 
 
 def row(reply, correct=False, reward=0.0, truncated=False, answer="7"):

@@ -1,23 +1,23 @@
-"""Keeps an evaluation's finished problems on disk, so that a killed one loses only the batch in hand."""
+"""Keeps the rows of finished problems on disk, so that a killed stage loses only the batch in hand."""
 
 import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
-from workers.evaluation.predictions import Row
+RowT = TypeVar("RowT")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-class Journal:
-    def __init__(self, folder: Path, recipe: Any) -> None:
+class RowCache(Generic[RowT]):
+    def __init__(self, folder: Path, recipe: object) -> None:
         """`recipe` is all that decides a row, apart from its problem. Another recipe's rows are never taken."""
         self._path = folder / f".journal-{digest(recipe)}.jsonl"
-        self.rows: dict[str, list[Row]] = {}
+        self.rows: dict[str, list[RowT]] = {}
         folder.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b") as file:
             file.seek(0)
@@ -31,7 +31,7 @@ class Journal:
                 whole += len(line)
             file.truncate(whole)
 
-    def add(self, rows: dict[str, list[Row]]) -> None:
+    def add(self, rows: dict[str, list[RowT]]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(rows) + "\n")
             file.flush()

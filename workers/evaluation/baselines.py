@@ -1,4 +1,4 @@
-"""Policies that never read the prompt. A model that does not beat them has learned nothing about the task."""
+"""Naive baselines: policies that never read the prompt. A model must beat them to have learned anything."""
 
 import random
 from collections import Counter
@@ -42,9 +42,10 @@ class ScriptedPolicy:
         return random.Random(seed).choice(self.choices)
 
 
-def trivial_policies(
-    training: Sequence[Problem], env: Env, renderer: Renderer
-) -> dict[str, CannedSampler | ScriptedPolicy]:
+Baseline = CannedSampler | ScriptedPolicy
+
+
+def naive_baselines(training: Sequence[Problem], env: Env, renderer: Renderer) -> dict[str, Baseline]:
     canned = _canned_replies(training)
     if isinstance(env, ScriptedEnv):
         return {name: ScriptedPolicy(choices) for name, choices in env.baselines(canned).items()}
@@ -54,12 +55,12 @@ def trivial_policies(
 def _canned_replies(training: Sequence[Problem]) -> dict[str, list[str]]:
     """The commonest training answer, and a random one. Each is worded as a demonstration, so its form is right."""
     counts: Counter[str] = Counter()
-    wording: dict[str, str] = {}
+    replies: dict[str, str] = {}
     for problem in training:
         shown = next((turn["content"] for turn in problem.demonstration if turn["role"] == "assistant"), None)
         if answer := problem.answer or shown:
             counts[answer] += 1
-            wording.setdefault(answer, shown or answer)
+            replies.setdefault(answer, shown or answer)
     if not counts:
         return {}
-    return {"majority": [wording[counts.most_common(1)[0][0]]], "random": list(wording.values())}
+    return {"majority": [replies[counts.most_common(1)[0][0]]], "random": list(replies.values())}

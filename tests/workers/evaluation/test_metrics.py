@@ -2,17 +2,16 @@ import random
 
 import pytest
 
-from workers.evaluation.figures import sampled_figures, split_figures
-from workers.evaluation.intervals import paired_interval, share_interval, student_interval
-from workers.evaluation.predictions import paired_gain
+from workers.evaluation.intervals import paired_interval, student_interval, wilson_interval
+from workers.evaluation.metrics import paired_gain, sampled_metrics, split_metrics
 
 
 def test_intervals_match_textbook_values():
-    assert share_interval([1] * 81 + [0] * 182) == pytest.approx([0.2553, 0.3662], abs=1e-4)
-    assert share_interval([0] * 20) == pytest.approx([0, 0.1611], abs=1e-4)
+    assert wilson_interval([1] * 81 + [0] * 182) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+    assert wilson_interval([0] * 20) == pytest.approx([0, 0.1611], abs=1e-4)
     assert student_interval([1.0, 2.0, 3.0]) == pytest.approx([2 - 2.484, 2 + 2.484], abs=1e-3)
     assert student_interval(range(11)) == pytest.approx([5 - 2.228, 5 + 2.228], abs=1e-3)
-    assert student_interval([0.3]) is share_interval([]) is paired_interval([], []) is None
+    assert student_interval([0.3]) is wilson_interval([]) is paired_interval([], []) is None
 
 
 @pytest.mark.parametrize("problems", [8, 30, 200])
@@ -28,7 +27,7 @@ def test_equal_policies_seldom_look_improved(problems):
 def test_pairing_finds_a_gain_that_separate_intervals_would_miss():
     before = [1] * 50 + [0] * 50
     after = [1] * 60 + [0] * 40
-    assert share_interval(before)[1] > share_interval(after)[0]
+    assert wilson_interval(before)[1] > wilson_interval(after)[0]
     assert paired_interval(before, after)[0] > 0
 
 
@@ -43,10 +42,10 @@ def test_samples_count_by_problem_and_a_cut_off_reply_is_not_valid():
     outcomes = [("a", True, 1.0), ("a", False, 0.5), ("b", False, 0.25), ("b", None, None)]
     rest = {"reply": "x", "valid": True, "too_long": False}
     rows = [{"id": i, "correct": c, "reward": r, "truncated": i == "b", **rest} for i, c, r in outcomes]
-    figures = sampled_figures(rows) | split_figures(rows)
+    metrics = sampled_metrics(rows) | split_metrics(rows)
     wanted = {"avg@k": 0.5, "pass@k": 0.5, "sampled_accuracy": 0.25, "validity": 0.5, "unscored": 1, "problems": 2}
-    assert {name: figures[name] for name in wanted} == wanted
-    assert figures["pass@k_interval"] == share_interval([1, 0])
+    assert {name: metrics[name] for name in wanted} == wanted
+    assert metrics["pass@k_interval"] == wilson_interval([1, 0])
 
 
 @pytest.mark.parametrize("problems", range(2, 8))

@@ -152,7 +152,7 @@ def test_a_killed_stage_samples_only_what_it_lacks(sample, monkeypatch):
 
 def test_vllm_is_handed_all_episodes_whatever_the_batch_size(sample, monkeypatch):
     asked, real = [], TransformersSampler.sample
-    monkeypatch.setattr("workers.evaluation.examiner.sampler_used", lambda *_: "vllm")
+    monkeypatch.setattr("workers.evaluation.evaluator.sampler_used", lambda *_: "vllm")
     monkeypatch.setattr(TransformersSampler, "sample", lambda self, r, t: asked.append(len(r)) or real(self, r, t))
     sample(samples=100, sample_batch_size=64, max_tokens=2)
     assert asked == [1000, 200]

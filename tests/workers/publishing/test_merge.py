@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import merge
 from workers.models import merging
+from workers.publishing.merged_model import use_threads
 from workers.stage.files import read_result
 
 TOKENS = torch.arange(20)[None]
@@ -120,5 +121,5 @@ def test_a_merge_borrows_idle_cores(monkeypatch, loads, wanted, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(len(loads))))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
-    merge.use_threads(wanted)
+    use_threads(wanted)
     assert chosen == [expected]

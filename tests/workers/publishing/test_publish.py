@@ -124,7 +124,7 @@ def test_required_gates_hold_back_the_upload_but_not_the_promotion(
     trials, echo_sft, tmp_path, monkeypatch, results, reason
 ):
     uploads = []
-    monkeypatch.setattr("workers.publishing.upload.upload", lambda repo, *_, **__: uploads.append(repo) or {"url": ""})
+    monkeypatch.setattr("workers.publish.upload", lambda repo, *_, **__: uploads.append(repo) or {"url": ""})
     document = json.loads(trials.read_text())
     for stage, result in results.items():
         write_result(tmp_path / stage, result)

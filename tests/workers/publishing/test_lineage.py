@@ -1,0 +1,85 @@
+"""compare, ablations and the card over the stages that the release stored, with and without records."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.orchestrator.harness import REPOSITORY
+from workers import ablations, compare, report
+from workers.models.artifact import find_trained, read_artifact
+from workers.stage.files import read_result, write_json
+
+RELEASED = REPOSITORY / "tests/released/rehearsal/outputs/stages"
+
+# All that a method adds downstream of its training: an entry in METHODS, and a flag.
+WITH_DPO = """
+from pathlib import Path
+from workers.models.artifact import METHODS
+
+METHODS.update(dpo="preference optimisation", rl=METHODS.pop("rl"))
+from workers import ablations, compare, report
+
+for stage in (compare, ablations):
+    class Settings(stage.Settings):
+        dpo: Path | None = None
+
+    policies = {"base": "baselines", "sft": "evaluate_sft", "dpo": "evaluate_dpo", "rl": "evaluate"}
+    stage.run(Settings(**policies, output_dir=stage.__name__.removeprefix("workers.")))
+report.run(report.Settings(trials="trials.json", output_dir="report"))
+"""
+
+
+@pytest.fixture
+def root(tmp_path):
+    for folder in RELEASED.iterdir():
+        shutil.copytree(folder, tmp_path / folder.name.partition("-")[0])
+    return tmp_path
+
+
+def write_trials(root):
+    stages = {folder.name: {"path": str(folder)} for folder in root.iterdir() if folder.is_dir()}
+    trial = {"id": read_result(root / "report")["trial"], "stages": stages}
+    write_json(root / "trials.json", {"sweep": "qwen_sizes", "metric": None, "best": trial["id"], "trials": [trial]})
+    return root / "trials.json"
+
+
+@pytest.mark.parametrize("recorded", [(), ("sft",), ("rl",), ("fetch", "sft", "rl", "merge")])
+def test_old_and_new_folders_in_any_mix_give_the_card_of_the_release(root, recorded):
+    for earlier, stage, kind in [("fetch", "sft", "adapter"), ("sft", "rl", "adapter"), ("rl", "merge", "full")]:
+        if stage in recorded:
+            read_artifact(root / earlier).child(stage, kind, root / stage).write(root / stage)
+    if "fetch" in recorded:
+        read_artifact(root / "fetch").write(root / "fetch")
+    report.run(report.Settings(trials=write_trials(root), output_dir=root / "again"))
+    assert (root / "again/README.md").read_text() == (root / "report/README.md").read_text()
+
+
+@pytest.mark.parametrize("stage", [compare, ablations])
+def test_released_predictions_give_the_released_result(root, stage):
+    policies = {"base": root / "baselines", "sft": root / "evaluate_sft", "rl": root / "evaluate"}
+    training = {"training": root / "rl"} if stage is compare else {}
+    stage.run(stage.Settings(**policies, **training, output_dir=root / "again"))
+    rounded = [
+        json.loads((folder / "result.json").read_text(), parse_float=lambda text: round(float(text), 9))
+        for folder in (root / "again", root / stage.__name__.removeprefix("workers."))
+    ]
+    assert rounded[0] == rounded[1]
+
+
+def test_a_method_between_sft_and_rl_reaches_compare_ablations_and_the_card(root):
+    shutil.copytree(root / "sft", root / "dpo")
+    shutil.copytree(root / "evaluate_sft", root / "evaluate_dpo")
+    for earlier, stage in [("sft", "dpo"), ("dpo", "rl")]:
+        find_trained(root / earlier).child(stage, "adapter", root / stage).write(root / stage)
+    write_trials(root)
+    code = f"import sys; sys.path[0] = {str(REPOSITORY)!r}{WITH_DPO}"
+    subprocess.run([sys.executable, "-c", code], cwd=root, check=True)
+    assert [read_result(root / "compare")[key] for key in ("policy", "gain_over_dpo", "dpo_gain")] == ["rl", 0, 0]
+    assert {"dpo_over_sft", "rl_over_dpo"} <= read_result(root / "ablations").keys()
+    card = (root / "report/README.md").read_text()
+    wanted = ["fine-tuning and then preference optimisation and then reinforcement learning", "| SFT and DPO |"]
+    wanted += ["| SFT and DPO and RL (this model) |", "| over DPO |", "| setting | sft | dpo | rl |"]
+    assert [text for text in wanted if text not in card] == []

@@ -1,0 +1,164 @@
+"""Compares the policies of one lineage, from their saved predictions: gains, regressions, caveats and ablations."""
+
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from pathlib import Path
+
+from workers.envs.registry import PLUGINS
+from workers.evaluation.metrics import (
+    GAIN_LABELS,
+    LABELS,
+    Gain,
+    PrimaryMetric,
+    by_problem,
+    format_gain,
+    markdown_table,
+    metrics_table,
+    paired_gain,
+    primary_metric,
+    sampled_metrics,
+    split_metrics,
+    truncation_note,
+)
+from workers.evaluation.predictions import (
+    KEY_PREFIXES,
+    baseline_labels,
+    plugin_label,
+    read_evaluation,
+    read_predictions,
+)
+from workers.evaluation.settings import CONDITIONS
+from workers.models.artifact import METHODS
+from workers.stage.files import JsonObject, replacing, write_result
+
+Policies = dict[str, Path]
+"""The folders of evaluations in the order of training: of `base`, then one for each method. Any may be absent."""
+INTERMEDIATE = list(METHODS)[:-1]
+"""The methods that another may follow. Each has keys of its own in the result of `compare`."""
+
+
+class Comparison:
+    def __init__(self, policies: Policies) -> None:
+        self.policies, self.final = policies, list(policies)[-1]
+        self.result = read_evaluation(policies[self.final])
+        self.rows = read_predictions(policies[self.final], "validation")
+        self.metric = primary_metric(self.rows)
+
+    def gain(self, earlier: str, later: str, split: str = "validation") -> Gain:
+        """Null unless they are two policies that were both evaluated."""
+        if earlier == later or not {earlier, later} <= self.policies.keys():
+            return paired_gain([], [], self.metric)
+        before, after = (read_predictions(self.policies[name], split) for name in (earlier, later))
+        return paired_gain(before, after, self.metric)
+
+    def gains(self) -> JsonObject:
+        pairs = {"gain": ("base", self.final)}
+        for method in INTERMEDIATE:
+            pairs |= {f"gain_over_{method}": (method, self.final), f"{method}_gain": ("base", method)}
+        gains: JsonObject = {}
+        for split, prefix in KEY_PREFIXES.items():
+            for name, pair in pairs.items():
+                paired = self.gain(*pair, split)
+                gains |= {f"{prefix}{name}": paired["gain"], f"{prefix}{name}_interval": paired["interval"]}
+        return gains
+
+    def regressions(self) -> list[str]:
+        """The gates see only the end of training, where one method's gain can hide another's harm."""
+        first = next(iter(METHODS))
+        steps = {new.upper(): (old, new) for old, new in pairwise(self.policies) if old != "base" or new == first}
+        if self.final != first:
+            steps["Training as a whole"] = ("base", self.final)
+        return [
+            f"{step} surely {'raised' if self.metric == 'loss' else 'lowered'} validation {LABELS[self.metric]}: "
+            f"the {GAIN_LABELS[self.metric]} over {policy_label(old)} is {format_gain(gain)}"
+            for step, (old, new) in steps.items()
+            if (interval := (gain := self.gain(old, new))["interval"]) and interval[1] < 0
+        ]
+
+    def warnings(self) -> list[str]:
+        """What makes a gain mean less than it seems to."""
+        warnings, final = [], self.result["recipe"]
+        for name, folder in self.policies.items():
+            result = read_evaluation(folder)
+            warnings += [warning for plugin in PLUGINS for warning in plugin.evaluation_warnings(result, name)]
+            if differing := [key for key in ("model", "revision", *CONDITIONS) if result["recipe"][key] != final[key]]:
+                warnings.append(f"{name} was evaluated with another {differing[0]} than the final model")
+            for split in KEY_PREFIXES:
+                own = read_predictions(folder, split)
+                if missing := len(own) - len(by_problem(own, self.metric)):
+                    warnings.append(
+                        f"the {LABELS[self.metric]} of {name} leaves out {missing} of {len(own)} {split} problems, "
+                        "which were too long or could not be judged"
+                    )
+        if base := self.policies.get("base"):
+            rivals = {"majority": "always giving the commonest training answer"}
+            rivals |= baseline_labels(filter(plugin_label, read_evaluation(base)))
+            for name, label in rivals.items():
+                interval = paired_gain(read_predictions(base, "validation", name), self.rows, self.metric)["interval"]
+                if interval and interval[0] <= 0:
+                    warnings.append(f"the model is not surely better than {label}")
+        return warnings
+
+    def notes(self) -> list[str]:
+        return [
+            f"{name}, {split}: {note}"
+            for name, folder in self.policies.items()
+            for split, prefix in KEY_PREFIXES.items()
+            if (note := read_evaluation(folder)[f"{prefix}note"])
+        ]
+
+
+def policy_label(name: str) -> str:
+    return "the base model" if name == "base" else name.upper()
+
+
+@dataclass(frozen=True)
+class _Ablation:
+    metric: PrimaryMetric
+    policies: dict[str, JsonObject]
+    gains: dict[str, Gain]
+
+    def tables(self) -> str:
+        gains = [[name.replace("_", " "), gain["problems"], format_gain(gain)] for name, gain in self.gains.items()]
+        policies = metrics_table({name.replace("_", " "): own for name, own in self.policies.items()})
+        header = ["comparison", "problems", GAIN_LABELS[self.metric]]
+        return f"{policies}\n\n{markdown_table(header, gains)}" if gains else policies
+
+
+def write_ablations(policies: Policies, folder: Path) -> None:
+    """Every policy's metrics, greedy and sampled, and its gain over each earlier one."""
+    splits = {split: _ablate(policies, split) for split in KEY_PREFIXES}
+    text = "\n\n".join(f"## {split}\n\n{ablation.tables()}" for split, ablation in splits.items())
+    print(text)
+    with replacing(folder / "ablations.md") as file:
+        file.write(f"# Ablations\n\nIntervals are 95%. Gains are paired by problem.\n\n{text}\n")
+    # Flat, because the manifest leaves out a value that is large.
+    result: JsonObject = {"measure": splits["test"].metric}
+    for split, ablation in splits.items():
+        result |= {KEY_PREFIXES[split] + name: own for name, own in (ablation.policies | ablation.gains).items()}
+    write_result(folder, result)
+
+
+def _ablate(policies: Policies, split: str) -> _Ablation:
+    rows, metrics = {}, {}
+    baselines = baseline_labels(read_evaluation(policies["base"]) if "base" in policies else ())
+    for name in baselines:
+        if own := read_predictions(policies["base"], split, name):
+            rows[name], metrics[name] = own, split_metrics(own)
+    for name, folder in policies.items():
+        recipe = read_evaluation(folder)["recipe"]
+        limit = min(filter(None, (recipe["max_tokens"], recipe["token_cap"])))
+        rows[name] = own = read_predictions(folder, split)
+        metrics[name] = split_metrics(own) | {"note": truncation_note(own, limit)}
+        if own := read_predictions(folder, split, "sampled"):
+            rows[sampled := f"{name}_sampled"] = own
+            metrics[sampled] = split_metrics(own) | sampled_metrics(own) | {"note": truncation_note(own, limit)}
+
+    final = list(policies)[-1]
+    pairs = [(old + way, new + way) for way in ("", "_sampled") for old, new in combinations(policies, 2)]
+    pairs += [(name, final) for name in baselines] + [(f"{name}_sampled", name) for name in policies]
+    metric = primary_metric(rows[final])
+    gains = {
+        f"{new}_over_{old}": paired_gain(rows[old], rows[new], metric) for old, new in pairs if {old, new} <= {*rows}
+    }
+    return _Ablation(metric, metrics, gains)

@@ -1,0 +1,214 @@
+"""Runs a policy on problems, a batch at a time: a rollout with no update, which resumes after a kill."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from workers.data.problem import Message, Problem
+from workers.envs.env import Reward
+from workers.envs.load import load_env
+from workers.envs.plugin import Resources, ScriptedEnv
+from workers.evaluation.baselines import Baseline, ScriptedPolicy
+from workers.evaluation.predictions import Prediction
+from workers.evaluation.row_cache import RowCache, digest
+from workers.evaluation.settings import GenerationSettings, ScoringSettings
+from workers.models.artifact import Artifact
+from workers.models.logprobs import logprobs_by_sample
+from workers.models.policy import Policy, load_policy
+from workers.sampling.choice import open_sampler, sampler_used
+from workers.sampling.rollout import Episode, Limits, rollout
+from workers.sampling.sampler import Sampler
+from workers.sampling.settings import Placement
+from workers.stage.errors import StageError
+from workers.stage.files import JsonObject, write_result
+
+_EPISODES_BETWEEN_SAVES = 128
+# A save waits for the longest reply, while a fast sampler's batch runs empty.
+_FAST_EPISODES_BETWEEN_SAVES = 1024
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    problems: Sequence[Problem]
+    samples: int = 1
+    temperature: float = 0.0
+    baseline: Baseline | None = None
+    """Replies in the model's place."""
+
+
+def load_evaluated(settings: GenerationSettings, model: Artifact | None) -> Policy:
+    """The one place where an evaluation loads weights. With no trained `model`, it is the base model."""
+    policy = load_policy(settings)
+    if model:
+        policy.load_adapter(model.folder, trainable=False)
+    return policy
+
+
+class Evaluator:
+    def __init__(self, settings: ScoringSettings, model: Artifact | None, resources: Resources) -> None:
+        self.env = load_env(settings.env, resources) if settings.env.reward else None
+        self.policy = load_evaluated(settings, model)
+        self._settings, self._resources = settings, resources
+        self._placement = Placement(share=min(1.0, settings.gpus or 1.0))
+        self._recipe = settings.keyed_values() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
+        self.cache = RowCache[Prediction](settings.output_dir, self._recipe)
+        if self.cache.rows:
+            print(f"Resuming with {len(self.cache.rows)} problems done", flush=True)
+
+    def evaluate(self, evaluations: dict[Path, Evaluation]) -> dict[Path, list[Prediction]]:
+        """The predictions of each, in the order of its problems. An evaluation's key is the file meant for them."""
+        folder, cache = self._settings.output_dir, self.cache
+        total, done, rows = sum(len(evaluation.problems) for evaluation in evaluations.values()), 0, {}
+        (folder / "metrics.jsonl").unlink(missing_ok=True)
+        self._resources.amend_metrics()
+        with self._lazy_sampler() as sampler:
+            for path, evaluation in evaluations.items():
+                name = path.relative_to(folder).as_posix()
+                problems = {digest([name, vars(problem)]): problem for problem in evaluation.problems}
+                # Prompts of like length need little padding.
+                waiting = sorted(problems.keys() - cache.rows, key=lambda key: (_length(problems[key]), key))
+                done += len(problems) - len(waiting)
+                size = max(1, self._episodes_between_saves() // evaluation.samples)
+                for start in range(0, len(waiting), size):
+                    keys = waiting[start : start + size]
+                    groups = self._predict([problems[key] for key in keys], evaluation, sampler)
+                    self._save(dict(zip(keys, groups, strict=True)))
+                    done += len(keys)
+                    self._show_progress(done, total)
+                rows[path] = [row for key in problems for row in cache.rows[key]]
+        return rows
+
+    def require_scores(self, rows: Sequence[Prediction]) -> None:
+        """Fail if not one of the rows could be scored."""
+        if not rows or any(row.get(field) is not None for row in rows for field in ("correct", "reward", "loss")):
+            return
+        self.cache.remove()  # Or the next attempt would find these failures again, whatever was mended.
+        if any(row["too_long"] for row in rows):
+            advice = "They are too long: raise evaluate.max_length."
+        else:
+            advice = f"Mend the reward: {rows[0]['error']}" if self.env else "They have no replies: set task.reward."
+        raise StageError(f"none of {len(rows)} held-out problems could be scored. {advice}")
+
+    def finish(self, metrics: JsonObject) -> None:
+        """Write the stage's result."""
+        about = self.policy.source.fields() | {"device": self.policy.device.type}
+        about["sampler"] = self._sampler_name() if self.env else None
+        write_result(self._settings.output_dir, about | metrics | self._resources.result() | {"recipe": self._recipe})
+        self.cache.remove()
+
+    @contextmanager
+    def _lazy_sampler(self) -> Iterator[Callable[[], Sampler]]:
+        """The sampler starts when it is first wanted, which may be never."""
+        settings = self._settings
+        with ExitStack() as stack:
+            opening = open_sampler(
+                self.policy, settings, settings.output_dir, settings.sample_batch_size, placement=self._placement
+            )
+            yield functools.cache(lambda: stack.enter_context(opening))
+
+    def _sampler_name(self) -> str:
+        return sampler_used(self._settings, self.policy, self._placement)
+
+    def _episodes_between_saves(self) -> int:
+        fast = self.policy.device.type == "cuda" or self._sampler_name() != "transformers"
+        # Where episodes are paid for, a kill or the end of the budget wastes all that are in play.
+        if fast and not self._resources.in_use:
+            return max(_FAST_EPISODES_BETWEEN_SAVES, self._settings.sample_batch_size or 0)
+        return self._settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
+
+    def _predict(
+        self, problems: list[Problem], evaluation: Evaluation, sampler: Callable[[], Sampler]
+    ) -> list[list[Prediction]]:
+        if self.env is None:
+            return [[row] for row in _demonstration_losses(problems, self.policy)]
+        seeds = [f"{self._settings.seed}/{problem.id}" for problem in problems]
+        if isinstance(evaluation.baseline, ScriptedPolicy):
+            assert isinstance(self.env, ScriptedEnv)
+            played = self.env.play(problems, [evaluation.baseline.actions(seed) for seed in seeds])
+            return [[_from_conversation(problem, *own)] for problem, own in zip(problems, played, strict=True)]
+        groups = rollout(
+            problems,
+            self.env,
+            evaluation.baseline or sampler(),
+            self.policy.renderer,
+            Limits(self._settings.reply_tokens, self.policy.max_length),
+            seeds=seeds,
+            group_size=evaluation.samples,
+            temperature=evaluation.temperature,
+        )
+        return [[_from_episode(episode) for episode in group] for group in groups]
+
+    def _save(self, groups: dict[str, list[Prediction]]) -> None:
+        aborted = self._resources.aborted
+        whole = {key: rows for key, rows in groups.items() if not any(aborted(row.get("error")) for row in rows)}
+        self.cache.add(whole)
+        if len(whole) < len(groups):
+            raise StageError(self._resources.exhausted_message())
+
+    def _show_progress(self, done: int, total: int) -> None:
+        print(f"{done}/{total} problems", flush=True)
+        with (self._settings.output_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": done, "total_steps": total} | self._resources.metrics()) + "\n")
+
+
+@contextmanager
+def open_evaluator(settings: ScoringSettings, model: Artifact | None) -> Iterator[Evaluator]:
+    with settings.open_resources(settings.output_dir) as resources:
+        yield Evaluator(settings, model, resources)
+
+
+def _length(problem: Problem) -> int:
+    return sum(len(str(message.get("content"))) for message in problem.messages)
+
+
+def _from_episode(episode: Episode) -> Prediction:
+    row = _from_conversation(episode.problem, episode.conversation, episode.reward)
+    return row | {
+        "reply": row["reply"] if episode.replies else None,
+        "stop_reason": episode.stop_reason,
+        "truncated": episode.is_truncated,
+        "too_long": episode.stop_reason == "max_length",
+        "tokens": len(episode.sampled),
+    }
+
+
+def _from_conversation(problem: Problem, conversation: list[Message], reward: Reward) -> Prediction:
+    """For an episode that was played as text, to which no limit on tokens applies."""
+    last = next((message["content"] for message in reversed(conversation) if message["role"] == "assistant"), None)
+    return {
+        "id": problem.id,
+        "reply": last if reward.answer is None else reward.answer,
+        "answer": problem.answer,
+        "correct": reward.correct,
+        "reward": reward.value,
+        "valid": reward.valid,
+        "parts": reward.parts,
+        "error": reward.error,
+        "stop_reason": "stop",
+        "truncated": False,
+        "too_long": False,
+        "tokens": 0,
+        "conversation": conversation,
+    }
+
+
+def _demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[Prediction]:
+    """For each problem, the mean loss over the tokens of its replies. None for one that is too long or has none."""
+    rendered = [policy.renderer.supervised_samples(problem.messages, problem.demonstration) for problem in problems]
+    too_long = [any(len(sample.tokens) > policy.max_length for sample in samples) for samples in rendered]
+    kept = [[] if long else samples for samples, long in zip(rendered, too_long, strict=True)]
+    scored = [sample for samples in kept for sample in samples]
+    logprobs = logprobs_by_sample(policy, scored)
+    summed = {id(sample): -own.sum().item() for sample, own in zip(scored, logprobs, strict=True)}
+    if not all(map(math.isfinite, summed.values())):
+        raise StageError("non-finite loss on held-out data. If the model was trained, lower the learning rate.")
+    rows: list[Prediction] = []
+    for problem, samples, long in zip(problems, kept, too_long, strict=True):
+        tokens = sum(len(sample.targets) for sample in samples)
+        loss = sum(summed[id(sample)] for sample in samples) / tokens if tokens else None
+        rows.append({"id": problem.id, "loss": loss, "tokens": tokens, "too_long": long})
+    return rows

@@ -1,0 +1,68 @@
+"""Measures how much a model loses on perturbed prompts, against its saved predictions on the clean ones."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from workers.data.problem import Problem, read_split
+from workers.evaluation.evaluator import Evaluation, Evaluator, open_evaluator
+from workers.evaluation.metrics import (
+    format_gain,
+    metrics_line,
+    paired_gain,
+    primary_metric,
+    split_metrics,
+    truncation_note,
+)
+from workers.evaluation.perturbations import Perturbation, perturbed
+from workers.evaluation.predictions import predictions_path, read_evaluation, read_predictions
+from workers.evaluation.settings import CONDITIONS, ScoringSettings
+from workers.models.artifact import Artifact
+from workers.stage.errors import StageError
+from workers.stage.files import JsonObject, write_jsonl
+
+
+def evaluate_robustness(
+    settings: ScoringSettings, model: Artifact, evaluation: Path, count: int, kinds: Sequence[Perturbation]
+) -> None:
+    """`evaluation` is the folder of the model's evaluation, and `count` the number of test problems to perturb."""
+    _require_same_conditions(evaluation, settings.keyed_values() | {"adapter": model.digest})
+    problems = read_split(settings.corpus, "test")[: settings.problem_cap][:count]
+    saved = {row["id"]: row for row in read_predictions(evaluation, "test")}
+    problems = [problem for problem in problems if problem.id in saved]
+    if not problems:
+        raise StageError(f"{evaluation} has none of the test problems of {settings.corpus}.")
+    clean = [saved[problem.id] for problem in problems]
+    metric = primary_metric(clean)
+    paths = {kind: predictions_path(settings.output_dir, "test", kind) for kind in kinds}
+
+    with open_evaluator(settings, model) as evaluator:
+        changed = {path: _changed(problems, kind, settings.seed, evaluator) for kind, path in paths.items()}
+        fresh = evaluator.evaluate(changed)
+        result: JsonObject = {"measure": metric, "perturbations": list(paths), "clean": split_metrics(clean)}
+        print(f"clean: {metrics_line(result['clean'])}")
+        for kind, path in paths.items():
+            rows = list({row["id"]: row for row in (*clean, *fresh[path])}.values())
+            evaluator.require_scores(rows)
+            write_jsonl(path, rows)
+            drop = paired_gain(rows, clean, metric)
+            result[kind] = split_metrics(rows) | {"note": truncation_note(rows, settings.reply_tokens)}
+            result[kind] |= {"changed": len(fresh[path]), "drop": drop["gain"], "drop_interval": drop["interval"]}
+            print(f"{kind}: drop {format_gain(drop)}, {metrics_line(result[kind])}")
+        drops = [result[kind]["drop"] for kind in paths if result[kind]["drop"] is not None]
+        evaluator.finish(result | {"worst_drop": max(drops, default=None)})
+
+
+def _changed(problems: Sequence[Problem], kind: Perturbation, seed: int, evaluator: Evaluator) -> Evaluation:
+    """Leaves out a prompt that comes out as it was, since it keeps its clean reply."""
+    opening = evaluator.env.start if evaluator.env else lambda problem: problem.messages
+    return Evaluation([new for old in problems if opening(new := perturbed(old, kind, seed)) != opening(old)])
+
+
+def _require_same_conditions(evaluation: Path, recipe: JsonObject) -> None:
+    theirs = read_evaluation(evaluation)["recipe"]
+    for name in ("adapter", *CONDITIONS):
+        if theirs[name] != recipe[name]:
+            raise StageError(
+                f"the evaluation in {evaluation} has another {name}, so a drop from it would mean nothing. "
+                "Give both the same: launch the sweep again with these settings."
+            )

@@ -1,0 +1,102 @@
+"""Copies a sweep's best model to a stable path, and from there to the Hugging Face Hub."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from workers.evaluation.gates import GATES, Gate
+from workers.models.artifact import WEIGHTS_FOLDERS, Artifact
+from workers.publishing.standings import Standings
+from workers.stage.errors import StageError
+from workers.stage.files import FORMAT_VERSION, JsonObject, replacing_folder, write_json
+
+# Takes the place of an earlier upload's card, which describes other weights.
+_NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"
+
+
+def promote(standings: Standings, model: Artifact, merged: Path | None, card: Path | None, target: Path) -> None:
+    """No symbolic links, so that the folder can be moved alone and outlives the results that it came from."""
+    if target.exists() and not (target / "trial.json").is_file() and (target.is_file() or any(target.iterdir())):
+        raise StageError(f"{target} holds files that are not a promoted trial. Move them away.")
+    best, compared = standings.best, standings.result("compare")
+    about = {"sweep": standings.sweep, "trial": best["id"], "params": best["params"], "metric": standings.metric}
+    gates = {gate: compared.get(gate) for gate in GATES}
+    with replacing_folder(target) as partial:
+        (adapter := partial / WEIGHTS_FOLDERS["adapter"]).mkdir()
+        for path in model.folder.glob("adapter_*"):
+            shutil.copyfile(path, adapter / path.name)
+        if merged:
+            full = WEIGHTS_FOLDERS["full"]
+            shutil.copytree(merged / full, partial / full, copy_function=_link_weights)
+        if card:
+            shutil.copyfile(card / "README.md", partial / "README.md")
+        record = {"schema_version": FORMAT_VERSION, **about, "value": best["metric"], "gates": gates}
+        write_json(partial / "trial.json", record)
+    print(f"Promoted {best['id']} to {target}", flush=True)
+    for failure in compared.get("failures", []):
+        print(f"Warning: it failed a gate: {failure}", flush=True)
+
+
+def _link_weights(source: str, target: str) -> None:
+    """Weights are hard links where they can be, and so take no space."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):  # Another filesystem, or one without links.
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
+
+
+def gate_alerts(standings: Standings, required: Sequence[Gate], repo_id: str) -> list[str]:
+    """Why nothing may be uploaded. A gate is waived only on random weights, or with no replies to judge."""
+    if standings.result("fetch").get("source") == "miniature":
+        return []
+    compared, unmet = standings.result("compare"), []
+    for gate in dict.fromkeys(required):
+        if compared.get(gate) is False:
+            unmet.append(f"the gate {gate} failed")
+        elif compared.get(gate) is None and (gate, compared.get("measure")) != ("anti_hacking_passed", "loss"):
+            needs = "baselines, evaluate and compare" if gate == "improved" else "evaluate and compare"
+            unmet.append(f"the gate {gate} was not measured (it needs the stages {needs})")
+    alert = (
+        f"Nothing was uploaded to {repo_id}: for the best trial, {standings.best['id']}, {' and '.join(unmet)}. "
+        "To upload it all the same, launch the sweep again with publish.require=null"
+    )
+    return [alert] if unmet else []
+
+
+def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, private: bool) -> JsonObject:
+    """Send a promoted folder as one commit, so that a failure leaves the repository as it was."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    files, api = _files_to_upload(promoted, manifest), HfApi()
+    try:
+        # A name with no owner comes back with the user's.
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        is_private = bool(api.model_info(repo_id).private)
+        if private and not is_private:
+            raise StageError(
+                f"{repo_id} exists and is public, so nothing was uploaded. Make it private, choose another "
+                "artifact_repo_id, or rerun the sweep with publish.private=false."
+            )
+        operations = [CommitOperationAdd(name, content) for name, content in files.items()]
+        commit = api.create_commit(repo_id, operations, commit_message=message)
+    except StageError:
+        raise
+    except Exception as error:  # The client's transport errors share no base class across its releases.
+        raise StageError(
+            f"cannot upload to {repo_id}: {type(error).__name__}: {' '.join(str(error).split())}\n"
+            "Check the network, and that HF_TOKEN may write there. Then `rerun` the sweep: only this stage runs again."
+        ) from None
+    return {"repo_id": repo_id, "private": is_private, "commit": commit.oid, "url": commit.commit_url}
+
+
+def _files_to_upload(promoted: Path, manifest: Path) -> dict[str, Path | bytes]:
+    """The adapter goes at the top of the repository, where PEFT looks for it."""
+    if not manifest.is_file():
+        raise StageError(f"there is no manifest at {manifest}. Name the sweep's status.json.")
+    paths = [*(promoted / WEIGHTS_FOLDERS["adapter"]).iterdir(), *filter(Path.is_file, promoted.iterdir())]
+    files: dict[str, Path | bytes] = {"README.md": _NO_CARD, **{path.name: path for path in sorted(paths)}}
+    # Read once, because the running sweep goes on replacing it.
+    return {**files, "status.json": manifest.read_bytes()}
