@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, ValidationInfo, field_validator
 
 from workers.data.generators import GeneratorName
+from workers.data.records import SourceSummary
 from workers.data.settings import Columns, Source, Sources, SplitName
 from workers.data.sources import SourceReader, check_available
 from workers.stage.command import main
@@ -65,11 +66,11 @@ def run(settings: Settings) -> None:
     write_result(settings.output_dir, {"rows": rows, "rehearsal": settings.rehearsal is not None, "sources": stored})
 
 
-def _store(settings: Settings, split: str, source: Source, file: str) -> dict[str, Any]:
+def _store(settings: Settings, split: str, source: Source, file: str) -> SourceSummary:
     reader = SourceReader(source, split, settings, settings.seed, settings.skip_bad_rows)
     rows = 0
 
-    def lines() -> Iterator[dict[str, Any]]:
+    def lines() -> Iterator[object]:
         nonlocal rows
         for place, problem in reader:
             rows += 1

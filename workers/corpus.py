@@ -47,26 +47,26 @@ class Settings(Options):
 
 
 def run(settings: Settings) -> None:
-    from workers.data.index import Store
-    from workers.data.report import corpus_report, describe
-    from workers.data.splitting import Origin, divide
+    from workers.data.index import ProblemStore
+    from workers.data.splitting import corpus_report, describe, split_rows
 
     if not (sources := result_if_any(settings.data).get("sources")):
         raise StageError(f"{settings.data} is not the folder of a finished bootstrap stage")
-    store = Store([settings.data / source["file"] for source in sources], settings.system, settings.seed)
-    origins = [Origin(source["split"], source["weight"]) for source in sources]
-    division = divide(store.index(), origins, settings.sizes(), settings.disjoint)
-    report = corpus_report(division, sources, store) | ({"disjoint": True} if settings.disjoint else {})
+    store = ProblemStore([settings.data / source["file"] for source in sources], settings.system, settings.seed)
+    partition = split_rows(store.index(), sources, settings.sizes(), settings.disjoint)
+    report = corpus_report(partition, sources, store)
+    if settings.disjoint:
+        report["disjoint"] = True
     print(describe(report))
-    for split, rows in division.splits.items():
+    for split, rows in partition.splits.items():
         if not len(rows) and split != "sft":
             raise StageError(
                 f"no rows are left for {'training' if split == 'rl' else split}. Training, validation and test each "
                 "need prompts of their own: give each different files, or add rows."
             )
-    for split, rows in division.splits.items():
-        write_jsonl(settings.output_dir / f"{split}.jsonl", store.problems(rows))
-    write_result(settings.output_dir, report)
+    for split, rows in partition.splits.items():
+        write_jsonl(settings.output_dir / f"{split}.jsonl", map(vars, store.problems(rows)))
+    write_result(settings.output_dir, dict(report))
 
 
 if __name__ == "__main__":

@@ -42,14 +42,14 @@ def run(settings: Settings) -> None:
         source, files = "miniature", weights.files_in(target, settings.id)
         print(f"Built a miniature random-weight {settings.miniature} model in place of {settings.id}")
     elif local.is_dir():
-        source, files = "folder", weights.take_in(local, target)
+        source, files = "folder", weights.copy_model(local, target)
         print(f"Took the model in {local}")
     elif re.fullmatch(r"\w([\w.-]*\w)?(/\w([\w.-]*\w)?)?", settings.id):
         revision, files = weights.fetch_from_hub(settings.id, settings.revision)
         source = "hub"
         print(f"Fetched {settings.id} at {revision}")
     else:
-        raise StageError(f"model.id {settings.id!r} is neither a folder nor a Hub id. {weights.WAYS_OUT}")
+        raise StageError(f"model.id {settings.id!r} is neither a folder nor a Hub id. {weights.ALTERNATIVES}")
     Artifact(Base(settings.id, revision, bool(settings.miniature))).write(settings.output_dir)
     write_result(settings.output_dir, {"model": settings.id, "source": source, "revision": revision, "files": files})
 

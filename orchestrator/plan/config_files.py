@@ -1,11 +1,11 @@
 """Finds and reads the YAML files that a sweep is composed from."""
 
-import codecs
 import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import chardet
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,6 +20,7 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 BASE = "_base_"
 """Our config.yaml. The name keeps it apart from the config.yaml of a user's own Hydra project."""
 SUFFIXES = (".yaml", ".yml")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
 MOST_BYTES = 1 << 20
 MOST_NESTING = 32
@@ -101,13 +102,11 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    encodings = ["utf-16"] if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    encoding = chardet.detect(data, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
+    except UnicodeError:
+        raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
 
 
 def _parse(text: str, where: str) -> dict[str, Any]:

@@ -27,17 +27,25 @@ NEEDED = {
 FILES = NEEDED | {"pytorch_model.bin": "again", "consolidated.safetensors": "and again", "onnx/model.onnx": "more"}
 
 
+def _oid(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.paths.append(self.path)
-        if self.path.startswith("/api/models/maker/model"):
+        if self.path.startswith(f"/api/models/maker/model/tree/{COMMIT}"):
+            body = json.dumps(
+                [{"type": "file", "path": n, "size": len(FILES[n]), "oid": _oid(FILES[n])} for n in FILES]
+            )
+        elif self.path.startswith("/api/models/maker/model"):
             body = json.dumps({"id": "maker/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]})
         else:
             body = FILES.get(self.path.removeprefix(f"/maker/model/resolve/{COMMIT}/"))
         self.send_response(200 if body else 403)
         content = (body or "").encode()
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("ETag", _oid(body or ""))
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         return content

@@ -9,14 +9,14 @@ from workers.data.records import Record
 from workers.data.settings import Source
 from workers.stage.errors import StageError
 
-PATIENCE_SECONDS = 8
-WAYS_OUT = (
+TIMEOUT_SECONDS = 8
+ALTERNATIVES = (
     "Ways out: use local files (task.train=train.jsonl task.test=test.jsonl), try the config on generated data "
     "(budget=rehearsal), or run +sweep=quickstart, which makes its own data."
 )
 
 
-class HubData:
+class HubDataset:
     def __init__(self, source: Source, split: str) -> None:
         self.id = str(source.hub)
         self.split = source.split or source.role_in(split)
@@ -32,7 +32,7 @@ class HubData:
             self._data = self._load(source, offline=unreachable is not None)
         except Exception as error:
             cause = unreachable or _first_line(error)
-            raise StageError(f"cannot get the data set {self.id}: {cause}\n{WAYS_OUT}") from None
+            raise StageError(f"cannot get the data set {self.id}: {cause}\n{ALTERNATIVES}") from None
         if unreachable:
             print(f"{self.id}: reading the copy in the local cache, because the Hub did not answer ({unreachable})")
 
@@ -47,7 +47,7 @@ class HubData:
                     row[name] = None if row[name] is None or row[name] < 0 else names[row[name]]
                 yield Record(f"{self.id} ({self.split}), row {number}", row)
         except Exception as error:
-            raise StageError(f"cannot read the data set {self.id}: {_first_line(error)}\n{WAYS_OUT}") from None
+            raise StageError(f"cannot read the data set {self.id}: {_first_line(error)}\n{ALTERNATIVES}") from None
 
     def _load(self, source: Source, offline: bool) -> Any:
         os.environ.setdefault("USE_TORCH", "0")  # or `datasets` spends seconds on importing it
@@ -76,7 +76,7 @@ def _commit(repository: str, revision: str | None) -> str | None:
     """One request with a short timeout of its own: `datasets` would retry for minutes."""
     from huggingface_hub import HfApi
 
-    return HfApi().dataset_info(repository, revision=revision, timeout=PATIENCE_SECONDS).sha
+    return HfApi().dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS).sha
 
 
 def _first_line(error: Exception) -> str:

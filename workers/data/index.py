@@ -4,17 +4,17 @@ import json
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.problem import Message
+from workers.data.problem import Message, Problem
 
 Rows = NDArray[np.void]
+"""Entries of the index, each a `ROW`."""
 ROW = np.dtype(
     [
         ("source", "u4"),
@@ -29,8 +29,8 @@ ROW = np.dtype(
 
 
 @dataclass(frozen=True)
-class Store:
-    """The files of the sources, in order."""
+class ProblemStore:
+    """The files that the bootstrap stage wrote, one for each source, in order."""
 
     files: Sequence[Path]
     system: str | None
@@ -39,18 +39,19 @@ class Store:
     def index(self) -> Rows:
         return np.fromiter(self._entries(), dtype=ROW)
 
-    def read(self, rows: Rows) -> Iterator[dict[str, Any]]:
+    def read(self, rows: Rows) -> Iterator[Problem]:
         """Their `id` is the place that they came from."""
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("rb", buffering=1024)) for path in self.files]
             for source, offset in zip(rows["source"], rows["offset"], strict=True):
                 files[source].seek(int(offset))
-                problem = json.loads(files[source].readline().decode())
-                yield {**problem, "messages": self._instructed(problem["messages"])}
+                fields = json.loads(files[source].readline().decode())
+                yield Problem(**fields | {"messages": self._with_system(fields["messages"])})
 
-    def problems(self, rows: Rows) -> Iterator[dict[str, Any]]:
+    def problems(self, rows: Rows) -> Iterator[Problem]:
+        """Their `id` is the hash of their content."""
         for problem, content in zip(self.read(rows), rows["content"], strict=True):
-            yield {**problem, "id": f"{int(content):016x}"}
+            yield replace(problem, id=f"{int(content):016x}")
 
     def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool]]:
         for source, path in enumerate(self.files):
@@ -58,28 +59,28 @@ class Store:
             with path.open("rb") as file:
                 for line in file:
                     problem = json.loads(line.decode())
-                    messages, answer, shown = problem["messages"], problem["answer"], problem["demonstration"]
-                    prompt = bare = _matching_form(self._instructed(messages))
+                    messages, answer, demonstration = problem["messages"], problem["answer"], problem["demonstration"]
+                    prompt = bare = _normalized(self._with_system(messages))
                     if messages[0]["role"] == "system":
-                        bare = _matching_form(self._instructed(messages[1:]))
+                        bare = _normalized(self._with_system(messages[1:]))
                     yield (
                         source,
                         offset,
                         _hash(f"{self.seed}\0{prompt}"),
                         _hash(f"{self.seed}\0{bare}"),
-                        _hash(f"{prompt}\0{answer}\0{json.dumps(shown)}"),
+                        _hash(f"{prompt}\0{answer}\0{json.dumps(demonstration)}"),
                         0 if answer is None else _hash(answer),
-                        any(turn["role"] == "assistant" for turn in shown),
+                        any(turn["role"] == "assistant" for turn in demonstration),
                     )
                     offset += len(line)
 
-    def _instructed(self, messages: list[Message]) -> list[Message]:
+    def _with_system(self, messages: list[Message]) -> list[Message]:
         if self.system and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.system}, *messages]
         return messages
 
 
-def _matching_form(messages: list[Message]) -> str:
+def _normalized(messages: list[Message]) -> str:
     """Prompts match whatever their letter case, spacing and Unicode form."""
     return "\0".join(" ".join(unicodedata.normalize("NFKC", turn["content"]).casefold().split()) for turn in messages)
 

@@ -4,17 +4,17 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
-from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Row, UnusableRow, plain_name
 from workers.data.text_files import BLOCK, TextFile
 from workers.stage.errors import StageError
 
-BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+START_OF_ROW = re.compile(r"[^\s,\ufeff]")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class _AsTyped(float):
+class _VerbatimFloat(float):
     """A number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
 
     spelling: str
@@ -28,7 +28,7 @@ class _AsTyped(float):
         return self.spelling
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> Row:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for name, value in pairs:
@@ -37,7 +37,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-DECODER = json.JSONDecoder(parse_float=_AsTyped, object_pairs_hook=_without_repeats, strict=False)
+DECODER = json.JSONDecoder(parse_float=_VerbatimFloat, object_pairs_hook=_unique_keys, strict=False)
 
 
 def read_json(file: TextFile, wanted: set[str], named_as_lines: bool) -> Iterator[Record]:
@@ -58,12 +58,12 @@ def read_json(file: TextFile, wanted: set[str], named_as_lines: bool) -> Iterato
 
 
 def _record(place: str, value: Any) -> Record:
-    if isinstance(value, dict | Unusable):
-        return Record(place, value if value != {} else Unusable("blank"))
-    return Record(place, Unusable("bad_json", f"a row is a JSON object, not {json.dumps(value)[:60]}"))
+    if isinstance(value, dict | UnusableRow):
+        return Record(place, value if value != {} else UnusableRow("blank"))
+    return Record(place, UnusableRow("bad_json", f"a row is a JSON object, not {json.dumps(value)[:60]}"))
 
 
-def _wrapped_rows(value: dict[str, Any], wanted: set[str]) -> list[Any] | None:
+def _wrapped_rows(value: Row, wanted: set[str]) -> list[Any] | None:
     """The list in `{"data": [...]}`."""
     if any(plain_name(name) in wanted for name in value):
         return None
@@ -72,7 +72,7 @@ def _wrapped_rows(value: dict[str, Any], wanted: set[str]) -> list[Any] | None:
     return lists[0] if len(lists) == 1 else None
 
 
-def _rows_of_columns(value: dict[str, Any]) -> list[Any] | None:
+def _rows_of_columns(value: Row) -> list[Any] | None:
     """`{"text": ["a", "b"], ...}`, or `{"text": {"0": "a", "1": "b"}, ...}` as pandas writes by default."""
     columns = list(value.values())
     if columns and all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
@@ -88,79 +88,54 @@ def _lines(file: TextFile) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(file.lines(), 1):
         text = line.strip().removesuffix(",")
         try:
-            value = _checked(DECODER.decode(text), text) if text else Unusable("blank")
+            value = _checked(DECODER.decode(text), text) if text else UnusableRow("blank")
         except (ValueError, RecursionError) as error:
-            value = Unusable("bad_json", _cause(error))
+            value = UnusableRow("bad_json", _cause(error))
         yield f"{file.path}, line {number}", value
 
 
 def _values(file: TextFile) -> Iterator[tuple[str, Any]]:
-    """Hands the decoder one row at a time, so that a large file is never in memory whole."""
-    with file.open() as text:
-        window, in_list = _Window(text), False
-        while character := window.next_character():
-            place = f"{file.path}, line {window.line}"
-            if character == ("]" if in_list else "["):
-                in_list = not in_list
-                window.advance(window.at + 1)
+    """The items of a list, or one value after another. The decoder sees a block at a time, never a large file whole.
+
+    A streaming parser such as ijson would refuse NaN, respell numbers and give no line numbers.
+    """
+    text, at, line, in_list = "", 0, 1, False
+    with file.open() as stream:
+        while True:
+            start = found.start() if (found := START_OF_ROW.search(text, at)) else len(text)
+            line, at = line + text.count("\n", at, start), start
+            if text.startswith("]" if in_list else "[", at):
+                in_list, at = not in_list, at + 1
                 continue
             try:
-                yield place, window.next_value()
+                value, at = DECODER.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                line = window.line + window.text.count("\n", window.at, error.pos)
+                is_cut = error.msg.startswith("Unterminated string") or error.pos > len(text) - 16
+                if is_cut and len(text) - start > MAX_ROW_CHARACTERS:
+                    hint = "If it holds many rows, save them as a list or as JSON lines"
+                    raise StageError(f"{file.path}, line {line}: {TOO_LARGE}. {hint}") from None
+                if is_cut and (block := stream.read(BLOCK)):
+                    text, at = text[start:] + block, 0
+                    continue
+                if not found:
+                    break
+                line += text.count("\n", start, error.pos)
                 raise StageError(f"{file.path}, line {line}: {_cause(error)}") from None
             except (ValueError, RecursionError) as error:
-                if isinstance(error, UnicodeError):
-                    raise
-                raise StageError(f"{place}: {_cause(error)}") from None
-        if in_list:
-            raise StageError(f"{file.path}, line {window.line}: the list is never closed. Is the file cut short?")
-
-
-class _Window:
-    def __init__(self, file: TextIO) -> None:
-        self._file, self.text, self.at, self.line = file, "", 0, 1
-
-    def advance(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def next_character(self) -> str:
-        while True:
-            gap = BETWEEN_ROWS.match(self.text, self.at)
-            self.advance(gap.end() if gap else self.at)
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def next_value(self) -> Any:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self.text, self.at)
-                break
-            except json.JSONDecodeError as error:
-                at_the_edge = error.msg.startswith("Unterminated string") or error.pos > len(self.text) - 16
-                if at_the_edge and len(self.text) - self.at > MAX_ROW_CHARACTERS:
-                    raise ValueError(
-                        f"{TOO_LARGE}. If it holds many rows, save them as a list or as JSON lines"
-                    ) from None
-                if not (at_the_edge and self._read_more()):
-                    raise
-        value = _checked(value, self.text[self.at : end])
-        self.advance(end)
-        return value
-
-    def _read_more(self) -> bool:
-        if block := self._file.read(BLOCK):
-            self.text, self.at = self.text[self.at :] + block, 0
-        return bool(block)
+                raise StageError(f"{file.path}, line {line}: {_cause(error)}") from None
+            yield f"{file.path}, line {line}", _checked(value, text[start:at])
+            line += text.count("\n", start, at)
+    if in_list:
+        raise StageError(f"{file.path}, line {line}: the list is never closed. Is the file cut short?")
 
 
 def _checked(value: Any, text: str) -> Any:
+    """The value, unless it has a lone surrogate, which could not be written as UTF-8."""
     if SURROGATE_ESCAPE.search(text):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError:
-            return Unusable("bad_json", "a \\u escape is half of a character, as when text is cut inside an emoji")
+            return UnusableRow("bad_json", "a \\u escape is half of a character, as when text is cut inside an emoji")
     return value
 
 

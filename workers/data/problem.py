@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workers.data.records import Row
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl
 
 Message = dict[str, Any]
+"""A `role` and a `content`, and any other field that a chat template reads."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Problem:
     """What a reward compares a reply with. None for chat data."""
     demonstration: list[Message] = field(default_factory=list)
     """The turns that follow the prompt in a good episode. SFT imitates the assistant's."""
-    info: dict[str, Any] = field(default_factory=dict)
+    info: Row = field(default_factory=dict)
     """The row's columns, for rewards."""
 
 

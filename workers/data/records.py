@@ -4,14 +4,17 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 MAX_ROW_CHARACTERS = 8_000_000
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 PLACES_SHOWN = 5
 
+Row = dict[str, Any]
+"""A row of the user's data, with whatever columns it has."""
 
-class Unusable(Exception):
+
+class UnusableRow(Exception):
     """A row that cannot become a problem. A broken one stops the stage; one that is merely empty is counted."""
 
     def __init__(self, reason: str, cause: str | None = None) -> None:
@@ -23,11 +26,11 @@ class Unusable(Exception):
 class Record(NamedTuple):
     place: str
     """Such as 'train.csv, line 12'."""
-    row: dict[str, Any] | Unusable
+    row: Row | UnusableRow
 
 
 @dataclass
-class Dropped:
+class DroppedRows:
     counts: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict)
     """The first few of each reason."""
@@ -36,6 +39,19 @@ class Dropped:
         self.counts[reason] += 1
         if self.counts[reason] <= PLACES_SHOWN:
             self.places.setdefault(reason, []).append(place)
+
+
+class SourceSummary(TypedDict):
+    """An entry of `sources` in the result of the bootstrap stage."""
+
+    split: str
+    source: str
+    revision: str | None
+    weight: float | None
+    file: str
+    rows: int
+    dropped: dict[str, int]
+    dropped_at: dict[str, list[str]]
 
 
 @lru_cache(maxsize=4096)

@@ -10,6 +10,7 @@ from workers.data.generators import GeneratorName, Role
 from workers.stage.settings import Options
 
 KINDS = ("path", "hub", "generator", "reasoning_gym")
+_RESERVED_SPLITS = ("train", "sft", "rl", "validation", "test", "metrics")
 
 
 def _compiles(pattern: str) -> str:
@@ -33,14 +34,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _free_name(name: str) -> str:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or name in (
-        "train",
-        "sft",
-        "rl",
-        "validation",
-        "test",
-        "metrics",
-    ):
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or name in _RESERVED_SPLITS:
         raise ValueError(f"{name!r} cannot name a split. Use lower-case letters, digits, _ and -, and no built-in name")
     return name
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Unusable, plain_name
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, UnusableRow, plain_name
 from workers.data.text_files import TextFile
 from workers.stage.errors import StageError
 
@@ -36,7 +36,7 @@ def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: s
             raise StageError(f"{file.path}, line {header.line}: {count} columns are named {name}. Rename all but one")
     for line, text in enumerate(islice(file.lines(), header.line - 1), 1):
         yield Record(
-            f"{file.path}, line {line}", Unusable("above_header" if text.strip(f"{DELIMITERS} \n") else "blank")
+            f"{file.path}, line {line}", UnusableRow("above_header" if text.strip(f"{DELIMITERS} \n") else "blank")
         )
 
     names, width = header.names, len(header.names)
@@ -47,12 +47,12 @@ def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: s
     for line, cells in _rows(file, header, quoted=header.delimiter != "\t" or _is_quoted(file, header)):
         place, cells = f"{file.path}, line {line}", [cell.strip() for cell in cells]
         if not any(cells):
-            yield Record(place, Unusable("blank"))
+            yield Record(place, UnusableRow("blank"))
         elif not needed <= len(cells) <= most or any(cells[width:]):
             cause = f"the row has {len(cells)} cell(s), but the header on line {header.line} has {width}. {QUOTING}"
-            yield Record(place, Unusable("wrong_cell_count", cause))
+            yield Record(place, UnusableRow("wrong_cell_count", cause))
         elif len(cells[0]) < 200 and cells[0][:1].casefold() == names[0][:1] and _names(cells) == names:
-            yield Record(place, Unusable("repeated_header"))
+            yield Record(place, UnusableRow("repeated_header"))
         else:
             cells += [""] * (width - len(cells))
             yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})

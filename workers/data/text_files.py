@@ -3,10 +3,12 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -14,22 +16,20 @@ from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE
 from workers.stage.errors import StageError
 
 BLOCK = 1 << 20
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# Western text has accented letters among plain ones. Whole words of high bytes are Cyrillic, Greek or East Asian.
-FOREIGN_WORD = re.compile(rb"[\x80-\xff]{5}")
-UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x82][\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}")
+# Given every encoding to choose from, chardet misreads many Western files that have few accents.
+ENCODINGS = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+# Windows-1252 decodes almost any bytes. These would be mojibake: UTF-8's letters, and words in another script.
+NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x82][\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}|[\x80-\xff]{5}")
 
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         self.encoding = encoding or self._detect_encoding()
+        if not encoding and self.encoding == "cp1252" and (line := self._first_bad_line("utf-8")):
+            if any(map(NOT_WESTERN.search, self._blocks(BLOCK))):
+                raise self._undecodable(line, "it is not valid UTF-8, and the file does not look like Windows-1252")
+            print(f"{path}: read as Windows-1252, because line {line} is not UTF-8")
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -38,7 +38,8 @@ class TextFile:
             with self._bytes() as raw, io.TextIOWrapper(raw, self.encoding) as file:
                 yield file
         except UnicodeError:
-            raise self._undecodable(self._first_bad_line(self.encoding), f"it is not valid {self.encoding}") from None
+            cause = f"it is not valid {self.encoding.upper()}"
+            raise self._undecodable(self._first_bad_line(self.encoding), cause) from None
 
     def lines(self) -> Iterator[str]:
         with self.open() as file:
@@ -47,7 +48,7 @@ class TextFile:
                     raise StageError(f"{self.path}, line {number}: {TOO_LARGE}")
                 if "\0" in line:
                     raise StageError(f"{self.path}, line {number}: a NUL character. The file is damaged, or not text")
-                yield line.lstrip("\ufeff")  # files that were joined have a mark at each seam
+                yield line.lstrip("\ufeff")  # files that were joined have a byte-order mark at each seam
 
     @contextmanager
     def _bytes(self) -> Iterator[BinaryIO]:
@@ -57,40 +58,33 @@ class TextFile:
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise StageError(f"{self.path}: the gzip file is damaged or cut short ({error})") from None
 
-    def _detect_encoding(self) -> str:
+    def _blocks(self, size: int) -> Iterator[bytes]:
         with self._bytes() as file:
-            head = file.read(4096)
+            yield from iter(lambda: file.read(size), b"")
+
+    def _detect_encoding(self) -> str:
+        blocks = self._blocks(4096)
+        head = next(blocks, b"")
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise StageError(f"{self.path} is a spreadsheet or a zip archive. Save the table as CSV")
-        for mark, encoding in MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if abs(even - odd) > len(head) / 16:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        line = self._first_bad_line("utf-8")
-        if line is None:
-            return "utf-8"
-        with self._bytes() as file:
-            for block in iter(lambda: file.read(BLOCK), b""):
-                if UTF8_LETTER.search(block) or FOREIGN_WORD.search(block):
-                    raise self._undecodable(line, "it is not valid UTF-8, and the file does not look like Windows-1252")
-        print(f"{self.path}: read as Windows-1252, because line {line} is not UTF-8")
-        return "cp1252"
+        # chardet mistakes the byte order of UTF-16 that has no byte-order mark and few letters, such as sums.
+        if (encoding := json.detect_encoding(head)) != "utf-8":
+            return encoding
+        import chardet
+
+        # The sample leaves out plain ASCII, since the first accent may come after megabytes of it.
+        sample = b"".join(chain([head], islice(filterfalse(bytes.isascii, blocks), 64)))
+        return chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)["encoding"] or "utf-8"
 
     def _first_bad_line(self, encoding: str) -> int | None:
-        decoder, line, run = codecs.getincrementaldecoder(encoding)(), 1, 0
-        with self._bytes() as file:
-            try:
-                # A line that is endless is refused by its reader, so there is no need to scan to its end.
-                while run <= 8 * MAX_ROW_CHARACTERS and (block := file.read(BLOCK)):
-                    breaks = decoder.decode(block).count("\n")
-                    line, run = line + breaks, 0 if breaks or b"}" in block or b"\r" in block else run + len(block)
-                decoder.decode(b"", final=run <= 8 * MAX_ROW_CHARACTERS)
-            except UnicodeDecodeError as error:
-                return line + error.object[: error.start].decode(encoding, "replace").count("\n")
-            except UnicodeError:
-                return line
+        line = 1
+        try:
+            for text in codecs.iterdecode(self._blocks(BLOCK), encoding):
+                line += text.count("\n")
+        except UnicodeDecodeError as error:
+            return line + error.object[: error.start].decode(encoding, "replace").count("\n")
+        except UnicodeError:
+            return line
         return None
 
     def _undecodable(self, line: int | None, cause: str) -> StageError:

@@ -7,7 +7,7 @@ import re
 from difflib import SequenceMatcher
 from typing import ClassVar
 
-from workers.data.padding import PADDING
+from workers.data.generators.rewriting import PADDING
 from workers.data.problem import Problem
 from workers.envs.answers import Rule, visible
 from workers.envs.env import Reward

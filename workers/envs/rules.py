@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from workers.data.gym import library
+from workers.data.generators.gym import library
 from workers.data.problem import Problem
 from workers.envs import answers, rewriting
 from workers.envs.answers import ByAnswerKind, Rule, marked_answers, visible

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from workers.data.chats import TEMPLATE_FIELDS
+from workers.data.formats import TEMPLATE_FIELDS
 from workers.data.problem import Problem, read_split
 from workers.evaluation.evaluator import Evaluation, open_evaluator
 from workers.evaluation.predictions import Prediction

@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 
 from workers.stage.errors import StageError
 
-WAYS_OUT = (
+ALTERNATIVES = (
     "Point model.id at a local folder that holds the model, try the config on miniature models with "
     "budget=rehearsal, or start with +sweep=quickstart."
 )
@@ -37,7 +36,7 @@ def needed_files(model_id: str, present: Collection[str], get: Callable[[str], P
     weights = next((name for name in _WEIGHTS if name in present), None)
     if "config.json" not in present or weights is None:
         lacking = "config.json" if weights else "weights (model.safetensors or pytorch_model.bin)"
-        raise StageError(f"{model_id} is not a Transformers model: it has no {lacking}. {WAYS_OUT}")
+        raise StageError(f"{model_id} is not a Transformers model: it has no {lacking}. {ALTERNATIVES}")
     small = [name for name in _SMALL_FILES if name in present]
     if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in small):
         raise StageError(f"{model_id} has no tokenizer files. Save the tokenizer beside the weights.")
@@ -45,7 +44,7 @@ def needed_files(model_id: str, present: Collection[str], get: Callable[[str], P
     if weights.endswith(".json"):
         shards = set(json.loads(get(weights).read_text(encoding="utf-8"))["weight_map"].values())
     if absent := sorted(shards.difference(present)):
-        raise StageError(f"{model_id} is incomplete: it has no {absent[0]}. {WAYS_OUT}")
+        raise StageError(f"{model_id} is incomplete: it has no {absent[0]}. {ALTERNATIVES}")
     return [*small, weights, *sorted(shards)]
 
 
@@ -53,8 +52,8 @@ def files_in(folder: Path, model_id: str) -> list[str]:
     return needed_files(model_id, [path.name for path in folder.iterdir() if path.is_file()], folder.joinpath)
 
 
-def take_in(folder: Path, target: Path) -> list[str]:
-    """Fix a local model as it is now. Weights are hard links where they can be, and so take no space."""
+def copy_model(folder: Path, target: Path) -> list[str]:
+    """Pin a local model as it is now. Weights are hard links where they can be, and so take no space."""
     names = files_in(folder, str(folder))
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
@@ -82,42 +81,37 @@ def fetch_from_hub(model_id: str, revision: str | None) -> tuple[str, list[str]]
         snapshot = Path(config).parent
         print(f"The Hub did not answer ({type(error).__name__}): using the cached commit {snapshot.name}", flush=True)
         return snapshot.name, files_in(snapshot, f"The cached copy of {model_id}")
-    commit = str(info.sha)
     present = [file.rfilename for file in info.siblings or []]
-    names = needed_files(model_id, present, lambda name: download(model_id, commit, [name]) / name)
-    snapshot = download(model_id, commit, names)
-    # Downloading by commit does not tell the cache what the branch stands for, which an offline run has to know.
-    reference = snapshot.parents[1] / "refs" / (revision or "main")
-    with suppress(OSError):  # A read-only cache.
-        reference.parent.mkdir(parents=True, exist_ok=True)
-        if revision != commit and not (reference.exists() and reference.read_text() == commit):
-            reference.write_text(commit)
-    return commit, names
+    names = needed_files(model_id, present, lambda name: download(model_id, str(info.sha), [name]) / name)
+    # By revision and not by commit, so that the cache learns what a branch stands for, as an offline run must know.
+    return _snapshot(model_id, revision, names).name, names
 
 
 def download(model_id: str, commit: str, names: list[str]) -> Path:
-    """The folder of a commit in the Hub cache. Files that are there already cost no request."""
-    from concurrent.futures import ThreadPoolExecutor
+    """The folder of a commit in the Hub cache. If the files are there already, the Hub is not asked."""
+    from huggingface_hub import try_to_load_from_cache
 
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    cached = [try_to_load_from_cache(model_id, name, revision=commit) for name in names]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parent
+    return _snapshot(model_id, commit, names)
 
-    def get(name: str) -> str:
-        cached = try_to_load_from_cache(model_id, name, revision=commit)
-        return cached if isinstance(cached, str) else str(hf_hub_download(model_id, name, revision=commit))
+
+def _snapshot(model_id: str, revision: str | None, names: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
 
     try:
-        # One file first, so that a gated model fails once and at once.
-        first = get(names[0])
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(get, names[1:]))
+        folder = Path(snapshot_download(model_id, revision=revision, allow_patterns=names))
+        for name in names:
+            (folder / name).stat()  # Where the Hub stops answering, the library may return part of a snapshot.
     except Exception as error:
         raise _cannot_download(model_id, error) from None
-    return Path(first).parent
+    return folder
 
 
 def _cannot_download(model_id: str, error: Exception) -> StageError:
     cause = " ".join(str(error).split())
     return StageError(
         f"cannot download the model {model_id}: {type(error).__name__}: {cause}\n"
-        f"Check the id, the network and, for a gated or private model, HF_TOKEN. {WAYS_OUT}"
+        f"Check the id, the network and, for a gated or private model, HF_TOKEN. {ALTERNATIVES}"
     )

@@ -1,12 +1,8 @@
 """A vLLM server that someone else runs, and that can read the stage's folder."""
 
-import json
 import os
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +19,15 @@ _ADMINISTRATION_SECONDS = 120
 class Server:
     def __init__(self, url: str, owner: str, max_length: int, batch_size: int | None) -> None:
         """The names of this client's adapters start with `owner`."""
+        import httpx2
+
+        key = os.environ.get("VLLM_API_KEY")
+        self._client = httpx2.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            # A connection for each request: the server closes idle ones, and may do so just as one is reused.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            follow_redirects=True,
+        )
         self._url, self._owner, self._max_length = url, owner, max_length
         self._pool = ThreadPoolExecutor(batch_size or 128)
         self._base = ""
@@ -30,7 +35,7 @@ class Server:
 
     def start(self) -> None:
         try:
-            models = self._ask("models")["data"]
+            models = self._request("models")["data"]
             base = next(model for model in models if not model.get("parent"))
         except (KeyError, TypeError, StopIteration):
             raise StageError(f"{self._url} serves no model. {HOW_TO_SERVE}") from None
@@ -45,7 +50,7 @@ class Server:
                 self._unload(model["id"])
 
     def load(self, name: str, folder: Path) -> None:
-        self._ask("load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        self._request("load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
         old, self._adapter = self._adapter, name
         if old:
             self._unload(old)
@@ -54,7 +59,7 @@ class Server:
         def complete(prompt: list[int], own: dict[str, Any]) -> tuple[list[int], list[float]]:
             body = {"model": self._adapter or self._base, "prompt": prompt, **own}
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-            (choice,) = self._ask("completions", body, _REPLY_SECONDS)["choices"]
+            (choice,) = self._request("completions", body, _REPLY_SECONDS)["choices"]
             return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
         return list(self._pool.map(complete, prompts, parameters))
@@ -64,23 +69,22 @@ class Server:
         if self._adapter:
             with suppress(StageError):
                 self._unload(self._adapter)
+        self._client.close()
 
     def _unload(self, name: str) -> None:
-        self._ask("unload_lora_adapter", {"lora_name": name})
+        self._request("unload_lora_adapter", {"lora_name": name})
 
-    def _ask(self, route: str, body: dict[str, Any] | None = None, seconds: float = _ADMINISTRATION_SECONDS) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"{self._url}/v1/{route}", data, {"Content-Type": "application/json"})
-        if key := os.environ.get("VLLM_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+    def _request(self, route: str, body: dict[str, Any] | None = None, seconds: float = _ADMINISTRATION_SECONDS) -> Any:
+        import httpx2
+
         try:
-            with urllib.request.urlopen(request, timeout=seconds) as response:
-                text = response.read()
-            return None if route.endswith("lora_adapter") else json.loads(text)
-        except urllib.error.HTTPError as error:
-            cause = f"{error.code} {error.read(500).decode(errors='replace')}"
-        except (OSError, HTTPException, ValueError) as error:
-            cause = str(error)
+            method = "GET" if body is None else "POST"
+            response = self._client.request(method, f"{self._url}/v1/{route}", json=body, timeout=seconds)
+            if response.is_success:
+                return None if route.endswith("lora_adapter") else response.json()
+            cause = f"{response.status_code} {response.text[:500]}"
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            cause = str(error) or type(error).__name__
         raise StageError(
             f"the vLLM server at {self._url} failed on /v1/{route}: {cause}\n{HOW_TO_SERVE}\n"
             "It must see the stage's folder at the same path. If it wants a key, set VLLM_API_KEY."

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from workers.data.formats import to_problem
-from workers.data.records import Unusable
+from workers.data.records import UnusableRow
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
 from workers.stage.errors import StageError
@@ -117,14 +117,14 @@ def test_a_layout_gives_its_prompt_answer_and_demonstration(row, columns, prompt
     ],
 )
 def test_a_row_that_would_lose_a_part_of_itself_is_refused(row, columns, message):
-    with pytest.raises(Unusable, match=message):
+    with pytest.raises(UnusableRow, match=message):
         to_problem(row, Columns(**columns))
 
 
 def test_a_reply_that_is_marked_as_not_for_training_is_refused():
     turns = chat("a", "wrong", "b", "right")
     turns[1]["weight"] = 0
-    with pytest.raises(Unusable, match="message 2 has weight 0"):
+    with pytest.raises(UnusableRow, match="message 2 has weight 0"):
         to_problem({"messages": turns}, Columns())
 
 
@@ -157,5 +157,5 @@ def test_a_dotted_name_reaches_into_an_object(tmp_path):
     for problem in (to_problem(row, Columns(**columns)), *problems_in(table_of(tmp_path, id=1, **row), **columns)):
         assert (problem.messages, problem.answer) == (chat("Say Hi"), "a")
     assert to_problem(row | {"meta.label": "b"}, Columns(**columns)).answer == "b"
-    with pytest.raises(Unusable, match="meta has the fields label, about"):
+    with pytest.raises(UnusableRow, match="meta has the fields label, about"):
         to_problem(row, Columns(prompt="meta.text"))

@@ -42,6 +42,7 @@ SAVED_AS = {
     "cr.csv": CSV.replace("\n", "\r"),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16_without_mark.csv": CSV.encode("utf-16-be"),
+    "utf32.csv": CSV.encode("utf-32"),
     "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": SEMICOLONS,
     "excel_note.csv": f"sep=;\n{SEMICOLONS}",
@@ -85,6 +86,7 @@ BROKEN = {
     "twice.csv": ("customer_text,label,Label\na,b,c\n", "line 1: 2 columns are named label"),
     "typo.csv": ("Report\ncustomer_txt;lable\na;b\n", "line 3: task.prompt names .* Did you mean customer_txt"),
     "mixed.csv": (CSV.encode() + "Caf\xe9,x\n".encode("cp1252"), "line 6: it is not valid UTF-8"),
+    "marked.csv": (b"\xef\xbb\xbfcustomer_text,label\nCaf\xe9,x\n", "line 2: it is not valid UTF-8"),
     "russian.csv": (RUSSIAN, "line 2: .* name its encoding"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], "cut short"),
     "sheet.csv": (b"PK\x03\x04....", "Save the table as CSV"),
@@ -137,8 +139,30 @@ def test_every_line_that_is_left_out_is_counted_by_reason(read):
     assert dropped.places["empty_answer"][0].endswith("a.csv, line 6")
 
 
-def test_a_json_number_stays_as_typed(read):
-    assert read("a.jsonl", '{"customer_text": "a", "label": 1.50}')[0][0].answer == "1.50"
+@pytest.mark.parametrize("number", ["1.50", "1e5", "0.0000001", "1" * 30])
+@pytest.mark.parametrize("layout", ["%s", "[%s,]"])
+def test_a_json_number_stays_as_typed(read, number, layout):
+    row = f'{{"customer_text": "a\tb", "label": {number}, "note": NaN}}'
+    [problem], _ = read("a.json", layout % row)
+    assert (problem.answer, problem.info["customer_text"], problem.info["note"]) == (number, "a\tb", None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["£5", "Größe", "à la", "µm", "1234+5678-90=" * 9, '<meta charset="gb2312">'])
+def test_a_short_file_with_few_accents_or_few_letters_is_read_rightly(read, text, encoding):
+    [problem], _ = read("a.csv", f"label,customer_text\n1,{text}".encode(encoding))
+    assert problem.messages[0]["content"] == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_after_a_megabyte_of_ascii_is_read_rightly(read, encoding):
+    problems, _ = read("a.csv", f"customer_text,label\n{'x' * 1_200_000},a\nb,Café\n".encode(encoding))
+    assert problems[1].answer == "Café"
+
+
+def test_utf8_far_into_a_windows_file_is_refused_and_not_garbled(read):
+    with pytest.raises(StageError, match="line 2: it is not valid UTF-8"):
+        read("a.csv", b"customer_text,label\n" + b"Caf\xe9 " * 100_000 + ",a\nb,Café\n".encode())
 
 
 def test_quotes_in_an_unquoted_tsv_are_text(read):

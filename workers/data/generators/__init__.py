@@ -1,4 +1,4 @@
-"""The project's own tasks. Each is a module here with a `generate` function."""
+"""Generated tasks: the project's own, each a module here with a `generate` function, and reasoning-gym's."""
 
 import importlib
 from collections.abc import Iterator

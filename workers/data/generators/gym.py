@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from workers.data.formats import storable
+from workers.data.formats import json_safe
 from workers.data.generators import Role
 from workers.data.problem import Problem
 from workers.stage.errors import StageError
@@ -44,5 +44,5 @@ def generate(task: str, args: dict[str, Any], split: Role, rows: int, seed: int)
             messages=[{"role": "user", "content": entry["question"]}],
             answer=answer,
             demonstration=[{"role": "assistant", "content": answer}] if answer else [],
-            info={"reasoning_gym": task, "metadata": storable(entry["metadata"])},
+            info={"reasoning_gym": task, "metadata": json_safe(entry["metadata"])},
         )
