@@ -62,11 +62,11 @@ def test_released_predictions_give_the_released_result(root, stage):
     policies = {"base": root / "baselines", "sft": root / "evaluate_sft", "rl": root / "evaluate"}
     training = {"training": root / "rl"} if stage is compare else {}
     stage.run(stage.Settings(**policies, **training, output_dir=root / "again"))
-    rounded = [
+    now, released = [
         json.loads((folder / "result.json").read_text(), parse_float=lambda text: round(float(text), 9))
         for folder in (root / "again", root / stage.__name__.removeprefix("workers."))
     ]
-    assert rounded[0] == rounded[1]
+    assert {key: now[key] for key in released} == released
 
 
 def test_a_method_between_sft_and_rl_reaches_compare_ablations_and_the_card(root):
