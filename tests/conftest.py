@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.orchestrator.harness import Project
+
+# Newer Transformers would fetch kernels for the stock models that tests compare ours with.
+os.environ["USE_HUB_KERNELS"] = "0"
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ class Naive:
         # In fp32 attention is written out, so that the reference rests on no fused kernel.
         kernel = "eager" if dtype == torch.float32 else "sdpa"
         base = AutoModelForCausalLM.from_pretrained(
-            bench.model, dtype=dtype, device_map=bench.device, attn_implementation=kernel
+            bench.model, dtype=dtype, device_map=bench.device, attn_implementation=kernel, use_kernels=False
         )
         # The adapter computes in `dtype` too.
         wrapped = PeftModel.from_pretrained(

@@ -54,7 +54,7 @@ def bf16_storage_at_any_size(monkeypatch):
 
 @pytest.fixture(params=["MKL", "oneDNN"])
 def either_library(request, monkeypatch):
-    monkeypatch.setattr("workers.models.cpu.products.THROUGH_MKL", request.param == "MKL")
+    monkeypatch.setattr("workers.models.cpu.matmul.USES_MKL", request.param == "MKL")
 
 
 @pytest.fixture

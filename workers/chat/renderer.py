@@ -14,8 +14,8 @@ _PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
 # Stands for a reply, to find what a template writes after one.
-_MARK = "7f3a9c-reply-mark"
-_MARKED_REPLY = {"role": "assistant", "content": _MARK}
+_SENTINEL = "7f3a9c-reply-mark"
+_SENTINEL_REPLY = {"role": "assistant", "content": _SENTINEL}
 _GREETING = {"role": "user", "content": "Hello"}
 _OPEN_THINKING = re.compile(r"<think>\s*\Z")
 
@@ -32,24 +32,24 @@ class Renderer:
         self.end_id = self._find_end_id()
         self._end_text = self._decode([self.end_id])
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
-        self._trains_closing = "</think>" in self._decode(self._reply_tokens([_GREETING], _MARKED_REPLY))
+        self._template_closes_thinking = "</think>" in self._decode(self._reply_tokens([_GREETING], _SENTINEL_REPLY))
 
     def prompt(self, messages: list[Message]) -> list[int]:
-        """What the model is given when it is to write the next reply."""
+        """The tokens of a chat, ending in the generation prompt."""
         return self._encode(self._text(messages, as_prompt=True))
 
     def reply(self, tokens: list[int], prompt: Sequence[int] = ()) -> Message:
-        """The message that sampled tokens stand for, with the `<think>` that their prompt may have opened."""
+        """Sampled tokens as a message, with the `<think>` that their prompt may have opened."""
         ended = tokens[-1] in self.stop_ids
         text = self._decode(tokens[:-1] if ended else tokens)
         opened = _OPEN_THINKING.search(self._decode(list(prompt[-16:])))
-        # With some templates SFT teaches the model to answer right after the tag and stop. That is no thinking.
-        as_trained = ended and not self._trains_closing and "</think>" not in text
+        # With some templates SFT teaches the model to answer right after the tag and stop. That is an answer.
+        as_trained = ended and not self._template_closes_thinking and "</think>" not in text
         return {"role": "assistant", "content": opened[0] + text if opened and not as_trained else text}
 
     def bridge(self, before: list[Message], reply_tokens: list[int], after: list[Message]) -> list[int]:
-        """What goes between a sampled reply and the next one, so that no sampled token is encoded again."""
-        text = self._text([*before, _MARKED_REPLY, *after], as_prompt=True).rpartition(_MARK)[2]
+        """The tokens between a sampled reply and the next one. Appending them avoids tokenizing the reply again."""
+        text = self._text([*before, _SENTINEL_REPLY, *after], as_prompt=True).rpartition(_SENTINEL)[2]
         if text.lstrip().startswith(self._end_text):
             text = text.lstrip().removeprefix(self._end_text)
         return ([] if reply_tokens[-1] in self.stop_ids else [self.end_id]) + self._encode(text)
@@ -81,7 +81,7 @@ class Renderer:
 
     def _reply_tokens(self, history: list[Message], message: Message) -> list[int]:
         prefix, whole = self._text(history, as_prompt=True), self._text([*history, message], as_prompt=False)
-        # Some templates open a reply differently in a prompt and in a finished chat. The prompt's way stands.
+        # Some templates open a reply differently in a prompt and in a finished chat. The prompt's wins.
         text = whole.removeprefix(prefix) if whole.startswith(prefix) else message["content"]
         if self._end_text in text:
             text = text.rpartition(self._end_text)[0]
@@ -89,8 +89,8 @@ class Renderer:
 
     def _find_end_id(self) -> int:
         """The token with which the template ends a reply. It need not be the tokenizer's end of text."""
-        chat = self._text([_GREETING, _MARKED_REPLY], as_prompt=False)
-        following = self._encode(chat.rpartition(_MARK)[2].lstrip())
+        chat = self._text([_GREETING, _SENTINEL_REPLY], as_prompt=False)
+        following = self._encode(chat.rpartition(_SENTINEL)[2].lstrip())
         if following and following[0] in self.tokenizer.added_tokens_decoder:
             return following[0]
         if self.tokenizer.eos_token_id is None:

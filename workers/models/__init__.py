@@ -1,1 +1,1 @@
-"""Getting, loading and running a model, and turning chats into its tokens."""
+"""Getting, loading, running and merging a model."""

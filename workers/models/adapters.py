@@ -1,4 +1,4 @@
-"""An adapter's weights, named as the base checkpoint names its layers."""
+"""An adapter's weights apart from the model: copies of them, and their names in a file."""
 
 import copy
 import dataclasses
@@ -13,33 +13,6 @@ if TYPE_CHECKING:
     from workers.models.policy import Policy
 
 _TRAINED, _IN_CHECKPOINT = "base_model.model.model.", "base_model.model.model.language_model."
-
-
-def named_as_in_checkpoint(weights: dict[str, torch.Tensor], model: Any, folder: Path) -> dict[str, torch.Tensor]:
-    """We train a multimodal checkpoint's language model alone, where its layers have shorter names.
-
-    vLLM would pass over weights of those names without an error.
-    """
-    if not _is_taken_out(model, folder):
-        return weights
-    return {name.replace(_TRAINED, _IN_CHECKPOINT, 1): tensor for name, tensor in weights.items()}
-
-
-def named_for_saving(weights: dict[str, torch.Tensor], model: Any, folder: Path) -> dict[str, torch.Tensor]:
-    """Under both names, where they differ. PEFT and vLLM each take the ones that they know, and leave the others."""
-    served = named_as_in_checkpoint(weights, model, folder)
-    return weights | {name: tensor.clone() for name, tensor in served.items() if name not in weights}
-
-
-def shortening(model: Any, folder: Path) -> dict[str, str] | None:
-    """PEFT's `key_mapping`, with which it does not warn of the second names."""
-    return {r"^model\.language_model\.": "model."} if _is_taken_out(model, folder) else None
-
-
-def _is_taken_out(model: Any, folder: Path) -> bool:
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    return "vision_config" in config and not hasattr(model.config, "vision_config")
-
 
 AdapterWeights = dict[str, torch.Tensor]
 """An adapter's tensors, named as in its file."""
@@ -56,7 +29,7 @@ def set_weights(policy: "Policy", weights: AdapterWeights) -> None:
 
 
 def clone_adapter(policy: "Policy") -> "Policy":
-    """A policy with an adapter of its own, on the very same base weights. Training one leaves the other as it is."""
+    """A policy with a second, frozen adapter on shared base weights. Training the first leaves it as it is."""
     trained = policy.adapter.base_model.prefix
     shared = {
         id(tensor): tensor
@@ -65,3 +38,35 @@ def clone_adapter(policy: "Policy") -> "Policy":
     }
     model, adapter = copy.deepcopy((policy.model, policy.adapter), shared)
     return dataclasses.replace(policy, model=model.requires_grad_(False), adapter=adapter)
+
+
+def is_plain_lora(layer: Any) -> bool:
+    """Whether a LoRA layer is just two matrices beside a linear layer: no DoRA or other variant, and no bias."""
+    return isinstance(layer.base_layer, torch.nn.Linear) and not (layer.lora_variant or any(layer.lora_bias.values()))
+
+
+def named_as_in_checkpoint(weights: AdapterWeights, model: Any, folder: Path) -> AdapterWeights:
+    """Restore the prefix that layers lose when a multimodal checkpoint's language model is trained alone.
+
+    vLLM would skip weights with the shorter names without an error.
+    """
+    if not _is_text_part(model, folder):
+        return weights
+    return {name.replace(_TRAINED, _IN_CHECKPOINT, 1): tensor for name, tensor in weights.items()}
+
+
+def named_for_saving(weights: AdapterWeights, model: Any, folder: Path) -> AdapterWeights:
+    """The weights under their trained and their checkpoint names. PEFT and vLLM each take those that they know."""
+    served = named_as_in_checkpoint(weights, model, folder)
+    return weights | {name: tensor.clone() for name, tensor in served.items() if name not in weights}
+
+
+def key_mapping(model: Any, folder: Path) -> dict[str, str] | None:
+    """For `PeftModel.from_pretrained`, which would otherwise warn of the second names that `named_for_saving` adds."""
+    return {r"^model\.language_model\.": "model."} if _is_text_part(model, folder) else None
+
+
+def _is_text_part(model: Any, folder: Path) -> bool:
+    """Whether `model` is the language model of the multimodal checkpoint in `folder`."""
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    return "vision_config" in config and not hasattr(model.config, "vision_config")

@@ -1,5 +1,6 @@
-"""The device that a stage computes on: its choice, its floating-point type, and the way of numbers to it."""
+"""The device that a stage computes on: choosing it and its dtype, copying to it, and its memory."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,21 @@ import torch
 
 from workers.models.memory import CONTEXT_BYTES, USABLE_SHARE, available_bytes, gpu_dtype_name
 from workers.stage.errors import StageError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise StageError(
+            f"device is cuda, but torch {torch.__version__} cannot use GPU {index} (CUDA_VISIBLE_DEVICES={visible}). "
+            "It takes a CUDA build of torch that suits the driver in nvidia-smi: CUDA 13 needs driver 580 or later. "
+            "On this machine, `python -m orchestrator plan` with the sweep prints what mends it. Or set device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def compute_dtype(device: torch.device, model_type: str, asked: str | None) -> torch.dtype:
@@ -20,7 +36,7 @@ def compute_dtype(device: torch.device, model_type: str, asked: str | None) -> t
 
 
 def advice_on_overflow(dtype: torch.dtype) -> str:
-    """To end a message about numbers that are not finite."""
+    """A sentence to append to an error about non-finite numbers."""
     return " If the model overflows fp16, set gpu_dtype=float32." if dtype == torch.float16 else ""
 
 

@@ -8,11 +8,11 @@ import torch
 from peft.tuners import lora
 from torch.nn.functional import linear, rms_norm
 
-from workers.models.cpu.linear import is_plain_lora
+from workers.models.adapters import is_plain_lora
 
 
 def fuse_norms(model: torch.nn.Module) -> None:
-    """For Llama and its likes, whose norm is otherwise eight kernels."""
+    """Run a Llama-like model's RMSNorm as one kernel, not eight."""
     for layer in model.modules():
         if type(layer).__name__.endswith("RMSNorm"):
             layer.__class__ = _RmsNorm
@@ -26,7 +26,7 @@ def fuse_lora(model: torch.nn.Module) -> None:
 
 @contextmanager
 def adapter_cast_once(model: torch.nn.Module) -> Iterator[None]:
-    """For many passes during which the adapter does not change and needs no gradient."""
+    """Cast the adapter once for many passes, during which it must not change or need a gradient."""
     layers = [layer for layer in model.modules() if isinstance(layer, _Lora)]
     try:
         for layer in layers:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from workers.models.cpu.linear import FusedLinear
-from workers.models.cpu.products import product
+from workers.models import cpu
 from workers.models.devices import to_device
 from workers.models.memory import GPU_CHUNK_LOGITS
 from workers.models.policy import Policy
@@ -14,8 +13,6 @@ from workers.models.sample import Sample
 
 # The most logits that exist at once on a CPU: 128 MB in fp32.
 CHUNK_LOGITS = 2**25
-# With no second pass to pay for, a CPU takes only as many rows as keep it busy.
-CPU_CHUNK_ROWS = 128
 
 
 def target_logprobs(
@@ -23,8 +20,8 @@ def target_logprobs(
 ) -> Iterator[tuple[list[Sample], torch.Tensor]]:
     """For each micro-batch, its samples and the log-probabilities of their targets, end to end in that order."""
     model, device = policy.model, policy.device
-    most_logits = GPU_CHUNK_LOGITS if device.type == "cuda" else CHUNK_LOGITS
-    chunk = max(1, most_logits // model.config.get_text_config().vocab_size)
+    max_logits = GPU_CHUNK_LOGITS if device.type == "cuda" else CHUNK_LOGITS
+    chunk = max(1, max_logits // model.config.get_text_config().vocab_size)
     for batch in policy.pack([sample.context for sample in samples], budget):
         paths = batch.paths()
         members = [samples[index] for index in paths]
@@ -37,20 +34,18 @@ def target_logprobs(
         else:
             states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
         states = states.flatten(0, 1)
-        if isinstance(head, FusedLinear):
-            # Replies that share a prefix are predicted from the same node, whose logits are then computed once.
-            distinct, rows_t = torch.unique(nodes_t, return_inverse=True)
-            logprobs = _in_one_pass_on_x86(head, states[distinct] / temperature, rows_t, tokens_t)
+        if cpu.is_fused(head):
+            logprobs = cpu.head_logprobs(head, states, nodes_t, tokens_t, temperature)
         elif type(head) is torch.nn.Linear and not head.weight.requires_grad:
-            logprobs = _in_one_pass(head.weight, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
+            logprobs = _fused_logprobs(head.weight, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
         else:
-            logprobs = _recomputed(head, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
+            logprobs = _checkpointed_logprobs(head, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
         del states
         yield members, logprobs
 
 
 def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: float = 1.0) -> list[torch.Tensor]:
-    """Of each sample's targets, in the order given, on the CPU and with no gradient."""
+    """The log-probabilities of each sample's targets, in the order given, on the CPU and with no gradient."""
     found: dict[int, torch.Tensor] = {}
     while waiting := [sample for sample in samples if id(sample) not in found]:
         try:
@@ -67,7 +62,7 @@ def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: f
     return [found[id(sample)] for sample in samples]
 
 
-def _recomputed(
+def _checkpointed_logprobs(
     head: Callable[[torch.Tensor], torch.Tensor],
     states_th: torch.Tensor,
     tokens_t: torch.Tensor,
@@ -85,14 +80,14 @@ def _recomputed(
     return torch.cat([checkpoint(pick, *part, use_reentrant=False) for part in chunks])
 
 
-def _in_one_pass(
+def _fused_logprobs(
     head_vh: torch.Tensor, states_th: torch.Tensor, tokens_t: torch.Tensor, temperature: float, chunk: int
 ) -> torch.Tensor:
-    """Neither keeps logits nor computes them twice. The head has no bias, as in all models whose head is bare.
+    """Neither saves logits nor recomputes them. The head has no bias, as in all models with `has_linear_head`.
 
     The gradient of a token's log-probability is its row of the head, less the mean row under the distribution.
     """
-    picked, slopes = [], []
+    picked, gradients = [], []
     with torch.no_grad():
         for states_ch, tokens_c1 in zip(
             torch.split(states_th, chunk), torch.split(tokens_t[:, None], chunk), strict=True
@@ -102,29 +97,9 @@ def _in_one_pass(
             if states_th.requires_grad:
                 # Subtracted in fp32: for a likely token, bf16 would round the whole difference away.
                 logprobs_cv.exp_().scatter_(1, tokens_c1, picked[-1].expm1())
-                slopes.append(logprobs_cv.to(head_vh.dtype) @ head_vh)
+                gradients.append(logprobs_cv.to(head_vh.dtype) @ head_vh)
             del logprobs_cv  # Or it would stay beside the next chunk's.
     logprobs_t = torch.cat(picked)[:, 0]
-    if not slopes:
+    if not gradients:
         return logprobs_t
-    return logprobs_t - ((states_th - states_th.detach()) * torch.cat(slopes)).sum(-1).float() / temperature
-
-
-def _in_one_pass_on_x86(
-    head: FusedLinear, states_nh: torch.Tensor, rows_t: torch.Tensor, tokens_t: torch.Tensor
-) -> torch.Tensor:
-    """The same in fp32, where one row of `states_nh` may predict several tokens."""
-    logprobs_t, means_ch = states_nh.new_zeros(len(tokens_t)), []
-    with torch.no_grad():
-        for number, states_ch in enumerate(torch.split(states_nh, CPU_CHUNK_ROWS)):
-            inside = rows_t // CPU_CHUNK_ROWS == number
-            logprobs_cv = head(states_ch)
-            torch.log_softmax(logprobs_cv, -1, out=logprobs_cv)
-            logprobs_t[inside] = logprobs_cv[rows_t[inside] % CPU_CHUNK_ROWS, tokens_t[inside]]
-            if states_nh.requires_grad:
-                means_ch.append(product(logprobs_cv.exp_(), head.weight.T))
-            del logprobs_cv
-    if not means_ch:
-        return logprobs_t
-    slopes_th = head.weight[tokens_t] - torch.cat(means_ch)[rows_t]
-    return logprobs_t + ((states_nh - states_nh.detach()).index_select(0, rows_t) * slopes_th).sum(-1)
+    return logprobs_t - ((states_th - states_th.detach()) * torch.cat(gradients)).sum(-1).float() / temperature

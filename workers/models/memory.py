@@ -1,4 +1,4 @@
-"""How much of a GPU a model's tensors take, from its config alone, and the batches that fit in what is left.
+"""A model's dtype and memory on a GPU, from its config alone, and the batches that fit in what is left.
 
 `plan` and the stages both go by it, so it imports no torch. All sizes are in bytes.
 """
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-# The most logits that exist at once in training.
+# The most logits that exist at once in training on a GPU.
 GPU_CHUNK_LOGITS = 2**26
 # Beyond these, a GPU is busy and a larger batch gains nothing.
 MAX_TRAINING_TOKENS, MAX_PREFILL_TOKENS, MAX_SAMPLED_ROWS = 16384, 8192, 512
@@ -16,11 +16,13 @@ _MIN_TRAINING_TOKENS = 1024
 # CUDA's context and libraries take this much beside the tensors, and the allocator loses a share to fragments.
 CONTEXT_BYTES, USABLE_SHARE = 600_000_000, 0.9
 _FP32 = 4
+# These architectures' activations or gradients are reported to exceed fp16's range.
+_OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "qwen3_5", "qwen3_moe")
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of a dense decoder with a gated MLP, such as Llama or Qwen, with LoRA on every linear layer but the head."""
+    """The memory of a dense decoder with a gated MLP, such as Llama, with LoRA on all linear layers but the head."""
 
     layers: int
     hidden: int
@@ -29,15 +31,15 @@ class Footprint:
     key_width: int
     vocabulary: int
     tied_head: bool
-    normalises_heads: bool
+    has_qk_norm: bool
     dtype: str
-    """The name of the type that it computes in."""
+    """The name of the dtype that it computes in."""
     lora_rank: int
     """0 without an adapter."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], lora_rank: int = 0, dtype: str = "bfloat16") -> Self | None:
-        """From a `config.json`. None for a model of another build, such as a mixture of experts."""
+        """From a `config.json`. None for another architecture, such as a mixture of experts."""
         text = config.get("text_config") or config
         names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
         if not all(isinstance(text.get(name), int) for name in names) or any("expert" in n and text[n] for n in text):
@@ -52,7 +54,7 @@ class Footprint:
             key_width=(text.get("num_key_value_heads") or heads) * head,
             vocabulary=vocabulary,
             tied_head=bool(text.get("tie_word_embeddings", config.get("tie_word_embeddings"))),
-            normalises_heads=str(text.get("model_type")).startswith("qwen3"),
+            has_qk_norm=str(text.get("model_type")).startswith("qwen3"),
             dtype=dtype,
             lora_rank=lora_rank,
         )
@@ -78,7 +80,7 @@ class Footprint:
         # Without the flash kernel, each head has a copy of its keys and values.
         keys = self.key_width if self.dtype == "bfloat16" else self.query_width
         kept = 4 * self.hidden + 2 * (self.query_width + keys) + 4 * self.intermediate + 7 * self.lora_rank
-        kept += self.query_width + self.key_width if self.normalises_heads else 0
+        kept += self.query_width + self.key_width if self.has_qk_norm else 0
         backward = 2 * self.intermediate + 2 * self.hidden
         logits = min(tokens * self.vocabulary, GPU_CHUNK_LOGITS) * 2 * _FP32
         if checkpointing:
@@ -90,9 +92,9 @@ class Footprint:
     def sampling_pass(self, rows: int, length: int, prefill_tokens: int = 0) -> int:
         """The peak of sampling `rows` replies that reach `length` tokens with their prompts, beside `weights`."""
         cache = rows * length * self.layers * 2 * self.key_width * self.itemsize
-        drawing = rows * self.vocabulary * (self.itemsize + 4 * _FP32)
+        sampling = rows * self.vocabulary * (self.itemsize + 4 * _FP32)
         prefill = prefill_tokens * (3 * self.intermediate + 4 * self.hidden) * self.itemsize
-        return self._adapter_parameters * self.itemsize + cache + max(drawing, prefill)
+        return self._adapter_parameters * self.itemsize + cache + max(sampling, prefill)
 
     def micro_batch(
         self, room: int, longest: int, tokens: int | None = None, checkpointing: bool | None = None
@@ -113,8 +115,8 @@ class Footprint:
 
     @property
     def _adapter_parameters(self) -> int:
-        ends = 7 * self.hidden + 2 * self.query_width + 2 * self.key_width + 3 * self.intermediate
-        return self.layers * ends * self.lora_rank
+        widths = 7 * self.hidden + 2 * self.query_width + 2 * self.key_width + 3 * self.intermediate
+        return self.layers * widths * self.lora_rank
 
 
 def available_bytes(card_bytes: float, taken: float) -> int:
@@ -122,11 +124,7 @@ def available_bytes(card_bytes: float, taken: float) -> int:
     return int((card_bytes - CONTEXT_BYTES - taken) * USABLE_SHARE)
 
 
-# Their activations or gradients are reported to exceed fp16's range.
-_OVERFLOWING = ("gemma2", "gemma3", "gemma4", "glm4", "qwen3_5", "qwen3_moe")
-
-
 def gpu_dtype_name(model_type: str, asked: str | None, has_bf16: bool) -> str:
     if asked or has_bf16:
         return asked or "bfloat16"
-    return "float32" if model_type.startswith(_OVERFLOWING) else "float16"
+    return "float32" if model_type.startswith(_OVERFLOW_FP16) else "float16"

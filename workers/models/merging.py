@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from workers.data.problem import read_split
 from workers.models.artifact import find_base
-from workers.models.policy import Policy, attention_options, load_policy
+from workers.models.loading import loading_options
+from workers.models.policy import Policy, load_policy
 from workers.models.settings import ModelStageSettings
 from workers.stage.errors import StageError
 from workers.stage.files import replacing_folder
@@ -35,8 +36,8 @@ class Merger:
         policy = load_policy(settings)
         self._probes = []
         for problem in problems:
-            shown = policy.renderer.supervised_samples(problem.messages, problem.demonstration)
-            tokens = shown[0].tokens if shown else policy.renderer.prompt(problem.messages)
+            samples = policy.renderer.supervised_samples(problem.messages, problem.demonstration)
+            tokens = samples[0].tokens if samples else policy.renderer.prompt(problem.messages)
             self._probes.append(tokens[-min(_PROBE_TOKENS, policy.max_length) :])
         self._base, self._earlier = self._logits(policy.model), None
         if earlier_adapter:
@@ -50,20 +51,20 @@ class Merger:
 
     def merge(self, dtype: str, folder: Path) -> dict[str, Any]:
         with replacing_folder(folder) as partial:
-            wanted, in_parts = self._save(dtype, partial)
+            wanted, is_sharded = self._save(dtype, partial)
             gc.collect()
-            got = self._logits(load_from_disk(partial) if in_parts else _load_whole(partial))
+            got = self._logits(_load_offloaded(partial) if is_sharded else _load_whole(partial))
             if not got.isfinite().all():
                 raise StageError(f"the model gives non-finite logits once merged in {dtype}. Set merge.dtype=float32.")
-            gap = _size(got - wanted)
-            if dtype == "float32" and gap > _FLOAT32_TOLERANCE * _size(wanted):
+            gap = _rms(got - wanted)
+            if dtype == "float32" and gap > _FLOAT32_TOLERANCE * _rms(wanted):
                 raise StageError(
                     f"the adapter in {self._adapter} cannot be merged: even in float32 the logits move by {gap:.2g}. "
                     "Use it unmerged, and set stages.merge.enabled=false."
                 )
 
         def relative_to(start: torch.Tensor | None) -> float | None:
-            return gap / learned if start is not None and (learned := _size(wanted - start)) else None
+            return gap / learned if start is not None and (learned := _rms(wanted - start)) else None
 
         return {
             "logit_gap": gap,
@@ -87,8 +88,8 @@ class Merger:
         # `save_pretrained` refuses settings that load well, such as a temperature without do_sample.
         generation, model.generation_config = model.generation_config, GenerationConfig()  # type: ignore[no-untyped-call]
         # Weights are still in bf16 only for a plain LoRA on Llama, Qwen2 or Qwen3.
-        if in_parts := any(weight.dtype == torch.bfloat16 for weight in model.parameters()):
-            save_merged_shards(policy.adapter, getattr(torch, dtype), folder)
+        if is_sharded := any(weight.dtype == torch.bfloat16 for weight in model.parameters()):
+            _save_merged_shards(policy.adapter, getattr(torch, dtype), folder)
         else:
             _untie_if_adapted(policy)
             policy.adapter.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(folder)
@@ -96,7 +97,7 @@ class Merger:
         for weights in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", weights)  # safetensors lets only the owner read them.
         policy.renderer.tokenizer.save_pretrained(folder)
-        return logits, in_parts
+        return logits, is_sharded
 
     def _logits(self, model: Any) -> torch.Tensor:
         """Centred, because a shift of all logits changes no probability."""
@@ -107,8 +108,8 @@ class Merger:
 
 
 def _load_whole(folder: Path) -> Any:
-    attention = attention_options(AutoConfig.from_pretrained(folder))
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **attention)
+    options = loading_options(AutoConfig.from_pretrained(folder))
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 
 def _untie_if_adapted(policy: Policy) -> None:
@@ -121,15 +122,15 @@ def _untie_if_adapted(policy: Policy) -> None:
         model.config.tie_word_embeddings = False
 
 
-def _size(values: torch.Tensor) -> float:
+def _rms(values: torch.Tensor) -> float:
     return values.square().mean().sqrt().item()
 
 
 _SHARD_BYTES = 500_000_000
 
 
-def save_merged_shards(adapter: Any, dtype: torch.dtype, folder: Path) -> None:
-    """Write the config and the weights of a PEFT model with plain LoRA. It is used up.
+def _save_merged_shards(adapter: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Write the config and the weights of a PEFT model with plain LoRA. It is unusable afterwards.
 
     For architectures whose weights have the same names in a checkpoint as in the model.
     """
@@ -155,13 +156,13 @@ def save_merged_shards(adapter: Any, dtype: torch.dtype, folder: Path) -> None:
     model.config.save_pretrained(folder)
 
 
-def load_from_disk(folder: Path) -> Any:
+def _load_offloaded(folder: Path) -> Any:
     """A model that computes in float32, and reads each layer from its file for the moment of its use."""
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # It warns of what was asked for.
     # Accelerate wants some part to be in memory.
-    places = {"model.embed_tokens": "disk", "model.layers": "disk", "lm_head": "disk"}
-    places |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=places)
+    device_map = {"model.embed_tokens": "disk", "model.layers": "disk", "lm_head": "disk"}
+    device_map |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device_map, use_kernels=False)
 
 
 def _merged_weight(layer: Any) -> torch.Tensor:

@@ -7,18 +7,14 @@ from typing import Any
 
 import torch
 
-from workers.models.attention import additive_mask, blocks_of
+from workers.models import cpu
+from workers.models.attention import additive_mask
 from workers.models.devices import to_device
 
 # A tree's attention mask is dense, so its memory grows with the square of this.
 MAX_TREE_TOKENS = 4096
-# On a CPU, a row that is narrower than this share of its micro-batch starts another, to spend little on padding.
-_MIN_FILL = 0.75
-# On a CPU a larger pass takes more memory and is no faster, unless this share of what it adds is computed already.
-_ENOUGH_FOR_A_CPU = 512
-_WORTH_SHARING = 0.25
 # On a GPU, launching the kernels of one more pass costs about as much as computing so many tokens.
-_PASS_TOKENS = 2048
+_LAUNCH_COST_TOKENS = 2048
 # A tree's mask rules out the flash kernel. The one that takes a mask skips nothing, and is about half as fast.
 _MASKED_ATTENTION_COST = 4
 
@@ -80,15 +76,11 @@ class MicroBatch:
             last_descendants.append(last)
         nodes = torch.arange(self.width, device=device)
         last_bk = to_device(last_descendants, device)
-        sees_bqk = (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] <= last_bk[:, None, :])
+        visible_bqk = (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] <= last_bk[:, None, :])
         positions = self._padded([tree.positions for tree in self.trees], device)
-        if device.type == "cpu":  # On a GPU, a kernel for each block would cost more than it saves.
-            return inputs | {
-                "attention_mask": sees_bqk[:, None],
-                "position_ids": positions,
-                "blocks": blocks_of(sees_bqk),
-            }
-        return inputs | {"attention_mask": additive_mask(sees_bqk, dtype), "position_ids": positions}
+        if blocks := cpu.attention_blocks(visible_bqk):
+            return inputs | {"attention_mask": visible_bqk[:, None], "position_ids": positions, "blocks": blocks}
+        return inputs | {"attention_mask": additive_mask(visible_bqk, dtype), "position_ids": positions}
 
     def _padded(self, rows: list[list[int]], device: torch.device) -> torch.Tensor:
         width = self.width
@@ -104,10 +96,10 @@ def pack(
     """
     trees = _grow_trees(sequences, budget, hidden_size, on_cpu)
     if on_cpu:
-        return _batched(trees, min(budget, _ENOUGH_FOR_A_CPU), _is_too_narrow_for_a_cpu)
+        return _batched(trees, min(budget, cpu.SATURATING_TOKENS), cpu.padding_costs_a_pass)
     choices = [trees, _grow_trees(sequences, 0, hidden_size, on_cpu)] if hidden_size else [trees]
-    packings = [_batched(choice, budget, _repays_a_gpu_pass) for choice in choices]
-    return min(packings, key=lambda batches: sum(_cost_on_a_gpu(batch, hidden_size or 1) for batch in batches))
+    packings = [_batched(choice, budget, _padding_costs_a_gpu_pass) for choice in choices]
+    return min(packings, key=lambda batches: sum(_gpu_cost(batch, hidden_size or 1) for batch in batches))
 
 
 def _grow_trees(sequences: Sequence[Sequence[int]], budget: int, hidden_size: int | None, on_cpu: bool) -> list[Tree]:
@@ -117,11 +109,11 @@ def _grow_trees(sequences: Sequence[Sequence[int]], budget: int, hidden_size: in
     pairs = itertools.pairwise([(), *(sequences[index] for index in order)])
     overlaps = [_shared_length(*pair) if hidden_size else 0 for pair in pairs]
     trees: list[Tree] = []
-    for index, length, shared, branch in zip(order, lengths, overlaps, _branch_sizes(lengths, overlaps), strict=True):
+    for index, length, shared, limit in zip(order, lengths, overlaps, cpu.tree_limits(lengths, overlaps), strict=True):
         held = len(trees[-1].tokens) if trees else 0
         size = held + length - shared
         if on_cpu:
-            gains = shared >= _WORTH_SHARING * length or held + branch <= _ENOUGH_FOR_A_CPU
+            gains = held <= limit
         else:
             grown, before, apart = (_row_cost(n, hidden_size or 1, masked=True) for n in (size, held, length))
             gains = grown <= before + apart
@@ -133,24 +125,20 @@ def _grow_trees(sequences: Sequence[Sequence[int]], budget: int, hidden_size: in
 
 
 def _batched(trees: list[Tree], budget: int, starts_another: Callable[[int, int, int], bool]) -> list[MicroBatch]:
-    """`starts_another` is given a micro-batch's width, the next row's, and how many more rows it would take."""
+    """Group rows into micro-batches. `starts_another` is given the width so far, the next row's, and the free rows."""
     batches: list[list[Tree]] = []
     for done, tree in enumerate(sorted(trees, key=lambda tree: -len(tree.tokens))):
         width = len(batches[-1][0].tokens) if batches else 0
-        seats = min(budget // width - len(batches[-1]), len(trees) - done) if batches else 0
-        if seats > 0 and not starts_another(width, len(tree.tokens), seats):
+        rows = min(budget // width - len(batches[-1]), len(trees) - done) if batches else 0
+        if rows > 0 and not starts_another(width, len(tree.tokens), rows):
             batches[-1].append(tree)
         else:
             batches.append([tree])
     return [MicroBatch(batch) for batch in batches]
 
 
-def _is_too_narrow_for_a_cpu(width: int, length: int, seats: int) -> bool:
-    return length < _MIN_FILL * width
-
-
-def _repays_a_gpu_pass(width: int, length: int, seats: int) -> bool:
-    return (width - length) * seats > _PASS_TOKENS
+def _padding_costs_a_gpu_pass(width: int, length: int, rows: int) -> bool:
+    return (width - length) * rows > _LAUNCH_COST_TOKENS
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -158,17 +146,8 @@ def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def _branch_sizes(lengths: list[int], overlaps: list[int]) -> list[int]:
-    """The tokens that each sequence adds, with those of the sequences after it that are worth keeping with it."""
-    sizes, following = [], 0
-    for length, shared in zip(reversed(lengths), reversed(overlaps), strict=True):
-        sizes.append(length - shared + following)
-        following = sizes[-1] if shared >= _WORTH_SHARING * length else 0
-    return sizes[::-1]
-
-
-def _cost_on_a_gpu(batch: MicroBatch, hidden_size: int) -> float:
-    return _PASS_TOKENS + len(batch.trees) * _row_cost(batch.width, hidden_size, masked=batch.needs_mask)
+def _gpu_cost(batch: MicroBatch, hidden_size: int) -> float:
+    return _LAUNCH_COST_TOKENS + len(batch.trees) * _row_cost(batch.width, hidden_size, masked=batch.needs_mask)
 
 
 def _row_cost(width: int, hidden_size: int, *, masked: bool) -> float:

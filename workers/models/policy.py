@@ -1,9 +1,7 @@
 """A loaded model, with its adapter and its renderer."""
 
 import copy
-import inspect
 import json
-import os
 import resource
 import sys
 import warnings
@@ -17,19 +15,15 @@ import torch
 from peft import LoraConfig, PeftModel, PeftType, get_peft_model, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from workers.chat.renderer import Renderer
-from workers.models import attention, gpu_layers
-from workers.models.adapters import named_for_saving, shortening
+from workers.models import cpu, gpu_layers
+from workers.models.adapters import key_mapping, named_for_saving
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
-from workers.models.cpu import bf16_storage
-from workers.models.cpu.linear import fuse_layers
-from workers.models.cpu.mlp import keep_fewer_activations
-from workers.models.cpu.products import on_x86
-from workers.models.devices import compute_dtype, free_memory, limit_memory
-from workers.models.linear_attention import choose_kernels
+from workers.models.devices import choose_device, free_memory, limit_memory
+from workers.models.loading import LINEAR_HEAD, LLAMA_LIKE, load_model
 from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
 from workers.stage.errors import StageError
@@ -39,10 +33,7 @@ from workers.stage.startup import collect_as_usual
 if TYPE_CHECKING:  # The trainer benchmark loads models where pydantic is not installed.
     from workers.models.settings import ModelStageSettings
 
-# Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
-_ATTENTION_ONLY = {"llama", "qwen2", "qwen3"}
-_LINEAR_HEAD = {*_ATTENTION_ONLY, "qwen3_5_text"}
-_CPU_PASS_TOKENS = 1024
+_CPU_TOKEN_BUDGET = 1024
 
 
 @dataclass
@@ -50,7 +41,7 @@ class Policy:
     model: Any
     """The Transformers model. An adapter's layers live inside it."""
     dtype: torch.dtype
-    """What it computes in. On a CPU its frozen weights may be held in a narrower type."""
+    """What it computes in. On a CPU its frozen weights may be stored in bf16."""
     renderer: Renderer
     source: LocalBase
     artifact: Artifact
@@ -73,17 +64,17 @@ class Policy:
     def supports_prefix_trees(self) -> bool:
         """Whether an attention mask alone decides what a token sees: no recurrent layers, no sliding windows."""
         kinds = set(getattr(self.model.config, "layer_types", None) or ["full_attention"])
-        return self.model.config.model_type in _ATTENTION_ONLY and kinds == {"full_attention"}
+        return self.model.config.model_type in LLAMA_LIKE and kinds == {"full_attention"}
 
     @property
     def has_linear_head(self) -> bool:
         """Whether the logits are just the head's output, neither scaled nor capped."""
-        return self.model.config.model_type in _LINEAR_HEAD
+        return self.model.config.model_type in LINEAR_HEAD
 
     @property
     def token_budget(self) -> int:
-        """The most in one forward pass, unless the learner has chosen by what fits."""
-        return self.micro_batch_tokens or (MAX_PREFILL_TOKENS if self.device.type == "cuda" else _CPU_PASS_TOKENS)
+        """The most tokens in one forward pass, unless the learner has chosen by what fits."""
+        return self.micro_batch_tokens or (MAX_PREFILL_TOKENS if self.device.type == "cuda" else _CPU_TOKEN_BUDGET)
 
     @property
     def footprint(self) -> Footprint | None:
@@ -94,7 +85,7 @@ class Policy:
         return Footprint.from_config(self.model.config.to_dict(), rank, str(self.dtype).removeprefix("torch."))
 
     def claim_memory(self, footprint: Footprint) -> int:
-        """The bytes that a pass may fill. It is then held to its share, unless that is too small for one sequence."""
+        """The bytes that a pass may use. Also caps the process at its share of the GPU, if one sequence fits that."""
         room = free_memory(self.device, self.gpu_share)
         if self.gpu_share < 1 and room >= footprint.optimizer + footprint.training_pass(self.max_length, True):
             limit_memory(self.device, self.gpu_share)
@@ -102,7 +93,7 @@ class Policy:
 
     @contextmanager
     def ceding_gpu_share(self, share: float) -> Iterator[None]:
-        """Keep off a share of the GPU, which another process takes."""
+        """Leave a share of the GPU's memory to another process, such as vLLM."""
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         own = self.gpu_share
@@ -127,22 +118,16 @@ class Policy:
         return largest // 2
 
     def peak_memory_bytes(self) -> int:
-        """The most so far: of tensors on a GPU, of the whole process on a CPU."""
+        """Of tensors on a GPU, and of the whole process on a CPU."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def upcast(self) -> None:
-        """Hold the weights in the type that the model computes in, for those who read or change them."""
-        if self.device.type == "cpu":
-            self.model.float()
-
     def add_lora(self, rank: int, alpha: int, seed: int) -> None:
         torch.manual_seed(seed)
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
-        with bf16_storage.fp32_placeholders(self.model):
+        with self._adding_adapter(None):
             self.adapter = get_peft_model(self.model, config).eval()
-        self._fuse_adapter()
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         self.artifact = replace(find_trained(folder), base=self.source)
@@ -150,9 +135,7 @@ class Policy:
         try:
             if (kind := json.loads((found / "adapter_config.json").read_bytes()).get("peft_type")) not in [*PeftType]:
                 raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")
-            if not bf16_storage.supports_adapter(found):
-                self.upcast()
-            with warnings.catch_warnings():
+            with self._adding_adapter(found), warnings.catch_warnings():
                 # PEFT only warns of weights that the file lacks, and leaves them untrained.
                 warnings.filterwarnings("error", message=".*missing adapter keys")
                 self.adapter = PeftModel.from_pretrained(
@@ -160,7 +143,7 @@ class Policy:
                     str(found),
                     is_trainable=trainable,
                     torch_device=str(self.device),
-                    key_mapping=shortening(self.model, self.source.folder),
+                    key_mapping=key_mapping(self.model, self.source.folder),
                 ).eval()
         except (SafetensorError, json.JSONDecodeError) as error:
             raise StageError(f"the adapter in {found} is damaged: {error}. Train it again.") from None
@@ -174,7 +157,6 @@ class Policy:
                 f"the adapter in {found} trains some of the model's own weights, which AdamW cannot do in fp16. "
                 "Set gpu_dtype=float32."
             )
-        self._fuse_adapter()
 
     def save(self, stage: Path, method: str) -> None:
         """Hand on the model that `method` has trained, in the folder `stage`."""
@@ -192,19 +174,26 @@ class Policy:
             config.save_pretrained(str(partial))
             save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})
 
-    def _fuse_adapter(self) -> None:
-        (gpu_layers.fuse_lora if self.device.type == "cuda" else fuse_layers)(self.model)
+    @contextmanager
+    def _adding_adapter(self, saved: Path | None) -> Iterator[None]:
+        """Gives the adapter that PEFT adds meanwhile the device's fast layers."""
+        if self.device.type == "cpu":
+            with cpu.adding_adapter(self.model, saved):
+                yield
+        else:
+            yield
+            gpu_layers.fuse_lora(self.model)
 
 
 def load_policy(settings: "ModelStageSettings") -> Policy:
     """The base model, in evaluation mode for good: dropout would make training and sampling disagree."""
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     source = find_base(settings.model)
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device)
     if device.type == "cuda":
         # cuDNN builds a plan for each new shape, and nearly every pass here has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    model, dtype = _load_model(source, device, settings.gpu_dtype)
+    model, dtype = load_model(source, device, settings.gpu_dtype)
     collect_as_usual()
     stop_ids = model.generation_config.eos_token_id
     renderer = Renderer(
@@ -216,62 +205,3 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
     share = min(1.0, getattr(settings, "gpus", None) or 1.0)
     max_length = min(settings.max_length, context)
     return Policy(model, dtype, renderer, source, Artifact(source), max_length, settings.micro_batch_tokens, share)
-
-
-def attention_options(config: Any) -> dict[str, Any]:
-    """For `from_pretrained`. The default attention kernel leaves out a cap on attention scores without saying so."""
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return {"attn_implementation": "eager"} if capped else {}
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        raise StageError(
-            f"device is cuda, but torch {torch.__version__} cannot use GPU {index} (CUDA_VISIBLE_DEVICES={visible}). "
-            "It takes a CUDA build of torch that suits the driver in nvidia-smi: CUDA 13 needs driver 580 or later. "
-            "On this machine, `python -m orchestrator plan` with the sweep prints what mends it. Or set device=cpu."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def _load_model(source: LocalBase, device: torch.device, gpu_dtype: str | None) -> tuple[Any, torch.dtype]:
-    try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
-        dtype = compute_dtype(device, config.model_type, gpu_dtype)
-        print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
-        choose_kernels(config, device)
-        tuned_for_cpu = device.type == "cpu" and config.model_type in _ATTENTION_ONLY and on_x86()
-        stays_narrow = tuned_for_cpu and bf16_storage.is_worthwhile(source.folder)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source.folder,
-            dtype=torch.bfloat16 if stays_narrow else dtype,
-            device_map=device,
-            output_loading_info=True,
-            trust_remote_code=False,
-            **attention_options(config),
-        )
-    except SafetensorError as error:
-        raise StageError(f"the weights in {source.folder} are damaged: {error}. Copy or download them again.") from None
-    except ValueError as error:
-        cause = str(error).splitlines()[0]
-        raise StageError(f"Transformers cannot load {source.id} as a causal language model: {cause}") from None
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise StageError(f"{source.id} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
-    if "past_key_values" not in inspect.signature(model.forward).parameters:
-        raise StageError(f"{source.id} is a {config.model_type} model, which has no key-value cache to sample with.")
-    if config.model_type in _ATTENTION_ONLY:
-        model.set_attn_implementation(attention.NAME)
-        if device.type == "cuda":
-            gpu_layers.fuse_norms(model)
-    if stays_narrow:
-        bf16_storage.compute_in_fp32(model)
-    if tuned_for_cpu:
-        keep_fewer_activations(model)
-    fuse_layers(model.eval().requires_grad_(False))
-    return model, dtype

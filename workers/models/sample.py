@@ -11,9 +11,9 @@ class Sample:
     targets: list[int]
     """The positions in `tokens` that carry loss. Never 0: nothing predicts the first token."""
     weights: list[float]
-    """What each one's loss is multiplied by: 1 in a demonstration, the advantage in RL."""
+    """What each target's loss is multiplied by: 1 in a demonstration, the advantage in RL."""
     sampled_logprobs: list[float] = field(default_factory=list)
-    """Each one's log-probability when it was drawn. Empty for a demonstration."""
+    """Each target's log-probability under the policy that sampled it. Empty for a demonstration."""
 
     @property
     def context(self) -> list[int]:

@@ -14,6 +14,8 @@ class Gpu(BaseModel):
 
 
 class Use(BaseModel):
+    """One planned stage that runs an argv."""
+
     gpus: float = 0
     upstream: dict[str, list[str]] = {}
     """The argvs of the stages that it follows, by name."""

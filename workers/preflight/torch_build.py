@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from workers.preflight.context import Gpu
 
 # The oldest Linux driver that runs each major release of CUDA.
-_LEAST_DRIVER = {12: 525, 13: 580}
+_MIN_DRIVER = {12: 525, 13: 580}
 # torch's builds, the preferred first: uv's name, CUDA's major release, and the range of compute capabilities.
 _BUILDS = (("cu130", 13, 7.5, 99.0), ("cu126", 12, 5.0, 9.0))
 # These are built for CUDA 13. Beside another torch they fail, and torchvision takes Transformers with it.
@@ -26,7 +26,8 @@ class TorchBuild:
     architectures: Sequence[str]
     """Such as sm_80, or compute_90 for code that later cards can compile."""
     is_available: bool
-    said: str = ""
+    message: str = ""
+    """What torch raised or warned of."""
 
 
 def installed_build() -> TorchBuild:
@@ -38,37 +39,37 @@ def installed_build() -> TorchBuild:
         import torch
     except (ImportError, OSError) as error:
         return TorchBuild("", None, [], False, str(error))
-    with warnings.catch_warnings(record=True) as heard:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
-    said = " ".join(str(heard[0].message).split()).partition(" (Triggered")[0][:200] if heard else ""
-    return TorchBuild(torch.__version__, torch.version.cuda, torch.cuda.get_arch_list(), available, said)
+    message = " ".join(str(caught[0].message).split()).partition(" (Triggered")[0][:200] if caught else ""
+    return TorchBuild(torch.__version__, torch.version.cuda, torch.cuda.get_arch_list(), available, message)
 
 
 def why_unusable(build: TorchBuild, gpus: Sequence[Gpu]) -> str | None:
     driver = next((int(found[0]) for gpu in gpus if (found := re.match(r"\d+", gpu.driver_version or ""))), None)
-    least = _LEAST_DRIVER.get(int(build.cuda.partition(".")[0]), 0) if build.cuda else 0
+    needed = _MIN_DRIVER.get(int(build.cuda.partition(".")[0]), 0) if build.cuda else 0
     built = f"torch {build.version} is built for CUDA {build.cuda}"
     if build.is_available:
-        lacking = next((gpu for gpu in gpus if not _has_code_for(build, gpu)), None)
+        lacking = next((gpu for gpu in gpus if not _has_kernels_for(build, gpu)), None)
         if lacking is None:
             return None
         fault = f"{built}, with no code for the {lacking.name} (compute capability {lacking.compute_capability})."
     elif not build.version:
-        fault = f"torch cannot be imported ({build.said})."
+        fault = f"torch cannot be imported ({build.message})."
     elif build.cuda is None:
         fault = f"torch {build.version} is built without CUDA, so it cannot use the {gpus[0].name}."
-    elif driver and driver < least:
-        fault = f"{built}, which needs NVIDIA's driver {least} or later, and this machine has {driver}."
+    elif driver and driver < needed:
+        fault = f"{built}, which needs NVIDIA's driver {needed} or later, and this machine has {driver}."
     else:
         return (
-            f"{built}, and finds no GPU although nvidia-smi lists some ({build.said or 'it gives no reason'}). "
+            f"{built}, and finds no GPU although nvidia-smi lists some ({build.message or 'it gives no reason'}). "
             "Reboot if the driver was updated, and start a container with `--gpus all`. Or set device=cpu."
         )
     return f"{fault} {_remedy(gpus, driver)}"
 
 
-def _has_code_for(build: TorchBuild, gpu: Gpu) -> bool:
+def _has_kernels_for(build: TorchBuild, gpu: Gpu) -> bool:
     if gpu.compute_capability is None or not build.architectures:
         return True
     card = round(gpu.compute_capability * 10)
@@ -78,14 +79,14 @@ def _has_code_for(build: TorchBuild, gpu: Gpu) -> bool:
 
 def _remedy(gpus: Sequence[Gpu], driver: int | None) -> str:
     capabilities = [gpu.compute_capability for gpu in gpus if gpu.compute_capability]
-    suiting = [(name, cuda) for name, cuda, low, high in _BUILDS if all(low <= c <= high for c in capabilities)]
-    if not suiting:
+    suitable = [(name, cuda) for name, cuda, low, high in _BUILDS if all(low <= c <= high for c in capabilities)]
+    if not suitable:
         return (
             "No build of torch suits all of these GPUs. Choose among them with CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
-    best = suiting[0][1]
-    upgrade = f"Install NVIDIA's driver {_LEAST_DRIVER[best]} or later"
-    name, cuda = next((build for build in suiting if (driver or sys.maxsize) >= _LEAST_DRIVER[build[1]]), ("", 0))
+    best = suitable[0][1]
+    upgrade = f"Install NVIDIA's driver {_MIN_DRIVER[best]} or later"
+    name, cuda = next((build for build in suitable if (driver or sys.maxsize) >= _MIN_DRIVER[build[1]]), ("", 0))
     if not name:
         return f"{upgrade}, or set device=cpu."
     python = shlex.quote(sys.executable)

@@ -1,1 +1,1 @@
-"""Prompts in, episodes out."""
+"""The samplers, and the one rollout: prompts in, episodes out."""

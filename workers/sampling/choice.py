@@ -20,7 +20,7 @@ from workers.sampling.vllm_sampler import Engine, VllmSampler, check_agreement
 from workers.sampling.vllm_server import HOW_TO_SERVE, Server
 from workers.stage.errors import StageError
 
-# The models for which `auto` has tried an engine in vain.
+# The models for which `auto` has failed to start an engine.
 _without_engine: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
@@ -57,15 +57,15 @@ def open_sampler(
             why = could_be_faster and why_not_vllm(settings, placement, _weights_share(policy))
             print("Sampling with Transformers" + (f"; {why}" if why else ""), flush=True)
             if beside_training:
-                sampler = apart = ConcurrentSampler(policy, batch_size)
-                stack.callback(apart.close)
+                sampler = concurrent = ConcurrentSampler(policy, batch_size)
+                stack.callback(concurrent.close)
             else:
                 sampler = TransformersSampler(policy, batch_size)
         yield sampler
 
 
 def _may_fall_back(settings: EngineSettings, placement: Placement) -> bool:
-    """A server, or GPUs set aside for vLLM, ask for it as plainly as sampler=vllm does."""
+    """A server, or GPUs set aside for vLLM, ask for it as explicitly as sampler=vllm does."""
     return settings.sampler == "auto" and not settings.vllm_url and not placement.own_gpus
 
 

@@ -1,11 +1,11 @@
-"""Plays problems against an environment. Training and evaluation both get their episodes here."""
+"""Rolls a policy out in an environment. Training and evaluation both get their episodes here."""
 
 import copy
 import dataclasses
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,7 +16,7 @@ from workers.models.sample import Sample
 from workers.sampling.sampler import Completion, Request, Sampler
 
 StopReason = Literal["stop", "length"] | Limit
-_FURTHER_DRAWS = 3
+_RESAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Episode:
     conversation: list[Message]
     tokens: list[int]
     """The prompt, then the very tokens that were sampled, with the environment's turns between them."""
-    draws: random.Random = field(repr=False, compare=False)
+    rng: random.Random = field(repr=False, compare=False)
     sampled: list[int] = field(default_factory=list)
     """The positions in `tokens` that the policy wrote."""
     logprobs: list[float] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Episode:
     generation_seconds: float = field(default=0.0, compare=False)
     """How long it waited for the sampler, which served other episodes at the same time."""
     scoring_seconds: float = field(default=0.0, compare=False)
-    """Likewise for the environment."""
+    """How long it waited for the environment, which scored other episodes too."""
 
     @property
     def is_truncated(self) -> bool:
@@ -75,20 +75,19 @@ def rollout(
     for problem, seed in zip(problems, seeds, strict=True):
         opening = env.start(problem)
         prompt = renderer.prompt(opening)
-        draws = [random.Random(f"{seed}/{member}") for member in range(group_size)]
+        rngs = [random.Random(f"{seed}/{member}") for member in range(group_size)]
         # A copy each, because an environment keeps an episode's state in its messages.
-        groups.append([Episode(problem, copy.deepcopy(opening), list(prompt), draw) for draw in draws])
+        groups.append([Episode(problem, copy.deepcopy(opening), list(prompt), rng) for rng in rngs])
 
-    playing = [episode for group in groups for episode in group]
-    while playing := [episode for episode in playing if _may_reply(episode, env, limits)]:
+    group_of = {id(episode): number for number, group in enumerate(groups) for episode in group}
+    active = [episode for group in groups for episode in group]
+    while active := [episode for episode in active if _may_reply(episode, env, limits)]:
         started = time.monotonic()
-        completions = sampler.sample([_request(episode, limits) for episode in playing], temperature)
+        completions = sampler.sample([_request(episode, limits) for episode in active], temperature)
         if distinct:
-            group_of = {id(episode): number for number, group in enumerate(groups) for episode in group}
-            twins = _Twins([group_of[id(episode)] for episode in playing], playing)
-            completions = twins.part(completions, lambda batch: sampler.sample(batch, temperature), limits)
+            completions = _deduplicate(completions, active, group_of, sampler, limits, temperature)
         sampled = time.monotonic()
-        for episode, completion in zip(playing, completions, strict=True):
+        for episode, completion in zip(active, completions, strict=True):
             episode.sampled += range(len(episode.tokens), len(episode.tokens) + len(completion.tokens))
             episode.tokens = episode.tokens + completion.tokens
             episode.logprobs += completion.logprobs
@@ -96,42 +95,43 @@ def rollout(
             message = renderer.reply(completion.tokens, episode.tokens[: -len(completion.tokens)])
             episode.conversation.append(message | {"token_ids": completion.tokens})
             episode.stop_reason = completion.stop_reason
-        outcomes = env.step_all([(episode.problem, episode.conversation) for episode in playing])
+        outcomes = env.step_all([(episode.problem, episode.conversation) for episode in active])
         scored = time.monotonic()
-        for episode in playing:
+        for episode in active:
             episode.generation_seconds += sampled - started
             episode.scoring_seconds += scored - sampled
-        playing = [e for e, outcome in zip(playing, outcomes, strict=True) if _goes_on(e, outcome, renderer)]
+        active = [e for e, outcome in zip(active, outcomes, strict=True) if _continues(e, outcome, renderer)]
     return groups
 
 
 def _request(episode: Episode, limits: Limits) -> Request:
     room = min(limits.max_tokens, limits.max_length - len(episode.tokens))
-    return Request(episode.tokens, room, episode.draws.getrandbits(63))
+    return Request(episode.tokens, room, episode.rng.getrandbits(63))
 
 
-class _Twins:
-    """Parts the episodes of a group that are about to be the same. Every reply is still one that the policy drew."""
+def _deduplicate(
+    replies: list[Completion],
+    episodes: list[Episode],
+    group_of: dict[int, int],
+    sampler: Sampler,
+    limits: Limits,
+    temperature: float,
+) -> list[Completion]:
+    """Resample each reply that would make its episode equal to another of its group. The policy draws them all."""
+    seen: set[tuple[int, ...]] = set()
 
-    def __init__(self, groups: Sequence[int], episodes: Sequence[Episode]) -> None:
-        self._groups, self._episodes = groups, episodes
-        self._seen: set[tuple[int, ...]] = set()
+    def is_new(episode: Episode, reply: Completion) -> bool:
+        known = len(seen)
+        seen.add((group_of[id(episode)], *episode.tokens, *reply.tokens))
+        return len(seen) > known
 
-    def part(
-        self, replies: list[Completion], sample: Callable[[list[Request]], list[Completion]], limits: Limits
-    ) -> list[Completion]:
-        repeats = [at for at, reply in enumerate(replies) if not self._claim(at, reply)]
-        requests = [_request(self._episodes[at], limits) for at in repeats for _ in range(_FURTHER_DRAWS)]
-        drawn, parted = iter(sample(requests) if requests else ()), list(replies)
-        for at in repeats:
-            own = [next(drawn) for _ in range(_FURTHER_DRAWS)]
-            parted[at] = next((reply for reply in own if self._claim(at, reply)), replies[at])
-        return parted
-
-    def _claim(self, at: int, reply: Completion) -> bool:
-        known = len(self._seen)
-        self._seen.add((self._groups[at], *self._episodes[at].tokens, *reply.tokens))
-        return len(self._seen) > known
+    duplicates = [at for at, reply in enumerate(replies) if not is_new(episodes[at], reply)]
+    requests = [_request(episodes[at], limits) for at in duplicates for _ in range(_RESAMPLES)]
+    resampled, distinct = iter(sampler.sample(requests, temperature) if requests else ()), list(replies)
+    for at in duplicates:
+        candidates = [next(resampled) for _ in range(_RESAMPLES)]
+        distinct[at] = next((reply for reply in candidates if is_new(episodes[at], reply)), replies[at])
+    return distinct
 
 
 def _may_reply(episode: Episode, env: Env, limits: Limits) -> bool:
@@ -150,7 +150,7 @@ def _may_reply(episode: Episode, env: Env, limits: Limits) -> bool:
     return False
 
 
-def _goes_on(episode: Episode, outcome: list[Message] | Reward, renderer: Renderer) -> bool:
+def _continues(episode: Episode, outcome: list[Message] | Reward, renderer: Renderer) -> bool:
     if isinstance(outcome, Reward):
         if outcome.value is not None and not math.isfinite(outcome.value):
             outcome = dataclasses.replace(outcome, value=None, parts={}, error=f"the reward was {outcome.value}")

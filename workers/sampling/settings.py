@@ -1,4 +1,7 @@
-"""Which engine samples. None of this changes the distribution that is drawn from, so none of it is in a key."""
+"""Which engine samples, and on how much of which GPU. `plan` asks too, so this imports no torch.
+
+None of it changes the distribution that is drawn from, so none of it is in a key.
+"""
 
 import importlib.util
 from dataclasses import dataclass
@@ -8,7 +11,11 @@ from pydantic import Field, field_validator, model_validator
 
 from workers.stage.settings import UNKEYED, Options
 
-_OUR_ARGUMENTS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
+_RESERVED_ARGS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
+# The rest of vLLM's memory is for activations and the cache.
+_MAX_WEIGHTS_SHARE = 0.7
+# Under a budget this small, starting an engine would take longer than all the sampling.
+_FEW_PROBLEMS, _FEW_STEPS = 16, 4
 
 
 class EngineSettings(Options):
@@ -31,7 +38,7 @@ class EngineSettings(Options):
     @field_validator("vllm_args")
     @classmethod
     def _are_not_ours(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
-        if taken := sorted(_OUR_ARGUMENTS.intersection(arguments or {})):
+        if taken := sorted(_RESERVED_ARGS.intersection(arguments or {})):
             raise ValueError(f"the stage sets {taken[0]} itself. Leave it out")
         return arguments
 
@@ -56,12 +63,6 @@ def require_vllm(asker: str) -> None:
             f"{asker} needs vLLM, which is not installed. In the project's folder, run: pip install '.[vllm]'. "
             "Or name a running server with vllm_url, or set sampler=transformers"
         )
-
-
-# The rest of vLLM's memory is for activations and the cache.
-_MOST_FOR_WEIGHTS = 0.7
-# Under a budget this small, starting an engine would take longer than all the sampling.
-_FEW_PROBLEMS, _FEW_STEPS = 16, 4
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def why_not_vllm(settings: EngineSettings, placement: Placement, weights_share: 
     """Why `auto` would pass over vLLM on a GPU."""
     if not has_vllm():
         return "the vllm extra is not installed"
-    if weights_share >= _MOST_FOR_WEIGHTS * memory_share(settings, placement):
+    if weights_share >= _MAX_WEIGHTS_SHARE * memory_share(settings, placement):
         return "a second copy of the weights does not fit vllm_memory"
     problems, steps = getattr(settings, "problem_cap", None), getattr(settings, "step_cap", 1)
     if problems and steps and problems <= _FEW_PROBLEMS and steps <= _FEW_STEPS:

@@ -16,8 +16,9 @@ from workers.models.adapters import AdapterWeights, clone_adapter, set_weights
 from workers.models.attention import additive_mask
 from workers.models.devices import advice_on_overflow, to_device
 from workers.models.gpu_layers import adapter_cast_once
+from workers.models.loading import cache_argument
 from workers.models.policy import Policy
-from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer
+from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer, concatenate, reorder_rows
 from workers.sampling.sampler import Completion, Request
 from workers.stage.errors import StageError
 
@@ -32,6 +33,7 @@ class TransformersSampler:
         self._safe_size: int | None = None
         """Known only once memory has run out."""
         self._accepted = inspect.signature(policy.model.forward).parameters
+        self._cache_name = str(cache_argument(policy.model))
 
     def load(self, weights: AdapterWeights) -> None:
         set_weights(self._policy, weights)
@@ -40,7 +42,7 @@ class TransformersSampler:
         # Like lengths need little padding, and equal prompts stay together.
         order = sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt))
         completions: dict[int, Completion] = {}
-        size = self._rows_at_once(requests)
+        size = self._choose_batch_size(requests)
         with torch.no_grad(), adapter_cast_once(self._policy.model):
             while batch := order[len(completions) : len(completions) + size]:
                 try:
@@ -55,7 +57,7 @@ class TransformersSampler:
                     completions.update(zip(batch, replies, strict=True))
         return [completions[at] for at in range(len(requests))]
 
-    def _rows_at_once(self, requests: Sequence[Request]) -> int:
+    def _choose_batch_size(self, requests: Sequence[Request]) -> int:
         if size := self._safe_size or self._batch_size:
             return size
         if not (self._footprint and requests):
@@ -79,12 +81,12 @@ class TransformersSampler:
         else:
             logits_bv, cache = self._prefill_rows(prompts)
 
-        draws = [random.Random(request.seed) for request in requests]
+        rngs = [random.Random(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in requests]
         while True:
-            chosen = _choose(logits_bv, list(row_of.values()), [draws[at].random() for at in row_of], temperature)
-            going_on: dict[int, _Branch] = {}
+            chosen = _sample_tokens(logits_bv, list(row_of.values()), [rngs[at].random() for at in row_of], temperature)
+            unfinished: dict[int, _Branch] = {}
             for (at, row), (token, logprob) in zip(row_of.items(), chosen, strict=True):
                 if not math.isfinite(logprob):
                     raise StageError(
@@ -94,14 +96,14 @@ class TransformersSampler:
                 tokens[at].append(token)
                 logprobs[at].append(logprob)
                 if token not in stop_ids and len(tokens[at]) != requests[at].max_tokens:
-                    going_on[at] = row, token
-            if not going_on:
+                    unfinished[at] = row, token
+            if not unfinished:
                 break
-            branches = _seated(going_on.values())
-            row_of = {at: branches[branch] for at, branch in going_on.items()}
+            branches = _assign_rows(unfinished.values())
+            row_of = {at: branches[branch] for at, branch in unfinished.items()}
             parents = [row for row, _ in branches]
             if parents != list(range(len(lengths))):
-                _reseat(cache, parents, device)
+                reorder_rows(cache, parents, device)
             lengths, width = [lengths[row] + 1 for row in parents], width + 1
             inputs_b2 = to_device([[new, length] for (_, new), length in zip(branches, lengths, strict=True)], device)
             logits_bv, cache = self._forward(inputs_b2[:, :1], inputs_b2[:, 1:], width, cache)
@@ -115,20 +117,22 @@ class TransformersSampler:
     ) -> tuple[torch.Tensor, Any]:
         """The rows are padded on the left to `width`, and end with `tokens_bt`."""
         positions_bl = torch.arange(-width, 0, device=tokens_bt.device) + lengths_b1
-        sees_bl = positions_bl >= 0
+        visible_bl = positions_bl >= 0
         optional = {"position_ids": positions_bl[:, -tokens_bt.shape[1] :].clamp(min=0), "logits_to_keep": 1}
         # From a plain mask, Transformers would read whether any row is padded, and so wait for the device.
         mask = (
-            additive_mask(sees_bl[:, None], self._policy.dtype) if isinstance(cache, InPlaceCache) else sees_bl.long()
+            additive_mask(visible_bl[:, None], self._policy.dtype)
+            if isinstance(cache, InPlaceCache)
+            else visible_bl.long()
         )
         output = self._policy.model(
             input_ids=tokens_bt,
             attention_mask=mask,
-            past_key_values=cache,
             use_cache=True,
+            **{self._cache_name: cache},
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
-        return output.logits[:, -1], output.past_key_values
+        return output.logits[:, -1], output[self._cache_name]
 
     def _prefill_rows(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
         """Run as many whole rows at a time as `micro_batch_tokens` allows. All have one width, so their caches fit."""
@@ -139,9 +143,9 @@ class TransformersSampler:
             self._forward(tokens_bl[at : at + rows], lengths_b1[at : at + rows], width, None)
             for at in range(0, len(prompts), rows)
         ]
-        return torch.cat([logits for logits, _ in parts]), _joined([cache for _, cache in parts])
+        return torch.cat([logits for logits, _ in parts]), concatenate([cache for _, cache in parts])
 
-    def _prefill_trees(self, prompts: list[list[int]], most_rows: int) -> tuple[torch.Tensor, Any]:
+    def _prefill_trees(self, prompts: list[list[int]], max_rows: int) -> tuple[torch.Tensor, Any]:
         """Run the prompts as prefix trees, then lay their keys and values out as a left-padded batch."""
         model, device = self._policy.model, self._policy.device
         paths: dict[int, list[int]] = {}
@@ -150,15 +154,15 @@ class TransformersSampler:
             output = model.model(**batch.inputs(device, self._policy.dtype), use_cache=True)
             paths |= {index: [offset + node for node in path] for index, path in batch.paths().items()}
             states.append(output.last_hidden_state.flatten(0, 1))
-            caches.append(output.past_key_values.layers)
+            caches.append(output[self._cache_name].layers)
             offset += len(states[-1])
         nodes_bl = _left_padded([paths[index] for index in range(len(prompts))], device)
 
-        def laid_out(parts_bhtd: list[torch.Tensor]) -> torch.Tensor:
+        def gathered(parts_bhtd: list[torch.Tensor]) -> torch.Tensor:
             return torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts_bhtd])[nodes_bl].transpose(1, 2)
 
         layers = [
-            InPlaceLayer(laid_out([part.keys for part in parts]), laid_out([part.values for part in parts]), most_rows)
+            InPlaceLayer(gathered([part.keys for part in parts]), gathered([part.values for part in parts]), max_rows)
             for parts in zip(*caches, strict=True)
         ]
         return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), InPlaceCache(layers)
@@ -182,7 +186,7 @@ class ConcurrentSampler(TransformersSampler):
         return super()._forward(*inputs)
 
 
-def _seated(continuations: Iterable[_Branch]) -> dict[_Branch, int]:
+def _assign_rows(continuations: Iterable[_Branch]) -> dict[_Branch, int]:
     """The next row of each distinct branch, in the order of the rows. As many as can keep the row that they have."""
     branches = list(dict.fromkeys(continuations))
     staying = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
@@ -190,39 +194,15 @@ def _seated(continuations: Iterable[_Branch]) -> dict[_Branch, int]:
     return {staying.get(row) or next(moving): row for row in range(len(branches))}
 
 
-def _reseat(cache: Any, parents: list[int], device: torch.device) -> None:
-    if isinstance(cache, InPlaceCache):
-        cache.reseat(parents, device)
-    else:
-        cache.reorder_cache(to_device(parents, device))
-
-
 def _left_padded(rows: list[list[int]], device: torch.device) -> torch.Tensor:
     width = max(map(len, rows))
     return to_device([[0] * (width - len(row)) + row for row in rows], device)
 
 
-def _joined(parts: Sequence[Any]) -> Any:
-    """The first of some caches, with the rows of all: keys and values, and the states of recurrent layers."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if isinstance(first, torch.Tensor):
-        return torch.cat(list(parts)) if first.ndim > 1 else first
-    if isinstance(first, list | tuple):
-        return type(first)(_joined(items) for items in zip(*parts, strict=True))
-    if isinstance(first, dict):
-        return {name: _joined([part[name] for part in parts]) for name in first}
-    if hasattr(first, "reorder_cache") and not isinstance(first, type):  # A cache, or one of its layers.
-        for name in list(vars(first)):
-            setattr(first, name, _joined([vars(part).pop(name) for part in parts]))
-    return first
-
-
-def _choose(
+def _sample_tokens(
     logits_bv: torch.Tensor, rows: list[int], uniforms: list[float], temperature: float
 ) -> list[tuple[int, float]]:
-    """A token and its log-probability for each entry of `rows`, by inverting the distribution at its uniform draw."""
+    """A token and its log-probability for each entry of `rows`, by inverse transform sampling from `uniforms`."""
     rows_n = to_device(rows, logits_bv.device)
     logprobs_bv = (logits_bv.float() / (temperature or 1.0)).log_softmax(-1)
     if temperature == 0:
@@ -231,6 +211,6 @@ def _choose(
         cumulative_nv = logprobs_bv[rows_n].exp_().double().cumsum_(-1)
         points_n1 = to_device(uniforms, logits_bv.device, torch.float64)[:, None] * cumulative_nv[:, -1:]
         tokens_n = torch.searchsorted(cumulative_nv, points_n1, right=True)[:, 0].clamp(max=logits_bv.shape[1] - 1)
-    # The step's one read. A logit that is NaN or infinite makes all of its row's log-probabilities NaN.
+    # The step's one wait for the device. A logit that is NaN or infinite makes all of its row's log-probabilities NaN.
     chosen = torch.stack([tokens_n.double(), logprobs_bv[rows_n, tokens_n].double()], 1).tolist()
     return [(int(token), logprob) for token, logprob in chosen]

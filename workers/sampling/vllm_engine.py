@@ -24,7 +24,7 @@ class LocalEngine:
     def __init__(self, arguments: dict[str, Any], environment: dict[str, str]) -> None:
         self._arguments = arguments
         self._connection, theirs = Pipe()
-        watched, self._lifeline = os.pipe()
+        watched, self._shutdown_pipe = os.pipe()
         ends = (theirs.fileno(), watched)
         self._process = subprocess.Popen(
             [sys.executable, "-m", "workers.sampling.vllm_host", *map(str, ends)],
@@ -47,8 +47,8 @@ class LocalEngine:
 
     def close(self) -> None:
         with suppress(BrokenPipeError):
-            os.write(self._lifeline, b".")
-        os.close(self._lifeline)
+            os.write(self._shutdown_pipe, b".")
+        os.close(self._shutdown_pipe)
         try:
             self._process.wait(20)
         except subprocess.TimeoutExpired:

@@ -64,8 +64,8 @@ def _serve(connection: Connection) -> None:
             connection.send(answer)
 
 
-def _end_with_the_stage(lifeline: int) -> None:
-    os.read(lifeline, 1)  # Returns when the stage writes to it, or dies.
+def _end_with_the_stage(shutdown_pipe: int) -> None:
+    os.read(shutdown_pipe, 1)  # Returns when the stage writes to it, or dies.
     workers = psutil.Process().children(recursive=True)
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         for worker in workers:
@@ -79,7 +79,7 @@ if __name__ == "__main__":
     # These go to all the processes of a stage, which may still need the engine to finish its step.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    channel, lifeline = map(int, sys.argv[1:])
+    channel, shutdown_pipe = map(int, sys.argv[1:])
     os.set_inheritable(channel, False)
-    threading.Thread(target=_end_with_the_stage, args=(lifeline,)).start()
+    threading.Thread(target=_end_with_the_stage, args=(shutdown_pipe,)).start()
     _serve(Connection(channel))

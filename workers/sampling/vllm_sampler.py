@@ -18,6 +18,12 @@ from workers.models.sample import Sample
 from workers.sampling.sampler import Completion, Request, UpdatableSampler
 from workers.stage.errors import StageError
 
+# High, so that even a confident model draws tokens whose log-probabilities tell models apart.
+_PROBE_TEMPERATURE = 2.0
+# Far above what bf16 explains.
+_MAX_MISMATCH = 0.25
+_DEFAULT_ALPHA_PER_ROOT_RANK = 8.0  # Rank 16, alpha 32.
+
 
 class Engine(Protocol):
     def start(self) -> None: ...
@@ -66,23 +72,19 @@ class VllmSampler:
         ]
 
 
-# High, so that even a confident model draws tokens whose log-probabilities tell models apart.
-_TEMPERATURE = 2.0
-# Far above what bf16 explains.
-_LARGEST_GAP = 0.25
-_USUAL_STRENGTH = 8.0  # rank 16, alpha 32
-
-
 def check_agreement(sampler: UpdatableSampler, policy: Policy, advice: str) -> float:
-    """Sample with a disturbed adapter, since a new one changes nothing. Returns the mean gap in log-probability."""
+    """Fail unless the engine samples the policy: vLLM skips adapter weights that it cannot place, without an error.
+
+    The adapter is perturbed, since a new one changes nothing. Returns the mean mismatch in log-probability.
+    """
     probe = policy
     if policy.adapter:
-        probe, draws = clone_adapter(policy), torch.Generator().manual_seed(0)
+        probe, rng = clone_adapter(policy), torch.Generator().manual_seed(0)
         config = policy.adapter.peft_config["default"]
-        # The disturbance's effect grows with alpha / sqrt(r). It must stand out from bf16's noise at any rank.
-        size = 0.02 * max(1.0, _USUAL_STRENGTH * config.r**0.5 / config.lora_alpha)
+        # The perturbation's effect grows with alpha / sqrt(r). It must stand out from bf16's noise at any rank.
+        size = 0.02 * max(1.0, _DEFAULT_ALPHA_PER_ROOT_RANK * config.r**0.5 / config.lora_alpha)
         weights = {
-            name: tensor + size * torch.randn(tensor.shape, generator=draws).to(tensor) if "lora_B" in name else tensor
+            name: tensor + size * torch.randn(tensor.shape, generator=rng).to(tensor) if "lora_B" in name else tensor
             for name, tensor in snapshot(policy).items()
         }
         set_weights(probe, weights)
@@ -91,12 +93,12 @@ def check_agreement(sampler: UpdatableSampler, policy: Policy, advice: str) -> f
     requests = [Request(prompt, min(8, policy.max_length - len(prompt)), seed) for seed in range(4)]
     samples = [
         Sample(prompt + reply.tokens, [len(prompt) + at for at in range(len(reply.tokens))], [], reply.logprobs)
-        for reply in sampler.sample(requests, _TEMPERATURE)
+        for reply in sampler.sample(requests, _PROBE_TEMPERATURE)
     ]
-    gap = _gap(probe, samples, _TEMPERATURE)
-    if _gap(probe, samples, 1.0) < gap / 2:
+    gap = _logprob_mismatch(probe, samples, _PROBE_TEMPERATURE)
+    if _logprob_mismatch(probe, samples, 1.0) < gap / 2:
         fault = "its log-probabilities leave out the temperature"
-    elif gap > _LARGEST_GAP or (policy.adapter and _gap(policy, samples, _TEMPERATURE) < 2 * gap):
+    elif gap > _MAX_MISMATCH or (policy.adapter and _logprob_mismatch(policy, samples, _PROBE_TEMPERATURE) < 2 * gap):
         fault = "it has other weights, or does not apply the adapter"
     else:
         return gap
@@ -105,7 +107,7 @@ def check_agreement(sampler: UpdatableSampler, policy: Policy, advice: str) -> f
     )
 
 
-def _gap(policy: Policy, samples: list[Sample], temperature: float) -> float:
+def _logprob_mismatch(policy: Policy, samples: list[Sample], temperature: float) -> float:
     with torch.no_grad():
         gaps = [
             logprobs - logprobs.new_tensor([value for sample in members for value in sample.sampled_logprobs])

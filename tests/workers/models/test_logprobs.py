@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.workers.models.stock import assert_matches_naive, branching_samples
 from workers.methods.sft import cross_entropy
-from workers.models import attention, logprobs
+from workers.models import logprobs
 from workers.models import policy as policy_module
-from workers.models.cpu import products
+from workers.models.cpu import layers, matmul, prefix_trees
 from workers.models.packing import pack
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
@@ -22,9 +22,9 @@ from workers.training.ranks import Ranks
 @pytest.mark.usefixtures("either_library")
 def test_loss_and_gradients_match_a_naive_pass(make_policy, variant, budget, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 259 * 7 if budget > 40 else 2**25)
-    monkeypatch.setattr(logprobs, "CPU_CHUNK_ROWS", 7 if budget > 40 else 128)
-    monkeypatch.setattr(attention, "_BLOCK_QUERIES", 16)
-    monkeypatch.setattr(products, "_UPCAST_CHUNK", 100)
+    monkeypatch.setattr(layers, "_HEAD_CHUNK_ROWS", 7 if budget > 40 else 128)
+    monkeypatch.setattr(prefix_trees, "_BLOCK_QUERIES", 16)
+    monkeypatch.setattr(matmul, "_UPCAST_CHUNK", 100)
     policy = make_policy(variant, micro_batch_tokens=budget)
     assert policy.supports_prefix_trees == (variant in ("llama", "qwen2", "bf16_qwen2", "qwen3"))
     assert_matches_naive(policy, branching_samples())

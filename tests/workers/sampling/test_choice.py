@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from workers import evaluate, rl
 from workers.models.adapters import snapshot
-from workers.models.linear_attention import choose_kernels
+from workers.models.loading import choose_linear_attention_kernels
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
 from workers.sampling import choice
@@ -82,14 +82,14 @@ def test_a_multimodal_models_adapter_loads_under_the_saved_names_and_the_release
 def test_missing_kernels_are_named_on_a_gpu_and_installed_ones_are_hidden_on_a_cpu(monkeypatch, tmp_path, capsys):
     config = SimpleNamespace(layer_types=["linear_attention"])
     with patch.dict(sys.modules, fla=None):
-        choose_kernels(config, torch.device("cuda"))
+        choose_linear_attention_kernels(config, torch.device("cuda"))
         assert "[linear-attention]" in capsys.readouterr().out
         del sys.modules["fla"]
         (tmp_path / "fla.py").touch()
         monkeypatch.syspath_prepend(tmp_path)
-        choose_kernels(config, torch.device("cuda"))
+        choose_linear_attention_kernels(config, torch.device("cuda"))
         assert not capsys.readouterr().out
-        choose_kernels(config, torch.device("cpu"))
+        choose_linear_attention_kernels(config, torch.device("cpu"))
         with pytest.raises(ImportError):
             importlib.import_module("fla")
 

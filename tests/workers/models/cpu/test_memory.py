@@ -10,10 +10,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from workers.models import policy as policy_module
 from workers.models.adapters import snapshot
-from workers.models.cpu import bf16_storage, products
-from workers.models.cpu.products import on_x86
+from workers.models.cpu import bf16_storage, layers, matmul
+from workers.models.cpu.matmul import on_x86
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
 from workers.stage.errors import StageError
@@ -37,9 +36,9 @@ def test_weights_saved_in_bf16_stay_so_and_a_new_adapter_is_not_rounded(make_pol
     policy = make_policy("bf16_qwen2")
     assert (matrix_types(policy), policy.dtype) == ({torch.bfloat16}, torch.float32)
     monkeypatch.setattr(bf16_storage, "is_worthwhile", lambda folder: False)
-    wide = make_policy("bf16_qwen2")
-    assert matrix_types(wide) == {torch.float32}
-    torch.testing.assert_close(snapshot(policy), snapshot(wide), atol=0, rtol=0)
+    upcast = make_policy("bf16_qwen2")
+    assert matrix_types(upcast) == {torch.float32}
+    torch.testing.assert_close(snapshot(policy), snapshot(upcast), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("short_by", "held_in"), [(0, torch.bfloat16), (1, torch.float32)], ids=str)
@@ -136,8 +135,8 @@ def test_any_adapter_on_bf16_weights_computes_and_learns_as_peft_does_in_fp32(mi
 @pytest.mark.parametrize("rows", [1, 4, 100])
 def test_no_product_falls_to_the_reference_kernel(make_policy, variant, rows, monkeypatch, capfd):
     """oneDNN takes it without a word, for operands with gaps in them."""
-    monkeypatch.setattr(products, "THROUGH_MKL", False)
-    monkeypatch.setattr(products, "_UPCAST_CHUNK", 100)
+    monkeypatch.setattr(matmul, "USES_MKL", False)
+    monkeypatch.setattr(matmul, "_UPCAST_CHUNK", 100)
     policy = make_policy(variant)
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
         policy.model(TOKENS[:, :3].repeat(rows, 1), logits_to_keep=1).logits.sum().backward()
@@ -161,7 +160,7 @@ def floats_kept_for_backward(policy):
 
 def test_the_activated_gate_and_the_gated_product_are_not_kept(make_policy, monkeypatch):
     policy = make_policy()
-    monkeypatch.setattr(policy_module, "keep_fewer_activations", lambda model: None)
+    monkeypatch.setattr(layers, "recompute_mlp_gates", lambda model: None)
     saved = floats_kept_for_backward(make_policy()) - floats_kept_for_backward(policy)
     config = policy.model.config
     assert saved == TOKENS.numel() * config.num_hidden_layers * 2 * config.intermediate_size

@@ -1,7 +1,7 @@
 """Matrix products in fp32 on x86 CPUs, each through the library and in the order that is fastest for it.
 
 torch multiplies with MKL, which is the faster on Intel's processors and leaves AVX-512 unused on AMD's.
-Those get oneDNN, which torch also ships. Weights may be held in bf16, and are widened as they are used.
+Those get oneDNN, which torch also ships. Weights may be held in bf16, and are upcast as they are used.
 """
 
 import os
@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 
 _HAS_MKL: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-THROUGH_MKL = _HAS_MKL and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+USES_MKL = _HAS_MKL and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 # With so few rows it is faster to let the library repack the rows than the weights. Up to 4, MKL gains nothing.
 _FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49), range(65)
-# So many rows or columns of a weight are widened at a time, and are still in the processor's cache when they are used.
+# So many rows or columns of a weight are upcast at a time, and are still in the processor's cache when they are used.
 _UPCAST_CHUNK = 2048
 # torch and oneDNN each keep a kernel for the last 1,024 shapes, which takes over 1 GB when passes vary in size.
 # A pass needs about 15. They read these at the first product.
@@ -26,21 +26,21 @@ def on_x86() -> bool:
     return has_vectors and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def are_few(rows_ni: torch.Tensor) -> bool:
-    return len(rows_ni) in (_FEW_FOR_MKL if THROUGH_MKL else _FEW_FOR_ONEDNN)
+def has_few_rows(rows_ni: torch.Tensor) -> bool:
+    return len(rows_ni) in (_FEW_FOR_MKL if USES_MKL else _FEW_FOR_ONEDNN)
 
 
-def product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+def matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
     """`rows_ni @ weight_oi.T` in fp32. Call it with gradients off."""
-    return _widened(_product, rows_ni, weight_oi)
+    return _upcasting(_matmul, rows_ni, weight_oi)
 
 
-def product_of_few(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    """The same, for rows that `are_few` and a weight that is not a transposed view."""
-    return _widened(_swapped_product, rows_ni, weight_oi)
+def matmul_few_rows(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    """`matmul` where `has_few_rows` holds, and the weight is not a transposed view."""
+    return _upcasting(_swapped_matmul, rows_ni, weight_oi)
 
 
-def _widened(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+def _upcasting(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
     if weight_oi.dtype == torch.float32 or max(weight_oi.shape) <= _UPCAST_CHUNK:
         return multiply(rows_ni, weight_oi.float())
     outputs, inputs = weight_oi.shape
@@ -54,13 +54,13 @@ def _widened(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weigh
     return rows_no
 
 
-def _swapped_product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+def _swapped_matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
     # With gaps between the rows, as in a slice, oneDNN would take its reference kernel, hundreds of times slower.
-    return _product(weight_oi, rows_ni.contiguous()).T.contiguous()
+    return _matmul(weight_oi, rows_ni.contiguous()).T.contiguous()
 
 
-def _product(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    if THROUGH_MKL:
+def _matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    if USES_MKL:
         return torch.nn.functional.linear(rows_ni, weight_oi)
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows_ni, weight_oi, None, "none", [], "")
     return result

@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from workers.models.cpu import products
+from workers.models.cpu import matmul
 
-pytestmark = pytest.mark.skipif(not products.on_x86(), reason="needs an x86 CPU")
+pytestmark = pytest.mark.skipif(not matmul.on_x86(), reason="needs an x86 CPU")
 
 PASSES_OF_MANY_SIZES = """
 import psutil, torch
-from workers.models.cpu import products
-from workers.models.cpu.linear import fuse_layers
+from workers.models.cpu import matmul
+from workers.models.cpu.layers import fuse_layers
 
-products.THROUGH_MKL = False
+matmul.USES_MKL = False
 torch.set_num_threads(1)
 layer, rows = torch.nn.Linear(576, 192).requires_grad_(False), torch.ones(800, 576)
 fuse_layers(layer)
@@ -31,16 +31,16 @@ def test_passes_of_many_sizes_do_not_fill_memory_with_kernels():
     assert int(subprocess.check_output([sys.executable, "-c", PASSES_OF_MANY_SIZES], env=env)) < 150e6
 
 
-@pytest.mark.parametrize("multiply", [products.product, products.product_of_few])
+@pytest.mark.parametrize("multiply", [matmul.matmul, matmul.matmul_few_rows])
 @pytest.mark.parametrize("shape", [(30, 20), (250, 20), (20, 250)], ids=str)
 @pytest.mark.parametrize("held_in", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.usefixtures("either_library")
 def test_every_way_to_multiply_gives_the_product_in_fp32(multiply, shape, held_in, monkeypatch):
-    monkeypatch.setattr(products, "_UPCAST_CHUNK", 100)
+    monkeypatch.setattr(matmul, "_UPCAST_CHUNK", 100)
     rows, weight = torch.randn(16, shape[1]), torch.randn(shape).to(held_in)
     torch.testing.assert_close(multiply(rows, weight), (rows.double() @ weight.double().T).float(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="needs Linux and MKL")
 def test_mkl_is_chosen_on_intels_processors_only():
-    assert products.THROUGH_MKL is ("GenuineIntel" in Path("/proc/cpuinfo").read_text())
+    assert matmul.USES_MKL is ("GenuineIntel" in Path("/proc/cpuinfo").read_text())
