@@ -70,13 +70,31 @@ def test_every_command_flag_field_and_resolver_is_in_the_docs():
     assert [name for name in names if name not in docs] == []
 
 
-@pytest.mark.parametrize("name", ["ray", "torch", "transformers", "peft"])
+@pytest.mark.parametrize("name", ["ray"])
 def test_an_install_takes_no_untested_minor_release_of_a_library_whose_insides_we_use(name):
     declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
     allowed = next(line.specifier for line in map(Requirement, declared) if line.name == name)
     tested = Version(re.search(rf"^{name}==(.+)", (REPOSITORY / "constraints.txt").read_text(), re.MULTILINE)[1])
     assert tested in allowed
     assert f"{tested.major}.{tested.minor + 1}.0" not in allowed
+
+
+@pytest.mark.parametrize("name", ["torch", "transformers", "peft"])
+def test_the_range_of_a_training_library_ends_where_its_tests_are_run(name):
+    declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    allowed = next(line.specifier for line in map(Requirement, declared) if line.name == name)
+    oldest, newest = map(Version, re.findall(rf"\b{name}==([\d.]+)", (REPOSITORY / ".ci/torch-range").read_text()))
+    assert {(end.operator, Version(end.version)) for end in allowed} == {
+        (">=", oldest),
+        ("<", Version(f"{newest.major}.{newest.minor + 1}")),
+    }
+    assert re.search(rf"^{name}==(.+)", (REPOSITORY / "constraints.txt").read_text(), re.MULTILINE)[1] in allowed
+
+
+def test_only_the_entry_point_of_the_cpu_speed_ups_is_imported():
+    folder = REPOSITORY / "workers/models/cpu"
+    outside = [path for path in (REPOSITORY / "workers").rglob("*.py") if folder not in path.parents]
+    assert [path for path in outside if any(name.startswith("workers.models.cpu.") for name in imports_of(path))] == []
 
 
 def test_links_between_the_docs_lead_somewhere():

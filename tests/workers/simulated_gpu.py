@@ -117,8 +117,9 @@ class _Devices(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "backward":  # Checkpointed layers run their Python again in it.
+            edge, gradient = torch.autograd.graph.get_gradient_edge(args[0]), torch.ones_like(args[0])
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return torch.autograd.backward([edge], [gradient])  # Given no tensor, it does not come back here.
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
         kwargs.pop("pin_memory", None)

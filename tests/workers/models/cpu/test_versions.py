@@ -1,5 +1,8 @@
 """The fast CPU layers step aside on a library's version that they do not know."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -40,3 +43,10 @@ def test_an_unknown_version_is_logged_and_takes_the_plain_path_to_the_same_resul
     assert list(batch.inputs(plain.device)) == ["input_ids", "attention_mask", "position_ids"]
     torch.testing.assert_close(outputs(plain), wanted, atol=1e-4, rtol=0)
     assert_matches_naive(plain, branching_samples())
+
+
+def test_the_known_versions_are_those_that_the_tests_are_run_with():
+    script = (Path(__file__).parents[4] / ".ci/torch-range").read_text()
+    for library, known in cpu.KNOWN_VERSIONS.items():
+        ends = re.findall(rf"\b{library.__name__}==(\d+)\.(\d+)", script)
+        assert tuple((int(major), int(minor)) for major, minor in ends) == known
