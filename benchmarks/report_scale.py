@@ -11,12 +11,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from orchestrator.records import Json
+from orchestrator.records import Json, Manifest, SegmentHeader, StageEntry
 from orchestrator.report import write_sweep_report
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History, Journal, Segment, attempt_entry
@@ -48,12 +47,29 @@ def wait_until_drawn(page: Page) -> None:
     page.wait_for_selector("body:not([aria-busy])", timeout=120_000)
 
 
-def make_sweep(root: Root, trials: int, steps: int, metrics: int) -> Json:
+def make_sweep(root: Root, trials: int, steps: int, metrics: int) -> Manifest:
     """The records of a random search on 8 GPUs, in which one trial in fifty runs out of memory."""
     draw, sweep = random.Random(0), root.sweep("large")
-    header: Json = dict.fromkeys(("budget", "device", "training_mode", "artifact_repo_id"))
-    header |= {"started_at": 1.8e9, "metric": "evaluate.accuracy", "goal": "max", "average_over": [], "require": []}
-    header["trials"] = []
+    header: SegmentHeader = {
+        "metric": "evaluate.accuracy",
+        "goal": "max",
+        "average_over": [],
+        "require": [],
+        "budget": None,
+        "device": None,
+        "training_mode": None,
+        "artifact_repo_id": None,
+        "trials": [],
+        "started_at": 1.8e9,
+        "command_line": [],
+        "launch_folder": str(root.folder),
+        "root": str(root.folder),
+        "host": "node",
+        "git_commit": None,
+        "git_dirty": None,
+        "versions": {},
+        "recipe": {"overrides": []},
+    }
     journal, free_at = Journal(Segment(sweep.segment(1), header)), [1.8e9] * 8
     for number in range(trials):
         lr, rank = 10 ** draw.uniform(-6, -3), draw.choice([4, 8, 16, 32, 64])
@@ -72,17 +88,12 @@ def make_sweep(root: Root, trials: int, steps: int, metrics: int) -> Json:
                 f"{result}-1", str(result), "large", 1, 1, [trial], args, f"{result}.log", free_at[gpu], **ending
             )
             free_at[gpu] += seconds
-            entry = {"stage": stage, "scope": "trial", "run_ids": [trial], "state": "failed" if failed else "ok"}
-            entry |= attempt_entry(attempt) | {"path": root.relative(root.result_folder(result))}
-            figures = {"accuracy": score, "accuracy_interval": [score - 0.03, score + 0.03]}
-            journal.add({"event": "ended", "attempt": asdict(attempt)})
-            journal.add(
-                {
-                    "event": "stage",
-                    "id": str(result),
-                    "entry": entry | {"figures": figures if stage == "evaluate" else None},
-                }
-            )
+            entry: StageEntry = {"stage": stage, "scope": "trial", "run_ids": [trial], **attempt_entry(attempt)}
+            entry |= {"state": "failed" if failed else "ok", "path": root.relative(root.result_folder(result))}
+            if stage == "evaluate":
+                entry["figures"] = {"accuracy": score, "accuracy_interval": [score - 0.03, score + 0.03]}
+            journal.add({"event": "ended", "attempt": attempt})
+            journal.add({"event": "stage", "id": str(result), "entry": entry})
             if stage == "train" and steps:
                 _write_metrics(root.result_folder(result), score, steps, metrics, draw)
             if failed:

@@ -4,8 +4,8 @@ import json
 import time
 from typing import Any
 
-from orchestrator.records import Json
-from orchestrator.store.spending import Spending
+from orchestrator.records import StageEntry, StageRow
+from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending
 
 # Far enough below the largest float that sums and differences stay finite.
 LARGEST = 1e300
@@ -17,6 +17,7 @@ def finite(value: Any) -> float | None:
 
 
 def number(value: Any) -> str:
+    """For the report, whose columns line up. Empty for what is no number."""
     if finite(value) is None:
         return ""
     if 1000 <= abs(value) < 1e15:
@@ -24,16 +25,17 @@ def number(value: Any) -> str:
     return f"{value:.3f}" if 0.1 <= abs(value) < 10 and isinstance(value, float) else f"{value:.4g}"
 
 
-def text(value: Any, most: int = 2000) -> str:
+def text(value: object, most: int = 2000) -> str:
     whole = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return whole if len(whole) <= most else f"{whole[:most]}… ({len(whole) - most:,} more characters)"
 
 
-def setting(value: Any) -> str:
+def setting(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else text(value, 200)
 
 
 def elapsed(seconds: Any) -> str:
+    """For the report: `2.1 h`."""
     if finite(seconds) is None:
         return ""
     size, unit = time_unit(seconds)
@@ -57,6 +59,7 @@ def names_in_short(names: list[str]) -> str:
 
 
 def duration(seconds: float | None) -> str:
+    """For the terminal: `2h05m`."""
     if seconds is None:
         return ""
     if seconds < 60:
@@ -87,13 +90,18 @@ def tie_words(best_first: list[float | None]) -> str:
     return f"The first {tied} are tied, and ranked in the order of their trials." if tied > 1 else ""
 
 
+def budget_words(budget: str | None) -> str:
+    dry_run = budget in DRY_RUN_BUDGETS
+    return f"Budget {budget}: the figures show that the sweep runs, not how good a model is." if dry_run else ""
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def stage_name(stage: Json) -> str:
+def stage_name(stage: StageEntry | StageRow) -> str:
     """The stage with its trials, such as `sft [lr-0.1 +2]`."""
     trials = stage["run_ids"]
     if stage["scope"] == "sweep" or trials == ["default"]:
-        return str(stage["stage"])
+        return stage["stage"]
     return f"{stage['stage']} [{trials[0]}{f' +{len(trials) - 1}' if len(trials) > 1 else ''}]"

@@ -1,5 +1,257 @@
-"""The types."""
+"""The states, and the shape of the records that a root stores. It imports nothing of ours, so all may import it.
 
-from typing import Any
+Records are TypedDicts, so what `json.loads` returns is the record: a large manifest costs nothing more to load.
+`NotRequired` marks a key that the files of an earlier release may lack.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
 
 Json = dict[str, Any]
+"""An object whose keys are not ours: a user's config, a stage's result, a row of metrics, another run's file."""
+
+StageState = Literal["pending", "queued", "running", "ok", "failed", "blocked", "pruned", "cancelled"]
+TrialState = Literal["pending", "running", "ok", "failed", "pruned", "cancelled"]
+FinalStatus = Literal["ok", "failed", "cancelled"]
+SweepStatus = Literal[FinalStatus, "running", "interrupted"]
+Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled", "pruned"]
+"""Why an attempt made no result."""
+Scope = Literal["trial", "sweep"]
+Goal = Literal["max", "min"]
+
+UNSETTLED: frozenset[StageState] = frozenset({"pending", "queued", "running"})
+
+
+class PlannedTrial(TypedDict):
+    id: str
+    params: Json
+    model_id: str | None
+
+
+class SweepHeader(TypedDict):
+    """What a plan says about ranking and labelling its trials."""
+
+    trials: list[PlannedTrial]
+    metric: str | None
+    goal: Goal
+    average_over: list[str]
+    require: list[str]
+    budget: str | None
+    device: str | None
+    training_mode: str | None
+    artifact_repo_id: str | None
+    caveat: NotRequired[str | None]
+
+
+class SegmentHeader(SweepHeader):
+    """`segment.json`: a launch, as it began."""
+
+    started_at: float
+    command_line: list[str]
+    launch_folder: str
+    root: str
+    host: str
+    git_commit: str | None
+    git_dirty: bool | None
+    versions: dict[str, str | None]
+    search: NotRequired[Json | None]
+    """The config's `sweep.search`."""
+    recipe: Json
+    """The config's files and overrides, from which a rerun plans."""
+
+
+class Progress(TypedDict):
+    step: float
+    total_steps: float | None
+    seconds_left: float | None
+    metrics: dict[str, float]
+
+
+class ResourceRequest(TypedDict):
+    cpus: float
+    gpus: float
+    memory: float | None
+
+
+class StageEntry(TypedDict, total=False):
+    """A stage in a journal, which fills it in a few keys at a time. Paths are relative to the root."""
+
+    stage: str
+    scope: Scope
+    run_ids: list[str]
+    state: StageState
+    resources: ResourceRequest
+    result: str
+    """The `ResultId`."""
+    path: str
+    metrics: str
+    """The path of the metrics by step, if the stage has chosen its own."""
+    figures: Json | None
+    """The content of the result file."""
+    reused: bool
+    cost_usd: float | None
+    # Of the latest attempt.
+    attempt: int | None
+    args: list[str]
+    overrides: list[str]
+    log: str | None
+    host: str | None
+    gpus: list[str] | None
+    started_at: float | None
+    elapsed_seconds: float | None
+    error_message: str | None
+    failure_analysis: str | None
+    # Known only to a running driver.
+    progress: Progress | None
+    queue_reason: str | None
+    runs_ahead: int
+
+
+class Pruning(TypedDict):
+    """At `step`, the trials' `value` was in `place` of `of`."""
+
+    trials: list[str]
+    step: int
+    value: float
+    place: int
+    of: int
+
+
+class PruningVerdict(Pruning):
+    result: str
+    settings: Json
+    """The config's `sweep.prune`."""
+
+
+class TrialRow(PlannedTrial):
+    state: TrialState
+    metric: float | None
+    rank: int | None
+
+
+class StageRow(TypedDict):
+    """A distinct stage of the last segment, with its latest attempt."""
+
+    stage: str
+    scope: Scope
+    run_ids: list[str]
+    state: StageState
+    key: str | None
+    generation: int | None
+    reused: bool
+    path: str | None
+    log: str | None
+    metrics: NotRequired[str | None]
+    result: Json | None
+    """The content of the result file."""
+    cost_usd: NotRequired[float | None]
+    attempt: int | None
+    args: list[str] | None
+    overrides: list[str] | None
+    resources: NotRequired[ResourceRequest | None]
+    host: str | None
+    gpus: list[str] | None
+    started_at: float | None
+    elapsed_seconds: float | None
+    progress: Progress | None
+    queue_reason: str | None
+    runs_ahead: int | None
+    error_message: str | None
+    failure_analysis: str | None
+
+
+class CommandRow(TypedDict):
+    """An attempt that has ended, or the reuse of a result that another sweep made."""
+
+    args: list[str]
+    returncode: int | None
+    elapsed_seconds: float | None
+    stage: str
+    key: str
+    generation: int
+    run_ids: list[str]
+    segment: int
+    attempt: int
+    reason: Reason | None
+    log: str | None
+    started_at: float
+    finished_at: float | None
+    host: str | None
+    gpus: list[str]
+    gpu_share: NotRequired[float | None]
+    error_message: str | None
+    failure_analysis: str | None
+
+
+class SearchProgress(TypedDict):
+    method: str
+    budget: int
+    used: int
+    failure: str | None
+
+
+class Manifest(TypedDict):
+    """`status.json`. Paths are absolute."""
+
+    schema_version: int
+    status: SweepStatus
+    started_at: float
+    finished_at: float | None
+    commands: list[CommandRow]
+    artifact_repo_id: str | None
+    training_mode: str | None
+    model_sweep: list[str]
+    improved: bool | None
+    anti_hacking_passed: bool | None
+    completed_run_ids: list[str]
+    sweep: str
+    root: str
+    segment: int
+    segment_started_at: float
+    budget: str | None
+    device: str | None
+    dashboard: str | None
+    metric: str | None
+    goal: Goal
+    average_over: NotRequired[list[str]]
+    cost_usd: NotRequired[float | None]
+    best_run_id: str | None
+    required_gates: dict[str, bool | None]
+    caveat: NotRequired[str | None]
+    notices: list[str]
+    search: NotRequired[SearchProgress | None]
+    pruned: NotRequired[list[Pruning]]
+    trials: list[TrialRow]
+    stages: list[StageRow]
+
+
+class Pin(TypedDict):
+    experiment_id: str
+    sweep: str
+    trial: str
+    pinned_at: float
+    paths: list[str]
+
+
+class ArchiveRecord(TypedDict):
+    id: str
+    bundle: str
+    sweeps: list[str]
+    results: list[str]
+    finished_at: float | None
+
+
+class LockNote(TypedDict, total=False):
+    """Who holds a lock."""
+
+    # A driver, on its sweep's lock.
+    pid: int
+    host: str
+    starting: bool
+    # A guard, on its result's lock. It gives `host` too.
+    sweep: str
+    marker: str
+    node: str
+    gpus: list[str]
+    heartbeat: int
+    # A driver, on a GPU's lock.
+    holder: str

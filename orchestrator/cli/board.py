@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.formatting import counted, duration, short_number, stage_name
-from orchestrator.records import Json
+from orchestrator.records import Manifest, StageRow, StageState, SweepStatus, TrialState
 from orchestrator.store.ranking import stages_by_trial
 
-STYLES = {
+STYLES: dict[StageState | SweepStatus, str] = {
     "running": "bold cyan",
     "queued": "yellow",
     "pending": "dim",
@@ -23,7 +23,7 @@ STYLES = {
     "cancelled": "magenta",
     "interrupted": "bold red",
 }
-_MARKS = {
+_MARKS: dict[StageState, str] = {
     "failed": "X",
     "running": ">",
     "ok": "+",
@@ -33,7 +33,7 @@ _MARKS = {
     "pruned": "|",
     "cancelled": "/",
 }
-_ATTENTION = ("running", "failed", "cancelled", "pending", "ok", "pruned")
+_ATTENTION: tuple[TrialState, ...] = ("running", "failed", "cancelled", "pending", "ok", "pruned")
 _HEADLINE_METRICS = ("reward/all/mean", "reward", "loss")
 _NARROWEST_ID = 20
 
@@ -41,7 +41,7 @@ _NARROWEST_ID = 20
 class Board:
     """With `fit_screen`, it shows the trials that most need attention and counts the rest."""
 
-    def __init__(self, manifest: Json, *, fit_screen: bool) -> None:
+    def __init__(self, manifest: Manifest, *, fit_screen: bool) -> None:
         self._manifest = manifest
         self._fit_screen = fit_screen
 
@@ -93,7 +93,7 @@ class Board:
             yield _clipped(Text("  ".join(f"{mark} {state}" for state, mark in _MARKS.items()), "dim"))
 
 
-def _cell(stage: Json | None) -> Text:
+def _cell(stage: StageRow | None) -> Text:
     if stage is None:
         return Text("")
     state, elapsed = stage["state"], duration(stage["elapsed_seconds"])
@@ -102,18 +102,18 @@ def _cell(stage: Json | None) -> Text:
     return Text(f"run {elapsed}" if state == "running" else "." if state == "pending" else state, STYLES[state])
 
 
-def _marks(stages: dict[str, Json], names: list[str]) -> tuple[Text, Text]:
+def _marks(stages: dict[str, StageRow], names: list[str]) -> tuple[Text, Text]:
     states = [stages[name]["state"] if name in stages else None for name in names]
     marks = Text.assemble(*((_MARKS[state], STYLES[state]) if state else " " for state in states))
     now = next((s for state in ("failed", "running", "queued") for s in stages.values() if s["state"] == state), None)
     return marks, _clipped(Text(now["stage"], STYLES[now["state"]])) if now else Text("")
 
 
-def _activity(stages: list[Json]) -> Iterator[Text]:
+def _activity(stages: list[StageRow]) -> Iterator[Text]:
     for stage in stages:
         if stage["state"] == "running":
             yield Text.assemble((stage["stage"], STYLES["running"]), f" {_doing(stage)}", (_whose(stage), "dim"))
-    waiting: dict[str, list[Json]] = {}
+    waiting: dict[str, list[StageRow]] = {}
     for stage in sorted((s for s in stages if s["state"] == "queued"), key=lambda s: s["runs_ahead"] or 0):
         waiting.setdefault(stage["queue_reason"] or "is about to start", []).append(stage)
     for reason, (first, *others) in waiting.items():
@@ -121,7 +121,7 @@ def _activity(stages: list[Json]) -> Iterator[Text]:
         yield Text.assemble((first["stage"], STYLES["queued"]), f": {reason}{more}", (_whose(first), "dim"))
 
 
-def _doing(stage: Json) -> str:
+def _doing(stage: StageRow) -> str:
     parts = [duration(stage["elapsed_seconds"]), stage["queue_reason"]]
     if progress := stage["progress"]:
         parts.append(f"step {progress['step']}" + (f"/{progress['total_steps']}" if progress["total_steps"] else ""))
@@ -134,7 +134,7 @@ def _doing(stage: Json) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _whose(stage: Json) -> str:
+def _whose(stage: StageRow) -> str:
     return stage_name(stage).removeprefix(stage["stage"])
 
 

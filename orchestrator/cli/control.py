@@ -7,11 +7,11 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.formatting import counted, stage_name
-from orchestrator.records import Json
+from orchestrator.records import UNSETTLED, Manifest, StageRow
 from orchestrator.store.coordination import request_cancel
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest, wait_until_started
-from orchestrator.store.ranking import UNSETTLED, select_trials
+from orchestrator.store.ranking import select_trials
 
 _FOLLOW_SECONDS = 0.25
 _CHUNK_BYTES = 1 << 20
@@ -38,7 +38,7 @@ def logs(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _chosen(manifest: Json, name: str | None, patterns: list[str]) -> list[Json]:
+def _chosen(manifest: Manifest, name: str | None, patterns: list[str]) -> list[StageRow]:
     names = dict.fromkeys(stage["stage"] for stage in manifest["stages"])
     if name is not None and name not in names:
         raise UsageError(f"{manifest['sweep']} has no stage {name!r}.{near_match(name, names)}")
@@ -91,7 +91,7 @@ def cancel(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _has_own_work(manifest: Json, trials: set[str]) -> bool:
+def _has_own_work(manifest: Manifest, trials: set[str]) -> bool:
     """A stage that other trials need goes on."""
     stages = [stage for stage in manifest["stages"] if stage["scope"] == "trial" and stage["state"] in UNSETTLED]
     return any(trials.issuperset(stage["run_ids"]) for stage in stages)

@@ -12,13 +12,13 @@ from orchestrator.cli.main import PROGRAM
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError, near_match
 from orchestrator.formatting import counted, duration
-from orchestrator.store.archives import archive_sweeps, read_archives
+from orchestrator.store.archives import archive_sweeps
 from orchestrator.store.catalog import add_pins, experiment_id, read_pins, update_catalog, write_pins
 from orchestrator.store.database import forget_absent_sweeps
 from orchestrator.store.housekeeping import collect_garbage, find_garbage, housekeeping
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.manifest import current_manifest
-from orchestrator.store.ranking import select_trials, stages_by_trial
+from orchestrator.store.ranking import matching_ids, select_trials, stages_by_trial
 from orchestrator.store.receipts import Receipt, read_verdict
 from orchestrator.store.trees import space_freed
 
@@ -38,7 +38,7 @@ def pin(arguments: argparse.Namespace) -> int:
         trials = _unpin(root, sweep, patterns) if arguments.remove else _pin(root, sweep, patterns, terminal)
     for name in trials:
         terminal.line(f"{'Unpinned' if arguments.remove else 'Pinned'} {experiment_id(sweep, name)}")
-    refresh_indexes(root, terminal)
+    _refresh_indexes(root, terminal)
     return 0
 
 
@@ -49,7 +49,8 @@ def _pin(root: Root, sweep: str, patterns: list[str], terminal: Terminal) -> lis
     completed = [trial for trial in chosen if trial in manifest["completed_run_ids"]]
     if not completed:
         raise UsageError(f"Only completed trials can be pinned, and none of these is. See `status {sweep}`.")
-    if gone := [s["path"] for trial in completed for s in stages[trial].values() if not Path(s["path"]).exists()]:
+    paths = (stage["path"] for trial in completed for stage in stages[trial].values())
+    if gone := [path for path in paths if path and not Path(path).exists()]:
         raise UsageError(f"{gone[0]} is gone, so there is nothing to keep. `rerun {sweep}` makes it again.")
     add_pins(root, manifest, completed)
     if left_out := [trial for trial in chosen if trial not in completed]:
@@ -59,10 +60,10 @@ def _pin(root: Root, sweep: str, patterns: list[str], terminal: Terminal) -> lis
 
 def _unpin(root: Root, sweep: str, patterns: list[str]) -> list[str]:
     pins = read_pins(root)
-    pinned = [{"id": pin["trial"]} for pin in pins if pin["sweep"] == sweep]
+    pinned = [pin["trial"] for pin in pins if pin["sweep"] == sweep]
     if not pinned:
         raise UsageError(f"No trial of {sweep} is pinned.{near_match(sweep, {pin['sweep']: 0 for pin in pins})}")
-    trials = select_trials(pinned, patterns)
+    trials = matching_ids(pinned, patterns)
     write_pins(root, [pin for pin in pins if pin["sweep"] != sweep or pin["trial"] not in trials])
     return trials
 
@@ -80,8 +81,8 @@ def _list_pins(root: Root, terminal: Terminal) -> None:
 def archive(arguments: argparse.Namespace) -> int:
     root, terminal = Root.at(arguments.root), Terminal()
     archived = archive_sweeps(root, arguments.names, Path(arguments.to) if arguments.to else None, terminal.line)
-    refresh_indexes(archived.bundle, terminal)
-    refresh_indexes(root, terminal)
+    _refresh_indexes(archived.bundle, terminal)
+    _refresh_indexes(root, terminal)
     place = Place(archived.bundle.folder, "", Path.cwd())
     terminal.line(f"Archived {', '.join(dict.fromkeys(arguments.names))} in {place.path('')}.")
     if archived.kept:
@@ -97,12 +98,12 @@ def gc(arguments: argparse.Namespace) -> int:
     if not (root.database.exists() or root.receipts_folder.exists() or root.sweeps()):
         raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
     place = Place(root.folder, "", Path.cwd())
-    for record in read_archives(root):
+    for record in root.read_archives():
         if not record["finished_at"]:
             terminal.line(f"An archive has not finished. To finish it: {place.verb('archive', *record['sweeps'])}")
     if arguments.yes:
         garbage = collect_garbage(root, terminal.line, dropped=arguments.dropped)
-        refresh_indexes(root, terminal)
+        _refresh_indexes(root, terminal)
     else:
         garbage = find_garbage(root, dropped=arguments.dropped)
     for path, size in garbage.sizes.items():
@@ -133,7 +134,8 @@ def _origin(root: Root, folder: Path) -> str:
     return f"made by {attempt.sweep}{trial} on {day} in {duration(attempt.elapsed_seconds)}"
 
 
-def refresh_indexes(root: Root, terminal: Terminal) -> None:
+def _refresh_indexes(root: Root, terminal: Terminal) -> None:
+    """Bring the catalog and the database up to date, after a verb has changed what a root holds."""
     if complaint := update_catalog(root):
         terminal.line(complaint, "yellow")
     try:

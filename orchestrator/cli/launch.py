@@ -20,18 +20,20 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.plan import Invocation
 from orchestrator.plan.resources import describe_amounts
 from orchestrator.plan.symbols import secret_values
-from orchestrator.records import Json
+from orchestrator.records import FinalStatus, Manifest, StageEntry
 from orchestrator.run.guard.diagnosis import last_lines, redacted
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.launch import Launch, finding_lines, findings_of
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 
-_EXIT_CODES = {"ok": 0, "failed": 1, "cancelled": 130}
+_EXIT_CODES: dict[FinalStatus, int] = {"ok": 0, "failed": 1, "cancelled": 130}
 _LOG_LINES = 10
 
 
-class Progress:
+class LaunchDisplay:
+    """What a launch prints while it runs: a live board in a terminal, and elsewhere one plain line for each event."""
+
     def __init__(self, place: Place, secrets: list[str]) -> None:
         self.terminal = Terminal()
         self._place = place
@@ -54,7 +56,7 @@ class Progress:
     def notice(self, text: str) -> None:
         self.terminal.line(text)
 
-    def stage(self, happening: str, entry: Json) -> None:
+    def stage(self, happening: str, entry: StageEntry) -> None:
         if self._live is None or happening in ("failed", "retrying"):
             detail = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}.get(happening)
             if happening in ("failed", "retrying"):
@@ -64,12 +66,12 @@ class Progress:
         if happening == "failed":
             self._explain(entry)
 
-    def refresh(self, manifest: Json) -> None:
+    def refresh(self, manifest: Manifest) -> None:
         if self._live:
             with contextlib.suppress(OSError):
                 self._live.update(Board(manifest, fit_screen=True), refresh=True)
 
-    def _explain(self, entry: Json) -> None:
+    def _explain(self, entry: StageEntry) -> None:
         if log := entry.get("log"):
             for line in last_lines(self._place.root / log)[-_LOG_LINES:]:
                 self.terminal.line(f"    | {redacted(line, self._secrets)[:400]}", "dim")
@@ -105,25 +107,27 @@ def describe_work(graph: Graph) -> str:
 
 def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
     place = Place(launch.root.folder, launch.sweep.name, cwd)
-    progress = Progress(place, secret_values(also={name for node in graph.to_run() for name in node.spec.variables()}))
-    progress.notice(describe_work(graph))
+    display = LaunchDisplay(
+        place, secret_values(also={name for node in graph.to_run() for name in node.spec.variables()})
+    )
+    display.notice(describe_work(graph))
 
     def when_started() -> None:
         if arguments.detach and launch.has_work(graph):
-            _detach(launch, progress, place)
-        progress.begin()
+            _detach(launch, display, place)
+        display.begin()
 
     try:
-        ending = launch.run(graph, arguments.command_line, progress, when_started)
+        ending = launch.run(graph, arguments.command_line, display, when_started)
     finally:
-        progress.end()
-    progress.terminal.line()
-    progress.terminal.show(Board(ending.manifest, fit_screen=True))
-    print_summary(progress.terminal, ending.manifest, place)
+        display.end()
+    display.terminal.line()
+    display.terminal.show(Board(ending.manifest, fit_screen=True))
+    print_summary(display.terminal, ending.manifest, place)
     return _EXIT_CODES[ending.status]
 
 
-def _detach(launch: Launch, progress: Progress, place: Place) -> None:
+def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
     """Only the child returns. It takes over the sweep's lock and its Ray."""
     log = os.open(launch.sweep.driver_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     sys.stdout.flush()
@@ -131,9 +135,9 @@ def _detach(launch: Launch, progress: Progress, place: Place) -> None:
     if os.fork():
         os.close(tell_parent)
         os.read(detached, 1)  # Until the child has left this terminal's session.
-        progress.notice(f"Running in the background. Its output goes to {place.path(launch.sweep.driver_log)}.")
+        display.notice(f"Running in the background. Its output goes to {place.path(launch.sweep.driver_log)}.")
         for verb, *more in (("status", "--watch"), ("logs", "--follow"), ("cancel",)):
-            progress.notice(f"    {place.command(verb, *more)}")
+            display.notice(f"    {place.command(verb, *more)}")
         os._exit(0)
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

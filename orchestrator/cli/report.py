@@ -5,7 +5,7 @@ from pathlib import Path
 
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import UsageError
-from orchestrator.records import Json
+from orchestrator.records import Manifest
 from orchestrator.report import write_report
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import current_manifest
@@ -23,7 +23,7 @@ def report(arguments: argparse.Namespace) -> int:
             output /= _NAME
         elif output.exists() and output.suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"--output: {arguments.output} exists and is not an .html file. Choose another name.")
-    subjects: list[Json | Path] = [
+    subjects: list[Manifest | Path] = [
         each if isinstance(each, Path) else current_manifest(Root(each.folder.parents[1]), each) for each in found
     ]
     try:

@@ -1,6 +1,7 @@
 """`results`: the ranked table of one or more sweeps, for people or for scripts."""
 
 import argparse
+import csv
 import json
 import sys
 import unicodedata
@@ -13,16 +14,16 @@ from rich.text import Text
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import UsageError
 from orchestrator.formatting import dollars, duration, short_number, spending_words, tie_words
-from orchestrator.records import Json
-from orchestrator.store.archives import read_archives
+from orchestrator.records import Json, Manifest
 from orchestrator.store.history import History
-from orchestrator.store.layout import Root, SweepPaths
+from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_SEPARATORS = frozenset(',;"\t\r\n')
+# Spreadsheets also split at these, which the csv module leaves unquoted.
+_OTHER_SEPARATORS = frozenset(";\t\r")
 _GATE_WORDS = {True: Text("passed", "green"), False: Text("FAILED", "bold red"), None: Text("")}
 _UNLIMITED_WIDTH = 1 << 16
 
@@ -30,13 +31,18 @@ _UNLIMITED_WIDTH = 1 << 16
 def results(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
     sweeps = [root.launched_sweep(name) for name in arguments.names] or root.sweeps()
-    if not sweeps and (archives := read_archives(root)):
+    if not sweeps and (archives := root.read_archives()):
         bundle = root.folder / archives[-1]["bundle"]
         raise UsageError(f"The sweeps of {root.folder} were archived. Open the last with --root {bundle}")
     if not sweeps:
         raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
-    manifests = [_manifest(root, sweep) for sweep in dict.fromkeys(sweeps)]
-    boards = leaderboards(manifests)
+    manifests, overrides = [], {}
+    for sweep in dict.fromkeys(sweeps):
+        header, manifest = History.load(root, sweep.name).segments[-1].header, current_manifest(root, sweep)
+        manifest["average_over"] = header["average_over"]  # An earlier release's manifest lacks it.
+        manifests.append(manifest)
+        overrides[manifest["sweep"]] = header["recipe"]["overrides"]
+    boards = leaderboards(manifests, overrides)
     if len(boards) > 1:
         measures = "; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards)
         print(f"These sweeps measure different things, so they are ranked apart: {measures}.", file=sys.stderr)
@@ -47,12 +53,6 @@ def results(arguments: argparse.Namespace) -> int:
     else:
         _print_tables(boards, manifests)
     return 0
-
-
-def _manifest(root: Root, sweep: SweepPaths) -> Json:
-    header = History.load(root, sweep.name).segments[-1].header
-    launch = {"average_over": header["average_over"], "overrides": header["recipe"]["overrides"]}
-    return current_manifest(root, sweep) | launch
 
 
 def _measure(board: Leaderboard) -> str:
@@ -82,16 +82,16 @@ def _print_csv(boards: list[Leaderboard]) -> None:
     records = [_record(board, row) for board in boards for row in board.rows]
     nested = {name: dict.fromkeys(key for record in records for key in record[name]) for name in ("params", "gates")}
     columns = [(name, key) for name in (records[0] if records else ()) for key in nested.get(name, [None])]
-    print(_csv_line(name if key is None else f"{name}.{key}" for name, key in columns))
+    (_print_csv_row(name if key is None else f"{name}.{key}" for name, key in columns))
     for record in records:
         record["trials"] = " ".join(record["trials"])
-        print(_csv_line(record[name] if key is None else record[name].get(key) for name, key in columns))
+        (_print_csv_row(record[name] if key is None else record[name].get(key) for name, key in columns))
 
 
-def _csv_line(values: Iterable[object]) -> str:
-    """Spreadsheets also split at semicolons and tabs, which the csv module leaves unquoted."""
-    cells = map(_cell, values)
-    return ",".join(cell if _SEPARATORS.isdisjoint(cell) else '"' + cell.replace('"', '""') + '"' for cell in cells)
+def _print_csv_row(values: Iterable[object]) -> None:
+    cells = list(map(_cell, values))
+    plain = _OTHER_SEPARATORS.isdisjoint("".join(cells))
+    csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL).writerow(cells)
 
 
 def _cell(value: object) -> str:
@@ -102,7 +102,7 @@ def _cell(value: object) -> str:
     return f"'{value}" if plain.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
 
 
-def _print_tables(boards: list[Leaderboard], manifests: list[Json]) -> None:
+def _print_tables(boards: list[Leaderboard], manifests: list[Manifest]) -> None:
     terminal = Terminal()
     for board in boards:
         table = _table(board, name_sweeps=len(manifests) > 1, name_trials=True)

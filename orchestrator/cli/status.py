@@ -18,7 +18,7 @@ from orchestrator.cli.summary import print_summary
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError
 from orchestrator.formatting import stage_name
-from orchestrator.records import Json
+from orchestrator.records import Manifest, StageState
 from orchestrator.store.catalog import ensure_catalog
 from orchestrator.store.database import ensure_database
 from orchestrator.store.layout import Root, SweepPaths
@@ -78,19 +78,19 @@ def _list_sweeps(terminal: Terminal, root: Root, *, as_json: bool) -> None:
         terminal.show(table)
 
 
-def _manifests_while_running(root: Root, sweep: SweepPaths) -> Iterator[Json]:
+def _manifests_while_running(root: Root, sweep: SweepPaths) -> Iterator[Manifest]:
     while (manifest := current_manifest(root, sweep))["status"] == "running":
         yield manifest
         time.sleep(_WATCH_SECONDS)
 
 
-def _watch(terminal: Terminal, manifests: Iterator[Json], *, silently: bool) -> None:
+def _watch(terminal: Terminal, manifests: Iterator[Manifest], *, silently: bool) -> None:
     if terminal.is_interactive and not silently:
         with Live(console=terminal, auto_refresh=False, transient=True) as live:
             for manifest in manifests:
                 live.update(Board(manifest, fit_screen=True), refresh=True)
         return
-    states: dict[int, str] = {}
+    states: dict[int, StageState] = {}
     for manifest in manifests:
         for number, stage in enumerate(manifest["stages"]):
             if stage["state"] != states.get(number, "pending") and not silently:

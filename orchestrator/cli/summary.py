@@ -1,19 +1,21 @@
 """How a sweep stands, in words: the ranking, the gates, what failed, and what to type next."""
 
+from typing import Literal
+
 from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Place, Terminal
-from orchestrator.formatting import counted, duration, short_number, spending_words, stage_name, tie_words
-from orchestrator.records import Json
-from orchestrator.store.manifest import said_by_stages
-from orchestrator.store.ranking import BUILT_IN_GATES
-from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending, paid_by, price_of, time_of
+from orchestrator.formatting import budget_words, counted, duration, short_number, spending_words, stage_name, tie_words
+from orchestrator.records import Manifest, StageRow
+from orchestrator.store.manifest import gates_of, overridden_stages, said_by_stages
+from orchestrator.store.ranking import as_loss
+from orchestrator.store.spending import Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
 
 
-def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
+def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
     _print_ranking(terminal, manifest, place)
     _print_overrides(terminal, manifest)
     _print_sentences(terminal, manifest, "highlights")
@@ -26,8 +28,8 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
     pruned = {trial["id"] for trial in manifest["trials"] if trial["state"] == "pruned"}
     if pruned:
         terminal.line(f"Pruned {len(pruned):,} of {counted(len(manifest['trials']), 'trial')}.")
-    if manifest["budget"] in DRY_RUN_BUDGETS:
-        terminal.line(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
+    if words := budget_words(manifest["budget"]):
+        terminal.line(words)
     _print_spending(terminal, manifest)
     if caveat := manifest.get("caveat"):
         terminal.line(caveat)
@@ -41,19 +43,19 @@ def print_summary(terminal: Terminal, manifest: Json, place: Place) -> None:
         terminal.line(f"To finish it: {place.command('rerun')}")
 
 
-def _has_budget_left(manifest: Json) -> bool:
+def _has_budget_left(manifest: Manifest) -> bool:
     search = manifest.get("search")
     return bool(search and manifest["status"] != "ok" and search["used"] < search["budget"])
 
 
-def _is_left_to_do(stage: Json, manifest: Json, pruned: set[str]) -> bool:
+def _is_left_to_do(stage: StageRow, manifest: Manifest, pruned: set[str]) -> bool:
     trials = stage["run_ids"] or [trial["id"] for trial in manifest["trials"]]
     return stage["state"] not in ("ok", "pruned") and not pruned.issuperset(trials)
 
 
-def _print_ranking(terminal: Terminal, manifest: Json, place: Place) -> None:
-    sign = -1 if manifest["goal"] == "max" else 1
-    ranked = sorted((t for t in manifest["trials"] if t["rank"]), key=lambda t: (t["rank"], sign * t["metric"]))
+def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None:
+    ranked = [trial for trial in manifest["trials"] if trial["rank"]]
+    ranked.sort(key=lambda trial: (trial["rank"], as_loss(trial["metric"], manifest["goal"])))
     if not ranked:
         return
     table = Table("rank", box=None, pad_edge=False)
@@ -72,17 +74,15 @@ def _print_ranking(terminal: Terminal, manifest: Json, place: Place) -> None:
     terminal.line()
 
 
-def _print_overrides(terminal: Terminal, manifest: Json) -> None:
-    trials: dict[tuple[str, str], list[str]] = {}
-    for stage in manifest["stages"]:
-        if stage["overrides"]:
-            trials.setdefault((stage["stage"], " ".join(stage["overrides"])), []).extend(stage["run_ids"])
-    for (name, overrides), ids in trials.items():
+def _print_overrides(terminal: Terminal, manifest: Manifest) -> None:
+    for words, ids in overridden_stages(manifest).items():
         more = f" and {len(ids) - _MOST_ROWS} more" if len(ids) > _MOST_ROWS else ""
-        terminal.line(f"{name} ran with {overrides} in: {', '.join(ids[:_MOST_ROWS])}{more}")
+        terminal.line(f"{words} in: {', '.join(ids[:_MOST_ROWS])}{more}")
 
 
-def _print_sentences(terminal: Terminal, manifest: Json, name: str, prefix: str = "", style: str = "") -> None:
+def _print_sentences(
+    terminal: Terminal, manifest: Manifest, name: Literal["alerts", "highlights"], prefix: str = "", style: str = ""
+) -> None:
     said = said_by_stages(manifest, name)
     for stage, sentence in said[:_MOST_ROWS]:
         terminal.line(f"{prefix}{stage_name(stage)}: {sentence}", style)
@@ -90,7 +90,7 @@ def _print_sentences(terminal: Terminal, manifest: Json, name: str, prefix: str 
         terminal.line(f"{prefix}status.json has {len(said) - _MOST_ROWS} more {name}.", style)
 
 
-def _print_spending(terminal: Terminal, manifest: Json) -> None:
+def _print_spending(terminal: Terminal, manifest: Manifest) -> None:
     paid = paid_by([manifest])
     if paid == Spending():
         return
@@ -101,9 +101,9 @@ def _print_spending(terminal: Terminal, manifest: Json) -> None:
     terminal.line(f"Spent by this sweep's own commands{segments}: {spending_words(paid)}.{waste}")
 
 
-def _print_savings(terminal: Terminal, manifest: Json) -> None:
+def _print_savings(terminal: Terminal, manifest: Manifest) -> None:
     timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["elapsed_seconds"]]
-    shared = sum(stage["elapsed_seconds"] * (len(stage["run_ids"]) - 1) for stage in timed if stage["scope"] == "trial")
+    shared = sum((s["elapsed_seconds"] or 0) * (len(s["run_ids"]) - 1) for s in timed if s["scope"] == "trial")
     reused = [stage for stage in timed if stage["reused"]]
     if shared >= 0.1:
         terminal.line(f"Sharing stages between trials saved {duration(shared)}.")
@@ -111,15 +111,15 @@ def _print_savings(terminal: Terminal, manifest: Json) -> None:
         terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {spending_words(price_of(reused))}.")
 
 
-def _gate_failure(stage: Json) -> str:
-    reasons = stage["result"].get("failures")
+def _gate_failure(stage: StageRow) -> str:
+    reasons = (stage["result"] or {}).get("failures")
     lines = [f"{stage_name(stage)}: {stage['path']}", *(reasons if isinstance(reasons, list) else ())]
     return "".join(f"\n    {line}" for line in lines)
 
 
-def _print_gates(terminal: Terminal, manifest: Json) -> None:
+def _print_gates(terminal: Terminal, manifest: Manifest) -> None:
     required = manifest["required_gates"]
-    for name, value in {**{name: manifest[name] for name in BUILT_IN_GATES}, **required}.items():
+    for name, value in gates_of(manifest).items():
         if value:
             terminal.line(f"Gate {name}: passed", "green")
         elif value is False:

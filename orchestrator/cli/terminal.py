@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from orchestrator.cli.main import PROGRAM
 
@@ -32,7 +32,7 @@ class Terminal(Console):
             except BrokenPipeError:
                 self.on_broken_pipe()
 
-    def show(self, renderable: Any) -> None:
+    def show(self, renderable: RenderableType) -> None:
         with contextlib.suppress(OSError):
             self.print(renderable)
 

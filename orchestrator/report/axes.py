@@ -11,7 +11,8 @@ from statistics import fmean, median
 from typing import Any
 
 from orchestrator.formatting import finite, setting
-from orchestrator.records import Json
+from orchestrator.records import Json, StageRow
+from orchestrator.report.blocks import ChartData
 
 _LEAST_TICK_GAP = 0.1
 _MOST_NAMED_TICKS = 20
@@ -19,9 +20,7 @@ _MOST_HEADER_BYTES = 16 << 20
 
 
 @dataclass
-class Outcome:
-    """A trial that has a metric."""
-
+class ScoredTrial:
     run: str
     params: Json
     value: float
@@ -29,15 +28,15 @@ class Outcome:
     parameters: float | None
 
 
-def axis_charts(metric: str, outcomes: list[Outcome]) -> list[Json]:
+def axis_charts(metric: str, trials: list[ScoredTrial]) -> list[ChartData]:
     charts = []
-    for axis in dict.fromkeys(name for outcome in outcomes for name in outcome.params):
-        own = [(outcome, outcome.params[axis]) for outcome in outcomes if axis in outcome.params]
+    for axis in dict.fromkeys(name for trial in trials for name in trial.params):
+        own = [(trial, trial.params[axis]) for trial in trials if axis in trial.params]
         if any(value != own[0][1] for _, value in own):
             charts.append(_chart(axis, metric, own, [setting(value) for _, value in own]))
-    sized = [(outcome, outcome.parameters) for outcome in outcomes if outcome.parameters]
+    sized = [(trial, trial.parameters) for trial in trials if trial.parameters]
     if len({size for _, size in sized}) > 1:
-        charts.append(_chart("model size (parameters)", metric, sized, [in_short(size) for _, size in sized]))
+        charts.append(_chart("model size (parameters)", metric, sized, [_short_count(size) for _, size in sized]))
     return charts
 
 
@@ -54,13 +53,13 @@ def _are_apart(places: list[float]) -> bool:
     return all(b - a >= _LEAST_TICK_GAP * (places[-1] - places[0]) for a, b in pairwise(places))
 
 
-def _chart(title: str, metric: str, own: list[tuple[Outcome, Any]], labels: list[str]) -> Json:
+def _chart(title: str, metric: str, own: list[tuple[ScoredTrial, Any]], labels: list[str]) -> ChartData:
     numeric = all(finite(value) is not None for _, value in own)
     places: dict[str, int] = {}
     xs = [value if numeric else places.setdefault(repr(value), len(places)) for _, value in own]
     by_x: dict[float, list[float]] = defaultdict(list)
-    for x, (outcome, _) in zip(xs, own, strict=True):
-        by_x[x].append(outcome.value)
+    for x, (trial, _) in zip(xs, own, strict=True):
+        by_x[x].append(trial.value)
     log = numeric and is_logarithmic(list(by_x))
     labelled = _are_apart(sorted(map(math.log, by_x) if log else by_x)) if numeric else len(by_x) <= _MOST_NAMED_TICKS
     return {
@@ -70,22 +69,22 @@ def _chart(title: str, metric: str, own: list[tuple[Outcome, Any]], labels: list
         "ticks": sorted(dict(zip(xs, labels, strict=True)).items()) if labelled else [],
         "means": [(x, fmean(values)) for x, values in by_x.items() if len(by_x) <= _MOST_NAMED_TICKS and values[1:]],
         "points": [
-            {"run": outcome.run, "x": x, "value": label, "y": outcome.value, "interval": outcome.interval}
-            for x, label, (outcome, _) in zip(xs, labels, own, strict=True)
+            {"run": trial.run, "x": x, "value": label, "y": trial.value, "interval": trial.interval}
+            for x, label, (trial, _) in zip(xs, labels, own, strict=True)
         ],
     }
 
 
-def parameter_count(stages: dict[str, Json]) -> float | None:
-    """A stage's figure `parameters`, or else a count of the weights that `fetch` got. Never a guess from a name."""
+def parameter_count(stages: dict[str, StageRow]) -> float | None:
+    """`parameters` in a stage's result, or else a count of the weights that `fetch` got. Never a guess from a name."""
     for stage in stages.values():
         if (count := finite((stage["result"] or {}).get("parameters"))) and count > 0:
             return count
-    folder = stages.get("fetch", {}).get("path")
+    folder = stages["fetch"]["path"] if "fetch" in stages else None
     return _weights_in(Path(folder, "model")) if folder else None
 
 
-def in_short(count: float) -> str:
+def _short_count(count: float) -> str:
     size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if count >= pair[0]), (1, ""))
     return f"{count / size:.3g}{suffix}"
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.formatting import finite, number
-from orchestrator.records import Json
+
+ChartData = dict[str, object]
+"""What a script of the page draws, as JSON."""
 
 _TONES = {
     **dict.fromkeys(("ok", "completed"), "good"),
@@ -57,12 +59,12 @@ class Note:
 class Charts:
     kind: str
     """The script that draws them."""
-    charts: list[Json]
+    charts: list[ChartData]
 
 
 @dataclass
 class Curves:
-    data: Json
+    data: ChartData
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.formatting import LARGEST, finite
 from orchestrator.records import Json
-from orchestrator.report.blocks import Block, Curves, Line, Note, Series
+from orchestrator.report.blocks import Block, ChartData, Curves, Line, Note, Series
 
 _MOST_POINTS = 800_000
 _MOST_POINTS_A_CURVE = 2000
@@ -44,7 +44,7 @@ def series_of(rows: Iterable[Json], unit: str = "step") -> dict[str, Series]:
     return {name: series for name in names if (series := _in_order(columns[name]))[0]}
 
 
-def curve_blocks(lines: list[Line], ranking_figures: set[str]) -> list[Block]:
+def curve_blocks(lines: list[Line], ranking_metrics: set[str]) -> list[Block]:
     lines = [line for line in lines if line.series]
     if not lines:
         return []
@@ -63,9 +63,9 @@ def curve_blocks(lines: list[Line], ranking_figures: set[str]) -> list[Block]:
         first = next(values)
         place = next(place for place, pattern in enumerate(_INTEREST) if pattern.match(metric))
         constant = all(value == first for value in values)
-        return constant, bool(_BOOKKEEPING.match(metric)), -1 if metric in ranking_figures else place
+        return constant, bool(_BOOKKEEPING.match(metric)), -1 if metric in ranking_metrics else place
 
-    data: Json = {
+    data: ChartData = {
         "runs": list(dict.fromkeys(run for line in lines for run in line.runs)),
         "lines": [{"name": line.name, "runs": line.runs, "unit": line.unit} for line in lines],
         "charts": [

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.formatting import finite, number, text
-from orchestrator.records import Json
+from orchestrator.records import Json, StageRow
 from orchestrator.report.blocks import Block, Cell, Fact, Note, Sample
 from orchestrator.store.metrics import value_at
 
@@ -32,19 +32,19 @@ class Score(NamedTuple):
     """How many it is the mean of. The interval is then one standard deviation to each side."""
 
 
-def score_at(result: Any, figure: str) -> Score | None:
-    """A figure's interval is the pair under `FIGURE_interval`."""
-    if (value := finite(value_at(result, figure))) is None:
+def score_at(result: Any, key: str) -> Score | None:
+    """The interval of the metric `KEY` is the pair under `KEY_interval`."""
+    if (value := finite(value_at(result, key))) is None:
         return None
-    ends = value_at(result, f"{figure}_interval")
+    ends = value_at(result, f"{key}_interval")
     if isinstance(ends, list) and len(ends) == 2 and None not in map(finite, ends) and ends[0] <= ends[1]:
         return Score(value, (ends[0], ends[1]))
     return Score(value)
 
 
-def caveat_of(result: Json | None, figure: str) -> str:
+def caveat_of(result: Json | None, key: str) -> str:
     """What an evaluation says must be read with its score."""
-    note = (result or {}).get("validation_note" if figure.startswith("validation_") else "note")
+    note = (result or {}).get("validation_note" if key.startswith("validation_") else "note")
     return text(note, 400) if isinstance(note, str) else ""
 
 
@@ -72,7 +72,7 @@ def score_cells(scores: list[Score | None]) -> list[Cell]:
     return [cell(score) if score else Cell("") for score in scores]
 
 
-def in_training_order(stages: dict[str, Json]) -> dict[str, Json]:
+def in_training_order(stages: dict[str, StageRow]) -> dict[str, StageRow]:
     """A user's stages keep the order that they have in the manifest."""
     order = {"baselines": -2, "evaluate_sft": -1, "check_sft": -1}
     return dict(sorted(stages.items(), key=lambda pair: order.get(pair[0], 0)))
@@ -82,7 +82,7 @@ def label_of(stage: str) -> str:
     return _LABELS.get(stage, stage)
 
 
-def sample_blocks(stages: dict[str, Json]) -> list[Block]:
+def sample_blocks(stages: dict[str, StageRow]) -> list[Block]:
     folders = {name: Path(stage["path"]) for name, stage in stages.items() if stage["state"] == "ok" and stage["path"]}
     for file in _FILES:
         replies = {name: rows for name, folder in folders.items() if (rows := dict(_replies(folder / file)))}

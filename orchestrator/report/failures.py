@@ -2,26 +2,28 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 
 from orchestrator.formatting import counted, names_in_short, text
-from orchestrator.records import Json
+from orchestrator.records import CommandRow, Json, Manifest, Reason, StageRow
 from orchestrator.report.blocks import Block, Failure, Fold, Note
 from orchestrator.report.timeline import outcome_of
 from orchestrator.store.metrics import sentences_at, value_at
 
 _MOST_OPEN = 8
 _MOST_FOLDED = 200
+_Failed = tuple[StageRow | CommandRow, Reason | None]
 
 
-def failure_blocks(manifest: Json, gates: list[str]) -> list[Block]:
+def failure_blocks(manifest: Manifest, gates: list[str]) -> list[Block]:
     """A log is named and never quoted: it may hold secrets, and a report gets passed around."""
-    attempts = [row for row in manifest["commands"] if outcome_of(row) == "failed"]
-    reasons = {row["log"]: row["reason"] for row in attempts}
-    failed = [
-        {**stage, "reason": reasons.get(stage["log"])} for stage in manifest["stages"] if stage["state"] == "failed"
+    attempts = [
+        row for row in manifest["commands"] if outcome_of(row["args"], row["returncode"], row["reason"]) == "failed"
     ]
-    last_logs = {stage["log"] for stage in failed}
-    earlier = [row for row in attempts if row["log"] not in last_logs]
+    reasons = {row["log"]: row["reason"] for row in attempts}
+    failed = [(stage, reasons.get(stage["log"])) for stage in manifest["stages"] if stage["state"] == "failed"]
+    last_logs = {stage["log"] for stage, _ in failed}
+    earlier = [(row, row["reason"]) for row in attempts if row["log"] not in last_logs]
     current = [*_grouped(failed, manifest["root"], "bad"), *_failed_gates(manifest, gates)]
     blocks: list[Block] = [*current[:_MOST_OPEN]]
     if rest := current[_MOST_OPEN:]:
@@ -41,23 +43,23 @@ def _folded(title: str, failures: list[Failure], *, open: bool = False) -> Fold:
     return Fold(title, [*failures[:_MOST_FOLDED], *more], open and len(failures) <= _MOST_OPEN)
 
 
-def _grouped(rows: list[Json], root: str, tone: str) -> list[Failure]:
+def _grouped(rows: Sequence[_Failed], root: str, tone: str) -> list[Failure]:
     """One entry for all that failed alike, the commonest first."""
-    groups: dict[tuple[str, str | None], list[Json]] = defaultdict(list)
-    for row in rows:
-        groups[row["stage"], row["error_message"]].append(row)
+    groups: dict[tuple[str, str | None], list[_Failed]] = defaultdict(list)
+    for row, reason in rows:
+        groups[row["stage"], row["error_message"]].append((row, reason))
     failures = []
     for (stage, message), alike in sorted(groups.items(), key=lambda pair: -len(pair[1])):
-        last = alike[-1]
-        trials = list(dict.fromkeys(trial for row in alike for trial in row["run_ids"]))
-        badge = (last["reason"] or "failed") + (f", {len(alike):,} times" if alike[1:] else "")
+        last, reason = alike[-1]
+        trials = list(dict.fromkeys(trial for row, _ in alike for trial in row["run_ids"]))
+        badge = (reason or "failed") + (f", {len(alike):,} times" if alike[1:] else "")
         details = [text(shlex.join(last["args"]), 4000)] if last["args"] else []
         details += [last["log"].removeprefix(f"{root}/")] if last["log"] else []
         failures.append(Failure(stage, badge, tone, names_in_short(trials), message, last["failure_analysis"], details))
     return failures
 
 
-def _failed_gates(manifest: Json, gates: list[str]) -> list[Failure]:
+def _failed_gates(manifest: Manifest, gates: list[str]) -> list[Failure]:
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for stage in manifest["stages"]:
         verdicts = {name: value_at(stage["result"], name) for name in gates} if stage["result"] else {}

@@ -1,26 +1,27 @@
 """Reads another run's file, and tells its format from its content."""
 
+import io
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.formatting import finite
 from orchestrator.records import Json
 from orchestrator.report.blocks import Source
-from orchestrator.report.epoch_report import router_report_source
+from orchestrator.report.epoch_report import EPOCH_REPORT
 from orchestrator.report.other_runs import (
+    CATALOG,
+    PIPELINE_LOG,
+    RUN_RECORD,
+    STEP_METRICS,
     as_objects,
-    catalog_source,
-    pipeline_log_source,
-    run_record_source,
-    step_metrics_source,
 )
 from orchestrator.store.documents import refuse_newer
 
-_FORMATS = (
-    "step metrics (`metrics`, or JSON lines with a `step`), a run record (`run`), a pipeline log (`commands`), "
-    "a catalog (`experiments`) or a router report (`epochs`)"
+# In the order in which they are tried: a file of another format may have `metrics` too.
+_FORMATS = (PIPELINE_LOG, RUN_RECORD, CATALOG, EPOCH_REPORT, STEP_METRICS)
+_ACCEPTED = "{}, {}, {}, {} or {}".format(
+    *(each.description for each in (STEP_METRICS, RUN_RECORD, PIPELINE_LOG, CATALOG, EPOCH_REPORT))
 )
 
 
@@ -34,7 +35,7 @@ def read_file(path: Path) -> Json:
         except ValueError as error:
             if not (document := _json_lines(content)):
                 problem = f"is not JSON: {error}" if content.strip() else "is empty"
-                raise UsageError(f"{path} {problem}. A report takes {_FORMATS}.") from None
+                raise UsageError(f"{path} {problem}. A report takes {_ACCEPTED}.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     except RecursionError:
@@ -46,30 +47,21 @@ def read_file(path: Path) -> Json:
 
 
 def file_source(document: Json, path: Path, title: str) -> Source:
-    readers: list[tuple[str, type, Callable[[Json, str], Source]]] = [
-        ("commands", list, pipeline_log_source),
-        ("run", dict, run_record_source),
-        ("experiments", list, catalog_source),
-        ("epochs", list, router_report_source),
-        ("metrics", list, step_metrics_source),
-    ]
-    for key, kind, reader in readers:
-        if isinstance(document.get(key), kind):
-            if reader is step_metrics_source and all(
-                finite(row.get("step")) is None for row in as_objects(document[key])
-            ):
-                raise UsageError(f"{path} has no row with a number under `step`. A report takes {_FORMATS}.")
-            try:
-                return reader(document, title)
-            except RecursionError:
-                raise UsageError(f"{path} is nested too deeply to be read.") from None
-    raise UsageError(f"{path} is in no format that a report takes: {_FORMATS}.")
+    found = next((each for each in _FORMATS if isinstance(document.get(each.key), each.kind)), None)
+    if found is None:
+        raise UsageError(f"{path} is in no format that a report takes: {_ACCEPTED}.")
+    if found is STEP_METRICS and all(finite(row.get("step")) is None for row in as_objects(document[found.key])):
+        raise UsageError(f"{path} has no row with a number under `step`. A report takes {_ACCEPTED}.")
+    try:
+        return found.read(document, title)
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be read.") from None
 
 
 def _json_lines(content: str) -> list[Json | None]:
     """None stands for a line that cannot be read."""
     rows: list[Json | None] = []
-    for line in filter(str.strip, content.replace("\r", "\n").split("\n")):
+    for line in filter(str.strip, io.StringIO(content, newline=None)):
         try:
             rows.append(json.loads(line))
         except ValueError:

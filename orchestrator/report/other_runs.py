@@ -2,9 +2,10 @@
 
 import contextlib
 import shlex
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import PurePosixPath
-from typing import Any
+from typing import NamedTuple
 
 from orchestrator.formatting import counted, date, elapsed, finite, number, text
 from orchestrator.records import Json
@@ -23,16 +24,25 @@ from orchestrator.report.blocks import (
     number_cell,
 )
 from orchestrator.report.curves import EVALUATION, flattened, series_of
-from orchestrator.report.timeline import commands_in_a_row, outcome_of, time_cells
+from orchestrator.report.timeline import Span, outcome_of, time_cells, timeline
 from orchestrator.store.history import REUSE
 from orchestrator.store.ranking import BUILT_IN_GATES
+
+
+class Format(NamedTuple):
+    """A file is in it if it holds a value of this `kind` under `key`."""
+
+    key: str
+    kind: type
+    description: str
+    read: Callable[[Json, str], Source]
 
 
 def table_of(columns: list[str], rows: list[list[Cell]]) -> list[Block]:
     return [Table(columns, rows)] if rows else []
 
 
-def pairs_of(settings: Any) -> list[Block]:
+def pairs_of(settings: object) -> list[Block]:
     pairs = [(name, text(value)) for name, value in flattened(as_object(settings)) if value is not None]
     return [Pairs(pairs)] if pairs else []
 
@@ -45,7 +55,7 @@ def known(facts: list[Fact]) -> list[Fact]:
     return [fact for fact in facts if fact.value]
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: object) -> float | None:
     """Of a number in quotes too."""
     try:
         return finite(float(value) if isinstance(value, str) else value)
@@ -53,24 +63,24 @@ def as_number(value: Any) -> float | None:
         return None
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return "" if value is None else text(value)
 
 
-def as_texts(value: Any) -> list[str]:
+def as_texts(value: object) -> list[str]:
     return [text(item) for item in value] if isinstance(value, list) else []
 
 
-def as_object(value: Any) -> Json:
+def as_object(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def as_objects(value: Any) -> list[Json]:
+def as_objects(value: object) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def step_metrics_source(document: Json, title: str) -> Source:
-    """A file that holds several runs has a curve for each `run_id`."""
+    """A run's metrics, in a row for each step. A file that holds several runs has a curve for each `run_id`."""
     by_run: dict[str, list[Json]] = {}
     for row in as_objects(document["metrics"]):
         by_run.setdefault(as_text(row.get("run_id")), []).append(row)
@@ -99,6 +109,7 @@ def step_metrics_source(document: Json, title: str) -> Source:
 
 
 def run_record_source(document: Json, title: str) -> Source:
+    """The settings and status of an RL run."""
     run = document["run"]
     seconds = None
     with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -130,22 +141,19 @@ def run_record_source(document: Json, title: str) -> Source:
 
 
 def pipeline_log_source(document: Json, title: str) -> Source:
-    commands: list[Json] = [
-        {
-            "args": [text(word) for word in args] if isinstance(args := row.get("args", []), list) else [text(args)],
-            "returncode": as_number(row.get("returncode")),
-            "elapsed_seconds": as_number(row.get("elapsed_seconds")),
-        }
-        for row in as_objects(document["commands"])
-    ]
-    whole, rows, failures = sum(row["elapsed_seconds"] or 0 for row in commands), [], list[Block]()
-    names = [_command_name(command["args"]) for command in commands]
-    for place, (name, command) in enumerate(zip(names, commands, strict=True), 1):
-        line, outcome, code = shlex.join(command["args"]), outcome_of(command), command["returncode"]
+    """The commands of a pipeline that ran them one after another."""
+    commands = as_objects(document["commands"])
+    whole = sum(as_number(command.get("elapsed_seconds")) or 0 for command in commands)
+    rows, spans, failures = [], list[Span](), list[Block]()
+    for place, command in enumerate(commands, 1):
+        args = as_texts(words) if isinstance(words := command.get("args", []), list) else [text(words)]
+        code, seconds = as_number(command.get("returncode")), as_number(command.get("elapsed_seconds"))
+        name, line, outcome = _command_name(args), shlex.join(args), outcome_of(args, code)
         ending = outcome if outcome != "failed" else "unknown exit code" if code is None else f"exit code {code:g}"
         state = Cell(ending, style="bad" if outcome == "failed" else "dim")
-        times = time_cells(command["elapsed_seconds"], whole)
+        times = time_cells(seconds, whole)
         rows.append([number_cell(place), Cell(name, style="name"), state, *times, Cell(line, style="code")])
+        spans.append(Span(name, "commands", spans[-1].start + spans[-1].seconds if spans else 0, seconds, outcome))
         failures += [Failure(name, ending, "bad", message=line)] if outcome == "failed" else []
     gates = [gate_fact(name, document[name]) for name in BUILT_IN_GATES if isinstance(document.get(name), bool)]
     start, end = as_number(document.get("started_at")), as_number(document.get("finished_at"))
@@ -163,9 +171,10 @@ def pipeline_log_source(document: Json, title: str) -> Source:
         f"{name} {as_text(document[name])}" for name in ("training_mode", "artifact_repo_id") if document.get(name)
     ]
     about = ["pipeline log", *as_texts(document.get("model_sweep")), *labels, date(start)]
+    end_to_end = Note("The log has no start times, so the commands are laid end to end.")
     sections = {
         "Failures": failures,
-        "Timeline": commands_in_a_row(commands, names),
+        "Timeline": [*timeline(spans, []), end_to_end] if spans else [],
         "Commands": table_of(["#", "command", "ending", "time", "share", "command line"], rows),
     }
     return Source(title, about, status, facts, notes, sections)
@@ -202,3 +211,9 @@ def catalog_source(document: Json, title: str) -> Source:
     blocks = [*table_of(["experiment", "pinned", "kind", "segments", "path"], rows), *pairs_of(listed)]
     updated = as_text(document.get("updated_at"))
     return Source(title, ["catalog", updated and f"updated {updated}"], facts=facts, sections={"Experiments": blocks})
+
+
+STEP_METRICS = Format("metrics", list, "step metrics (`metrics`, or JSON lines with a `step`)", step_metrics_source)
+RUN_RECORD = Format("run", dict, "a run record (`run`)", run_record_source)
+PIPELINE_LOG = Format("commands", list, "a pipeline log (`commands`)", pipeline_log_source)
+CATALOG = Format("experiments", list, "a catalog (`experiments`)", catalog_source)

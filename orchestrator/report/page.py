@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import jinja2
 from markupsafe import Markup
 
 from orchestrator.errors import UsageError
 from orchestrator.formatting import date
-from orchestrator.records import Json
+from orchestrator.records import Json, Manifest
 from orchestrator.report.blocks import Block, Source, tone
 from orchestrator.report.curves import curve_blocks
 from orchestrator.report.files import file_source, read_file
@@ -99,7 +100,7 @@ def _hash(script: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
-def write_sweep_report(root: Root, manifest: Json) -> Path:
+def write_sweep_report(root: Root, manifest: Manifest) -> Path:
     path = root.sweep(manifest["sweep"]).report
     write_report([manifest], path)
     return path
@@ -118,17 +119,19 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def write_report(subjects: list[Json | Path], output: Path) -> None:
+def write_report(subjects: list[Manifest | Path], output: Path) -> None:
     """Each subject is a sweep's manifest or a file."""
-    documents = [read_file(subject) if isinstance(subject, Path) else subject for subject in subjects]
-    titles, sweep_count = _titles(subjects), sum(map(_is_manifest, documents))
+    documents = {subject: read_file(subject) for subject in subjects if isinstance(subject, Path)}
+    others = {path: document for path, document in documents.items() if not _is_manifest(document)}
+    sweep_count = sum(not (isinstance(subject, Path) and subject in others) for subject in subjects)
     sweeps, sources = list[Sweep](), list[Source]()
-    for subject, document, title in zip(subjects, documents, titles, strict=True):
-        if isinstance(subject, Path) and not _is_manifest(document):
-            sources.append(file_source(document, subject, title))
+    for subject, title in zip(subjects, _titles(subjects), strict=True):
+        if isinstance(subject, Path) and subject in others:
+            sources.append(file_source(others[subject], subject, title))
             continue
+        manifest = cast(Manifest, documents[subject]) if isinstance(subject, Path) else subject
         try:
-            sweeps.append(Sweep(document, title, alone=len(subjects) == 1))
+            sweeps.append(Sweep(manifest, title, alone=len(subjects) == 1))
             sources.append(sweeps[-1].source(MOST_METRICS_BYTES // sweep_count))
             if isinstance(subject, Path):
                 ranking_sections(sweeps[-1:])  # Here its faults can still be put down to the file.
@@ -136,7 +139,7 @@ def write_report(subjects: list[Json | Path], output: Path) -> None:
             if not isinstance(subject, Path):
                 raise
             raise UsageError(f"{subject} is a sweep's status.json, but has been changed: {error!r}.") from None
-    curves = curve_blocks([line for source in sources for line in source.lines], {sweep.figure for sweep in sweeps})
+    curves = curve_blocks([line for source in sources for line in source.lines], {sweep.metric_key for sweep in sweeps})
     replace_text(output, render(sources, {**ranking_sections(sweeps), "Curves": curves}))
 
 
@@ -144,7 +147,7 @@ def _is_manifest(document: Json) -> bool:
     return {"commands", "trials", "stages"} <= document.keys()
 
 
-def _titles(subjects: list[Json | Path]) -> list[str]:
+def _titles(subjects: list[Manifest | Path]) -> list[str]:
     """Names, with as many of their folders as it takes to tell them apart."""
     paths = [s.absolute() if isinstance(s, Path) else Path(s["root"], s["sweep"]) for s in subjects]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from orchestrator.formatting import dollars, elapsed, finite, names_in_short, number, setting
-from orchestrator.report.axes import Outcome, axis_charts, parameter_count
+from orchestrator.report.axes import ScoredTrial, axis_charts, parameter_count
 from orchestrator.report.blocks import Block, Cell, Charts, Note, Table, gate_fact, number_cell, tone
 from orchestrator.report.evaluations import Score, caveat_of, score_cells
 from orchestrator.report.sweep import Sweep
@@ -17,7 +17,7 @@ def ranking_sections(sweeps: list[Sweep]) -> dict[str, list[Block]]:
     sections: dict[str, list[Block]] = {"Ranking": [], "Axes": []}
     for board in leaderboards({**sweep.manifest, "sweep": sweep.title} for sweep in sweeps):
         sections["Ranking"] += _ranking(board, by_name)
-        if charts := axis_charts(board.metric or "", _outcomes(board, by_name))[:_MOST_CHARTS]:
+        if charts := axis_charts(board.metric or "", _scored_trials(board, by_name))[:_MOST_CHARTS]:
             means = (
                 [Note("A dash is the mean of the trials with that value.")] if any(c["means"] for c in charts) else []
             )
@@ -30,7 +30,7 @@ def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
     rows, caveats, all_ok = [], [], all(row.state == "ok" for row in board.rows)
     for row, score in zip(board.rows, score_cells(scores), strict=True):
         sweep = sweeps[row.sweep]
-        caveat = caveat_of(sweep.result(row.trials[0]), sweep.figure) if score.text else ""
+        caveat = caveat_of(sweep.result(row.trials[0]), sweep.metric_key) if score.text else ""
         caveats += [f"* {sweep.run(row.trials[0])}: {caveat}"] if caveat else []
         gates = [gate_fact(name, row.gates[name]) for name in board.gates]
         rows.append(
@@ -95,12 +95,12 @@ def _value(row: Row, name: str) -> Cell:
     return Cell(setting(value), style="text") if finite(value) is None else number_cell(value, setting(value))
 
 
-def _outcomes(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Outcome]:
-    outcomes = []
+def _scored_trials(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[ScoredTrial]:
+    scored = []
     for sweep in map(sweeps.__getitem__, board.sweeps):
         for trial in sweep.manifest["trials"]:
             if trial["state"] == "ok" and (score := sweep.score(trial["id"])):
                 size = parameter_count(sweep.stages[trial["id"]])
                 params = {**({"sweep": sweep.title} if board.sweeps[1:] else {}), **trial["params"]}
-                outcomes.append(Outcome(sweep.run(trial["id"]), params, score.value, score.interval, size))
-    return outcomes
+                scored.append(ScoredTrial(sweep.run(trial["id"]), params, score.value, score.interval, size))
+    return scored

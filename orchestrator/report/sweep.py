@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import Literal
 
 from orchestrator.errors import UsageError
-from orchestrator.formatting import counted, date, dollars, elapsed, finite, names_in_short, number, text
-from orchestrator.records import Json
+from orchestrator.formatting import budget_words, counted, date, dollars, elapsed, finite, names_in_short, number, text
+from orchestrator.records import Json, Manifest, StageRow
 from orchestrator.report.blocks import Block, Cell, Fact, Fold, Line, Note, Pairs, Source, Table, gate_fact
 from orchestrator.report.curves import series_of
 from orchestrator.report.evaluations import (
@@ -24,10 +25,11 @@ from orchestrator.report.evaluations import (
 from orchestrator.report.failures import failure_blocks, sentences
 from orchestrator.report.files import file_source, read_file
 from orchestrator.report.timeline import sweep_timeline
-from orchestrator.store.manifest import said_by_stages
+from orchestrator.store.history import metrics_path
+from orchestrator.store.manifest import overridden_stages, said_by_stages
 from orchestrator.store.metrics import metrics_rows
 from orchestrator.store.ranking import BUILT_IN_GATES, stages_by_trial
-from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
+from orchestrator.store.spending import paid_by
 
 MOST_METRICS_BYTES = 64_000_000
 _MOST_COMPARED = 3
@@ -37,14 +39,15 @@ _TRIVIAL_POLICIES = ("majority", "random")
 
 
 class Sweep:
-    def __init__(self, manifest: Json, title: str, *, alone: bool) -> None:
+    def __init__(self, manifest: Manifest, title: str, *, alone: bool) -> None:
         self.manifest = manifest
         self.title = title
         self.stages = stages_by_trial(manifest["stages"])
-        self._ranking_stage, _, self.figure = str(manifest["metric"] or "").partition(".")
+        self._ranking_stage, _, self.metric_key = str(manifest["metric"] or "").partition(".")
         self.pruned_at = {trial: cut["step"] for cut in manifest.get("pruned", ()) for trial in cut["trials"]}
         self._prefix = "" if alone else f"{title}/"
         best = manifest["best_run_id"]
+        self._best_stages = self.stages.get(best or "", {})
         self._trials = sorted(manifest["trials"], key=lambda t: (t["id"] != best, t["rank"] is None, t["rank"] or 0))
 
     def run(self, trial: str) -> str:
@@ -53,14 +56,15 @@ class Sweep:
 
     def result(self, trial: str) -> Json | None:
         """Of the stage that ranks it."""
-        return self.stages[trial].get(self._ranking_stage, {}).get("result")
+        stage = self.stages[trial].get(self._ranking_stage)
+        return stage["result"] if stage else None
 
     def score(self, trial: str) -> Score | None:
-        return score_at(self.result(trial), self.figure)
+        return score_at(self.result(trial), self.metric_key)
 
     def source(self, metrics_bytes: int) -> Source:
         manifest = self.manifest
-        gates = {name: manifest[name] for name in BUILT_IN_GATES if manifest[name] is not None}
+        gates: dict[str, bool | None] = {name: manifest[name] for name in BUILT_IN_GATES if manifest[name] is not None}
         gates |= manifest["required_gates"]
         lines, left_out = self._lines(metrics_bytes)
         sections = {
@@ -79,7 +83,7 @@ class Sweep:
     def _facts(self, gates: dict[str, bool | None]) -> list[Fact]:
         manifest, facts = self.manifest, []
         if leaders := [trial for trial in self._trials if trial["rank"] == 1 and finite(trial["metric"]) is not None]:
-            mean = fmean(trial["metric"] for trial in leaders)
+            mean = fmean(trial["metric"] or 0 for trial in leaders)
             whose = f"mean of {leaders[0]['id']} and {len(leaders) - 1} more" if leaders[1:] else leaders[0]["id"]
             facts.append(Fact(f"best {manifest['metric']}", number(mean), whose))
         states = Counter(trial["state"] for trial in self._trials)
@@ -95,24 +99,17 @@ class Sweep:
         return facts + ([Fact("cost", dollars(paid.cost_usd))] if dollars(paid.cost_usd) else [])
 
     def _notes(self) -> list[Note]:
-        manifest, notes = self.manifest, []
-        if manifest["budget"] in DRY_RUN_BUDGETS:
-            notes.append(f"Budget {manifest['budget']}: the figures show that the sweep runs, not how good a model is.")
-        if caveat := manifest.get("caveat"):
-            notes.append(caveat)
-        for name, stage in self.stages.get(manifest["best_run_id"], {}).items():
+        manifest = self.manifest
+        notes = [words for words in (budget_words(manifest["budget"]), manifest.get("caveat")) if words]
+        for name, stage in self._best_stages.items():
             notes += [f"The best trial's {name}: {warning}" for warning in sentences(stage["result"], "warnings")]
-        overridden: dict[str, list[str]] = defaultdict(list)
-        for stage in manifest["stages"]:
-            if stage["overrides"]:
-                overridden[f"{stage['stage']} ran with {' '.join(stage['overrides'])}"] += stage["run_ids"]
-        notes += [f"{words} in {names_in_short(trials)}." for words, trials in overridden.items()]
+        notes += [f"{words} in {names_in_short(trials)}." for words, trials in overridden_stages(manifest).items()]
         shown = [*(Note(words, "warn") for words in notes), *map(Note, manifest["notices"])]
         alerts = [Note(words, "bad") for words in self._said("alerts")]
         highlights = [Note(words) for words in self._said("highlights")]
         return [*_first(alerts, "alert"), *_first(shown, "note"), *_first(highlights, "highlight")]
 
-    def _said(self, name: str) -> Iterator[str]:
+    def _said(self, name: Literal["alerts", "highlights"]) -> Iterator[str]:
         for stage, sentence in said_by_stages(self.manifest, name):
             whose = f" of {names_in_short(stage['run_ids'])}" if stage["scope"] == "trial" else ""
             yield f"{stage['stage']}{whose}: {text(sentence)}"
@@ -123,8 +120,7 @@ class Sweep:
         stages = [stage for stage in self.manifest["stages"] if stage["path"] and stage["run_ids"]]
         lines, left_out = [], 0
         for stage in sorted(stages, key=lambda stage: min(places.get(trial, 0) for trial in stage["run_ids"])):
-            path = stage.get("metrics") or f"{stage['path']}/metrics.jsonl"
-            if not (size := _size_of(path)):
+            if not (path := metrics_path(stage)) or not (size := _size_of(path)):
                 continue
             if size > room:
                 left_out += 1
@@ -149,29 +145,27 @@ class Sweep:
                 folds.append(Fold((f"#{trial['rank']} " if trial["rank"] else "") + trial["id"], blocks, not folds))
         return folds
 
-    def _policies(self, stages: dict[str, Json]) -> list[Block]:
-        """Each stage that measured the ranking's figure, with its twin on the test split."""
-        baselines = stages.get("baselines", {}).get("result") or {}
+    def _policies(self, stages: dict[str, StageRow]) -> list[Block]:
+        """Each stage that measured the ranking's metric, and the same metric on the test split."""
+        baselines = (stages["baselines"]["result"] if "baselines" in stages else None) or {}
         results = {f"{name} answer": baselines.get(name) for name in _TRIVIAL_POLICIES}
         results |= {label_of(name): stage["result"] for name, stage in stages.items()}
-        measured = {name: result for name, result in results.items() if result and score_at(result, self.figure)}
+        measured = {name: result for name, result in results.items() if result and score_at(result, self.metric_key)}
         if len(measured) < 2:
             return []
-        figures = {self.figure: self.figure}
-        if (twin := self.figure.removeprefix("validation_")) != self.figure:
-            figures = {f"validation {twin}": self.figure, f"test {twin}": twin}
-        columns = [
-            score_cells([score_at(result, figure) for result in measured.values()]) for figure in figures.values()
-        ]
-        caveats = {name: caveat for name, result in measured.items() if (caveat := caveat_of(result, self.figure))}
+        keys = {self.metric_key: self.metric_key}
+        if (on_test := self.metric_key.removeprefix("validation_")) != self.metric_key:
+            keys = {f"validation {on_test}": self.metric_key, f"test {on_test}": on_test}
+        columns = [score_cells([score_at(result, key) for result in measured.values()]) for key in keys.values()]
+        caveats = {name: caveat for name, result in measured.items() if (caveat := caveat_of(result, self.metric_key))}
         names = [Cell(name + "*" * (name in caveats), style="text") for name in measured]
-        table = Table(["policy", *figures], [list(row) for row in zip(names, *columns, strict=True)])
+        table = Table(["policy", *keys], [list(row) for row in zip(names, *columns, strict=True)])
         return [table, *(Note(f"* {name}: {caveat}") for name, caveat in caveats.items())]
 
     def _records(self) -> list[Block]:
         """The run record and the RL report of the best trial."""
         best, folds = self.manifest["best_run_id"], list[Block]()
-        for name, stage in self.stages.get(best, {}).items():
+        for name, stage in self._best_stages.items():
             for path in (Path(stage["path"], file) for file in _RECORDS if stage["path"]):
                 if 0 < _size_of(str(path)) < MOST_METRICS_BYTES // 100:
                     with contextlib.suppress(UsageError):  # A user's stage may have its own use for the name.

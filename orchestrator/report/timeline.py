@@ -2,48 +2,54 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
+from typing import Final, Literal
 
 from orchestrator.formatting import elapsed, names_in_short, time_unit
-from orchestrator.records import Json
-from orchestrator.report.blocks import Block, Cell, Charts, Fold, Note, Table, number_cell
+from orchestrator.records import CommandRow, Manifest, Reason, StageRow
+from orchestrator.report.blocks import Block, Cell, ChartData, Charts, Fold, Note, Table, number_cell
 from orchestrator.store.history import REUSE
 
 _MOST_ATTEMPTS = 1500
-_REUSED = "reused"
+_REUSED: Final = "reused"
+Outcome = Literal["ok", "running", "failed", "stopped", "reused"]
 
 
 @dataclass
 class Span:
+    """An attempt, as a bar on the timeline."""
+
     stage: str
     worker: str
     start: float
-    seconds: float
-    outcome: str
-    """ok, running, failed, stopped or reused."""
-    retry: bool
-    row: Json
-    """Of `commands`."""
+    elapsed_seconds: float | None
+    outcome: Outcome
+    attempt: int = 1
+    reason: Reason | None = None
+    trials: list[str] = field(default_factory=list)
+    error_message: str | None = None
+
+    def __post_init__(self) -> None:
+        self.seconds = self.elapsed_seconds or 0
+        self.retry = self.outcome != _REUSED and self.attempt > 1
 
 
-def outcome_of(command: Json) -> str:
-    if command["args"][:1] == [REUSE]:
+def outcome_of(args: list[str], returncode: float | None, reason: Reason | None = None) -> Outcome:
+    if args[:1] == [REUSE]:
         return _REUSED
-    if command.get("reason") in ("cancelled", "pruned"):
+    if reason in ("cancelled", "pruned"):
         return "stopped"
-    return "failed" if command.get("reason") or command.get("returncode") != 0 else "ok"
+    return "failed" if reason or returncode != 0 else "ok"
 
 
-def sweep_timeline(manifest: Json) -> list[Block]:
-    running = [
-        {**stage, "segment": manifest["segment"]}
-        for stage in manifest["stages"]
-        if stage["state"] == "running" and stage["started_at"]
-    ]
+def sweep_timeline(manifest: Manifest) -> list[Block]:
     segments: dict[int, list[Span]] = defaultdict(list)
-    for row in (*manifest["commands"], *running):
-        segments[row["segment"]].append(_span(row, row.get("state") or outcome_of(row)))
+    for row in manifest["commands"]:
+        outcome = outcome_of(row["args"], row["returncode"], row["reason"])
+        segments[row["segment"]].append(_span(row, row["started_at"], outcome, row["reason"]))
+    for stage in manifest["stages"]:
+        if stage["state"] == "running" and stage["started_at"]:
+            segments[manifest["segment"]].append(_span(stage, stage["started_at"], "running"))
     spans, launches, end = [], [], 0.0
     for _, own in sorted(segments.items()):
         shift = end - min(span.start for span in own)
@@ -58,17 +64,6 @@ def sweep_timeline(manifest: Json) -> list[Block]:
     return [*timeline(spans, launches[1:]), *([note] if launches[1:] else []), Fold("Time by stage", [_totals(spans)])]
 
 
-def commands_in_a_row(commands: list[Json], names: list[str]) -> list[Block]:
-    """For a log that has durations and no times."""
-    seconds = [command["elapsed_seconds"] or 0 for command in commands]
-    spans = [
-        Span(name, "commands", start, length, outcome_of(command), False, command)
-        for command, name, start, length in zip(commands, names, accumulate(seconds, initial=0), seconds, strict=False)
-    ]
-    note = Note("The log has no start times, so the commands are laid end to end.")
-    return [*timeline(spans, []), note] if spans else []
-
-
 def timeline(spans: list[Span], launches: list[float]) -> list[Block]:
     end = max(span.start + span.seconds for span in spans) or 1
     size, unit = time_unit(end)
@@ -77,7 +72,7 @@ def timeline(spans: list[Span], launches: list[float]) -> list[Block]:
     crowded = {worker for worker, slot in order if slot}
     numbers = {lane: number for number, lane in enumerate(order)}
     drawn = sorted(zip(spans, lanes, strict=True), key=lambda pair: _plainness(pair[0]))[:_MOST_ATTEMPTS]
-    chart = {
+    chart: ChartData = {
         "unit": {"s": "seconds", "min": "minutes", "h": "hours"}[unit],
         "end": end / size,
         "launches": [start / size for start in launches],
@@ -92,19 +87,17 @@ def timeline(spans: list[Span], launches: list[float]) -> list[Block]:
     return [Charts("timeline", [chart]), *([note] if len(drawn) < len(spans) else [])]
 
 
-def _span(row: Json, outcome: str) -> Span:
+def _span(row: CommandRow | StageRow, start: float, outcome: Outcome, reason: Reason | None = None) -> Span:
     gpus = f" GPU {','.join(row['gpus'])}" if row["gpus"] else ""
     worker = _REUSED if outcome == _REUSED else f"{row['host'] or 'unknown worker'}{gpus}"
-    retry = outcome != _REUSED and (row["attempt"] or 1) > 1
-    return Span(row["stage"], worker, row["started_at"], row["elapsed_seconds"] or 0, outcome, retry, row)
+    seconds, attempt = row["elapsed_seconds"], row["attempt"] or 1
+    return Span(row["stage"], worker, start, seconds, outcome, attempt, reason, row["run_ids"], row["error_message"])
 
 
 def _description(span: Span) -> list[str]:
-    row = span.row
-    ending = [row.get("reason") or span.outcome, f"attempt {row['attempt']}" if span.retry else ""]
-    ending += [elapsed(row["elapsed_seconds"]) or "time unknown", span.worker] if span.outcome != _REUSED else []
-    trials = names_in_short(row.get("run_ids", []))
-    return [span.stage, trials, ", ".join(filter(None, ending)), row.get("error_message") or ""]
+    ending = [span.reason or span.outcome, f"attempt {span.attempt}" if span.retry else ""]
+    ending += [elapsed(span.elapsed_seconds) or "time unknown", span.worker] if span.outcome != _REUSED else []
+    return [span.stage, names_in_short(span.trials), ", ".join(filter(None, ending)), span.error_message or ""]
 
 
 def _plainness(span: Span) -> tuple[bool, float]:
@@ -113,7 +106,7 @@ def _plainness(span: Span) -> tuple[bool, float]:
 
 def _lanes(spans: list[Span]) -> list[tuple[str, int]]:
     """Each span's worker and slot. A worker has as many slots as it ran attempts at once."""
-    lanes = [(_REUSED, 0)] * len(spans)
+    lanes: list[tuple[str, int]] = [(_REUSED, 0)] * len(spans)
     slots: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for index, span in sorted(enumerate(spans), key=lambda pair: pair[1].start):
         if span.outcome != _REUSED:
@@ -132,7 +125,8 @@ def _totals(spans: list[Span]) -> Table:
     whole, rows = sum(span.seconds for span in spans), []
     for stage, own in by_stage.items():
         outcomes, seconds = [span.outcome for span in own], sum(span.seconds for span in own)
-        counts = [len(own) - outcomes.count(_REUSED), *map(outcomes.count, ("failed", "stopped", _REUSED))]
+        reused = outcomes.count(_REUSED)
+        counts = [len(own) - reused, outcomes.count("failed"), outcomes.count("stopped"), reused]
         rows.append([Cell(stage), *(number_cell(count or None) for count in counts), *time_cells(seconds, whole)])
     rows.sort(key=lambda row: -(row[-2].order or 0))
     return Table(["stage", "attempts", "failed", "stopped", "reused", "time", "share"], rows)

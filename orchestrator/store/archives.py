@@ -9,15 +9,15 @@ import itertools
 import os
 import platform
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.records import Json
+from orchestrator.records import ArchiveRecord, Pin
 from orchestrator.store.catalog import read_pins, write_pins
 from orchestrator.store.coordination import Lock, is_held
-from orchestrator.store.documents import read_document, read_list, replace_document
+from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.history import History
 from orchestrator.store.housekeeping import (
     Tell,
@@ -43,7 +43,7 @@ class Archived:
     """Sweeps that stay, because they are no longer what an interrupted archive copied."""
 
 
-class Cargo:
+class BundleContents:
     """Everything that goes into a bundle, where it has the same path as in the root."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Cargo:
         self._locks = {history.sweep.lock for history in histories}
         entries = [entry for history in histories for entry in history.segments[-1].stages.values()]
         # A reused result's log is in the folder of the sweep that made it.
-        others = [root.folder / entry[name] for entry in entries for name in ("log", "metrics") if entry.get(name)]
+        others = [root.folder / path for entry in entries for path in (entry.get("log"), entry.get("metrics")) if path]
         sources = {
             *(history.sweep.folder for history in histories),
             *map(root.result_folder, results),
@@ -66,7 +66,7 @@ class Cargo:
     def holds(self, path: Path) -> bool:
         return not self._sources.isdisjoint((path, *path.parents))
 
-    def copy_to(self, bundle: Root, leaving: Collection[Path], pins: list[Json], origin: Json) -> None:
+    def copy_to(self, bundle: Root, leaving: Collection[Path], pins: list[Pin], origin: Mapping[str, object]) -> None:
         """`leaving` are folders that are never written again and will leave the root: their files need no copy."""
         copies: dict[tuple[int, int], Path] = {}
         for source in sorted(self._sources):
@@ -98,10 +98,6 @@ class Cargo:
         return next((part for part in reversed(path.parents) if self._is_in_root(part) and part.is_symlink()), path)
 
 
-def read_archives(root: Root) -> list[Json]:
-    return read_list(root.archives, "archives")
-
-
 def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) -> Archived:
     names = sorted({name.rstrip("/") for name in names})
     if _earlier_record(root, names) is None:
@@ -117,14 +113,14 @@ def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) ->
             with launches_held_back(root, tell, ours=names):
                 changed = _remove_originals(root, record)
             _rewrite_manifests(bundle)
-            _enter(root, {**record, "finished_at": time.time()})
+            _save_record(root, {**record, "finished_at": time.time()})
         empty_trash(root)
     return Archived(bundle, len(set(stored_results(bundle)) & set(stored_results(root))), changed)
 
 
-def _earlier_record(root: Root, names: list[str]) -> Json | None:
+def _earlier_record(root: Root, names: list[str]) -> ArchiveRecord | None:
     """Of this same command, if it was interrupted or has nothing left to do."""
-    record = next((record for record in reversed(read_archives(root)) if record["sweeps"] == names), None)
+    record = next((record for record in reversed(root.read_archives()) if record["sweeps"] == names), None)
     if record and record["finished_at"] and any(root.sweep(name).segments() for name in names):
         return None
     return record
@@ -141,7 +137,7 @@ def _sweeps_locked(root: Root, names: list[str]) -> Iterator[None]:
         yield
 
 
-def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Json | None) -> Json:
+def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: ArchiveRecord | None) -> ArchiveRecord:
     histories = [History.load(root, root.launched_sweep(name).name) for name in names]
     if abandoned:
         delete_tree(_partial(root, abandoned))
@@ -155,25 +151,25 @@ def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Json
     ours.add_pins(pins)
     # Results that they have replaced go along too, or they would be left to be reused in place of the newer ones.
     theirs = {*ours.results, *(result for history in histories for result in history.all_results())}
-    leaving = _needs_of_the_rest(root, names).unneeded(theirs - ours.stand_ins)
+    leaving = _needs_of_the_rest(root, names).unneeded(theirs - ours.from_results)
     results = {*ours.results, *leaving}
     for result in results:
         if is_held(root.result_lock(result)):
             raise UsageError(f"A command is still at work in {root.result_folder(result)}. Archive once it has ended.")
-    cargo = Cargo(root, histories, results, ours.paths)
-    _refuse_bad_place(root, folder, cargo)
-    record = {
+    contents = BundleContents(root, histories, results, ours.paths)
+    _refuse_bad_place(root, folder, contents)
+    record: ArchiveRecord = {
         "id": abandoned["id"] if abandoned else os.urandom(8).hex(),
         "bundle": root.relative(folder),
         "sweeps": names,
-        "results": sorted(map(str, results - ours.stand_ins)),
+        "results": sorted(map(str, results - ours.from_results)),
         "finished_at": None,
     }
-    _enter(root, record)
+    _save_record(root, record)
     finished = {root.result_folder(result) for result in leaving if isinstance(read_verdict(root, result), Receipt)}
     try:
         origin = {"id": record["id"], "root": str(root.folder), "sweeps": names}
-        cargo.copy_to(Root(_partial(root, record)), finished, pins, origin)
+        contents.copy_to(Root(_partial(root, record)), finished, pins, origin)
         _partial(root, record).rename(folder)
     except BaseException:
         if not _has_bundle(root, record):
@@ -184,7 +180,7 @@ def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Json
     return record
 
 
-def _remove_originals(root: Root, record: Json) -> list[str]:
+def _remove_originals(root: Root, record: ArchiveRecord) -> list[str]:
     bundle = _bundle_of(root, record)
     present = [sweep for sweep in map(root.sweep, record["sweeps"]) if sweep.segments()]
     copied = [sweep for sweep in present if is_copied(sweep.folder, bundle.sweep(sweep.name).folder, {sweep.lock})]
@@ -230,8 +226,8 @@ def _default_place(root: Root, names: list[str]) -> Path:
     return next(place for place in places if not place.exists())
 
 
-def _refuse_bad_place(root: Root, folder: Path, cargo: Cargo) -> None:
-    if cargo.holds(folder) or (folder.is_relative_to(root.folder) and root.bundles not in folder.parents):
+def _refuse_bad_place(root: Root, folder: Path, contents: BundleContents) -> None:
+    if contents.holds(folder) or (folder.is_relative_to(root.folder) and root.bundles not in folder.parents):
         raise UsageError(
             f"--to: {folder} is among the root's own files. Name a folder outside it or in {root.bundles}."
         )
@@ -239,26 +235,26 @@ def _refuse_bad_place(root: Root, folder: Path, cargo: Cargo) -> None:
         raise UsageError(f"--to: {folder} exists already. A bundle is a new folder, such as {folder / 'bundle'}.")
 
 
-def _bundle_of(root: Root, record: Json) -> Root:
+def _bundle_of(root: Root, record: ArchiveRecord) -> Root:
     return Root.at(root.folder / record["bundle"])
 
 
-def _partial(root: Root, record: Json) -> Path:
+def _partial(root: Root, record: ArchiveRecord) -> Path:
     return _bundle_of(root, record).folder.with_name(f".{record['id']}.partial")
 
 
-def _has_bundle(root: Root, record: Json) -> bool:
+def _has_bundle(root: Root, record: ArchiveRecord) -> bool:
     return bool((read_document(_bundle_of(root, record).origin) or {}).get("id") == record["id"])
 
 
-def _enter(root: Root, record: Json) -> None:
+def _save_record(root: Root, record: ArchiveRecord) -> None:
     _write_archives(root, [*_all_but(root, record), record])
 
 
-def _all_but(root: Root, record: Json) -> list[Json]:
-    return [other for other in read_archives(root) if other["id"] != record["id"]]
+def _all_but(root: Root, record: ArchiveRecord) -> list[ArchiveRecord]:
+    return [other for other in root.read_archives() if other["id"] != record["id"]]
 
 
-def _write_archives(root: Root, records: list[Json]) -> None:
+def _write_archives(root: Root, records: list[ArchiveRecord]) -> None:
     replace_document(root.archives, {"archives": records}, durable=True, indent=2)
     flush_folder(root.folder)

@@ -5,20 +5,28 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import TypedDict
 
 from orchestrator.errors import UsageError
-from orchestrator.records import Json
+from orchestrator.records import UNSETTLED, Manifest, Pin
 from orchestrator.store.coordination import Lock
 from orchestrator.store.documents import read_document, read_list, replace_document
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
-from orchestrator.store.ranking import UNSETTLED, stages_by_trial
+from orchestrator.store.ranking import stages_by_trial
 
 _PATIENCE_SECONDS = 30.0
 _KINDS_BY_STAGE = {"rl": "rl_training", "sft": "sft_training"}
 
 
-def update_catalog(root: Root, manifest: Json | None = None) -> str | None:
+class _Experiment(TypedDict):
+    experiment_id: str
+    kind: str
+    segments: int
+    path: str
+
+
+def update_catalog(root: Root, manifest: Manifest | None = None) -> str | None:
     """`manifest` is the caller's own sweep's. Returns why the catalog was not written, as that must stop no sweep."""
     try:
         lock = Lock.acquire(root.catalog_lock, patience=_PATIENCE_SECONDS)
@@ -44,8 +52,8 @@ def experiment_id(sweep: str, trial: str) -> str:
     return f"{sweep}/{trial}"
 
 
-def _catalog(root: Root, own: Json | None) -> Json:
-    experiments: list[Json] = []
+def _catalog(root: Root, own: Manifest | None) -> dict[str, object]:
+    experiments: list[_Experiment] = []
     for sweep in root.sweeps():
         # A sweep that is damaged, or is being archived, does not hide the others.
         with contextlib.suppress(UsageError, IndexError, FileNotFoundError):
@@ -54,26 +62,26 @@ def _catalog(root: Root, own: Json | None) -> Json:
             )
     archives = [
         {"bundle": str(root.folder / record["bundle"]), "sweeps": list(record["sweeps"])}
-        for record in read_list(root.archives, "archives")
+        for record in root.read_archives()
         if record["finished_at"]
     ]
     return {
         "updated_at": datetime.now(UTC).isoformat(),
         "experiments": sorted(experiments, key=lambda experiment: experiment["experiment_id"]),
-        "reference_experiments": sorted(pin["experiment_id"] for pin in read_list(root.pins, "pins")),
+        "reference_experiments": sorted(pin["experiment_id"] for pin in read_pins(root)),
         "archive_bundle": archives[-1]["bundle"] if archives else None,
         "archives": archives,
         "root": str(root.folder),
     }
 
 
-def _experiments(root: Root, manifest: Json) -> Iterator[Json]:
+def _experiments(root: Root, manifest: Manifest) -> Iterator[_Experiment]:
     stages = stages_by_trial(manifest["stages"])
     segments: dict[str, set[int]] = defaultdict(set)
     sweep_stages = {stage["stage"] for stage in manifest["stages"] if stage["scope"] == "sweep"}
     for row in manifest["commands"]:
-        for trial in row["run_ids"] if row["stage"] not in sweep_stages else ():
-            segments[trial].add(row["segment"])
+        for name in row["run_ids"] if row["stage"] not in sweep_stages else ():
+            segments[name].add(row["segment"])
     for trial in manifest["trials"]:
         name = trial["id"]
         if trial["state"] in UNSETTLED or not segments[name]:
@@ -86,21 +94,21 @@ def _experiments(root: Root, manifest: Json) -> Iterator[Json]:
         }
 
 
-def read_pins(root: Root) -> list[Json]:
+def read_pins(root: Root) -> list[Pin]:
     return read_list(root.pins, "pins")
 
 
-def write_pins(root: Root, pins: list[Json]) -> None:
+def write_pins(root: Root, pins: list[Pin]) -> None:
     replace_document(root.pins, {"pins": pins}, durable=True, indent=2)
 
 
-def add_pins(root: Root, manifest: Json, trials: list[str]) -> None:
+def add_pins(root: Root, manifest: Manifest, trials: list[str]) -> None:
     """A trial that is pinned again keeps its earlier results too: only taking the pin away frees anything."""
     pins = {pin["experiment_id"]: pin for pin in read_pins(root)}
     stages = stages_by_trial(manifest["stages"])
     for trial in trials:
         name = experiment_id(manifest["sweep"], trial)
-        folders = [root.folder / stage["path"] for stage in stages[trial].values()]
+        folders = [root.folder / stage["path"] for stage in stages[trial].values() if stage["path"]]
         # A `from` folder may be another sweep's link, which moves on to that sweep's next result.
         paths = [root.relative(path) for folder in folders for path in (folder, folder.resolve())]
         pins[name] = {
@@ -108,6 +116,6 @@ def add_pins(root: Root, manifest: Json, trials: list[str]) -> None:
             "sweep": manifest["sweep"],
             "trial": trial,
             "pinned_at": time.time(),
-            "paths": list(dict.fromkeys([*paths, *pins.get(name, {}).get("paths", ())])),
+            "paths": list(dict.fromkeys([*paths, *(pins[name]["paths"] if name in pins else ())])),
         }
     write_pins(root, list(pins.values()))

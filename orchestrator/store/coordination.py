@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Self
 
-from orchestrator.records import Json
+from orchestrator.records import LockNote
 from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.layout import SegmentPaths
 
@@ -36,7 +36,7 @@ class Lock:
     def share(self) -> None:
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)
 
-    def write_note(self, note: Json | None) -> None:
+    def write_note(self, note: LockNote | None) -> None:
         text = b"" if note is None else json.dumps(note).encode()
         os.pwrite(self.descriptor, text, 0)
         os.ftruncate(self.descriptor, len(text))
@@ -63,9 +63,9 @@ def is_held(path: Path) -> bool:
         os.close(descriptor)
 
 
-def read_note(path: Path) -> Json | None:
+def read_note(path: Path) -> LockNote | None:
     try:
-        note: Json = json.loads(path.read_bytes())
+        note: LockNote = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
     return note

@@ -6,16 +6,17 @@ It keeps SQLite's rollback journal, because write-ahead logging corrupts on netw
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
-from orchestrator.records import Json
+from orchestrator.records import CommandRow, Json, Manifest
 from orchestrator.store.coordination import Lock
 from orchestrator.store.documents import SCHEMA_VERSION, refuse_newer
+from orchestrator.store.history import metrics_path
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.metrics import is_number, metrics_rows
@@ -28,8 +29,8 @@ _PATIENCE_SECONDS = 5.0
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 
-def _columns(**names_by_type: str) -> dict[str, Any]:
-    types = {"text": str, "integer": int, "real": float}
+def _columns(**names_by_type: str) -> dict[str, type]:
+    types: dict[str, type] = {"text": str, "integer": int, "real": float}
     return {name: types[kind] for kind, names in names_by_type.items() for name in names.split()}
 
 
@@ -82,7 +83,7 @@ def ensure_database(root: Root) -> None:
                 _repair(root)
 
 
-def index_sweep(root: Root, manifest: Json) -> None:
+def index_sweep(root: Root, manifest: Manifest) -> None:
     """Raises sqlite3.Error or OSError if the database is busy or cannot be written."""
     with _exclusive(root):
         try:
@@ -197,13 +198,15 @@ def _fill(database: "Database", root: Root) -> None:
             _write(database, current_manifest(root, sweep))
 
 
-def _write(database: "Database", manifest: Json) -> None:
+def _write(database: "Database", manifest: Manifest) -> None:
     spending = TrialSpending(manifest)
-    rows = {
+    rows: dict[str, Sequence[Mapping[str, object]]] = {
         "sweeps": [manifest],
         "trials": [{**trial, **asdict(spending.of([trial["id"]]))} for trial in manifest["trials"]],
-        "stages": [{**stage, "metrics": _metrics_file(stage)} for stage in manifest["stages"]],
-        "attempts": [{**row, "position": n, **_gpu_hours(row)} for n, row in enumerate(manifest["commands"], 1)],
+        "stages": [{**stage, "metrics": metrics_path(stage)} for stage in manifest["stages"]],
+        "attempts": [
+            {**row, "position": n, "gpu_hours": _gpu_hours(row)} for n, row in enumerate(manifest["commands"], 1)
+        ],
     }
     for name, columns in SWEEP_TABLES.items():
         table = database.table(name)
@@ -211,12 +214,12 @@ def _write(database: "Database", manifest: Json) -> None:
         named = ({**row, "sweep": manifest["sweep"]} for row in rows[name])
         table.insert_all({column: _storable(row.get(column)) for column in columns} for row in named)
     known = dict(database.execute("select path, stamp from metric_files").fetchall())
-    for path in {stage["metrics"] for stage in rows["stages"] if stage["metrics"] and stage["state"] != "running"}:
+    for path in filter(None, {metrics_path(stage) for stage in manifest["stages"] if stage["state"] != "running"}):
         _write_metrics(database, path, known.get(path))
     _forget_unused_metrics(database)
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: object) -> object:
     """SQLite takes no whole number beyond 64 bits, and no half of a character, as in a model's text cut short."""
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
@@ -225,14 +228,8 @@ def _storable(value: Any) -> Any:
     return float(value) if isinstance(value, int) and value.bit_length() > 63 else value
 
 
-def _gpu_hours(row: Json) -> Json:
-    return {"gpu_hours": None if row["elapsed_seconds"] is None else time_of(row).gpu_hours}
-
-
-def _metrics_file(stage: Json) -> str | None:
-    """An earlier release's manifest does not name it."""
-    path: str | None = stage.get("metrics") or (stage["path"] and f"{stage['path']}/metrics.jsonl")
-    return path
+def _gpu_hours(row: CommandRow) -> float | None:
+    return None if row["elapsed_seconds"] is None else time_of(row).gpu_hours
 
 
 def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> None:
@@ -242,7 +239,7 @@ def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> 
         return
     if (stamp := f"{status.st_size} {status.st_mtime_ns}") == known_stamp:
         return
-    steps: dict[float, Json] = defaultdict(dict)
+    steps: dict[float, dict[str, float]] = defaultdict(dict)
     for row in metrics_rows(Path(path)):
         step = float(row.pop("step"))
         steps[step].update(_numbers(row))

@@ -19,7 +19,7 @@ _WORTH_REMEMBERING_BYTES = 1 << 16
 _SETTLED_SECONDS = 2.0
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -3,7 +3,9 @@
 import errno
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.records import Json
@@ -19,11 +21,13 @@ def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
         partial.unlink(missing_ok=True)
 
 
-def replace_document(path: Path, document: Json, *, durable: bool = False, indent: int | None = None) -> None:
+def replace_document(
+    path: Path, document: Mapping[str, object], *, durable: bool = False, indent: int | None = None
+) -> None:
     replace_text(path, _encode(document, indent), durable=durable)
 
 
-def create_document(path: Path, document: Json) -> bool:
+def create_document(path: Path, document: Mapping[str, object]) -> bool:
     """Write a file that is written once. False if another writer was first."""
     partial = _write_partial(path, _encode(document, None), durable=True)
     try:
@@ -54,8 +58,8 @@ def read_document(path: Path) -> Json | None:
     return document
 
 
-def read_list(path: Path, name: str) -> list[Json]:
-    """For a list that nothing can rebuild: a damaged file must not pass for an empty one."""
+def read_list(path: Path, name: str) -> list[Any]:
+    """For a list of records that nothing can rebuild: a damaged file must not pass for an empty one."""
     if not path.exists():
         return []
     items = (read_document(path) or {}).get(name)
@@ -69,7 +73,7 @@ def refuse_newer(version: int, path: Path) -> None:
         raise UsageError(f"{path} has format {version}, from a newer release of the orchestrator. Upgrade to open it.")
 
 
-def _encode(document: Json, indent: int | None) -> str:
+def _encode(document: Mapping[str, object], indent: int | None) -> str:
     return json.dumps({"schema_version": SCHEMA_VERSION, **document}, indent=indent) + "\n"
 
 

@@ -5,46 +5,114 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal, TypedDict, cast
 
 from orchestrator.errors import UsageError
-from orchestrator.records import Json
+from orchestrator.records import (
+    FinalStatus,
+    PlannedTrial,
+    PruningVerdict,
+    SegmentHeader,
+    StageEntry,
+    StageRow,
+    SweepStatus,
+)
 from orchestrator.store.documents import read_document
 from orchestrator.store.layout import ResultId, Root, SegmentPaths, SweepPaths
 from orchestrator.store.metrics import is_number, latest_metrics
 from orchestrator.store.receipts import Attempt, Receipt, read_verdict
 
 REUSE = "reuse_artifact"
+_encode = json.JSONEncoder(default=vars).encode
+
+
+class StageUpdated(TypedDict):
+    event: Literal["stage"]
+    id: str
+    entry: StageEntry
+
+
+class Launched(TypedDict):
+    event: Literal["launched"]
+    id: str
+    attempt: Attempt
+
+
+class Withdrawn(TypedDict):
+    event: Literal["withdrawn"]
+    attempt_id: str
+
+
+class Ended(TypedDict):
+    event: Literal["ended"]
+    attempt: Attempt
+
+
+class Suggested(TypedDict):
+    event: Literal["suggested"]
+    trials: list[PlannedTrial]
+    amendments: dict[str, list[str]]
+
+
+class Pruned(TypedDict):
+    event: Literal["pruned"]
+    verdict: PruningVerdict
+
+
+class SearchFailed(TypedDict):
+    event: Literal["search_failed"]
+    why: str
+
+
+class Notice(TypedDict):
+    event: Literal["notice"]
+    text: str
+
+
+class Dashboard(TypedDict):
+    event: Literal["dashboard"]
+    address: str | None
+
+
+class Finished(TypedDict):
+    event: Literal["finished"]
+    status: FinalStatus
+    at: float
+
+
+Event = StageUpdated | Launched | Withdrawn | Ended | Suggested | Pruned | SearchFailed | Notice | Dashboard | Finished
+"""A line of a journal."""
 
 
 @dataclass
 class Segment:
     paths: SegmentPaths
-    header: Json
-    stages: dict[str, Json] = field(default_factory=dict)
+    header: SegmentHeader
+    stages: dict[str, StageEntry] = field(default_factory=dict)
     """Each stage's entry, by its id in this segment."""
     ended: list[Attempt] = field(default_factory=list)
     open_attempts: dict[str, tuple[str, Attempt]] = field(default_factory=dict)
     """The stage and attempt of each launch whose end has not been heard of."""
-    pruned: list[Json] = field(default_factory=list)
+    pruned: list[PruningVerdict] = field(default_factory=list)
     """The verdicts of pruning that hold in this segment."""
     search_failure: str | None = None
     """Why the search gave up with some of its budget left."""
     notices: list[str] = field(default_factory=list)
     dashboard: str | None = None
-    status: str = "running"
+    status: SweepStatus = "running"
     finished_at: float | None = None
 
-    def apply(self, event: Json) -> None:
+    def apply(self, event: Event) -> None:
         match event["event"]:
             case "stage":
                 self.stages.setdefault(event["id"], {}).update(event["entry"])
             case "launched":
-                self.open_attempts[event["attempt"]["id"]] = (event["id"], Attempt.from_json(event["attempt"]))
+                self.open_attempts[event["attempt"].id] = (event["id"], event["attempt"])
             case "withdrawn":
                 self.open_attempts.pop(event["attempt_id"], None)
             case "ended":
-                self.open_attempts.pop(event["attempt"]["id"], None)
-                self.ended.append(Attempt.from_json(event["attempt"]))
+                self.open_attempts.pop(event["attempt"].id, None)
+                self.ended.append(event["attempt"])
             case "suggested":
                 self.header["trials"] += event["trials"]
                 self.header["recipe"]["amendments"].update(event["amendments"])
@@ -65,9 +133,9 @@ class Journal:
         self.segment = segment
         self._unwritten: list[str] = []
 
-    def add(self, event: Json) -> None:
+    def add(self, event: Event) -> None:
         self.segment.apply(event)
-        self._unwritten.append(json.dumps(event) + "\n")
+        self._unwritten.append(_encode(event) + "\n")
 
     def flush(self, *, durable: bool = False) -> None:
         if self._unwritten:
@@ -106,21 +174,30 @@ class History:
         return (ResultId.parse(entry["result"]) for entry in entries if entry.get("result"))
 
     def results(self, *, last_segment_only: bool = False) -> dict[tuple[str | None, str], ResultId]:
-        """The result that each (trial, stage) was last bound to. The trial of a sweep stage is None."""
+        """The result that each (trial, stage) was last bound to."""
         return {
-            (trial, entry["stage"]): ResultId.parse(entry["result"])
+            place: ResultId.parse(entry["result"])
             for segment in (self.segments[-1:] if last_segment_only else self.segments)
             for entry in segment.stages.values()
             if entry.get("result")
-            for trial in (entry["run_ids"] if entry["scope"] == "trial" else [None])
+            for place in places_of(entry)
         }
 
 
-def earlier_trials(root: Root, sweep: SweepPaths) -> list[Json]:
+def places_of(entry: StageEntry) -> list[tuple[str | None, str]]:
+    """Each (trial, stage) that an entry stands for. The trial of a sweep stage is None."""
+    return [(trial, entry["stage"]) for trial in (entry["run_ids"] if entry["scope"] == "trial" else [None])]
+
+
+def earlier_trials(root: Root, sweep: SweepPaths) -> list[PlannedTrial]:
     """Of all segments, in order. Only a search adds any after its header is written."""
-    headers = [(paths, read_document(paths.header) or {}) for paths in sweep.segments()]
+    headers = [(paths, header) for paths in sweep.segments() if (header := read_header(paths))]
     whole = (_load_segment(root, paths).header if header.get("search") else header for paths, header in headers)
     return [trial for header in whole for trial in header.get("trials", ())]
+
+
+def read_header(paths: SegmentPaths) -> SegmentHeader | None:
+    return cast(SegmentHeader | None, read_document(paths.header))
 
 
 def recorded_end(root: Root, segment: SegmentPaths, launched: Attempt) -> Attempt | None:
@@ -143,7 +220,7 @@ def _vanished(root: Root, launched: Attempt) -> Attempt | None:
 
 
 def _load_segment(root: Root, paths: SegmentPaths) -> Segment:
-    header = read_document(paths.header)
+    header = read_header(paths)
     if header is None:
         raise UsageError(f"{paths.header} is damaged. Restore it, or move {paths.folder} away: no result is in it.")
     segment = Segment(paths, header)
@@ -156,7 +233,7 @@ def _load_segment(root: Root, paths: SegmentPaths) -> Segment:
     return segment
 
 
-def finished_entry(root: Root, receipt: Receipt) -> Json:
+def finished_entry(root: Root, receipt: Receipt) -> StageEntry:
     """What a stage's entry says once it has a result."""
     return {
         **attempt_entry(receipt.attempt),
@@ -166,29 +243,43 @@ def finished_entry(root: Root, receipt: Receipt) -> Json:
     }
 
 
-def metrics_path(entry: Json) -> str | None:
-    """As records name it. An entry holds it only if the stage has chosen its own."""
+def metrics_path(entry: StageEntry | StageRow) -> str | None:
+    """The file of a stage's metrics by step. Records may name it only if the stage has chosen its own."""
     return entry.get("metrics") or (f"{entry['path']}/metrics.jsonl" if entry.get("path") else None)
 
 
-def spent_so_far(root: Root, entry: Json) -> float | None:
+def spent_so_far(root: Root, entry: StageEntry) -> float | None:
     """What a stage that has no result says that it has paid."""
     path = metrics_path(entry)
     dollars = (latest_metrics(root.folder / path) or {}).get("cost_usd") if path else None
     return dollars if is_number(dollars) else None
 
 
-def attempt_entry(attempt: Attempt) -> Json:
-    names = "result args overrides log host gpus started_at elapsed_seconds error_message failure_analysis"
-    return {"attempt": attempt.number, **{name: getattr(attempt, name) for name in names.split()}}
+def attempt_entry(attempt: Attempt) -> StageEntry:
+    return {
+        "attempt": attempt.number,
+        "result": attempt.result,
+        "args": attempt.args,
+        "overrides": attempt.overrides,
+        "log": attempt.log,
+        "host": attempt.host,
+        "gpus": attempt.gpus,
+        "started_at": attempt.started_at,
+        "elapsed_seconds": attempt.elapsed_seconds,
+        "error_message": attempt.error_message,
+        "failure_analysis": attempt.failure_analysis,
+    }
 
 
-def _events(journal: Path) -> Iterator[Json]:
+def _events(journal: Path) -> Iterator[Event]:
     if not journal.exists():
         return
     with journal.open("rb") as file:
         for line in file:
             try:
-                yield json.loads(line)
+                event = json.loads(line)
             except ValueError:
                 return  # A crash or a full disk cut the journal here. Receipts make up for the rest.
+            if "attempt" in event:
+                event["attempt"] = Attempt.from_json(event["attempt"])
+            yield event

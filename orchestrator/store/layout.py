@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.records import ArchiveRecord
 from orchestrator.store.documents import read_list
 
 
@@ -192,12 +193,15 @@ class Root:
     def sweeps(self) -> list[SweepPaths]:
         return [sweep for path in sorted(self.folder.glob("sweeps/[!.]*")) if (sweep := SweepPaths(path)).segments()]
 
+    def read_archives(self) -> list[ArchiveRecord]:
+        return read_list(self.archives, "archives")
+
     def launched_sweep(self, name: str) -> SweepPaths:
         if "/" in name.rstrip("/"):
             raise UsageError(f"{name} is a path. Give the sweep's name, and its root with --root.")
         if self.sweep(name).segments():
             return self.sweep(name)
-        for record in reversed(read_list(self.archives, "archives")):
+        for record in reversed(self.read_archives()):
             if name in record["sweeps"]:
                 raise UsageError(f"The sweep {name} was archived. Open it with --root {self.folder / record['bundle']}")
         hint = near_match(name, [sweep.name for sweep in self.sweeps()]) or " Is --root right?"

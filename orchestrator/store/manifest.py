@@ -1,36 +1,33 @@
 """`status.json`: a projection of a sweep's history."""
 
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Literal, cast
 
-from orchestrator.records import Json
+from orchestrator.records import UNSETTLED, CommandRow, Manifest, SearchProgress, StageEntry, StageRow
 from orchestrator.store.coordination import is_held, read_note
 from orchestrator.store.documents import SCHEMA_VERSION, read_document, replace_document
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.metrics import is_number, sentences_at
-from orchestrator.store.ranking import BUILT_IN_GATES, UNSETTLED, best_trial, gate, ranked_trials, settings_of
+from orchestrator.store.ranking import BUILT_IN_GATES, best_trial, gate, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
 
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
 _MOST_STAGES_INDENTED = 300
-_STAGE_FIELDS = (
-    "attempt args overrides resources host gpus started_at elapsed_seconds progress "
-    "queue_reason runs_ahead error_message failure_analysis"
-)
 
 
-def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
+def project(history: History, live: Mapping[str, StageEntry] | None = None) -> Manifest:
     """`live` holds what only a running driver knows about its stages, such as why they wait."""
     root, segment = history.root, history.segments[-1]
     header = segment.header
-    entries = [{**entry, **(live or {}).get(stage_id, {})} for stage_id, entry in segment.stages.items()]
+    entries = [entry | (live or {}).get(stage_id, {}) for stage_id, entry in segment.stages.items()]
     trials = ranked_trials(header, entries)
     completed = [trial["id"] for trial in trials if trial["state"] == "ok"]
     gates = {name: gate(name, entries, set(completed)) for name in (*BUILT_IN_GATES, *header["require"])}
     stages = [_stage(root, entry) for entry in entries]
-    costs = [stage["cost_usd"] for stage in stages if stage["cost_usd"] is not None]
+    costs = [cost for stage in stages if (cost := stage["cost_usd"]) is not None]
+    best = best_trial(header, trials)
     return {
         "schema_version": SCHEMA_VERSION,
         "status": segment.status,
@@ -39,8 +36,9 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
         "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
         "artifact_repo_id": header["artifact_repo_id"],
         "training_mode": header["training_mode"],
-        "model_sweep": _distinct(trial["model_id"] for trial in trials),
-        **{name: gates[name] for name in BUILT_IN_GATES},
+        "model_sweep": [model for model in dict.fromkeys(trial["model_id"] for trial in trials) if model is not None],
+        "improved": gates["improved"],
+        "anti_hacking_passed": gates["anti_hacking_passed"],
         "completed_run_ids": completed,
         "sweep": history.sweep.name,
         "root": str(root.folder),
@@ -53,26 +51,43 @@ def project(history: History, live: Mapping[str, Json] | None = None) -> Json:
         "goal": header["goal"],
         "average_over": header["average_over"],
         "cost_usd": round(sum(costs), 6) if costs else None,
-        "best_run_id": (best_trial(header, trials) or {}).get("id"),
+        "best_run_id": best["id"] if best else None,
         "required_gates": {name: gates[name] for name in header["require"]},
         "caveat": header.get("caveat"),
         "notices": segment.notices,
         "search": _search(segment),
-        "pruned": [{name: v[name] for name in ("trials", "step", "value", "place", "of")} for v in segment.pruned],
+        "pruned": [
+            {"trials": v["trials"], "step": v["step"], "value": v["value"], "place": v["place"], "of": v["of"]}
+            for v in segment.pruned
+        ],
         "trials": trials,
         "stages": stages,
     }
 
 
-def write_manifest(sweep: SweepPaths, manifest: Json) -> None:
+def write_manifest(sweep: SweepPaths, manifest: Manifest) -> None:
     replace_document(sweep.manifest, manifest, indent=2 if len(manifest["stages"]) <= _MOST_STAGES_INDENTED else None)
 
 
-def said_by_stages(manifest: Json, name: str) -> list[tuple[Json, str]]:
+def said_by_stages(manifest: Manifest, name: Literal["alerts", "highlights"]) -> list[tuple[StageRow, str]]:
     """The `alerts` or `highlights` of all finished stages. The sweep's own stages and the best trial's come first."""
     stages = [stage for stage in manifest["stages"] if stage["state"] == "ok"]
     stages.sort(key=lambda stage: (stage["scope"] != "sweep", manifest["best_run_id"] not in stage["run_ids"]))
     return [(stage, sentence) for stage in stages for sentence in sentences_at(stage["result"], name)]
+
+
+def overridden_stages(manifest: Manifest) -> dict[str, list[str]]:
+    """The trials in which a rerun's overrides applied, under words such as `sft ran with sft.batch_size=2`."""
+    trials: dict[str, list[str]] = {}
+    for stage in manifest["stages"]:
+        if stage["overrides"]:
+            trials.setdefault(f"{stage['stage']} ran with {' '.join(stage['overrides'])}", []).extend(stage["run_ids"])
+    return trials
+
+
+def gates_of(manifest: Manifest) -> dict[str, bool | None]:
+    """The built-in gates and the required ones. None for a gate that nothing measured."""
+    return {**{name: manifest[name] for name in BUILT_IN_GATES}, **manifest["required_gates"]}
 
 
 def is_starting(sweep: SweepPaths) -> bool:
@@ -85,11 +100,11 @@ def wait_until_started(sweep: SweepPaths) -> None:
         time.sleep(0.05)
 
 
-def current_manifest(root: Root, sweep: SweepPaths) -> Json:
+def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
     """The manifest as of now: `interrupted` if the driver has died, and true to a root that has moved."""
     # In this order, a driver that ends between the two reads is not taken for dead.
     alive = _is_driven(sweep)
-    manifest = read_document(sweep.manifest)
+    manifest = cast(Manifest | None, read_document(sweep.manifest))
     fresh = manifest and manifest["root"] == str(root.folder) and manifest["segment"] == sweep.segments()[-1].number
     if manifest and fresh and (alive or manifest["status"] != "running"):
         return manifest
@@ -101,7 +116,7 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Json:
         segment.status = "interrupted"
         for entry in segment.stages.values():
             if entry["state"] in UNSETTLED:
-                entry.update(state="pending", cost_usd=spent_so_far(root, entry))
+                entry.update({"state": "pending", "cost_usd": spent_so_far(root, entry)})
     return project(history)
 
 
@@ -109,7 +124,7 @@ def _is_driven(sweep: SweepPaths) -> bool:
     return is_held(sweep.lock) and not is_starting(sweep)
 
 
-def _search(segment: Segment) -> Json | None:
+def _search(segment: Segment) -> SearchProgress | None:
     header = segment.header
     if not (search := header.get("search")):
         return None
@@ -117,7 +132,7 @@ def _search(segment: Segment) -> Json | None:
     return {"method": search["method"], "budget": search["trials"], "used": used, "failure": segment.search_failure}
 
 
-def _command(root: Root, attempt: Attempt) -> Json:
+def _command(root: Root, attempt: Attempt) -> CommandRow:
     result = ResultId.parse(attempt.result)
     args = attempt.args
     if args[0] == REUSE:
@@ -144,26 +159,37 @@ def _command(root: Root, attempt: Attempt) -> Json:
     }
 
 
-def _stage(root: Root, entry: Json) -> Json:
+def _stage(root: Root, entry: StageEntry) -> StageRow:
     result = ResultId.parse(entry["result"]) if entry.get("result") else None
     cost = (entry.get("figures") or {}).get("cost_usd", entry.get("cost_usd"))
     return {
-        **{name: entry[name] for name in ("stage", "scope", "run_ids", "state")},
-        "key": result and result.key,
-        "generation": result and result.generation,
+        "stage": entry["stage"],
+        "scope": entry["scope"],
+        "run_ids": entry["run_ids"],
+        "state": entry["state"],
+        "key": result.key if result else None,
+        "generation": result.generation if result else None,
         "reused": entry.get("reused", False),
         "path": _absolute(root, entry.get("path")),
         "log": _absolute(root, entry.get("log")),
         "metrics": _absolute(root, metrics_path(entry)),
         "result": entry.get("figures"),
         "cost_usd": cost if is_number(cost) else None,
-        **{name: entry.get(name) for name in _STAGE_FIELDS.split()},
+        "attempt": entry.get("attempt"),
+        "args": entry.get("args"),
+        "overrides": entry.get("overrides"),
+        "resources": entry.get("resources"),
+        "host": entry.get("host"),
+        "gpus": entry.get("gpus"),
+        "started_at": entry.get("started_at"),
+        "elapsed_seconds": entry.get("elapsed_seconds"),
+        "progress": entry.get("progress"),
+        "queue_reason": entry.get("queue_reason"),
+        "runs_ahead": entry.get("runs_ahead"),
+        "error_message": entry.get("error_message"),
+        "failure_analysis": entry.get("failure_analysis"),
     }
 
 
 def _absolute(root: Root, path: str | None) -> str | None:
     return path if path is None or path.startswith("/") else f"{root.folder}/{path}"
-
-
-def _distinct(values: Iterable[Any]) -> list[Any]:
-    return [value for value in dict.fromkeys(values) if value is not None]

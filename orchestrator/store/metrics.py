@@ -6,12 +6,12 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from orchestrator.records import Json
 
-# Figures are copied into the manifest, which is rewritten often.
-_MOST_BYTES_A_FIGURE = 4096
+# A result file is copied into the manifest, which is rewritten often.
+_MOST_BYTES_A_VALUE = 4096
 _METRICS_TAIL_BYTES = 1 << 16
 
 
@@ -19,10 +19,10 @@ def read_result_file(path: Path) -> Json | None:
     """None if there is no such file. Raises ValueError if it is not a JSON object."""
     if not path.is_file():
         return None
-    figures = _loads(path.read_bytes())
-    if not isinstance(figures, dict):
+    values = _loads(path.read_bytes())
+    if not isinstance(values, dict):
         raise ValueError("expected a JSON object")
-    return {name: value for name, value in figures.items() if len(json.dumps(value)) <= _MOST_BYTES_A_FIGURE}
+    return {name: value for name, value in values.items() if len(json.dumps(value)) <= _MOST_BYTES_A_VALUE}
 
 
 def latest_metrics(path: Path) -> Json | None:
@@ -45,21 +45,21 @@ def read_tail(path: Path, size: int) -> bytes:
         return b""
 
 
-def value_at(figures: Json | None, name: str) -> Any:
+def value_at(values: Json | None, name: str) -> Any:
     """`a.b` is the key "a.b" if there is one, else `b` inside `a`."""
-    if not isinstance(figures, dict):
+    if not isinstance(values, dict):
         return None
     head, _, rest = name.partition(".")
-    return figures[name] if name in figures else value_at(figures.get(head), rest) if rest else None
+    return values[name] if name in values else value_at(values.get(head), rest) if rest else None
 
 
-def sentences_at(figures: Json | None, name: str) -> list[str]:
+def sentences_at(result: Json | None, name: str) -> list[str]:
     """A result's `failures`, `warnings`, `alerts` or `highlights`."""
-    value = (figures or {}).get(name)
+    value = (result or {}).get(name)
     return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 

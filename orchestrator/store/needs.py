@@ -7,13 +7,12 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from orchestrator.records import Json
+from orchestrator.records import Pin, StageEntry
 from orchestrator.store.coordination import is_held
-from orchestrator.store.documents import read_document
-from orchestrator.store.history import History
+from orchestrator.store.history import History, places_of, read_header
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import Receipt, read_verdict
 from orchestrator.store.spending import DRY_RUN_BUDGETS
@@ -40,26 +39,26 @@ class Needs:
         self.paths: set[Path] = set()
         """Paths in the root that are part of those results: `from` folders, `outputs` and the targets of links."""
         self.inputs: set[Path] = set()
-        self.stand_ins: set[ResultId] = set()
+        self.from_results: set[ResultId] = set()
         """Results that serve as `from` folders."""
         self.stored = stored_results(root)
         self._generations: dict[ResultId, list[ResultId]] = defaultdict(list)
         for result in self.stored:
             self._generations[result.in_generation(1)].append(result)
         self._walked: set[Path] = set()
-        self._spelt: dict[Path, set[Path]] = {}
+        self._known_spellings: dict[Path, set[Path]] = {}
 
     def add_sweep(self, history: History) -> None:
         """What its last segment has or can resume from, and every folder that it ever named in `from`."""
         last = history.segments[-1]
-        places = {place for entry in last.stages.values() for place in _places(entry)}
+        places = {place for entry in last.stages.values() for place in places_of(entry)}
         for place, result in history.results().items():
             if place in places:
                 self.add_result(result, REFERRED)
         for segment in history.segments:
             for entry in segment.stages.values():
-                if folder := _stand_in(self.root, entry):
-                    self.stand_ins.update(self._results_at(folder))
+                if folder := _from_folder(self.root, entry):
+                    self.from_results.update(self._results_at(folder))
                     self.add_path(folder, REFERRED, in_use=segment is last)
                     self._add_links(Path(os.path.realpath(folder)), REFERRED)
         self._add_mentions(last.header, REFERRED)
@@ -67,14 +66,14 @@ class Needs:
 
     def add_dropped(self, history: History) -> None:
         """What no later segment has replaced: it lacked the trial or stage, did not finish it, or was a dry run."""
-        in_earnest = [segment for segment in history.segments if segment.header["budget"] not in DRY_RUN_BUDGETS]
-        for segments in (history.segments, in_earnest):
+        real_runs = [segment for segment in history.segments if segment.header["budget"] not in DRY_RUN_BUDGETS]
+        for segments in (history.segments, real_runs):
             bound = [entry for segment in segments for entry in segment.stages.values() if entry.get("result")]
             for entries in (bound, [entry for entry in bound if entry["state"] == "ok"]):
-                for result in {place: entry["result"] for entry in entries for place in _places(entry)}.values():
+                for result in {place: entry["result"] for entry in entries for place in places_of(entry)}.values():
                     self.add_result(ResultId.parse(result), DROPPED)
 
-    def add_pins(self, pins: Iterable[Json]) -> None:
+    def add_pins(self, pins: Iterable[Pin]) -> None:
         for path in (path for pin in pins for path in pin["paths"]):
             self.add_path(self.root.folder / path, "they are pinned")
 
@@ -132,7 +131,7 @@ class Needs:
         for result in self._results_at(path):
             self.add_result(result, why)
 
-    def _add_mentions(self, document: Json, why: str) -> None:
+    def _add_mentions(self, document: Mapping[str, object], why: str) -> None:
         """Needs, and results whose folders a config spells out."""
         for name in _RESULT_NAME.findall(json.dumps(document).replace("\\n", " ")):
             self.add_result(ResultId.parse(name), why)
@@ -152,7 +151,7 @@ class Needs:
         """From this folder too, because the project may have moved, or the sweep be gone."""
         if not (names := list(names)):
             return []
-        header = read_document(self.root.sweep(receipt.attempt.sweep).segment(receipt.attempt.segment).header)
+        header = read_header(self.root.sweep(receipt.attempt.sweep).segment(receipt.attempt.segment))
         bases = {Path.cwd(), Path(header["launch_folder"]) if header else Path.cwd()}
         return [base / name for base in bases for name in names]
 
@@ -161,12 +160,12 @@ class Needs:
 
     def _spellings(self, path: Path) -> set[Path]:
         """As it is written, and with each of the links on its way resolved in turn."""
-        if path not in self._spelt:
+        if path not in self._known_spellings:
             parents = self._spellings(path.parent) if path.name else {path}
-            self._spelt[path] = {Path(os.path.normpath(parent / path.name)) for parent in parents}
+            self._known_spellings[path] = {Path(os.path.normpath(parent / path.name)) for parent in parents}
             if os.path.islink(path):  # noqa: PTH114 - Path.is_symlink raises where it may not look
-                self._spelt[path] |= self._spellings(link_target(path))
-        return self._spelt[path]
+                self._known_spellings[path] |= self._spellings(link_target(path))
+        return self._known_spellings[path]
 
     def _results_at(self, path: Path) -> list[ResultId]:
         folder, spellings = self.root.results_folder, self._in_root(path)
@@ -183,14 +182,10 @@ def _results_named(names: Iterable[str]) -> list[ResultId]:
     return sorted(results, key=lambda result: (result.stage, result.key, result.generation))
 
 
-def _places(entry: Json) -> list[tuple[str | None, str]]:
-    return [(trial, entry["stage"]) for trial in (entry["run_ids"] if entry["scope"] == "trial" else [None])]
-
-
-def _stand_in(root: Root, entry: Json) -> Path | None:
+def _from_folder(root: Root, entry: StageEntry) -> Path | None:
     if not entry.get("path") or not entry.get("result"):
         return None
-    folder: Path = root.folder / entry["path"]
+    folder = root.folder / entry["path"]
     return None if folder == root.result_folder(ResultId.parse(entry["result"])) else folder
 
 

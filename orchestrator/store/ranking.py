@@ -3,78 +3,102 @@
 import fnmatch
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
+from typing import Final, TypeVar
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.records import Json
+from orchestrator.records import (
+    UNSETTLED,
+    Goal,
+    Json,
+    Manifest,
+    PlannedTrial,
+    StageEntry,
+    StageRow,
+    SweepHeader,
+    TrialRow,
+    TrialState,
+)
 from orchestrator.store.metrics import is_number, value_at
 from orchestrator.store.spending import Spending, TrialSpending
 
-BUILT_IN_GATES = ("improved", "anti_hacking_passed")
-UNSETTLED = frozenset({"pending", "queued", "running"})
-_SWEEP_LABELS = ("budget", "training_mode")
+BUILT_IN_GATES: Final = ("improved", "anti_hacking_passed")
+_SWEEP_LABELS: Final = ("budget", "training_mode")
 _NOT_OF_TRIALS = ("sweep", "cluster", "root", "hydra")
+_Stage = TypeVar("_Stage", StageEntry, StageRow)
 
 
-def stages_by_trial(entries: Iterable[Json]) -> dict[str, dict[str, Json]]:
-    by_trial: dict[str, dict[str, Json]] = defaultdict(dict)
-    for entry in entries:
-        if entry["scope"] == "trial":
-            for trial in entry["run_ids"]:
-                by_trial[trial][entry["stage"]] = entry
+def stages_by_trial(stages: Iterable[_Stage]) -> dict[str, dict[str, _Stage]]:
+    by_trial: dict[str, dict[str, _Stage]] = defaultdict(dict)
+    for stage in stages:
+        if stage["scope"] == "trial":
+            for trial in stage["run_ids"]:
+                by_trial[trial][stage["stage"]] = stage
     return by_trial
 
 
-def ranked_trials(header: Json, entries: Iterable[Json]) -> list[Json]:
-    """The trials in their own order, each with `state`, `metric` and `rank`. Only completed trials are ranked."""
-    by_trial = stages_by_trial(entries)
-    trials = []
-    for trial in header["trials"]:
-        stages = by_trial[trial["id"]]
-        trials.append({**trial, "state": trial_state(stages), "metric": trial_metric(header, stages), "rank": None})
+def as_loss(metric: float | None, goal: Goal) -> float:
+    """A key that sorts the best metric first."""
+    return -(metric or 0) if goal == "max" else metric or 0
 
-    groups: dict[str, list[Json]] = defaultdict(list)
-    for trial in trials:
+
+def ranked_trials(header: SweepHeader, entries: Iterable[StageEntry]) -> list[TrialRow]:
+    """The trials in their own order. Only completed trials are ranked."""
+    by_trial = stages_by_trial(entries)
+    trials: list[TrialRow] = []
+    groups: dict[str, list[TrialRow]] = defaultdict(list)
+    for planned in header["trials"]:
+        stages = by_trial[planned["id"]]
+        trial: TrialRow = {
+            **planned,
+            "state": trial_state(stages),
+            "metric": trial_metric(header, stages),
+            "rank": None,
+        }
+        trials.append(trial)
         if trial["state"] == "ok" and trial["metric"] is not None:
             groups[settings_of(header, trial)].append(trial)
-    sign = -1 if header["goal"] == "max" else 1
-    by_mean = sorted(groups.values(), key=lambda group: sign * fmean(trial["metric"] for trial in group))
+    by_mean = sorted(groups.values(), key=lambda group: fmean(as_loss(t["metric"], header["goal"]) for t in group))
     for rank, group in enumerate(by_mean, 1):
         for trial in group:
             trial["rank"] = rank
     return trials
 
 
-def settings_of(header: Json, trial: Json) -> str:
+def settings_of(header: SweepHeader, trial: PlannedTrial) -> str:
     """The same for trials that differ only in the axes that are averaged over."""
     params = {name: value for name, value in trial["params"].items() if name not in header["average_over"]}
     return json.dumps(params, sort_keys=True)
 
 
-def best_trial(header: Json, trials: list[Json]) -> Json | None:
+def best_trial(header: SweepHeader, trials: list[TrialRow]) -> TrialRow | None:
     """The best of the first rank. With no metric, or no rival, it is the first trial that completed."""
     completed = [trial for trial in trials if trial["state"] == "ok"]
     if leaders := [trial for trial in completed if trial["rank"] == 1]:
-        return (max if header["goal"] == "max" else min)(leaders, key=lambda trial: trial["metric"])
+        return min(leaders, key=lambda trial: as_loss(trial["metric"], header["goal"]))
     return completed[0] if len(completed) == 1 or (completed and not header["metric"]) else None
 
 
-def gate(name: str, entries: Iterable[Json], completed: set[str]) -> bool | None:
+def gate(name: str, entries: Iterable[StageEntry], completed: set[str]) -> bool | None:
     """True only if true wherever a completed trial or a sweep stage measured it."""
     counted = (e for e in entries if e["scope"] == "sweep" or not completed.isdisjoint(e["run_ids"]))
-    measured = [value for entry in counted if (value := value_at(entry.get("figures"), name)) is not None]
+    return _holds(name, (entry.get("figures") for entry in counted))
+
+
+def _holds(gate: str, results: Iterable[Json | None]) -> bool | None:
+    measured = [value for result in results if (value := value_at(result, gate)) is not None]
     return all(value is True for value in measured) if measured else None
 
 
-def trial_metric(header: Json, stages: dict[str, Json]) -> float | None:
-    stage, _, figure = (header["metric"] or "").partition(".")
-    value = value_at(stages.get(stage, {}).get("figures"), figure)
+def trial_metric(header: SweepHeader, stages: Mapping[str, StageEntry]) -> float | None:
+    stage, _, key = (header["metric"] or "").partition(".")
+    value = value_at(stages.get(stage, {}).get("figures"), key)
     return value if is_number(value) else None
 
 
-def trial_state(stages: dict[str, Json]) -> str:
+def trial_state(stages: Mapping[str, StageEntry]) -> TrialState:
     states = {entry["state"] for entry in stages.values()}
     if "pruned" in states:
         return "pruned"
@@ -85,9 +109,12 @@ def trial_state(stages: dict[str, Json]) -> str:
     return "cancelled" if "cancelled" in states else "ok"
 
 
-def select_trials(trials: list[Json], patterns: list[str]) -> list[str]:
-    """The ids that match any of the globs, or all of them if there is none."""
-    ids = [trial["id"] for trial in trials]
+def select_trials(trials: Iterable[PlannedTrial], patterns: list[str]) -> list[str]:
+    return matching_ids([trial["id"] for trial in trials], patterns)
+
+
+def matching_ids(ids: list[str], patterns: list[str]) -> list[str]:
+    """The trial ids that match any of the globs, or all of them if there is none."""
     for pattern in patterns:
         if not fnmatch.filter(ids, pattern):
             hint = f" Did you mean '*{pattern}*'?" if fnmatch.filter(ids, f"*{pattern}*") else near_match(pattern, ids)
@@ -123,7 +150,7 @@ class Row:
 @dataclass(frozen=True)
 class Leaderboard:
     metric: str | None
-    goal: str
+    goal: Goal
     sweeps: list[str]
     averaged: list[str]
     """The axes that any of the sweeps averages over."""
@@ -135,23 +162,24 @@ class Leaderboard:
     """The best first, and the unranked last."""
 
 
-def leaderboards(manifests: Iterable[Json]) -> list[Leaderboard]:
-    """One for each metric and goal, because figures of different kinds cannot be ranked together.
+def leaderboards(manifests: Iterable[Manifest], overrides: Mapping[str, list[str]] | None = None) -> list[Leaderboard]:
+    """One for each metric and goal, because metrics of different kinds cannot be ranked together.
 
-    A manifest may have been given its launch's `overrides`, which then count among the values.
+    `overrides` are those of each sweep's launch, which then count among the values.
     """
-    by_measure: dict[tuple[str | None, str], list[Json]] = defaultdict(list)
+    by_measure: dict[tuple[str | None, Goal], list[Manifest]] = defaultdict(list)
     for manifest in manifests:
         by_measure[manifest["metric"], manifest["goal"]].append(manifest)
-    return [_leaderboard(metric, goal, members) for (metric, goal), members in by_measure.items()]
+    return [_leaderboard(metric, goal, members, overrides or {}) for (metric, goal), members in by_measure.items()]
 
 
-def _leaderboard(metric: str | None, goal: str, manifests: list[Json]) -> Leaderboard:
+def _leaderboard(
+    metric: str | None, goal: Goal, manifests: list[Manifest], overrides: Mapping[str, list[str]]
+) -> Leaderboard:
     required = [name for manifest in manifests for name in manifest["required_gates"]]
     gates = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
-    rows = [row for manifest in manifests for row in _rows(manifest, gates)]
-    sign = -1 if goal == "max" else 1
-    ranked = sorted((row for row in rows if _is_ranked(row)), key=lambda row: sign * (row.metric or 0))
+    rows = [row for manifest in manifests for row in _rows(manifest, gates, overrides.get(manifest["sweep"], []))]
+    ranked = sorted((row for row in rows if _is_ranked(row)), key=lambda row: as_loss(row.metric, goal))
     names = dict.fromkeys(name for row in rows for name in row.values)
     differing = [name for name in names if len({_text(row.values.get(name)) for row in rows}) > 1]
     if all("model" in row.values for row in rows) and "model" in differing and "model.id" in differing:
@@ -167,25 +195,25 @@ def _leaderboard(metric: str | None, goal: str, manifests: list[Json]) -> Leader
     )
 
 
-def _rows(manifest: Json, gates: list[str]) -> Iterator[Row]:
+def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterator[Row]:
     averaged = manifest.get("average_over", ())
-    groups: dict[str, list[Json]] = defaultdict(list)
+    groups: dict[str, list[TrialRow]] = defaultdict(list)
     for trial in manifest["trials"]:
         params = {name: value for name, value in trial["params"].items() if name not in averaged}
         groups[_text(params) if averaged else trial["id"]].append({**trial, "params": params})
     spending = TrialSpending(manifest)
-    stages = stages_by_trial({**stage, "figures": stage["result"]} for stage in manifest["stages"])
+    stages = stages_by_trial(manifest["stages"])
     # A label that is an axis holds all of the axis's values.
     axes = {name for trial in manifest["trials"] for name in trial["params"]}
-    labels = {name: manifest[name] for name in _SWEEP_LABELS if name not in axes}
+    labels: Json = {name: manifest[name] for name in _SWEEP_LABELS if name not in axes}
     for trials in groups.values():
         ids = [trial["id"] for trial in trials]
         completed = [trial for trial in trials if trial["state"] == "ok"]
         scores = {trial["id"]: trial["metric"] for trial in completed or trials if trial["metric"] is not None}
-        measured = [stage for trial in completed or trials for stage in stages[trial["id"]].values()]
+        results = [stage["result"] for trial in completed or trials for stage in stages[trial["id"]].values()]
         states = Counter(trial["state"] for trial in trials)
         models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
-        overridden = _overridden([[*manifest.get("overrides", ()), *_of_reruns(stages[name])] for name in ids])
+        overridden = _overridden([[*overrides, *_of_reruns(stages[name])] for name in ids])
         others = {"model.id": models or None, **labels, **{k: v for k, v in overridden.items() if k not in axes}}
         yield Row(
             sweep=manifest["sweep"],
@@ -195,13 +223,13 @@ def _rows(manifest: Json, gates: list[str]) -> Iterator[Row]:
             metric=fmean(scores.values()) if len(scores) > 1 else next(iter(scores.values()), None),
             spread=stdev(scores.values()) if len(scores) > 1 else None,
             scores=scores,
-            gates={name: gate(name, measured, set(ids)) for name in gates},
+            gates={name: _holds(name, results) for name in gates},
             spending=spending.of(ids),
             completed=bool(completed),
         )
 
 
-def _of_reruns(stages: dict[str, Json]) -> list[str]:
+def _of_reruns(stages: dict[str, StageRow]) -> list[str]:
     return [text for stage in stages.values() for text in stage["overrides"] or ()]
 
 

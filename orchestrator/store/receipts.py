@@ -8,12 +8,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.records import Json
+from orchestrator.records import Json, Reason
 from orchestrator.store.digests import Digests, file_digest, files_under
 from orchestrator.store.documents import create_document, read_document
 from orchestrator.store.layout import ResultId, Root
 
-Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled", "pruned"]
 FileRecords = dict[str, tuple[int, int, str]]
 """Size, time of last change and SHA-256, by name."""
 
@@ -58,7 +57,9 @@ class Receipt:
     files: FileRecords
     outputs: FileRecords
     figures: Json | None
+    """The content of the result file."""
     figures_source: str
+    """Which file that was, as the config named it."""
 
     @property
     def result(self) -> ResultId:

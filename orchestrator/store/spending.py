@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from orchestrator.records import Json
+from orchestrator.records import CommandRow, Manifest, StageRow
 from orchestrator.store.history import REUSE
 
 DRY_RUN_BUDGETS = ("smoke", "rehearsal")
@@ -36,14 +36,15 @@ class Spending:
         )
 
 
-def paid_by(manifests: Iterable[Json]) -> Spending:
+def paid_by(manifests: Iterable[Manifest]) -> Spending:
     """What these sweeps ran themselves, in all their segments: every attempt once, and nothing that they reused."""
     parts: list[Spending] = []
     costs: dict[tuple[object, ...], float | None] = {}
     for manifest in manifests:
         taken = {_result(row) for row in manifest["commands"] if _is_reuse(row)}
         own = [stage for stage in manifest["stages"] if _result(stage) not in taken]
-        parts += map(time_of, [*manifest["commands"], *(stage for stage in own if stage["state"] == "running")])
+        parts += map(time_of, manifest["commands"])
+        parts += [_time_of_latest(stage) for stage in own if stage["state"] == "running"]
         costs.update((_result(stage), stage.get("cost_usd")) for stage in own)
         priced = {stage["stage"] for stage in manifest["stages"] if stage.get("cost_usd")}
         replaced = [row for row in manifest["commands"] if _result(row) not in costs and not _is_reuse(row)]
@@ -51,32 +52,33 @@ def paid_by(manifests: Iterable[Json]) -> Spending:
     return Spending.total([*parts, *(Spending(cost_usd=cost) for cost in costs.values())])
 
 
-def price_of(stages: Iterable[Json]) -> Spending:
+def price_of(stages: Iterable[StageRow]) -> Spending:
     """What the attempts that made these stages' results took, whoever ran them."""
-    return Spending.total(p for stage in stages for p in (time_of(stage), Spending(cost_usd=stage.get("cost_usd"))))
+    return Spending.total(replace(_time_of_latest(stage), cost_usd=stage.get("cost_usd")) for stage in stages)
 
 
-def time_of(attempt: Json) -> Spending:
-    """Of a row of `commands`, or of a stage's latest attempt."""
-    if attempt["elapsed_seconds"] is None:
-        return Spending(untimed=int(attempt.get("reason") == "worker_lost"))
-    share = attempt.get("gpu_share")
-    if share is None:
-        # A reused result may have been made with other resources than are asked for now.
-        held = len(attempt["gpus"] or ())
-        asked = (attempt.get("resources") or {}).get("gpus") or 0
-        share = asked if held == 1 and 0 < asked < 1 else held
-    return Spending(attempt["elapsed_seconds"], attempt["elapsed_seconds"] * share / 3600)
+def time_of(row: CommandRow) -> Spending:
+    if (seconds := row["elapsed_seconds"]) is None:
+        return Spending(untimed=int(row["reason"] == "worker_lost"))
+    share = row.get("gpu_share")
+    return Spending(seconds, seconds * (len(row["gpus"] or ()) if share is None else share) / 3600)
+
+
+def _time_of_latest(stage: StageRow) -> Spending:
+    # A reused result may have been made with other resources than are asked for now.
+    held, asked = len(stage["gpus"] or ()), request["gpus"] if (request := stage.get("resources")) else 0
+    seconds = stage["elapsed_seconds"] or 0.0
+    return Spending(seconds, seconds * (asked if held == 1 and 0 < asked < 1 else held) / 3600)
 
 
 class TrialSpending:
     """What trials would have taken with no others beside them: shared and reused stages count in full."""
 
-    def __init__(self, manifest: Json) -> None:
-        self._rows: list[Json] = manifest["commands"]
-        self._stages: list[Json] = manifest["stages"]
+    def __init__(self, manifest: Manifest) -> None:
+        self._rows = manifest["commands"]
+        self._stages = manifest["stages"]
         self._stages_of: dict[str, list[int]] = defaultdict(list)
-        self._rows_by_key: dict[tuple[str, str], set[int]] = defaultdict(set)
+        self._rows_by_key: dict[tuple[str, str | None], set[int]] = defaultdict(set)
         self._rows_by_trial: dict[tuple[str, str], set[int]] = defaultdict(set)
         for number, stage in enumerate(self._stages):
             for trial in stage["run_ids"] if stage["scope"] == "trial" else ():
@@ -98,10 +100,11 @@ class TrialSpending:
                 stages.add(number)
                 if self._stages[number]["state"] == "running" or (ours and _is_reuse(self._rows[ours[-1]])):
                     unlisted.add(number)
-        times = map(time_of, [*(self._rows[n] for n in sorted(attempts)), *(self._stages[n] for n in sorted(unlisted))])
+        times = [time_of(self._rows[n]) for n in sorted(attempts)]
+        times += [_time_of_latest(self._stages[n]) for n in sorted(unlisted)]
         return Spending.total([*times, *(Spending(cost_usd=self._stages[n].get("cost_usd")) for n in sorted(stages))])
 
-    def _attempts_at(self, stage: Json, trial: str) -> list[int]:
+    def _attempts_at(self, stage: StageRow, trial: str) -> list[int]:
         """The attempt that made the stage's result and the failures that led up to it, but no replaced result."""
         ours: list[int] = []
         name = stage["stage"]
@@ -114,9 +117,9 @@ class TrialSpending:
         return ours
 
 
-def _result(item: Json) -> tuple[object, ...]:
+def _result(item: CommandRow | StageRow) -> tuple[object, ...]:
     return item["stage"], item["key"], item["generation"]
 
 
-def _is_reuse(row: Json) -> bool:
-    return bool(row["args"][0] == REUSE)
+def _is_reuse(row: CommandRow) -> bool:
+    return row["args"][0] == REUSE

@@ -66,8 +66,8 @@ def copy_tree(
             copy.symlink_to(retarget(path))
         elif stat.S_ISREG(status.st_mode):
             file = status.st_dev, status.st_ino
-            twin = copies.get(file, path if hard_links else None)
-            if not (twin and _hard_linked(twin, copy)):
+            same_file = copies.get(file, path if hard_links else None)
+            if not (same_file and _hard_linked(same_file, copy)):
                 _copy_file(path, copy, status)
             if status.st_nlink > 1:
                 copies[file] = copy

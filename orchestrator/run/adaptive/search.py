@@ -11,12 +11,12 @@ from orchestrator.plan.planner import Planner
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.settings import SearchSettings
 from orchestrator.plan.trials import params_text
-from orchestrator.records import Json
+from orchestrator.records import UNSETTLED, Json
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.keys.graph import Graph
 from orchestrator.run.scheduling.placement import Machine, all_fit, size_of
 from orchestrator.search.space import Params, Space
-from orchestrator.store.ranking import UNSETTLED, stages_by_trial, trial_metric, trial_state
+from orchestrator.store.ranking import stages_by_trial, trial_metric, trial_state
 
 if TYPE_CHECKING:
     from orchestrator.search.suggester import Suggester

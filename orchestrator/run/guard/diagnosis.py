@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from orchestrator.records import Reason
 from orchestrator.store.metrics import read_tail
-from orchestrator.store.receipts import Reason
 
 _TAIL_BYTES = 1 << 14
 _MOST_CHARACTERS = 600

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.report_scale import make_sweep
 from orchestrator.report import write_sweep_report
-from orchestrator.report.axes import Outcome, axis_charts, is_logarithmic, parameter_count
+from orchestrator.report.axes import ScoredTrial, axis_charts, is_logarithmic, parameter_count
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import Project
@@ -220,7 +220,7 @@ def test_an_axis_is_logarithmic_where_its_values_are(values, expected):
 
 def test_values_that_lie_close_together_get_no_label_each():
     def ticks(*values):
-        return axis_charts("m", [Outcome("t", {"x": x}, 1, None, None) for x in values])[0]["ticks"]
+        return axis_charts("m", [ScoredTrial("t", {"x": x}, 1, None, None) for x in values])[0]["ticks"]
 
     assert ticks(1, 10, 100) == [(1, "1"), (10, "10"), (100, "100")]
     assert ticks(0.1, 0.28, 0.287) == []
