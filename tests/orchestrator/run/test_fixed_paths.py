@@ -9,12 +9,14 @@ import pytest
 from tests.orchestrator.harness import Project
 
 MODELS = ["Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-3B-Instruct"]
-REFERENCE = os.environ.get("REFERENCE_PIPELINE_LOG")
+# What a plain loop over these scripts would log for one model, with made-up times. The variable names a real run's log.
+LOG = Path(os.environ.get("REFERENCE_PIPELINE_LOG") or Path(__file__).with_name("pipeline_log.json"))
 SWEEP = """
 model: {id: null}
 home: checkpoints/sweeps/${slug:${model.id}}
 reports: outputs/reports/sweeps/${slug:${model.id}}
 training_mode: full
+artifact_repo_id: someone/models
 sweep: {params: {model.id: %s}}
 stages:
   bootstrap: {cmd: python scripts/bootstrap_data.py, outputs: [data/raw]}
@@ -133,13 +135,13 @@ def done(tmp_path_factory):
     project.clean_up()
 
 
-def rows_of_the_largest(manifest):
-    return [row for row in manifest["commands"] if "qwen-qwen2-5-3b-instruct" in row["run_ids"]]
+def rows_of(manifest, trial):
+    return [row for row in manifest["commands"] if trial in row["run_ids"]]
 
 
 def test_three_models_share_what_they_can_and_a_second_launch_runs_nothing(done):
     manifest = done.manifest()
-    assert (len(manifest["commands"]), len(rows_of_the_largest(manifest))) == (2 + 3 * 6 + 7, 15)
+    assert (len(manifest["commands"]), len(rows_of(manifest, "qwen-qwen2-5-3b-instruct"))) == (2 + 3 * 6 + 7, 15)
     assert manifest["model_sweep"] == MODELS
     assert (manifest["training_mode"], manifest["improved"], manifest["anti_hacking_passed"]) == ("full", True, False)
     assert "GATE FAILED: anti_hacking_passed" in done.output
@@ -149,12 +151,17 @@ def test_three_models_share_what_they_can_and_a_second_launch_runs_nothing(done)
     assert "0 to run" in done.run("+sweep=s")
 
 
-@pytest.mark.skipif(not REFERENCE, reason="REFERENCE_PIPELINE_LOG names no log of this pipeline to compare with")
-def test_the_manifest_has_the_argv_and_keys_of_the_reference(done):
-    reference, manifest = json.loads(Path(REFERENCE).read_text()), done.manifest()
+def test_the_manifest_has_the_argv_and_keys_of_the_pipelines_own_log(done):
+    log, manifest = json.loads(LOG.read_text()), done.manifest()
+    ours = rows_of(manifest, *log["completed_run_ids"])
 
     def argvs(rows):
         return sorted(row["args"][:2] if row["args"][0] == "reuse_artifact" else row["args"] for row in rows)
 
-    assert argvs(rows_of_the_largest(manifest)) == argvs(reference["commands"])
-    assert all(manifest[key] is None or type(manifest[key]) is type(value) for key, value in reference.items())
+    def types(record, keys):
+        return {key: type(record[key]) for key in keys}
+
+    assert argvs(ours) == argvs(log["commands"])
+    assert types(manifest, log) == types(log, log)
+    first = log["commands"][0]
+    assert [types(row, first) for row in ours] == [types(row, first) for row in log["commands"]]

@@ -211,7 +211,7 @@ def test_looking_imports_nothing_heavy(done, words):
     imports = done.run(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}).splitlines()
     imported = {line.rpartition("|")[2].strip() for line in imports if line.startswith("import time:")}
     assert "orchestrator.cli.main" in imported
-    assert not imported & {"ray", "torch", "hydra", "omegaconf"}
+    assert not imported & {"ray", "torch", "hydra", "omegaconf", "plotly", "jinja2", "pydantic"}
 
 
 def test_any_stages_alerts_and_highlights_reach_the_summary_and_the_report(project):

@@ -134,7 +134,7 @@ def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal(used, project):
     project.write("sweeps/s.yaml", json.dumps(sweep))
     used.run("+sweep=s")
     text = used.run("results", "s", "--format", "csv")
-    assert (',"a;=1",' in text, ',"a\t=1",' in text) == (True, True)
+    assert (',"a;=1",' in text, ',"a\t=1",' in text, ",-1.5," in text) == (True, True, True)
     rows = list(csv.DictReader(io.StringIO(text, newline="")))
     assert [row["params.note"] for row in rows] == [*(f"'{v}" for v in values[:6]), *values[6:10], "-1.5", "[1, 2]"]
     assert [row["params"]["note"] for row in ranked(used, "s")] == values
