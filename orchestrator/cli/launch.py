@@ -24,6 +24,7 @@ from orchestrator.records import FinalStatus, Manifest, StageEntry
 from orchestrator.run.guard.diagnosis import last_lines, redacted
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.launch import Launch, finding_lines, findings_of
+from orchestrator.run.recording.recorder import Transition
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 
@@ -56,14 +57,16 @@ class LaunchDisplay:
     def notice(self, text: str) -> None:
         self.terminal.line(text)
 
-    def stage(self, happening: str, entry: StageEntry) -> None:
-        if self._live is None or happening in ("failed", "retrying"):
-            detail = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}.get(happening)
-            if happening in ("failed", "retrying"):
+    def stage(self, transition: Transition, entry: StageEntry) -> None:
+        if self._live is None or transition in ("failed", "retrying"):
+            detail = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}.get(
+                transition
+            )
+            if transition in ("failed", "retrying"):
                 detail = entry.get("error_message")
-            line = f"{time.strftime('%H:%M:%S')} {happening:9} {stage_name(entry)}" + (f": {detail}" if detail else "")
-            self.terminal.line(line, {"failed": "bold red", "retrying": "yellow"}.get(happening))
-        if happening == "failed":
+            line = f"{time.strftime('%H:%M:%S')} {transition:9} {stage_name(entry)}" + (f": {detail}" if detail else "")
+            self.terminal.line(line, {"failed": "bold red", "retrying": "yellow"}.get(transition))
+        if transition == "failed":
             self._explain(entry)
 
     def refresh(self, manifest: Manifest) -> None:

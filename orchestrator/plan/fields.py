@@ -52,7 +52,7 @@ class Fields:
             raise self.error(name, "true or false")
         return value
 
-    def choice(self, name: str, choices: tuple[str, ...]) -> str:
+    def choice(self, name: str, choices: tuple[str, ...]) -> Any:
         """The first choice is the default."""
         value = self.values.get(name, choices[0])
         if value not in choices:

@@ -3,13 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.fields import Fields
 from orchestrator.plan.overrides import MOST_TRIALS
 from orchestrator.plan.resolution import Resolved
 from orchestrator.plan.resources import ClusterSettings
+from orchestrator.records import Goal
 
 SWEEP_FIELDS = (
     *("name", "params", "cases", "choices", "without_gpus"),
@@ -22,7 +23,7 @@ class SweepSettings:
     name: str
     root: str
     metric: str | None
-    goal: str
+    goal: Goal
     average_over: tuple[str, ...]
     require: tuple[str, ...]
     search: "SearchSettings | None"
@@ -42,7 +43,7 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
     root = resolved.value("root")
     if root is None or root == "" or isinstance(root, list | dict | bool):
         raise UsageError(f"root: expected a folder, not {root!r}.")
-    metric, goal = sweep.text("metric"), sweep.choice("goal", ("max", "min"))
+    metric, goal = sweep.text("metric"), sweep.choice("goal", get_args(Goal))
     return SweepSettings(
         name=name,
         root=str(root),
@@ -73,7 +74,7 @@ class SearchSettings:
 class PruneSettings:
     stage: str
     metric: str
-    goal: str
+    goal: Goal
     min_step: int
     factor: int
 
@@ -96,7 +97,7 @@ def read_search(mapping: Any, metric: str | None) -> SearchSettings | None:
     return SearchSettings(method, trials, fields.count("seed") or 0, startup, fields.count("parallel", least=1))
 
 
-def read_prune(mapping: Any, metric: str | None, goal: str) -> PruneSettings | None:
+def read_prune(mapping: Any, metric: str | None, goal: Goal) -> PruneSettings | None:
     fields = Fields("sweep.prune", mapping, PRUNE_FIELDS)
     if not fields.values or fields.choice("method", ("asha", "none")) == "none":
         return None
@@ -106,7 +107,7 @@ def read_prune(mapping: Any, metric: str | None, goal: str) -> PruneSettings | N
     if not name:
         raise fields.error("metric", f"a key of the rows in the metrics file of {stage}")
     if "goal" in fields.values:
-        goal = fields.choice("goal", ("max", "min"))
+        goal = fields.choice("goal", get_args(Goal))
     elif re.search("loss|error|perplexity" if goal == "max" else "reward|accuracy", name, re.IGNORECASE):
         # Pruning in the wrong direction would quietly keep the worst trials.
         raise UsageError(f"sweep.prune.goal: sweep.goal is {goal}, which may not suit {name}. Set it to max or min.")

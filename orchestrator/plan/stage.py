@@ -4,13 +4,14 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.argv import argument_words, word
 from orchestrator.plan.fields import Fields, flattened
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.symbols import Filler, as_written, filled, symbol, symbols_in
+from orchestrator.records import Scope
 
 STAGE_FIELDS = (
     *("cmd", "args", "settings", "arg_format", "env", "unkeyed", "needs", "inputs", "outputs", "version", "from"),
@@ -37,7 +38,7 @@ class StageSpec:
     version: str | None
     from_folder: str | None
     """The stage's `from`: a folder that is taken as its result, so that nothing runs."""
-    scope: str
+    scope: Scope
     resources: Resources
     retries: int
     timeout: float | None
@@ -122,7 +123,7 @@ def parse_stage(name: str, mapping: dict[str, Any]) -> StageSpec:
         outputs=tuple(map(_path, fields.texts("outputs"))),
         version=fields.text("version"),
         from_folder=_path(from_folder) if from_folder else None,
-        scope=fields.choice("scope", ("trial", "sweep")),
+        scope=fields.choice("scope", get_args(Scope)),
         resources=Resources.parse(f"{fields.place}.resources", fields.values.get("resources")),
         retries=fields.count("retries") or 0,
         timeout=fields.seconds("timeout"),

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from orchestrator.errors import UsageError
-from orchestrator.records import Json
+from orchestrator.records import Manifest
 from orchestrator.run.adaptive.pruning import Pruner
 from orchestrator.run.adaptive.search import Search
 from orchestrator.run.attempts.estimates import DurationEstimates
@@ -61,7 +61,7 @@ class Driver:
         if self._cluster.dashboard:
             self._recorder.tell(f"Ray dashboard: {self._cluster.dashboard} ({login_hint()})")
 
-    def refresh(self, *, now: bool = False) -> Json | None:
+    def refresh(self, *, now: bool = False) -> Manifest | None:
         """Rewrite the manifest and Ray's gauges if that is due. Returns the manifest if it was."""
         if manifest := self._recorder.refresh(self._live.entries, now=now):
             self._live.export_to_ray(manifest)

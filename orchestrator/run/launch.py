@@ -13,7 +13,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Finding, Invocation, Plan
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.trials import params_text, trial_words
-from orchestrator.records import Json
+from orchestrator.records import FinalStatus, Manifest
 from orchestrator.run.adaptive.pruning import recall_verdicts
 from orchestrator.run.adaptive.search import Search
 from orchestrator.run.cancellation import Cancellation
@@ -37,8 +37,8 @@ _MOST_FINDINGS = 8
 
 @dataclass(frozen=True)
 class LaunchResult:
-    manifest: Json
-    status: str
+    manifest: Manifest
+    status: FinalStatus
     """Of what was asked for, which under `rerun --trial` is less than the whole sweep."""
 
 

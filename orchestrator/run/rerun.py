@@ -12,7 +12,7 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation
-from orchestrator.records import Json
+from orchestrator.records import Json, SegmentHeader
 from orchestrator.run.keys.graph import Graph, RerunScope
 from orchestrator.run.launch import Launch
 from orchestrator.store.history import History
@@ -139,7 +139,7 @@ def _kept_notices(graph: Graph) -> list[str]:
     return [f"Keeping the finished results of {stage}, although {why} since." for stage, why in stale]
 
 
-def _launch_folder(header: Json, root: Root) -> Path:
+def _launch_folder(header: SegmentHeader, root: Root) -> Path:
     """Where the sweep was launched, unless the whole project has moved and this is its new place."""
     folder, old_root = Path(header["launch_folder"]), Path(header["root"])
     moved_along = old_root != root.folder and os.path.relpath(old_root, folder) == os.path.relpath(root.folder)

@@ -8,7 +8,7 @@ from statistics import fmean
 from orchestrator.errors import near_match
 from orchestrator.plan.settings import PruneSettings
 from orchestrator.plan.trials import params_text
-from orchestrator.records import Json
+from orchestrator.records import PruningVerdict
 from orchestrator.run.keys.graph import Graph, Node, RerunScope
 from orchestrator.search.asha import Curve, is_promoted
 from orchestrator.store.history import metrics_path
@@ -37,7 +37,7 @@ class Pruner:
             if node.binding and node.binding.receipt and not curve.has_values:
                 self._warn_of_missing_metric(curve)
 
-    def verdicts(self, running: Iterable[Node]) -> Iterator[Json]:
+    def verdicts(self, running: Iterable[Node]) -> Iterator[PruningVerdict]:
         """The trials to prune now. Each verdict must be applied to the graph before the next is asked for."""
         for node in list(running):
             curve = self._curve(node)
@@ -60,7 +60,7 @@ class Pruner:
             self._curves[node] = Curve(self._graph.history.root.folder / path, self._settings)
         return self._curves[node]
 
-    def _judge(self, node: Node, rung: int) -> Json | None:
+    def _judge(self, node: Node, rung: int) -> PruningVerdict | None:
         ours, sign = self._groups.of(node), 1 if self._settings.goal == "max" else -1
         value = self._mean(ours, rung)
         # The seeds of one setting end alike, or their mean would be that of the lucky ones.
@@ -114,11 +114,11 @@ def recall_verdicts(graph: Graph, rerun: RerunScope | None) -> None:
             graph.prune(verdict)
 
 
-def _standing_in_rerun(graph: Graph, rerun: RerunScope) -> Iterator[Json]:
+def _standing_in_rerun(graph: Graph, rerun: RerunScope) -> Iterator[PruningVerdict]:
     """In a rerun a verdict holds whatever has changed since, except for the trials that it is asked to revive."""
     selected = set(rerun.trials)
 
-    def is_revived(trial: str, verdict: Json) -> bool:
+    def is_revived(trial: str, verdict: PruningVerdict) -> bool:
         watched = graph.by_trial[trial].get(verdict["settings"]["stage"])
         is_outdated = rerun.sets_pruning and not _has_present_settings(graph, verdict)
         return trial in selected and (is_outdated or _depends_on(watched, rerun.force))
@@ -128,7 +128,7 @@ def _standing_in_rerun(graph: Graph, rerun: RerunScope) -> Iterator[Json]:
         yield {**verdict, "trials": trials}
 
 
-def _standing_in_launch(graph: Graph) -> Iterator[Json]:
+def _standing_in_launch(graph: Graph) -> Iterator[PruningVerdict]:
     """In a launch a verdict holds for the result that it judged, unless a later segment let that result finish."""
     if graph.plan.settings.prune is None:
         return
@@ -143,7 +143,7 @@ def _standing_in_launch(graph: Graph) -> Iterator[Json]:
         finished_later.update(by_result.get(e["result"]) for e in segment.stages.values() if e["state"] == "ok")
 
 
-def _has_present_settings(graph: Graph, verdict: Json) -> bool:
+def _has_present_settings(graph: Graph, verdict: PruningVerdict) -> bool:
     prune = graph.plan.settings.prune
     return prune is not None and verdict["settings"] == asdict(prune)
 

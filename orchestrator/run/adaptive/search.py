@@ -11,7 +11,7 @@ from orchestrator.plan.planner import Planner
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.settings import SearchSettings
 from orchestrator.plan.trials import params_text
-from orchestrator.records import UNSETTLED, Json
+from orchestrator.records import UNSETTLED, Goal, StageEntry
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.keys.graph import Graph
 from orchestrator.run.scheduling.placement import Machine, all_fit, size_of
@@ -216,7 +216,7 @@ def _refuse_doomed(graph: Graph, cluster: Cluster, trial: Trial) -> None:
             raise _NeedsPrunedStageError(f"they need a stage {name} that was pruned.")
 
 
-def _entries(graph: Graph, trial: str) -> dict[str, Json]:
+def _entries(graph: Graph, trial: str) -> dict[str, StageEntry]:
     return {name: graph.history.segments[-1].stages[node.id] for name, node in graph.by_trial[trial].items()}
 
 
@@ -226,5 +226,5 @@ def _largest_request(graph: Graph, trial: str) -> Resources | None:
     return max(requests, key=size_of, default=None)
 
 
-def _signed(value: float, goal: str) -> float:
+def _signed(value: float, goal: Goal) -> float:
     return value if goal == "max" else -value

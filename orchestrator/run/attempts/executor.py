@@ -56,7 +56,7 @@ class Executor:
             self._recorder.reused(node)
             return Succeeded(node.id)
         if holder is None:
-            self._recorder.update(node, **{**self._graph.entry(node), "state": "queued"})
+            self._recorder.update(node, **self._graph.entry(node) | {"state": "queued"})
             return CacheMiss(node.id)
         ours = holder.get("sweep", self._history.sweep.name) == self._history.sweep.name
         why = "an earlier attempt is still ending" if ours else f"sweep {holder['sweep']} is running it"

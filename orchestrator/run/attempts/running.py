@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
-from orchestrator.records import Json
+from orchestrator.records import LockNote
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.messages import Abort, MachinesChanged, RelayEnded, Submit, TaskLost, TaskReturned, Update
 from orchestrator.run.guard.command import ATTEMPT_VARIABLE, Command, Outcome
@@ -30,9 +30,9 @@ class ResultLocks:
 
     def __init__(self, root: Root) -> None:
         self._root = root
-        self._last_seen: dict[ResultId, tuple[Json, float]] = {}
+        self._last_seen: dict[ResultId, tuple[LockNote, float]] = {}
 
-    def holder(self, result: ResultId, sweep: str) -> Json | None:
+    def holder(self, result: ResultId, sweep: str) -> LockNote | None:
         """The lock note of the guard that is making it. `sweep` is the one that asks, and has no live attempt there.
 
         None means that the result is finished, fenced or free to be made.
@@ -65,7 +65,7 @@ class RunningAttempt:
     stopped_at: float | None = None
     lost: Diagnosis | None = None
 
-    def guard_note(self) -> Json | None:
+    def guard_note(self) -> LockNote | None:
         """What its guard wrote on the result's lock. None before it has started, and after it has ended."""
         note = read_note(self.command.root.result_lock(self.command.result))
         return note if note and note["marker"] == self.command.marker else None

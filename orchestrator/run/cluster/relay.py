@@ -19,6 +19,7 @@ from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.plan.resources import Resources
+from orchestrator.records import Json
 from orchestrator.run.cluster import tasks
 from orchestrator.run.cluster.messages import (
     PACKAGE_PARENT,
@@ -94,7 +95,7 @@ class Nodes:
         ).remote(self._connect.python, PACKAGE_PARENT, self._connect.paths)
 
 
-def _machine(node: dict[str, Any]) -> Machine:
+def _machine(node: Json) -> Machine:
     address = node["NodeManagerAddress"]
     name = node["NodeName"] if node.get("NodeName") not in (None, "", address) else node["NodeManagerHostname"]
     return Machine(node["NodeID"], f"{name} ({address})", dict(node["Resources"]))
@@ -186,7 +187,7 @@ class Relay:
             self._driver.send(update)
 
 
-def _options(request: Resources) -> dict[str, Any]:
+def _options(request: Resources) -> Json:
     return {
         "num_cpus": request.cpus,
         "num_gpus": request.gpus,

@@ -10,6 +10,7 @@ from ray._private import parameter, ray_constants
 from ray._private.node import Node
 from ray.experimental import internal_kv
 
+from orchestrator.records import Json
 from orchestrator.run.cluster.messages import Connect
 from orchestrator.run.guard.diagnosis import last_lines
 
@@ -22,7 +23,7 @@ def start_embedded(connect: Connect) -> str | None:
     """Returns the dashboard's host and port."""
     settings = connect.settings
     # The agent's fixed port would collide with another Ray's.
-    fixed: dict[str, Any] = {"dashboard_agent_listen_port": 0, "no_monitor": True, "include_log_monitor": False}
+    fixed: Json = {"dashboard_agent_listen_port": 0, "no_monitor": True, "include_log_monitor": False}
     vars(parameter)["RayParams"] = functools.partial(parameter.RayParams, **fixed)
     node: Any = Node
     node.start_api_server = _start_dashboard if settings.dashboard else _skip_dashboard

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from orchestrator.records import Json
+from orchestrator.records import LockNote
 from orchestrator.run.guard.command import Command, Outcome, command_environment, reserved_port
 from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
 from orchestrator.run.guard.folders import (
@@ -51,7 +51,7 @@ def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervis
             watch = EditWatch(command.inputs)
             if watch.check():
                 return "edited"
-            holder = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
+            holder: LockNote = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
             held.enter_context(_heartbeat(lock, {**holder, "host": socket.gethostname(), "gpus": gpus}))
             for path in command.gpu_locks:
                 if gpu_lock := Lock.acquire(path, shared=True, patience=1):
@@ -139,7 +139,7 @@ class _AttemptRunner:
 
 
 @contextlib.contextmanager
-def _heartbeat(lock: Lock, holder: Json) -> Iterator[None]:
+def _heartbeat(lock: Lock, holder: LockNote) -> Iterator[None]:
     """Keeps a changing note on the lock, by which others tell a slow attempt from a frozen one."""
     over = threading.Event()
 

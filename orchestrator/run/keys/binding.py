@@ -45,7 +45,9 @@ class Binder:
         self._inputs: dict[tuple[str, tuple[str, ...]], KeyedInput] = {}
         self._intact: dict[ResultId, Receipt] = {}
 
-    def bind(self, spec: StageSpec, needs: Json, previous: ResultId | None, *, force: bool = False) -> Binding:
+    def bind(
+        self, spec: StageSpec, needs: dict[str, str], previous: ResultId | None, *, force: bool = False
+    ) -> Binding:
         """`previous` is the result that this trial's stage was last bound to."""
         binding = self._keyed(spec, needs)
         key = binding.result.key
@@ -58,7 +60,9 @@ class Binder:
         binding = self._first_usable(binding, pinned or self._newest_finished(binding.result))
         return binding if binding.finished or binding.why else replace(binding, why=self._why(binding, previous))
 
-    def keep(self, spec: StageSpec, needs: Json, previous: ResultId, current: Json) -> Binding | None:
+    def keep(
+        self, spec: StageSpec, needs: dict[str, str], previous: ResultId, current: dict[str, str]
+    ) -> Binding | None:
         """For a rerun: the previous result even if its key is stale, if it is intact and its needs are `current`."""
         receipt = self._intact_receipt(previous)
         if spec.from_folder or receipt is None:
@@ -75,7 +79,7 @@ class Binder:
     def contents(self, spec: StageSpec) -> tuple[KeyedInput, ...]:
         return tuple(self._read(path, spec) for path in sorted(set(spec.read_paths())))
 
-    def _keyed(self, spec: StageSpec, needs: Json) -> Binding:
+    def _keyed(self, spec: StageSpec, needs: dict[str, str]) -> Binding:
         inputs = self.contents(spec)
         identity = {**spec.identity(), "needs": needs}
         if {("sweep_dir", ""), ("trials", "")} & spec.symbols():

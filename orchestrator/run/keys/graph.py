@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
-from orchestrator.records import Json
+from orchestrator.records import Json, PruningVerdict, StageEntry, TrialRow
 from orchestrator.run.keys.binding import Binder, Binding
 from orchestrator.store.digests import digest_of
 from orchestrator.store.history import History, finished_entry
@@ -53,7 +53,7 @@ class Graph:
         """Trial stages, each after those that it needs."""
         self.by_trial: dict[str, dict[str, Node]] = {}
         self.selected = {trial.id for trial in plan.trials} if rerun is None else set(rerun.trials)
-        self.pruned: dict[str, Json] = {}
+        self.pruned: dict[str, PruningVerdict] = {}
         """The verdict on each trial that has been pruned."""
         self.history = history
         self._by_signature: dict[str, Node] = {}
@@ -86,7 +86,7 @@ class Graph:
     def is_pruned(self, node: Node) -> bool:
         return bool(self.pruned) and node.spec.scope == "trial" and all(trial in self.pruned for trial in node.trials)
 
-    def prune(self, verdict: Json) -> None:
+    def prune(self, verdict: PruningVerdict) -> None:
         self.pruned.update(dict.fromkeys(verdict["trials"], verdict))
         self.selected.difference_update(verdict["trials"])
 
@@ -114,7 +114,7 @@ class Graph:
                 return first, trial
         return None
 
-    def bind_sweep_stages(self, best: str, trials: list[Json]) -> None:
+    def bind_sweep_stages(self, best: str, trials: list[TrialRow]) -> None:
         """Once the trials have ended, point the sweep stages at the best, and bind those that can be."""
         trial = next(trial for trial in self.plan.trials if trial.id == best)
         completed = [row["id"] for row in trials if row["state"] == "ok"]
@@ -148,23 +148,28 @@ class Graph:
         sweep = self.history.sweep
         return str(sweep.folder if kind == "sweep_dir" else self.history.segments[-1].paths.trials)
 
-    def entry(self, node: Node) -> Json:
+    def entry(self, node: Node) -> StageEntry:
         """The node as the journal and the manifest describe it."""
         root, binding = self.history.root, node.binding
-        entry: Json = {"stage": node.spec.name, "scope": node.spec.scope, "run_ids": node.trials, "state": "pending"}
+        entry: StageEntry = {
+            "stage": node.spec.name,
+            "scope": node.spec.scope,
+            "run_ids": node.trials,
+            "state": "pending",
+        }
         if not node.finished and self.is_pruned(node):
             entry["state"] = "pruned"
         request = node.spec.resources
         entry["resources"] = {"cpus": request.cpus, "gpus": request.gpus, "memory": request.memory or None}
         if binding is None:
             return entry
-        entry.update(result=str(binding.result), path=root.relative(binding.folder))
+        entry |= {"result": str(binding.result), "path": root.relative(binding.folder)}
         if node.spec.metrics != DEFAULT_METRICS:
             entry["metrics"] = root.relative(self._path(node, node.spec.metrics))
         if binding.receipt:
-            entry.update(finished_entry(root, binding.receipt))
+            entry |= finished_entry(root, binding.receipt)
         if binding.finished and (not binding.receipt or binding.receipt.figures_source != filled(node.spec.result)):
-            entry.update(state="ok", figures=self._read_result_file(node))
+            entry |= {"state": "ok", "figures": self._read_result_file(node)}
         return entry
 
     def _read_result_file(self, node: Node) -> Json | None:
@@ -176,7 +181,7 @@ class Graph:
     def _path(self, node: Node, text: str) -> Path:
         return Path(filled(text, lambda kind, name: self.symbol_path(node, kind, name))).absolute()
 
-    def _results(self, nodes: dict[str, Node], node: Node) -> Json:
+    def _results(self, nodes: dict[str, Node], node: Node) -> dict[str, str]:
         results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
         return {**results, "the trials": self._trials_digest} if node.spec.scope == "sweep" else results
 

@@ -9,19 +9,20 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator.plan.plan import Plan
-from orchestrator.records import Json
+from orchestrator.records import PlannedTrial, SegmentHeader, SweepHeader
 from orchestrator.store.layout import Root
 
 _LIBRARIES = ("sweep-orchestrator", "ray", "hydra-core", "omegaconf", "torch", "transformers", "peft", "vllm")
 
 
-def trial_rows(plan: Plan) -> list[Json]:
+def trial_rows(plan: Plan) -> list[PlannedTrial]:
     trials = [{"id": trial.id, "params": trial.params, "model_id": trial.labels["model_id"]} for trial in plan.trials]
-    rows: list[Json] = json.loads(json.dumps(trials), parse_constant=str)  # An axis may hold inf, which is not JSON.
+    # An axis may hold inf, which is not JSON.
+    rows: list[PlannedTrial] = json.loads(json.dumps(trials), parse_constant=str)
     return rows
 
 
-def sweep_header(plan: Plan) -> Json:
+def sweep_header(plan: Plan) -> SweepHeader:
     """The part of the header that ranks and labels the trials."""
     settings = plan.settings
 
@@ -34,11 +35,15 @@ def sweep_header(plan: Plan) -> Json:
         "goal": settings.goal,
         "average_over": list(settings.average_over),
         "require": list(settings.require),
-        **{name: label(name) for name in ("budget", "device", "training_mode", "artifact_repo_id", "caveat")},
+        "budget": label("budget"),
+        "device": label("device"),
+        "training_mode": label("training_mode"),
+        "artifact_repo_id": label("artifact_repo_id"),
+        "caveat": label("caveat"),
     }
 
 
-def segment_header(plan: Plan, root: Root, command_line: list[str]) -> Json:
+def segment_header(plan: Plan, root: Root, command_line: list[str]) -> SegmentHeader:
     return {
         "started_at": time.time(),
         "command_line": command_line,
@@ -49,7 +54,7 @@ def segment_header(plan: Plan, root: Root, command_line: list[str]) -> Json:
         "git_dirty": None if (changes := _git("status", "--porcelain", "-uno")) is None else bool(changes),
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         **sweep_header(plan),
-        "search": plan.settings.search and asdict(plan.settings.search),
+        "search": asdict(plan.settings.search) if plan.settings.search else None,
         "recipe": asdict(plan.invocation),
     }
 

@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter
+from typing import get_args
 
 from orchestrator.plan.resources import Resources, describe_amounts
-from orchestrator.records import Json
+from orchestrator.records import Json, Manifest, Progress, StageEntry, StageState
 from orchestrator.run.attempts.executor import Executor
 from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.run.cluster.client import Cluster
@@ -16,7 +17,6 @@ from orchestrator.store.metrics import is_number, latest_metrics
 _SLOW_START_SECONDS = 5.0
 _MOST_DEMANDED = 100
 _MOST_METRICS_A_STAGE = 40
-_STATES = ("pending", "queued", "running", "ok", "failed", "blocked", "pruned", "cancelled")
 
 
 class LiveView:
@@ -27,9 +27,9 @@ class LiveView:
         self._cluster = cluster
         self._first_steps: dict[str, tuple[float, float]] = {}
 
-    def entries(self) -> dict[str, Json]:
+    def entries(self) -> dict[str, StageEntry]:
         """By job, what to lay over the journal's entries in the manifest."""
-        live: dict[str, Json] = {}
+        live: dict[str, StageEntry] = {}
         for node in self._graph.to_run():
             if node.id not in self._scheduler.final_states and node.binding is None:
                 unfinished = [name for name, need in node.needs.items() if not need.finished] or ["all trials"]
@@ -54,7 +54,7 @@ class LiveView:
             return "waits behind a larger stage"
         return f"waits for {describe_amounts({name: request.amounts()[name] for name in lacking})}"
 
-    def export_to_ray(self, manifest: Json) -> None:
+    def export_to_ray(self, manifest: Manifest) -> None:
         counts = Counter(stage["state"] for stage in manifest["stages"])
         metrics = {
             (trial, stage["stage"], name): value
@@ -63,11 +63,11 @@ class LiveView:
             for trial in stage["run_ids"][:1]
             for name, value in stage["progress"]["metrics"].items()
         }
-        self._cluster.send(Gauges(manifest["sweep"], {state: counts[state] for state in _STATES}, metrics))
+        self._cluster.send(Gauges(manifest["sweep"], {state: counts[state] for state in get_args(StageState)}, metrics))
         if self._cluster.node_types is not None:
             self._cluster.send(Demand([shape for _, shape in self._scheduler.queue.in_order()[:_MOST_DEMANDED]]))
 
-    def _of_attempt(self, attempt: RunningAttempt) -> Json:
+    def _of_attempt(self, attempt: RunningAttempt) -> StageEntry:
         command, now = attempt.command, time.monotonic()
         if attempt.lost:
             return {"queue_reason": "its worker was lost; making sure that the command has ended"}
@@ -76,14 +76,14 @@ class LiveView:
             return {"state": "queued", "queue_reason": "waits for Ray: other jobs may hold the resources"}
         row = latest_metrics(command.metrics)
         return {
-            "host": note and note["host"],
-            "gpus": note and note["gpus"],
+            "host": note["host"] if note else None,
+            "gpus": note["gpus"] if note else None,
             "elapsed_seconds": round(now - attempt.submitted_at, 1),
-            "progress": row and self._progress(attempt, row, now),
-            "cost_usd": row and row.get("cost_usd"),
+            "progress": self._progress(attempt, row, now) if row else None,
+            "cost_usd": row.get("cost_usd") if row else None,
         }
 
-    def _progress(self, attempt: RunningAttempt, row: Json, now: float) -> Json:
+    def _progress(self, attempt: RunningAttempt, row: Json, now: float) -> Progress:
         step, total = row["step"], row["total_steps"] if is_number(row.get("total_steps")) else None
         # Measured from a step seen in this attempt, so that neither loading nor resuming skews it.
         first_step, first_seen = self._first_steps.setdefault(attempt.command.marker, (step, now))

@@ -1,7 +1,7 @@
 """What follows from the trials once they have ended: the sweep stages' inputs, and the sweep's status."""
 
 from orchestrator.errors import near_match
-from orchestrator.records import Json
+from orchestrator.records import FinalStatus, StageEntry, TrialRow
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.store.documents import replace_document
@@ -19,7 +19,7 @@ def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -
     nodes = [node for node in graph.sweep_nodes.values() if not node.finished]
     best = best_trial(segment.header, trials)
     if nodes and best and not cancelled:
-        _write_trials_file(graph.history, trials)
+        _write_trials_file(graph.history, trials, best["id"])
         graph.bind_sweep_stages(best["id"], trials)
         return nodes
     for node in nodes:
@@ -31,12 +31,12 @@ def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -
     return []
 
 
-def _write_trials_file(history: History, trials: list[Json]) -> None:
+def _write_trials_file(history: History, trials: list[TrialRow], best: str) -> None:
     """The file that `${trials:}` names."""
     segment = history.segments[-1]
     stages = stages_by_trial(segment.stages.values())
 
-    def described(entry: Json) -> Json:
+    def described(entry: StageEntry) -> dict[str, object]:
         path = str(history.root.folder / entry["path"]) if entry["state"] == "ok" else None
         shown = {name: entry.get(name) for name in ("state", "args", "elapsed_seconds")}
         return {**shown, "path": path, "result": entry.get("figures")}
@@ -45,25 +45,25 @@ def _write_trials_file(history: History, trials: list[Json]) -> None:
         "sweep": history.sweep.name,
         "metric": segment.header["metric"],
         "goal": segment.header["goal"],
-        "best": (best_trial(segment.header, trials) or {}).get("id"),
+        "best": best,
         "trials": [{**t, "stages": {name: described(e) for name, e in stages[t["id"]].items()}} for t in trials],
     }
     replace_document(segment.paths.trials, document, indent=2)
 
 
-def _unranked_warning(history: History, trials: list[Json]) -> str | None:
+def _unranked_warning(history: History, trials: list[TrialRow]) -> str | None:
     segment = history.segments[-1]
     unranked = [trial["id"] for trial in trials if trial["state"] == "ok" and trial["metric"] is None]
     if not (metric := segment.header["metric"]) or not unranked:
         return None
-    stage, _, figure = metric.partition(".")
-    figures = stages_by_trial(segment.stages.values())[unranked[0]].get(stage, {}).get("figures") or {}
+    stage, _, key = metric.partition(".")
+    result = stages_by_trial(segment.stages.values())[unranked[0]].get(stage, {}).get("figures") or {}
     others = f" and {len(unranked) - 1} more" if len(unranked) > 1 else ""
-    hint = "" if figure in figures else near_match(figure, figures)
-    return f"sweep.metric: the result of {stage} has no number {figure!r} in trial {unranked[0]}{others}.{hint}"
+    hint = "" if key in result else near_match(key, result)
+    return f"sweep.metric: the result of {stage} has no number {key!r} in trial {unranked[0]}{others}.{hint}"
 
 
-def final_status(history: History, *, cancelled: bool, searching: bool, only: set[str] | None = None) -> str:
+def final_status(history: History, *, cancelled: bool, searching: bool, only: set[str] | None = None) -> FinalStatus:
     """The status of the whole sweep, or of `only` these trials and the sweep stages."""
     entries = history.segments[-1].stages.values()
     states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}

@@ -4,11 +4,12 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Unpack
 
 from orchestrator.plan.plan import Plan
-from orchestrator.records import Json
+from orchestrator.records import FinalStatus, Manifest, PruningVerdict, StageEntry, StageState
 from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.header import trial_rows
@@ -26,7 +27,7 @@ _MANIFEST_SECONDS = 0.5
 _DATABASE_SECONDS = 2.0
 # A large sweep's manifest is rewritten less often, so that the driver spends little of its time on it.
 _SHARE_OF_TIME = 0.03
-_FAILED = ("failed", "blocked")
+_FAILED: tuple[StageState, ...] = ("failed", "blocked")
 Transition = Literal["started", "waiting", "retrying", "reused", FinalState]
 
 
@@ -35,9 +36,9 @@ class Observer(Protocol):
 
     def notice(self, text: str) -> None: ...
 
-    def stage(self, transition: Transition, entry: Json) -> None: ...
+    def stage(self, transition: Transition, entry: StageEntry) -> None: ...
 
-    def refresh(self, manifest: Json) -> None: ...
+    def refresh(self, manifest: Manifest) -> None: ...
 
 
 class Recorder:
@@ -81,8 +82,10 @@ class Recorder:
         """Enter a search's new trials: after their stages, so that none is partly recorded, and before any starts."""
         for node in nodes:
             if node.id in self.segment.stages:
-                stopped = self.segment.stages[node.id]["state"] in ("cancelled", "pruned")
-                self.update(node, None, run_ids=node.trials, **({"state": "pending"} if stopped else {}))
+                if self.segment.stages[node.id]["state"] in ("cancelled", "pruned"):
+                    self.update(node, run_ids=node.trials, state="pending")
+                else:
+                    self.update(node, run_ids=node.trials)
                 if node.finished:
                     self._link(node)
             elif node.finished:
@@ -93,7 +96,7 @@ class Recorder:
         self._journal.add({"event": "suggested", "trials": trial_rows(more), "amendments": amendments})
         self._journal.flush(durable=True)
 
-    def pruned(self, verdict: Json) -> None:
+    def pruned(self, verdict: PruningVerdict) -> None:
         self._journal.add({"event": "pruned", "verdict": verdict})
         self._journal.flush(durable=True)
         first, *others = verdict["trials"]
@@ -105,13 +108,13 @@ class Recorder:
         self._journal.add({"event": "search_failed", "why": why})
         self.notice(why)
 
-    def update(self, node: Node, transition: Transition | None = None, **entry: object) -> None:
+    def update(self, node: Node, transition: Transition | None = None, **entry: Unpack[StageEntry]) -> None:
         self._journal.add({"event": "stage", "id": node.id, "entry": entry})
         if transition:
             self.announce(node, transition)
 
-    def announce(self, node: Node, transition: Transition, **more: object) -> None:
-        self._observer.stage(transition, {**self.segment.stages[node.id], **more})
+    def announce(self, node: Node, transition: Transition, **more: Unpack[StageEntry]) -> None:
+        self._observer.stage(transition, self.segment.stages[node.id] | more)
 
     def notice(self, text: str) -> None:
         """Show the text once, and keep it in the manifest."""
@@ -133,8 +136,8 @@ class Recorder:
         return self._tried[name]
 
     def launched(self, node: Node, attempt: Attempt) -> None:
-        self._journal.add({"event": "launched", "id": node.id, "attempt": vars(attempt)})
-        self.update(node, "started", **attempt_entry(attempt), state="running")
+        self._journal.add({"event": "launched", "id": node.id, "attempt": attempt})
+        self.update(node, "started", **attempt_entry(attempt) | {"state": "running"})
         self._link(node)
         self._journal.flush()  # Before it can start, so that the next driver knows to look for it.
 
@@ -144,9 +147,10 @@ class Recorder:
         self.update(node, state="queued", log=None, attempt=None, started_at=None)
 
     def ended(self, node: Node, attempt: Attempt) -> None:
-        self._journal.add({"event": "ended", "attempt": vars(attempt)})
-        entry = {**attempt_entry(attempt), **self._graph.entry(node)}
-        self.update(node, **entry, cost_usd=spent_so_far(self.history.root, entry) if attempt.reason else None)
+        self._journal.add({"event": "ended", "attempt": attempt})
+        entry = attempt_entry(attempt) | self._graph.entry(node)
+        entry["cost_usd"] = spent_so_far(self.history.root, entry) if attempt.reason else None
+        self.update(node, **entry)
         if attempt.reason is None:
             self._succeeded.add(attempt.result)
             self._link(node)
@@ -160,12 +164,12 @@ class Recorder:
             row = Attempt(
                 result, result, self.history.sweep.name, self.segment.paths.number, 1, node.trials, args, None, now
             )
-            ending = {"finished_at": now, "elapsed_seconds": 0.0, "returncode": 0}
-            self._journal.add({"event": "ended", "attempt": {**vars(row), **ending}})
-        self.update(node, None if quietly else "reused", **{**self._graph.entry(node), "reused": True})
+            row = replace(row, finished_at=now, elapsed_seconds=0.0, returncode=0)
+            self._journal.add({"event": "ended", "attempt": row})
+        self.update(node, None if quietly else "reused", **self._graph.entry(node) | {"reused": True})
         self._link(node)
 
-    def refresh(self, live: Callable[[], dict[str, Json]], *, now: bool = False) -> Json | None:
+    def refresh(self, live: Callable[[], dict[str, StageEntry]], *, now: bool = False) -> Manifest | None:
         """The new manifest, if one was due."""
         self._journal.flush()
         if not now and time.monotonic() < self._manifest_due:
@@ -182,7 +186,7 @@ class Recorder:
             self._database_due = _next_due(started, _DATABASE_SECONDS)
         return manifest
 
-    def close(self, status: str) -> Json:
+    def close(self, status: FinalStatus) -> Manifest:
         self._journal.add({"event": "finished", "status": status, "at": time.time()})
         self._journal.flush()
         manifest = project(self.history)
@@ -196,20 +200,20 @@ class Recorder:
             self._observer.notice(f"The report was not written: {error!r}")
         return manifest
 
-    def update_catalog(self, manifest: Json) -> None:
+    def update_catalog(self, manifest: Manifest) -> None:
         if problem := update_catalog(self.history.root, manifest):
             self._observer.notice(problem)
 
     def _was_stopped_by_pruning(self, node: Node) -> bool:
         return self._graph.is_pruned(node) and bool(self.segment.stages[node.id].get("log"))
 
-    def _as_it_ended(self, node: Node, last: Json) -> Json:
+    def _as_it_ended(self, node: Node, last: StageEntry) -> StageEntry:
         if self._graph.is_pruned(node):
             return {**last, "run_ids": node.trials} if last.get("state") == "pruned" else {}
-        kept = {name: value for name, value in last.items() if name not in self._graph.entry(node)}
-        return {**kept, "state": last["state"] if last.get("state") in _FAILED else "cancelled"}
+        state: StageState = last["state"] if last.get("state") in _FAILED else "cancelled"
+        return {**last, **self._graph.entry(node), "state": state}
 
-    def _index(self, manifest: Json) -> bool:
+    def _index(self, manifest: Manifest) -> bool:
         try:
             index_sweep(self.history.root, manifest)
         except (sqlite3.Error, OSError):
