@@ -18,6 +18,7 @@ endif
 
 generate: install
 	$(BIN)/python -m workers.stage.generate
+	$(BIN)/python -m docs.generate_cli
 
 quickstart: install
 	$(BIN)/python -m orchestrator +sweep=quickstart

@@ -1,4 +1,4 @@
-# Every sweep starts from these settings. docs/sweeps.md explains them.
+# Every sweep starts from these settings. docs/reference/sweeps.md explains them.
 root: outputs
 
 sweep:

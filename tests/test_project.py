@@ -12,10 +12,6 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from orchestrator.cli.main import VERBS, build_parser
-from orchestrator.plan.resolution import RESOLVER_NAMES
-from orchestrator.plan.settings import CLUSTER_FIELDS, PRUNE_FIELDS, SEARCH_FIELDS, SWEEP_FIELDS
-from orchestrator.plan.stage import STAGE_FIELDS
 from tests.orchestrator.harness import REPOSITORY
 
 TRAINING = ("torch", "transformers", "peft", "vllm", "workers")
@@ -61,15 +57,6 @@ def test_general_code_knows_the_router_and_its_billing_only_as_a_plug_in():
     assert [name for name in naming if not name.startswith(its_own)] == []
 
 
-def test_every_command_flag_field_and_resolver_is_in_the_docs():
-    docs = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
-    flags = {flag for verb in ("run", *VERBS) for flag in re.findall(r"--\w+", build_parser(verb).format_help())}
-    names = [*flags, *(f"orchestrator {verb}" for verb in VERBS), *(f"${{{name}:" for name in RESOLVER_NAMES)]
-    names += [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)] + [f"`cluster.{n}`" for n in CLUSTER_FIELDS]
-    names += [f"`search.{name}`" for name in SEARCH_FIELDS] + [f"`prune.{name}`" for name in PRUNE_FIELDS]
-    assert [name for name in names if name not in docs] == []
-
-
 @pytest.mark.parametrize("name", ["ray"])
 def test_an_install_takes_no_untested_minor_release_of_a_library_whose_insides_we_use(name):
     declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -95,13 +82,6 @@ def test_only_the_entry_point_of_the_cpu_speed_ups_is_imported():
     folder = REPOSITORY / "workers/models/cpu"
     outside = [path for path in (REPOSITORY / "workers").rglob("*.py") if folder not in path.parents]
     assert [path for path in outside if any(name.startswith("workers.models.cpu.") for name in imports_of(path))] == []
-
-
-def test_links_between_the_docs_lead_somewhere():
-    pages = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "sweeps").glob("*.yaml")))

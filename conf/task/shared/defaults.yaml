@@ -1,5 +1,5 @@
 # @package _global_
-# Every task includes this file. docs/data.md and docs/rewards.md explain each setting.
+# Every task includes this file. docs/reference/data.md and rewards.md explain each setting.
 defaults:
   - router
   - _self_

@@ -16,7 +16,7 @@ from orchestrator.store.layout import Root
 from orchestrator.store.metrics import metrics_rows
 from tests.orchestrator.harness import REPOSITORY
 
-DOCS = (REPOSITORY / "docs/results.md").read_text()
+DOCS = (REPOSITORY / "docs/reference/storage.md").read_text()
 
 
 def query(root, sql):

@@ -1,4 +1,4 @@
-"""How often a trajectory earns each term of the shaped reward. docs/router.md has the same in words."""
+"""How often a trajectory earns each term of the shaped reward. The settings say the same in words."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

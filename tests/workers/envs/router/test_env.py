@@ -99,9 +99,10 @@ def test_all_22_terms_are_tested_configured_and_defined_in_the_docs():
     defaults = RewardWeights().model_dump()
     assert len(defaults) == 22
     assert {name for _, earned in TRAJECTORIES.values() for name in terms(earned)} == set(defaults)
-    assert yaml.safe_load((REPOSITORY / "conf/task/shared/router.yaml").read_text())["router"]["rewards"] == defaults
-    docs = (REPOSITORY / "docs/router.md").read_text()
-    assert [name for name, weight in defaults.items() if f"| `{name}` | {weight:g} |" not in docs] == []
+    config = yaml.safe_load((REPOSITORY / "conf/task/shared/router_defaults.yaml").read_text())
+    assert config["router"]["rewards"] == defaults
+    docs = (REPOSITORY / "docs/reference/settings.md").read_text()
+    assert [name for name, weight in defaults.items() if f".{name}` | number | `{weight:g}" not in docs] == []
 
 
 def test_a_weight_can_be_changed(play):
