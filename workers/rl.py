@@ -19,15 +19,19 @@ def run(settings: Settings) -> None:
 
         from workers.methods.grpo import Grpo
         from workers.methods.rft import Rft
+        from workers.methods.rl.objective import Objective
         from workers.methods.rl.reinforcement import Reinforcement
         from workers.models.policy import Policy
         from workers.training.fit import train
         from workers.training.ranks import Ranks
 
+        objectives: dict[str, type[Objective]] = {"grpo": Grpo, "rft": Rft}
+
         def build(policy: Policy, ranks: Ranks) -> Reinforcement:
             policy.load_adapter(settings.adapter, trainable=True)
-            objective = {"grpo": Grpo, "rft": Rft}[settings.method]
-            return Reinforcement(settings, policy, ranks, objective, training, tasks, resources, record)
+            return Reinforcement(
+                settings, policy, ranks, objectives[settings.method], training, tasks, resources, record
+            )
 
         train(settings, build)
 

@@ -73,6 +73,13 @@ class Env(ABC):
         return self
 
 
+class BatchEnv(Env):
+    """An environment that overrides `step_all`, and takes a single step as a batch of one."""
+
+    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
+        return self.step_all([(problem, conversation)])[0]
+
+
 def concurrently(function: Callable[[T], R], items: Sequence[T], max_threads: int) -> list[R]:
     """`map` in threads. The first failure is raised at once, and what has not begun by then never does."""
     if max_threads <= 1 or len(items) <= 1:

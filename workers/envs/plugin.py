@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from workers.data.problem import Message, Problem
-from workers.envs.env import Env, Reward
+from workers.envs.env import BatchEnv, Env, Reward
 from workers.stage.files import JsonObject
 
 Script = Sequence[str]
@@ -19,63 +19,51 @@ Results = Callable[[str], JsonObject]
 """A trial's result, by the name of the stage. Empty for a stage that did not run."""
 
 
-class Resources(ABC):
+class Resources(Protocol):
     """What the environments of one stage share, such as clients and a budget. It opens and closes with the stage."""
 
     epoch: int | None = None
     """The training epoch to which use is charged from now on."""
 
     @property
-    @abstractmethod
     def in_use(self) -> bool:
         """Whether any environment draws on them, so that an episode which is lost has been paid for."""
 
-    @abstractmethod
     def exhausted(self) -> bool:
         """Whether the run must stop."""
 
-    @abstractmethod
     def aborted(self, error: str | None) -> bool:
         """Whether an episode with this `Reward.error` ended only because they were exhausted."""
 
-    @abstractmethod
     def stop_reason(self, step: int) -> str:
         """For the result of a training run that exhausted them."""
 
-    @abstractmethod
     def exhausted_message(self) -> str:
         """The error of an evaluation that exhausted them."""
 
-    @abstractmethod
     def close(self) -> None:
         """Begin no more work."""
 
-    @abstractmethod
     def drain(self) -> None:
         """Close, and wait for the work under way, so that the numbers below are final."""
 
-    @abstractmethod
     def metrics(self) -> dict[str, float]:
         """Further keys for a row of metrics.jsonl."""
 
-    @abstractmethod
     def amend_metrics(self) -> None:
         """Bring those keys up to date in the file's last row."""
 
-    @abstractmethod
     def result(self) -> JsonObject:
         """Further keys for the stage's result."""
 
-    @abstractmethod
     def report(self, epoch: int | None = None) -> JsonObject:
         """Further sections for report.json: of one epoch, or of the whole run."""
 
-    @abstractmethod
     def epochs(self) -> set[int]:
         """Those to which something was charged."""
 
 
-class ScriptedEnv(Env):
+class ScriptedEnv(BatchEnv):
     """An environment whose replies are actions, so that it must say itself what a naive baseline does."""
 
     @abstractmethod

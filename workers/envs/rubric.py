@@ -6,9 +6,9 @@ A check is apart from what RL is paid for, so a gamed reward shows as a gap betw
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from workers.data.problem import Message, Problem
+from workers.data.problem import Message
 from workers.envs.answers import ByAnswerKind, visible
-from workers.envs.env import Env, Reward, Scorer, Turn
+from workers.envs.env import BatchEnv, Reward, Scorer, Turn
 
 Check = Callable[[Sequence[Turn], Sequence[Reward]], list[Reward]]
 """Given the episodes and their rewards, a verdict on each, of which `correct` and `valid` count."""
@@ -22,12 +22,9 @@ class RubricPart:
     optional: bool
 
 
-class RubricEnv(Env):
+class RubricEnv(BatchEnv):
     def __init__(self, parts: list[RubricPart], check: Check) -> None:
         self._parts, self._check = parts, check
-
-    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
-        return self.step_all([(problem, conversation)])[0]
 
     def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         if not turns:

@@ -5,8 +5,8 @@ from typing import Any
 
 from workers.data.generators.gym import library
 from workers.data.problem import Problem
-from workers.envs import answers, rewriting
-from workers.envs.answers import ByAnswerKind, Rule, marked_answers, visible
+from workers.envs import rewriting
+from workers.envs.answers import ByAnswerKind, Exact, JsonFields, Numeric, Regex, Rule, marked_answers, visible
 from workers.envs.env import Reward
 
 
@@ -33,10 +33,10 @@ def _verifier(task: str) -> Any:
 
 
 RULES: dict[str, type[Rule]] = {
-    "exact": answers.Exact,
-    "numeric": answers.Numeric,
-    "regex": answers.Regex,
-    "json": answers.JsonFields,
+    "exact": Exact,
+    "numeric": Numeric,
+    "regex": Regex,
+    "json": JsonFields,
     "reasoning_gym": ReasoningGym,
     "faithfulness": rewriting.Faithfulness,
     "clarity": rewriting.Clarity,

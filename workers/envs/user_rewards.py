@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from workers.data.problem import Message, Problem
 from workers.data.records import plain_name
-from workers.envs.env import Env, Limit, Reward, Turn, concurrently
+from workers.envs.env import BatchEnv, Env, Limit, Reward, Turn, concurrently
 from workers.envs.rubric import Check
 from workers.envs.user_code import explain
 from workers.stage.errors import StageError
@@ -165,7 +165,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
 
 
-class GuardedEnv(Env):
+class GuardedEnv(BatchEnv):
     """An `Env` of the user's, with the task's weight and check, whose exceptions become unscored episodes."""
 
     def __init__(self, env: Env, weight: float, check: Check) -> None:
@@ -179,9 +179,6 @@ class GuardedEnv(Env):
             raise StageError(
                 f"{type(self._env).__name__} cannot start problem {problem.id}: {explain(error)}"
             ) from None
-
-    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
-        return self.step_all([(problem, conversation)])[0]
 
     def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         # An env may keep state, so no episode is stepped twice: a failure in bulk fails the whole batch.

@@ -34,11 +34,8 @@ def train(settings: "TrainingSettings", build: Callable[[Policy, Ranks], Method]
 def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
     """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
-    recipe = (
-        settings.keyed_values()
-        | policy.source.fields()
-        | {"adapter": policy.artifact.digest, "data": method.data_digest}
-    )
+    inputs = {"adapter": policy.artifact.digest, "data": method.data_digest}
+    recipe = settings.keyed_values() | policy.source.fields() | inputs
     checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
     finished = result_if_any(folder).get("recipe") == recipe
     # One view for all ranks, taken before any of them writes.
@@ -171,9 +168,8 @@ class _Loop:
         row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self._save_seconds}
         self._save_seconds = 0.0
         if self._log:
-            print(
-                f"step {step}/{self._total_steps}  {self._method.progress(row)}  {row['time/step']:.1f} s", flush=True
-            )
+            progress = self._method.progress(row)
+            print(f"step {step}/{self._total_steps}  {progress}  {row['time/step']:.1f} s", flush=True)
         updated = Checkpoint(step, totals, {}, self._method.state_dict(), row)
         return updated if self._method.evaluates_at(step) else self._after_step(updated, row)
 

@@ -1,7 +1,8 @@
 """The router's environment. The task's own reward judges the answers, and the shaped reward the way to them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env, Limit, Reward, Turn, concurrently
@@ -11,7 +12,6 @@ from workers.envs.router.account import OUT_OF_MONEY, Account
 from workers.envs.router.actions import Step, read_action, steps_of
 from workers.envs.router.client import Client, OutOfMoney
 from workers.envs.router.settings import ProtocolSettings, RouterSettings
-from workers.envs.router.terms import Trajectory, count_terms
 
 ALWAYS = "always_"
 """With a tag after it, names the baseline that always calls that worker."""
@@ -51,9 +51,6 @@ class RouterEnv(ScriptedEnv):
 
     def start(self, problem: Problem) -> list[Message]:
         return actions.opening(self.dispatcher.protocol, problem)
-
-    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
-        return self.step_all([(problem, conversation)])[0]
 
     def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         outcomes = concurrently(self._answer, turns, _MOST_THREADS)
@@ -97,3 +94,70 @@ class RouterEnv(ScriptedEnv):
             answer=trajectory.answer or "",
             diversity=len(trajectory.heard) / trajectory.workers,
         )
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    steps: Sequence[Step]
+    right: Collection[str]
+    """Those of its answers that the task calls right."""
+    partly_right: Collection[str]
+    """Those for which the task's own reward is above 0."""
+    max_steps: int
+    workers: int
+
+    @property
+    def finished(self) -> bool:
+        return self.steps[-1].action == "finish"
+
+    @property
+    def answer(self) -> str | None:
+        return self.steps[-1].answer if self.finished else None
+
+    @property
+    def heard(self) -> set[str | None]:
+        """The workers that answered or verified."""
+        return {step.tag for step in self.steps if step.tag and step.answer and not step.error}
+
+
+def count_terms(trajectory: Trajectory) -> dict[str, int]:
+    """How often each term of the shaped reward is earned. A bonus counts once at most, so that none can be farmed."""
+    steps, answer, finished = trajectory.steps, trajectory.answer, trajectory.finished
+    correct = answer in trajectory.right
+    partial = not correct and answer in trajectory.partly_right
+    short = 2 * len(steps) <= trajectory.max_steps
+    verdicts = [step for step in steps if step.verdict is not None]
+    last_verdict = {step.answer: step.verdict for step in verdicts}
+    calls = [(at, step) for at, step in enumerate(steps) if step.action == "call"]
+    authors = {step.answer: step.tag for _, step in reversed(calls)}
+    follow_ups = [(one, steps[at + 1 : later], then) for (at, one), (later, then) in pairwise(calls)]
+    moves = [(step.action, step.tag) for step in steps]
+    terms = {
+        "correct": correct,
+        "partial": partial,
+        "wrong": not correct and not partial,
+        "plan_first": steps[0].action == "plan",
+        "verify_finish": finished and answer in last_verdict,
+        "no_verify": finished and answer not in last_verdict,
+        "sig_correct": answer is not None and last_verdict.get(answer, False in last_verdict.values()),
+        "sig_ignored": last_verdict.get(answer) is False,
+        "step_cost": len(steps),
+        "max_step": not finished,
+        "repeat3": sum(moves[at - 2] == moves[at - 1] == moves[at] for at in range(2, len(moves))),
+        "plan_late": sum(step.action == "plan" for step in steps[1:]),
+        "diversity": len(trajectory.heard) > 1,
+        "cross_verify": any(step.tag != authors[step.answer] for step in verdicts),
+        "early_exit": correct and short,
+        "single_model": len(trajectory.heard) == 1 < trajectory.workers,
+        "long_wrong": not correct and not short,
+        "error_recover": correct and any(s.error or (s.verdict is False and s.answer != answer) for s in steps),
+        "intermediate_answer": any(step.answer in trajectory.right for _, step in calls),
+        "clear_verification": bool(verdicts),
+        "stuck_same_worker": sum(one.tag == then.tag and _let_down(one, between) for one, between, then in follow_ups),
+        "low_confidence_switch": any(one.confidence == "low" and one.tag != then.tag for one, _, then in follow_ups),
+    }
+    return {name: int(count or 0) for name, count in terms.items()}
+
+
+def _let_down(call: Step, after: Sequence[Step]) -> bool:
+    return bool(call.error) or call.confidence == "low" or any(step.verdict is False for step in after)

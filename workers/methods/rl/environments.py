@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workers.data.problem import Message, Problem, read_split
-from workers.envs.env import Env, Reward, Turn
+from workers.envs.env import BatchEnv, Env, Reward, Turn
 from workers.envs.load import load_env
 from workers.envs.plugin import Resources
 from workers.methods.rl.options import EnvironmentOptions, EvalEnvironment, Sampling
@@ -105,7 +105,7 @@ def _question(problem: Problem) -> tuple[str, ...]:
     return tuple(" ".join(m["content"].casefold().split()) for m in problem.messages if m["role"] != "system")
 
 
-class Mixture(Env):
+class Mixture(BatchEnv):
     """Hands each problem to its environment, so that the sampler gets the problems of all in one batch."""
 
     def __init__(self, environments: Sequence[Environment]) -> None:
@@ -118,9 +118,6 @@ class Mixture(Env):
 
     def start(self, problem: Problem) -> list[Message]:
         return self.playing(problem).start(problem)
-
-    def step(self, problem: Problem, conversation: list[Message]) -> list[Message] | Reward:
-        return self.step_all([(problem, conversation)])[0]
 
     def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         outcomes: dict[int, list[Message] | Reward] = {}

@@ -93,6 +93,8 @@ class _Round:
 
 
 class Rollouts:
+    """Keeps the sampling ahead of training by as much as is allowed, and holds the groups that a step left over."""
+
     def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks, environments: Sequence[Environment]) -> None:
         self._settings, self._policy, self._ranks = settings, policy, ranks
         self._limits = Limits(settings.reply_tokens, policy.max_length)
