@@ -57,6 +57,12 @@ def test_general_code_knows_the_router_and_its_billing_only_as_a_plug_in():
     assert [name for name in naming if not name.startswith(its_own)] == []
 
 
+def test_the_relay_the_guard_and_status_start_without_the_libraries_that_read_configs():
+    modules = "orchestrator.run.cluster.relay, orchestrator.run.guard.attempt, orchestrator.cli.status"
+    script = f"import sys, {modules}; print(sys.modules.keys() & ['pydantic', 'omegaconf'])"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True) == "set()\n"
+
+
 @pytest.mark.parametrize("name", ["ray"])
 def test_an_install_takes_no_untested_minor_release_of_a_library_whose_insides_we_use(name):
     declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,55 +18,55 @@ from orchestrator.plan.resolution import origin
 from orchestrator.plan.trials import trial_words
 
 CONTEXT_VARIABLE = "ORCHESTRATOR_CHECK_CONTEXT"
-_PATIENCE_SECONDS = 300
-_MOST_COMPLAINTS = 8
+_TIMEOUT_SECONDS = 300
+_MAX_ERRORS = 8
 
 Argv = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class _Use:
-    """One argv may stand for several stages: it names the stages that it follows, and not their settings."""
+    """What a check is told beside an argv. Stages with one argv may differ in their GPUs and upstream stages."""
 
     gpus: float
     upstream: tuple[tuple[str, Argv], ...]
 
 
 @dataclass(frozen=True)
-class _Asker:
+class _TrialStage:
     trial: str
     stage: str
     config: Config
 
 
 @dataclass(frozen=True)
-class _Answer:
-    complaints: list[tuple[str | None, str]]
+class _Response:
+    errors: list[tuple[str | None, str]]
     findings: list[tuple[_Use, Finding]]
 
 
-Questions = dict[Argv, dict[_Use, list[_Asker]]]
+_Requests = dict[Argv, dict[_Use, list[_TrialStage]]]
 
 
-def run_checks(trials: Iterable[tuple[Trial, Config]], gpus: Sequence[dict[str, Any]] = ()) -> Findings:
-    """Raises for a complaint, and returns all else that the checks say."""
+def run_checks(trials: Iterable[tuple[Trial, Config]], gpus: Sequence[Mapping[str, object]] = ()) -> Findings:
+    """Raises for an error in the arguments, and returns all else that the checks say."""
     lines: dict[str, str] = {}
     findings: Findings = {}
-    for check, questions in _questions(trials).items():
-        for uses, answer in zip(questions.values(), _ask(check, questions, gpus), strict=True):
+    for check, requests in _requests(trials).items():
+        for uses, response in zip(requests.values(), _run_check(check, requests, gpus), strict=True):
             first = next(iter(uses.values()))[0]
-            for argument, message in answer.complaints:
+            for argument, message in response.errors:
                 lines.setdefault(f"{_place(first.config, first.stage, argument)}: {message}", trial_words(first.trial))
-            for use, finding in answer.findings:
-                for asker in uses[use]:
-                    findings.setdefault((asker.trial, asker.stage), []).append(finding)
+            for use, finding in response.findings:
+                for checked in uses[use]:
+                    findings.setdefault((checked.trial, checked.stage), []).append(finding)
     if lines:
-        raise UsageError("\n".join(line + where for line, where in list(lines.items())[:_MOST_COMPLAINTS]))
+        raise UsageError("\n".join(line + where for line, where in list(lines.items())[:_MAX_ERRORS]))
     return findings
 
 
-def _questions(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, Questions]:
-    by_check: dict[Argv, Questions] = defaultdict(dict)
+def _requests(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, _Requests]:
+    by_check: dict[Argv, _Requests] = defaultdict(dict)
     for trial, config in trials:
         if not any(stage.check for stage in trial.stages.values()):
             continue
@@ -79,27 +79,27 @@ def _questions(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, Questions]:
                 known = (n for n in argvs if gpus and n in before[name] and not trial.stages[n].from_folder)
                 use = _Use(gpus, tuple((n, argvs[n]) for n in known))
                 uses = by_check[stage.check].setdefault(argvs[name], {})
-                uses.setdefault(use, []).append(_Asker(trial.id, name, config))
+                uses.setdefault(use, []).append(_TrialStage(trial.id, name, config))
     return by_check
 
 
-def _ask(check: Argv, questions: Questions, gpus: Sequence[dict[str, Any]]) -> list[_Answer]:
+def _run_check(check: Argv, requests: _Requests, gpus: Sequence[Mapping[str, object]]) -> list[_Response]:
     command = [sys.executable if check[0] == "python" else check[0], *check[1:]]
     failed = f"The check command `{' '.join(check)}` failed"
-    uses = [[{"gpus": use.gpus, "upstream": dict(use.upstream)} for use in own] for own in questions.values()]
+    uses = [[{"gpus": use.gpus, "upstream": dict(use.upstream)} for use in own] for own in requests.values()]
     try:
         with tempfile.NamedTemporaryFile("w", suffix=".json") as context:
             print(json.dumps({"gpus": gpus, "uses": uses}), file=context, flush=True)
             process = subprocess.run(
                 command,
-                input=json.dumps(list(questions)),
+                input=json.dumps(list(requests)),
                 env=os.environ | {CONTEXT_VARIABLE: context.name},
                 capture_output=True,
                 text=True,
-                timeout=_PATIENCE_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
                 check=True,
             )
-        printed = zip(json.loads(process.stdout), questions.values(), strict=True)
+        printed = zip(json.loads(process.stdout), requests.values(), strict=True)
         return [_read(entries, list(own)) for entries, own in printed]
     except subprocess.CalledProcessError as error:
         raise UsageError(f"{failed}: {(error.stderr.strip().splitlines() or [error])[-1]}") from None
@@ -109,20 +109,20 @@ def _ask(check: Argv, questions: Questions, gpus: Sequence[dict[str, Any]]) -> l
         raise UsageError(f"{failed}: it must print one JSON list of complaints for each argv that it reads.") from None
 
 
-def _read(entries: list[dict[str, Any]], uses: list[_Use]) -> _Answer:
-    answer = _Answer([], [])
+def _read(entries: list[dict[str, Any]], uses: list[_Use]) -> _Response:
+    response = _Response([], [])
     for entry in entries:
         kinds = [kind for kind in FINDING_KINDS if kind in entry]
         if "message" in entry or not kinds:
-            answer.complaints.append((entry.get("argument"), str(entry["message"])))
+            response.errors.append((entry.get("argument"), str(entry["message"])))
             continue
         meant = uses if entry.get("use") is None else [uses[entry["use"]]]
-        answer.findings.extend((use, Finding(kind, str(entry[kind]))) for use in meant for kind in kinds)
-    return answer
+        response.findings.extend((use, Finding(kind, str(entry[kind]))) for use in meant for kind in kinds)
+    return response
 
 
 def _place(config: Config, stage: str, argument: str | None) -> str:
-    """The setting that the user would change."""
+    """The setting that the checked would change."""
     for field in ("args", "settings") if argument else ():
         mapping = origin(config, f"stages.{stage}.{field}")
         if lookup(config, f"{mapping}.{str(argument).partition('.')[0]}") is not ABSENT:

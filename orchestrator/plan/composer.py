@@ -19,7 +19,6 @@ from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import BASE, Config, ConfigFiles
-from orchestrator.plan.fields import Fields, flattened
 from orchestrator.plan.overrides import (
     ABSENT,
     Override,
@@ -31,6 +30,10 @@ from orchestrator.plan.overrides import (
     parse_override,
 )
 from orchestrator.plan.resolution import register_resolvers
+from orchestrator.plan.schema import (
+    flattened,
+    read_mapping,
+)
 
 _PRIMARY = "_primary_"
 
@@ -38,7 +41,7 @@ _PRIMARY = "_primary_"
 @dataclass(frozen=True)
 class Composition:
     config: Config
-    choices: dict[str, Any]
+    choices: dict[str, object]
     """The option chosen in each config group."""
 
 
@@ -106,8 +109,8 @@ class Composer:
             return config, {"package": "_global_"} if name == BASE else ConfigSource._get_header_dict(text[:512])
         config = copy.deepcopy(config)
         for section in ("sweep", "stages", "cluster"):
-            config[section] = Fields(f"{self.files.describe(name)}: {section}", config.get(section)).mapping
-        params = Fields("sweep.params", config["sweep"].get("params")).mapping
+            config[section] = read_mapping(f"{self.files.describe(name)}: {section}", config.get(section))
+        params = read_mapping("sweep.params", config["sweep"].get("params"))
         match config.pop("hydra", None):
             case {"sweeper": {"params": dict(hydras)}}:
                 params = {**hydras, **params}

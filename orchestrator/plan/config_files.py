@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.errors import UsageError
 
 Config = dict[str, Any]
-"""A composed config as plain data, with its interpolations unresolved."""
+"""A config as plain data, with its interpolations unresolved."""
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
@@ -22,9 +22,9 @@ BASE = "_base_"
 SUFFIXES = (".yaml", ".yml")
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
-MOST_BYTES = 1 << 20
-MOST_NESTING = 32
-MOST_VALUES = 100_000
+MAX_BYTES = 1 << 20
+MAX_NESTING = 32
+MAX_VALUES = 100_000
 
 
 class ConfigFiles:
@@ -34,7 +34,7 @@ class ConfigFiles:
         self.used: dict[str, str] = {}
         """The text of each file read, for a rerun to start from."""
         self._saved = saved
-        self._parsed: dict[str, tuple[dict[str, Any], str]] = {}
+        self._parsed: dict[str, tuple[Config, str]] = {}
 
     def exists(self, name: str) -> bool:
         return name in self._saved or self._find(name) is not None
@@ -49,7 +49,7 @@ class ConfigFiles:
     def groups(self) -> list[str]:
         return sorted({path.name for folder in self._places("") for path in folder.glob("*/")})
 
-    def load(self, name: str) -> tuple[dict[str, Any], str]:
+    def load(self, name: str) -> tuple[Config, str]:
         """The config, unresolved, and its text."""
         if name not in self._parsed:
             path = None if name in self._saved else self._find(name)
@@ -60,7 +60,7 @@ class ConfigFiles:
                 self.used[name] = text
         return self._parsed[name]
 
-    def loaded(self) -> dict[str, tuple[dict[str, Any], str]]:
+    def loaded(self) -> dict[str, tuple[Config, str]]:
         return self._parsed
 
     def edited_since_saved(self) -> list[str]:
@@ -97,24 +97,24 @@ class ConfigFiles:
 
 def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise UsageError(f"{path} is larger than {MOST_BYTES >> 20} MB, the limit for a config file.")
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a config file.")
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = chardet.detect(data, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
     except UnicodeError:
         raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
 
 
-def _parse(text: str, where: str) -> dict[str, Any]:
+def _parse(text: str, where: str) -> Config:
     try:
         _refuse_oversized(text, where)
         config = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except yaml.MarkedYAMLError as error:
-        raise UsageError(_yaml_complaint(error, text, where)) from None
+        raise UsageError(_yaml_error(error, text, where)) from None
     except OmegaConfBaseException as error:
         raise UsageError(f"{where}: {error.full_key}: {str(error).splitlines()[0]}") from None
     except (yaml.YAMLError, OSError, RecursionError) as error:
@@ -136,13 +136,13 @@ def _refuse_oversized(text: str, where: str) -> None:
             anchor, before = open_collections.pop()
             anchored[anchor] = values - before
         values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(open_collections) > MOST_NESTING:
-            raise UsageError(f"{where} is nested more than {MOST_NESTING} levels deep, which is the limit.")
-        if values > MOST_VALUES:
-            raise UsageError(f"{where} expands to more than {MOST_VALUES:,} values, which is the limit.")
+        if len(open_collections) > MAX_NESTING:
+            raise UsageError(f"{where} is nested more than {MAX_NESTING} levels deep, which is the limit.")
+        if values > MAX_VALUES:
+            raise UsageError(f"{where} expands to more than {MAX_VALUES:,} values, which is the limit.")
 
 
-def _yaml_complaint(error: yaml.MarkedYAMLError, text: str, where: str) -> str:
+def _yaml_error(error: yaml.MarkedYAMLError, text: str, where: str) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
     line = [*text.split("\n"), ""][number]
     hint = ""

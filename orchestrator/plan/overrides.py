@@ -14,8 +14,7 @@ from hydra.errors import HydraException
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.resources import RESOURCE_FIELDS
-from orchestrator.plan.stage import STAGE_FIELDS
+from orchestrator.plan.stage import RESOURCE_FIELDS, STAGE_FIELDS
 
 MOST_TRIALS = 100_000
 ABSENT: Any = object()
@@ -120,7 +119,7 @@ def lookup(config: Any, key: str) -> Any:
     return config
 
 
-def dotted(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(mapping: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of nested mappings, under dotted keys."""
     for key, value in mapping.items():
         if isinstance(value, dict) and value:

@@ -1,20 +1,23 @@
 """What planning produces."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from orchestrator.plan.settings import SweepSettings
 from orchestrator.plan.stage import StageSpec
 
 UNSUGGESTED = "*"
-FINDING_KINDS = ("note", "warning", "refusal")
+FindingKind = Literal["note", "warning", "refusal"]
+FINDING_KINDS: tuple[FindingKind, ...] = get_args(FindingKind)
+Params = dict[str, Any]
+"""The value of each axis in one trial."""
 
 
 @dataclass(frozen=True)
 class Finding:
     """What a `check` command says of a stage whose arguments are sound."""
 
-    kind: str
+    kind: FindingKind
     text: str
 
 
@@ -40,7 +43,7 @@ class Invocation:
 @dataclass(frozen=True)
 class Trial:
     id: str
-    params: dict[str, Any]
+    params: Params
     stages: dict[str, StageSpec]
     """Each after those that it needs. Sweep stages come last, as they would run if this trial were the best."""
     labels: dict[str, str | None]

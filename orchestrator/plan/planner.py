@@ -11,10 +11,16 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.checks import run_checks
 from orchestrator.plan.composer import SweepConfig, refuse_misspelt_keys
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.fields import Fields
 from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, lookup
-from orchestrator.plan.plan import UNSUGGESTED, Invocation, Plan, Trial
+from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
+from orchestrator.plan.schema import (
+    Texts,
+    entries,
+    not_a_choice,
+    read,
+    read_mapping,
+)
 from orchestrator.plan.settings import read_settings
 from orchestrator.plan.trials import (
     Case,
@@ -41,7 +47,9 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class _Point:
-    params: dict[str, Any]
+    """A combination of the axes' values, with all the overrides that its trial gets."""
+
+    params: Params
     overrides: list[Override]
 
 
@@ -62,7 +70,7 @@ class Planner:
         self._notices: dict[str, None] = {}
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
-        self._gpus: Callable[[], Sequence[dict[str, Any]]] = list
+        self._gpus: Callable[[], Sequence[Mapping[str, object]]] = list
         self._ids: dict[str, str] = {}
         self._resolved = Resolved({})
         declared = read_axes(wide["sweep"].get("params"), [], self._sweep.files.options)
@@ -73,13 +81,16 @@ class Planner:
                     self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
 
     def locate(
-        self, has_gpus: Callable[[], bool], gpus: Callable[[], Sequence[dict[str, Any]]], earlier_ids: Mapping[str, str]
+        self,
+        has_gpus: Callable[[], bool],
+        gpus: Callable[[], Sequence[Mapping[str, object]]],
+        earlier_ids: Mapping[str, str],
     ) -> None:
         """Tell it of the cluster and of the trials' ids in the root, before anything is planned."""
         self._has_gpus, self._gpus, self._ids = has_gpus, gpus, dict(earlier_ids)
         self._fallback = self._choose_fallback()
 
-    def plan(self, points: Iterable[dict[str, Any]] | None = None, probes: Iterable[dict[str, Any]] = ()) -> Plan:
+    def plan(self, points: Iterable[Params] | None = None, probes: Iterable[Params] = ()) -> Plan:
         """`points` are the axes' values in each trial. By default, every combination."""
         chosen = self._points(combinations(self.axes) if points is None else points)
         if not chosen:
@@ -100,13 +111,13 @@ class Planner:
         self._ids.update((params_text(trial.params), trial.id) for trial in planned)
         return Plan(invocation, self.settings, planned, shown, list(self._notices), trials[len(chosen) :], findings)
 
-    def plan_more(self, plan: Plan, points: Iterable[dict[str, Any]], vet: Callable[[Trial], None]) -> Plan:
-        """The new trials alone, with the invocation of all. `vet` may refuse them before the slow checks."""
+    def plan_more(self, plan: Plan, points: Iterable[Params], validate: Callable[[Trial], None]) -> Plan:
+        """The new trials alone, with the invocation of all. `validate` may refuse them before the slow checks."""
         amendments = plan.invocation.amendments.get(UNSUGGESTED, [])
         trials, configs = self._trials(self._points(points), suggested=0)
         trials = with_overlaps([*plan.trials, *trials])[len(plan.trials) :]
         for trial in trials:
-            vet(trial)
+            validate(trial)
         refuse_colliding_outputs(distinct_writers([*plan.trials, *trials]))
         run_checks(zip(trials, configs, strict=True))
         self._ids.update((params_text(trial.params), trial.id) for trial in trials)
@@ -114,10 +125,10 @@ class Planner:
         invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
         return replace(plan, invocation=invocation, trials=trials)
 
-    def skips(self, params: dict[str, Any]) -> bool:
+    def skips(self, params: Params) -> bool:
         return self._point(params) is None
 
-    def _points(self, points: Iterable[dict[str, Any]]) -> list[_Point]:
+    def _points(self, points: Iterable[Params]) -> list[_Point]:
         return [point for params in points if (point := self._point(params))]
 
     def _trials(self, points: list[_Point], *, suggested: int) -> tuple[list[Trial], list[Config]]:
@@ -126,7 +137,7 @@ class Planner:
         trials, configs = [], []
         for number, (trial_id, point) in enumerate(zip(ids, points, strict=True)):
             amendments = self._invocation.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
-            with _blaming(trial_id):
+            with _naming_trial(trial_id):
                 trial, config = self._amended_trial(trial_id, point, amendments)
             trials.append(trial)
             configs.append(config)
@@ -144,7 +155,7 @@ class Planner:
         self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
         return overrides
 
-    def _point(self, params: dict[str, Any]) -> _Point | None:
+    def _point(self, params: Params) -> _Point | None:
         axes = [replace(axis, values=(params[axis.key],), is_axis=False) for axis in self.axes]
         before_cases = [*self._fallback, *axes, *self._command_line]
         cases = [c for c in self._cases if c.applies(lambda key, case=c: self._value(case, key, params, before_cases))]  # type: ignore[misc]
@@ -153,7 +164,7 @@ class Planner:
         from_cases = [override for case in cases for override in case.overrides]
         return _Point(params, [*self._fallback, *axes, *from_cases, *self._command_line])
 
-    def _value(self, case: Case, key: str, params: dict[str, Any], overrides: list[Override]) -> Any:
+    def _value(self, case: Case, key: str, params: Params, overrides: list[Override]) -> Any:
         choices = self._sweep.composition(overrides).choices
         if key in choices:
             self._sweep.refuse_unknown_options(f"{case.place}.when", key, case.when[key])
@@ -192,7 +203,7 @@ class Planner:
             unplaced = []
         return replace(trial, amended=amended), config
 
-    def _trial(self, trial_id: str, params: dict[str, Any], overrides: list[Override]) -> tuple[Trial, Config]:
+    def _trial(self, trial_id: str, params: Params, overrides: list[Override]) -> tuple[Trial, Config]:
         config = assigned(self._sweep.with_overrides(overrides), Override("trial.id", (trial_id,), "trial", adds=True))
         if config.get("device") == "auto":
             config["device"] = "cuda" if self._has_gpus() else "cpu"
@@ -200,11 +211,12 @@ class Planner:
             self._notices[f"device=auto chose {config['device']}: {reason}."] = None
         config = with_commands_split(config)
         resolved = self._resolved
-        resolved.become(config)
-        allowed = Fields("sweep.choices", config["sweep"].get("choices"))
-        for key in allowed.values:
-            Fields("", {key: _label(resolved, key)}).choice(key, allowed.texts(key))
-        enabled = resolved.switches()
+        resolved.update(config)
+        for key, given in entries(read_mapping("sweep.choices", config["sweep"].get("choices"))).items():
+            choices = read(Texts, f"sweep.choices.{key}", given)
+            if (value := _label(resolved, key)) not in (None, *choices):
+                raise not_a_choice(key, value, choices)
+        enabled = resolved.enabled_stages()
         stages = wire({name: resolved.stage(name, enabled) for name in enabled if enabled[name]}, enabled)
         labels = {label: _label(resolved, key) for label, key in _LABELS.items()}
         return Trial(trial_id, params, stages, labels), config
@@ -229,7 +241,7 @@ class Planner:
 
 
 @contextmanager
-def _blaming(trial_id: str) -> Iterator[None]:
+def _naming_trial(trial_id: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:

@@ -19,8 +19,13 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.argv import split_command
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.fields import Fields
 from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, lookup
+from orchestrator.plan.schema import (
+    Flag,
+    entries,
+    read,
+    read_mapping,
+)
 from orchestrator.plan.stage import STAGE_FIELDS, StageSpec, parse_stage
 from orchestrator.plan.symbols import dereference, looks_secret, reference, symbol
 
@@ -45,8 +50,8 @@ class Resolved:
         except OmegaConfBaseException as error:
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
-    def become(self, config: Config) -> None:
-        """Trials differ in a few values, and building OmegaConf's tree anew would be most of planning."""
+    def update(self, config: Config) -> None:
+        """Changes to another trial's config in place, since building OmegaConf's tree anew takes far longer."""
         if not _has_same_keys(self.raw, config):
             self._config = Resolved(config)._config
         else:
@@ -69,12 +74,10 @@ class Resolved:
             raise UsageError(f"{key}: its interpolations refer to each other in a circle.") from None
         return value
 
-    def switches(self) -> dict[str, bool]:
+    def enabled_stages(self) -> dict[str, bool]:
         """Whether each stage is enabled."""
-        return {
-            name: Fields(f"stages.{name}", {"enabled": self._field(name, "enabled")}).flag("enabled", True)
-            for name in self.raw["stages"]
-        }
+        given = {name: self._field(name, "enabled") for name in self.raw["stages"]}
+        return {name: on is None or read(Flag, f"stages.{name}.enabled", on) for name, on in given.items()}
 
     def stage(self, name: str, enabled: dict[str, bool]) -> StageSpec:
         with resolving(enabled):
@@ -116,16 +119,16 @@ def _update(node: Any, old: Config, new: Config) -> None:
 
 def with_commands_split(config: Config) -> Config:
     stages = {}
-    for name, stage in Fields("stages", config.get("stages")).values.items():
-        fields = Fields(f"stages.{name}", stage, STAGE_FIELDS)
+    for name, stage in entries(read_mapping("stages", config.get("stages"))).items():
+        place = f"stages.{name}"
+        stages[name] = dict(read_mapping(place, stage, STAGE_FIELDS))
         if "." in name:
-            raise UsageError(f"{fields.place}: a stage's name cannot have a dot.")
-        stages[name] = dict(stage)
+            raise UsageError(f"{place}: a stage's name cannot have a dot.")
         for field in ("cmd", "check"):
-            if isinstance(command := lookup(config, origin(config, f"stages.{name}.{field}")), str):
+            if isinstance(command := lookup(config, origin(config, f"{place}.{field}")), str):
                 # As words of a list, relative references are one level deeper than they were written.
                 command = re.sub(r"(\$\{\s*)\.", r"\1..", command)
-                stages[name][field] = split_command(f"{fields.place}.{field}", command)
+                stages[name][field] = split_command(f"{place}.{field}", command)
     return {**config, "stages": stages}
 
 

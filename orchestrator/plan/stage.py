@@ -3,50 +3,105 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.argv import argument_words, word
-from orchestrator.plan.fields import Fields, flattened
+from orchestrator.plan.config_files import Config
 from orchestrator.plan.resources import Resources
+from orchestrator.plan.schema import (
+    Amount,
+    Seconds,
+    Section,
+    Size,
+    Text,
+    Texts,
+    at_least,
+    entries,
+    expecting,
+    flattened,
+    read,
+    unexpected,
+)
 from orchestrator.plan.symbols import Filler, as_written, filled, symbol, symbols_in
 from orchestrator.records import Scope
 
-STAGE_FIELDS = (
-    *("cmd", "args", "settings", "arg_format", "env", "unkeyed", "needs", "inputs", "outputs", "version", "from"),
-    *("enabled", "scope", "resources", "retries", "timeout", "idle_timeout", "grace", "metrics", "result", "check"),
-)
 DEFAULT_RESULT = symbol("out") + "/result.json"
 DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
-_DEFAULT_GRACE_SECONDS = 10.0
+_SMALLEST_AMOUNT = 0.0001  # that Ray can reserve
+
+_Share = Annotated[
+    Amount, expecting("a whole number, or a fraction of one", lambda n: _SMALLEST_AMOUNT <= n < 1 or not n % 1)
+]
+_Limit = Annotated[Seconds, expecting("seconds above 0, a time such as 90s, 30m or 2h, or null for no limit", bool)]
+_Template = Annotated[
+    Text, expecting('a template such as "{name}={value}"', lambda text: "{value}" in text or not text)
+]
+_Arguments = Annotated[dict[Any, Any], expecting("a mapping of names to values", hint=" Plain words go in cmd.")]
+_Words = Annotated[tuple[str, ...], BeforeValidator(lambda value: tuple(map(word, flattened(value))))]
+
+
+def _normalized(path: str) -> str:
+    return os.path.normpath(os.path.expanduser(path))  # noqa: PTH111 - a Path would not keep a glob's text
+
+
+_Paths = Annotated[Texts, AfterValidator(lambda paths: tuple(map(_normalized, paths)))]
+
+
+class _Resources(Section):
+    cpus: _Share = 1
+    gpus: _Share = 0
+    memory: Size = 0
+    accelerator: Text | None = None
+    custom: Annotated[dict[str, _Share], BeforeValidator(entries)] = Field(default_factory=dict)
+
+
+def _resources(mapping: Any) -> Resources:
+    section = _Resources.model_validate(mapping)
+    for name in {"CPU", "GPU", "memory"}.intersection(section.custom):
+        raise ValueError(f"custom is for resources of your own, not {name}. Use cpus, gpus or memory.")
+    custom = tuple(sorted(section.custom.items()))
+    return Resources(section.cpus, section.gpus, section.memory, section.accelerator, custom)
+
+
+def _environment(mapping: Any) -> dict[str, str]:
+    variables = entries(mapping)
+    for name in variables:
+        if name == "CUDA_VISIBLE_DEVICES":
+            raise ValueError(f"{name} is set from resources.gpus. Export it to limit the sweep.")
+        if not name or "=" in name:
+            raise ValueError(f"{name!r} cannot be the name of a variable.")
+    return {name: word(value) for name, value in variables.items()}
 
 
 @dataclass(frozen=True)
 class StageSpec:
-    """Its texts may hold symbols, which are filled in at launch."""
+    """pydantic reads it from a sweep file by these annotations. Its texts may hold symbols, filled in at launch."""
 
     name: str
-    cmd: tuple[str, ...]
-    args: dict[str, Any]
-    arg_format: str | None
-    env: dict[str, str]
-    unkeyed: tuple[str, ...]
-    needs: tuple[str, ...]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    version: str | None
-    from_folder: str | None
+    cmd: _Words = ()
+    args: Config = field(default_factory=dict)
+    arg_format: _Template | None = None
+    env: Annotated[dict[str, str], PlainValidator(_environment)] = field(default_factory=dict)
+    unkeyed: Texts = ()
+    needs: Texts = ()
+    inputs: _Paths = ()
+    outputs: _Paths = ()
+    version: Text | None = None
+    from_folder: Annotated[Annotated[Text, AfterValidator(_normalized)] | None, Field(alias="from")] = None
     """The stage's `from`: a folder that is taken as its result, so that nothing runs."""
-    scope: Scope
-    resources: Resources
-    retries: int
-    timeout: float | None
-    idle_timeout: float | None
-    grace: float
-    metrics: str
-    result: str
-    check: tuple[str, ...]
+    scope: Scope = "trial"
+    resources: Annotated[Resources, PlainValidator(_resources)] = field(default_factory=Resources)
+    retries: Annotated[StrictInt, at_least(0)] = 0
+    timeout: _Limit | None = None
+    idle_timeout: _Limit | None = None
+    grace: Seconds = 10.0
+    metrics: Text = DEFAULT_METRICS
+    result: Text = DEFAULT_RESULT
+    check: _Words = ()
     scripts: tuple[str, ...] = ()
     """The code that `cmd` names, unless `version` stands in for it."""
     written_by_stages: tuple[str, ...] = ()
@@ -79,80 +134,43 @@ class StageSpec:
 
     def read_paths(self) -> tuple[str, ...]:
         """The paths whose content is in the key."""
-        return (
-            (self.from_folder,)
-            if self.from_folder
-            else tuple(p for p in (*self.scripts, *self.inputs) if "\0" not in p)
-        )
+        if self.from_folder:
+            return (self.from_folder,)
+        return tuple(path for path in (*self.scripts, *self.inputs) if "\0" not in path)
 
     def _words(self, name: str, fill: Filler = as_written) -> list[str]:
         return argument_words(name, filled(self.args[name], fill), self.arg_format)
 
 
-def parse_stage(name: str, mapping: dict[str, Any]) -> StageSpec:
-    """`mapping` is resolved."""
-    fields = Fields(f"stages.{name}", mapping, STAGE_FIELDS)
+_NOT_KEYS = ("name", "from_folder", "scripts", "written_by_stages")
+STAGE_FIELDS = (*(f.name for f in fields(StageSpec) if f.name not in _NOT_KEYS), "from", "settings", "enabled")
+RESOURCE_FIELDS = tuple(_Resources.model_fields)
+
+
+def parse_stage(name: str, mapping: Config) -> StageSpec:
+    """`mapping` is resolved, and its keys are among `STAGE_FIELDS`."""
+    place = f"stages.{name}"
     if not re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII):
-        raise UsageError(f"{fields.place}: a stage's name has up to 64 letters, digits, _ and -.")
-    args = {**_arguments(fields, "settings"), **_arguments(fields, "args")}
-    env = Fields(f"{fields.place}.env", fields.values.get("env"))
-    for variable in env.values:
-        if variable == "CUDA_VISIBLE_DEVICES":
-            raise UsageError(f"{env.place}.{variable}: it is set from resources.gpus. Export it to limit the sweep.")
-        if not variable or "=" in variable:
-            raise UsageError(f"{env.place}: {variable!r} cannot be the name of a variable.")
-    names = [*args, *(fields.values.get("env") or {})]
-    for unkeyed in fields.texts("unkeyed"):
+        raise UsageError(f"{place}: a stage's name has up to 64 letters, digits, _ and -.")
+    given = {k: v for k, v in entries(mapping).items() if v != "" or k not in ("from", "metrics", "result")}
+    parts = [read(_Arguments, f"{place}.{key}", given.get(key, {})) for key in ("settings", "args")]
+    args = {str(key): value for part in parts for key, value in part.items()}
+    stage: StageSpec = read(StageSpec, place, given | {"name": name, "args": args})
+    names = [*args, *given.get("env", {})]
+    for unkeyed in stage.unkeyed:
         if unkeyed not in names:
-            raise UsageError(f"{fields.place}.unkeyed: {unkeyed!r} is not in args or env.{near_match(unkeyed, names)}")
-    if "{value}" not in (fields.text("arg_format") or "{value}"):
-        raise fields.error("arg_format", 'a template such as "{name}={value}"')
-    for limit in ("timeout", "idle_timeout"):
-        if fields.seconds(limit) == 0:
-            raise fields.error(limit, "a time above 0, or null for no limit")
-    grace, from_folder = fields.seconds("grace"), fields.text("from")
-    return StageSpec(
-        name=name,
-        cmd=() if from_folder else _command(fields),
-        args=args,
-        arg_format=fields.text("arg_format"),
-        env={variable: word(value) for variable, value in env.values.items()},
-        unkeyed=fields.texts("unkeyed"),
-        needs=fields.texts("needs"),
-        inputs=tuple(map(_path, fields.texts("inputs"))),
-        outputs=tuple(map(_path, fields.texts("outputs"))),
-        version=fields.text("version"),
-        from_folder=_path(from_folder) if from_folder else None,
-        scope=fields.choice("scope", get_args(Scope)),
-        resources=Resources.parse(f"{fields.place}.resources", fields.values.get("resources")),
-        retries=fields.count("retries") or 0,
-        timeout=fields.seconds("timeout"),
-        idle_timeout=fields.seconds("idle_timeout"),
-        grace=_DEFAULT_GRACE_SECONDS if grace is None else grace,
-        metrics=fields.text("metrics") or DEFAULT_METRICS,
-        result=fields.text("result") or DEFAULT_RESULT,
-        check=tuple(word(value) for value in flattened(fields.values.get("check", []))),
-    )
+            raise UsageError(f"{place}.unkeyed: {unkeyed!r} is not in args or env.{near_match(unkeyed, names)}")
+    if not stage.from_folder:
+        _check_command(f"{place}.cmd", given.get("cmd"))
+    return stage
 
 
-def _arguments(fields: Fields, name: str) -> dict[str, Any]:
-    mapping = fields.values.get(name, {})
-    if not isinstance(mapping, dict):
-        raise fields.error(name, "a mapping of names to values", " Plain words go in cmd.")
-    return {str(key): value for key, value in mapping.items()}
-
-
-def _command(fields: Fields) -> tuple[str, ...]:
-    words = list(flattened(fields.values.get("cmd", [])))
+def _check_command(place: str, cmd: Any) -> None:
+    words = list(flattened(cmd))
     if not words or words[0] == "" or None in words:
-        raise fields.error("cmd", "a command such as [python, train.py], with no null in it")
+        raise unexpected(place, cmd, "a command such as [python, train.py], with no null in it")
     program = word(words[0])
     if re.match(r"\w+=", program):
-        raise fields.error("cmd", "a program first", " No shell runs it, so put variables in `env`.")
+        raise unexpected(place, cmd, "a program first", " No shell runs it, so put variables in `env`.")
     if " " in program and "/" not in program.split()[0] and not shutil.which(program):
-        raise fields.error("cmd", "one word in each item of the list", " Put commas between the words.")
-    return tuple(map(word, words))
-
-
-def _path(text: str) -> str:
-    return os.path.normpath(os.path.expanduser(text))  # noqa: PTH111 - a Path would not keep a glob's text
+        raise unexpected(place, cmd, "one word in each item of the list", " Put commas between the words.")

@@ -10,23 +10,36 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.fields import Fields
+from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import MOST_TRIALS, Override, dotted, is_sweep_wide, parse_override
+from orchestrator.plan.plan import Params
 from orchestrator.plan.resolution import slug
+from orchestrator.plan.schema import (
+    Flag,
+    Section,
+    entries,
+    read_mapping,
+)
 
-_MOST_CHARACTERS = 120
+_MAX_ID_LENGTH = 120
 _UNSAFE = re.compile(r"[^A-Za-z0-9._+-]+")
 
 
 @dataclass(frozen=True)
 class Case:
     place: str
-    when: dict[str, Any]
+    when: Config
     overrides: list[Override]
     skip: bool
 
     def applies(self, value_of: Callable[[str], Any]) -> bool:
         return all(matches(value_of(key), wanted) for key, wanted in self.when.items())
+
+
+class _Case(Section):
+    when: Any = None
+    set: Any = None
+    skip: Flag = False
 
 
 def matches(value: Any, wanted: Any) -> bool:
@@ -36,7 +49,7 @@ def matches(value: Any, wanted: Any) -> bool:
 def read_axes(params: Any, command_line: list[Override], options: Callable[[str], list[str]]) -> list[Override]:
     """The file's axes, replaced, narrowed or joined by those of the command line."""
     axes: dict[str, Override] = {}
-    for key, value in dotted(Fields("sweep.params", params).values):
+    for key, value in dotted(entries(read_mapping("sweep.params", params))):
         source = f"sweep.params.{key}"
         if isinstance(value, str) and value.startswith("${"):
             raise UsageError(f"{source}: an axis cannot be an interpolation. List its values here.")
@@ -59,7 +72,7 @@ def read_axes(params: Any, command_line: list[Override], options: Callable[[str]
     return [replace(a, values=tuple({json.dumps(v): v for v in a.values}.values())) for a in axes.values()]
 
 
-def combinations(axes: list[Override]) -> Iterator[dict[str, Any]]:
+def combinations(axes: list[Override]) -> Iterator[Params]:
     for axis in axes:
         if axis.is_interval:
             raise UsageError(
@@ -75,11 +88,11 @@ def combinations(axes: list[Override]) -> Iterator[dict[str, Any]]:
 def read_cases(cases: Any) -> list[Case]:
     if not isinstance(cases, list | None):
         raise UsageError("sweep.cases: expected a list, each entry with `when` and `set`.")
-    return [_case(Fields(f"sweep.cases[{n}]", case, ("when", "set", "skip"))) for n, case in enumerate(cases or [])]
+    return [_case(f"sweep.cases[{n}]", case) for n, case in enumerate(cases or [])]
 
 
 def read_assignments(place: str, mapping: Any) -> list[Override]:
-    mapping = Fields(place, mapping).mapping
+    mapping = read_mapping(place, mapping)
     overrides = [Override(k.lstrip("+"), (v,), place, adds=k.startswith("+")) for k, v in dotted(mapping)]
     for override in overrides:
         if is_sweep_wide(override.key):
@@ -87,19 +100,19 @@ def read_assignments(place: str, mapping: Any) -> list[Override]:
     return overrides
 
 
-def _case(fields: Fields) -> Case:
-    when = {o.key: o.value for o in read_assignments(f"{fields.place}.when", fields.values.get("when"))}
-    skip = fields.flag("skip", False)
-    if not when or ("set" in fields.values) == skip:
-        raise UsageError(f"{fields.place}: a case has `when`, and either `set` or `skip: true`.")
-    return Case(fields.place, when, read_assignments(f"{fields.place}.set", fields.values.get("set")), skip)
+def _case(place: str, mapping: Any) -> Case:
+    case = _Case.read(place, mapping)
+    when = {override.key: override.value for override in read_assignments(f"{place}.when", case.when)}
+    if not when or (case.set is not None) == case.skip:
+        raise UsageError(f"{place}: a case has `when`, and either `set` or `skip: true`.")
+    return Case(place, when, read_assignments(f"{place}.set", case.set), case.skip)
 
 
 def params_text(params: Mapping[str, Any]) -> str:
     return json.dumps(params, sort_keys=True)
 
 
-def trial_ids(trials: list[tuple[dict[str, Any], str | None]], earlier: Mapping[str, str]) -> list[str]:
+def trial_ids(trials: list[tuple[Params, str | None]], earlier: Mapping[str, str]) -> list[str]:
     """Ids that are readable, safe as folders, and the same whatever other trials there are.
 
     Each trial is its axes' values and its `model.id`. `earlier` maps `params_text` to the ids of past launches.
@@ -112,12 +125,12 @@ def trial_ids(trials: list[tuple[dict[str, Any], str | None]], earlier: Mapping[
     return [name if owners[name] == text else f"{name}-{_hash(text)}" for text, name in zip(texts, plain, strict=True)]
 
 
-def _plain_id(params: dict[str, Any], model_id: str | None) -> str:
+def _plain_id(params: Params, model_id: str | None) -> str:
     model_axes = {"model", "model.id"}.intersection(params) if model_id and slug(model_id) else set()
     parts = [slug(model_id)] if model_axes else []
     parts += [f"{_UNSAFE.sub('-', name)}-{_label(value)}" for name, value in params.items() if name not in model_axes]
     name = "_".join(parts) or "default"
-    return name if len(name) <= _MOST_CHARACTERS else f"{name[:_MOST_CHARACTERS]}-{_hash(params_text(params))}"
+    return name if len(name) <= _MAX_ID_LENGTH else f"{name[:_MAX_ID_LENGTH]}-{_hash(params_text(params))}"
 
 
 def _label(value: Any) -> str:
@@ -133,5 +146,5 @@ def _hash(text: str) -> str:
 
 
 def trial_words(trial_id: str) -> str:
-    """Follows a message about one trial."""
+    """The end of an error message, which says in which trial it arose."""
     return "" if trial_id == "default" else f" (in trial {trial_id})"

@@ -144,6 +144,7 @@ def _missing(place: str, path: str, kind: str) -> UsageError:
 
 
 def distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
+    """One of each set of equal stages, with the id of a trial with it. Empty if no stage writes to a fixed path."""
     if not any(s.outputs or "\0" not in s.result for trial in trials for s in trial.stages.values()):
         return []
     numbers: dict[str, int] = {}
@@ -151,14 +152,15 @@ def distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
     for trial in trials:
         ours: dict[str, int] = {}
         for name, stage in trial.stages.items():
-            makeup = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
-            signature = name if stage.scope == "sweep" else json.dumps(makeup, sort_keys=True)
+            parts = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
+            signature = name if stage.scope == "sweep" else json.dumps(parts, sort_keys=True)
             ours[name] = numbers.setdefault(signature, len(numbers))
             writers.setdefault(ours[name], (trial.id, stage))
     return list(writers.values())
 
 
 def with_overlaps(trials: list[Trial]) -> list[Trial]:
+    """Fills in each stage's `written_by_stages`."""
     outputs = sorted({output for trial in trials for stage in trial.stages.values() for output in stage.outputs})
     overlaps: dict[str, list[str]] = {}
 

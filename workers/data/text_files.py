@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, filterfalse, islice
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -73,7 +73,8 @@ class TextFile:
         import chardet
 
         # The sample leaves out plain ASCII, since the first accent may come after megabytes of it.
-        sample = b"".join(chain([head], islice(filterfalse(bytes.isascii, blocks), 64)))
+        # It starts with blank lines, or chardet would take a table whose first column is BMI for a bitmap.
+        sample = b"\n\n" + head + b"".join(islice((block for block in blocks if not block.isascii()), 64))
         return chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)["encoding"] or "utf-8"
 
     def _first_bad_line(self, encoding: str) -> int | None:

@@ -45,6 +45,13 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
         ("stages: {a: {cmd: x | y}}", [], "no shell runs this"),
         ("stages: {a: {cmd: [x], timeout: soon}}", [], "stages.a.timeout: expected seconds"),
         ("stages: {a: {cmd: [x], retries: -1}}", [], "stages.a.retries"),
+        ("stages: {a: {cmd: [x], scope: swep}}", [], "stages.a.scope: expected trial or sweep, not 'swep'. Did you"),
+        (
+            "stages: {a: {cmd: [x], resources: {gpu: 1}}}",
+            [],
+            "stages.a.resources: unknown key 'gpu'. Did you mean gpus?",
+        ),
+        ("stages: {a: {cmd: [x], resources: {custom: {tpu: -1}}}}", [], "stages.a.resources.custom.tpu: expected"),
         ("stages: {a: {cmd: [x], resources: {gpus: 1.5}}}", [], "stages.a.resources.gpus"),
         ("stages: {a: {cmd: [x], resources: {memory: 16}}}", [], "such as 512MB"),
         ("stages: {a: {cmd: [x], args: {seed: 1}, unkeyed: [sed]}}", [], "Did you mean seed?"),

@@ -23,5 +23,5 @@ def test_a_config_that_replaces_another_reads_as_if_it_were_the_first():
 
     for before, after in itertools.product([*VALUES, "???"], VALUES):
         resolved = Resolved(config(before))
-        resolved.become(config(after))
+        resolved.update(config(after))
         assert repr(resolved.value("reader")) == repr(Resolved(config(after)).value("reader")), (before, after)

@@ -160,6 +160,10 @@ def test_an_accent_after_a_megabyte_of_ascii_is_read_rightly(read, encoding):
     assert problems[1].answer == "Café"
 
 
+def test_a_header_that_starts_like_a_binary_file_is_text(read):
+    assert read("a.csv", b"BMI,customer_text,label\n20,a,Caf\xe9\n")[0][0].answer == "Café"
+
+
 def test_utf8_far_into_a_windows_file_is_refused_and_not_garbled(read):
     with pytest.raises(StageError, match="line 2: it is not valid UTF-8"):
         read("a.csv", b"customer_text,label\n" + b"Caf\xe9 " * 100_000 + ",a\nb,Café\n".encode())
