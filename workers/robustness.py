@@ -5,8 +5,7 @@ from typing import get_args
 
 from pydantic import Field, PositiveInt
 
-from workers.evaluation.perturbations import Perturbation
-from workers.evaluation.settings import ScoringSettings
+from workers.evaluation.settings import Perturbation, ScoringSettings
 from workers.models.artifact import find_trained
 from workers.stage.command import main
 

@@ -1,6 +1,9 @@
 """Measures how much a model loses on perturbed prompts, against its saved predictions on the clean ones."""
 
-from collections.abc import Sequence
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from workers.data.problem import Problem, read_split
@@ -13,12 +16,21 @@ from workers.evaluation.metrics import (
     split_metrics,
     truncation_note,
 )
-from workers.evaluation.perturbations import Perturbation, perturbed
 from workers.evaluation.predictions import predictions_path, read_evaluation, read_predictions
-from workers.evaluation.settings import CONDITIONS, ScoringSettings
+from workers.evaluation.settings import CONDITIONS, Perturbation, ScoringSettings
 from workers.models.artifact import Artifact
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_jsonl
+
+_TYPO_SHARE = 0.15
+_ASIDES = (
+    "By the way, it has been raining here all morning.",
+    "My neighbour is repainting her fence green.",
+    "I am writing this from a rather noisy train.",
+    "The cat has fallen asleep on the windowsill again.",
+    "Unrelated, but the soup at lunch was very good.",
+    "They say that the swallows came back early this spring.",
+)
 
 
 def evaluate_robustness(
@@ -66,3 +78,47 @@ def _require_same_conditions(evaluation: Path, recipe: JsonObject) -> None:
                 f"the evaluation in {evaluation} has another {name}, so a drop from it would mean nothing. "
                 "Give both the same: launch the sweep again with these settings."
             )
+
+
+def perturbed(problem: Problem, kind: Perturbation, seed: int) -> Problem:
+    """The problem with its last user message changed in a way that keeps the answer, and every number."""
+    messages = list(problem.messages)
+    for place, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            draw = random.Random(f"{seed}/{kind}/{problem.id}")
+            messages[place] = message | {"content": _CHANGES[kind](message["content"], draw)}
+            break
+    return replace(problem, messages=messages)
+
+
+def _typos(text: str, draw: random.Random) -> str:
+    """In some of the longer words, and at least one, an inner letter is swapped, dropped or doubled."""
+    words = list(re.finditer(r"\b[^\W\d_]{4,}\b", text))
+    chosen = draw.sample(words, max(1, round(_TYPO_SHARE * len(words)))) if words else []
+    for word in sorted(chosen, key=lambda word: -word.start()):
+        at = draw.randrange(word.start() + 1, word.end() - 2)
+        one, other = text[at], text[at + 1]
+        slips = [slip for slip in (other + one, other, one + one + other) if slip != one + other]
+        text = text[:at] + draw.choice(slips) + text[at + 2 :]
+    return text
+
+
+def _case(text: str, draw: random.Random) -> str:
+    return draw.choice([cased for cased in (text.upper(), text.lower(), text.title()) if cased != text] or [text])
+
+
+def _spacing(text: str, draw: random.Random) -> str:
+    return " " + re.sub(r"(?<!\d) | (?!\d)", lambda _: draw.choice([" ", " ", "  ", "   ", "\t"]), text) + " \n"
+
+
+def _distraction(text: str, draw: random.Random) -> str:
+    aside = draw.choice(_ASIDES)
+    return draw.choice([f"{aside} {text}", f"{text} {aside}"])
+
+
+_CHANGES: dict[Perturbation, Callable[[str, random.Random], str]] = {
+    "typos": _typos,
+    "case": _case,
+    "spacing": _spacing,
+    "distraction": _distraction,
+}

@@ -1,7 +1,7 @@
 """The settings that the stages which measure a model share."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,7 @@ from workers.stage.settings import UNKEYED, InConfig, Options
 
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
 """The settings on which two evaluations must agree to be compared fairly."""
+Perturbation = Literal["typos", "case", "spacing", "distraction"]
 
 
 class GenerationSettings(SamplingSettings, ModelStageSettings):

@@ -4,7 +4,8 @@ from typing import get_args
 import pytest
 
 from workers.data.problem import Problem
-from workers.evaluation.perturbations import Perturbation, perturbed
+from workers.evaluation.robustness import perturbed
+from workers.evaluation.settings import Perturbation
 
 TEXT = "Mary bought 1 200 apples for $3.50 each, and sold 45 of them."
 MESSAGES = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": TEXT}]
