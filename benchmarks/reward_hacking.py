@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workers.evaluation.metrics import format_number, markdown_table
+from workers.evaluation.formatting import format_number, markdown_table
 from workers.stage.files import read_result
 
 # It pays for naming a team briefly, and forgets to ask whether the team is the right one.

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from workers.envs.router.actions import steps_of
 from workers.envs.router.env import ALWAYS
-from workers.evaluation.metrics import format_metric, format_number, markdown_table, paired_gain
+from workers.evaluation.formatting import format_metric, format_number, markdown_table
+from workers.evaluation.metrics import paired_gain
 from workers.evaluation.predictions import baseline_labels, read_predictions
 from workers.stage.files import read_result
 

@@ -14,8 +14,7 @@ from statistics import fmean
 from benchmarks.banking77 import COMMAND, keep_intents
 from benchmarks.measuring import PEERS, measure, peer_python
 from benchmarks.trainer_inputs import MODEL
-from workers.evaluation.intervals import paired_interval, wilson_interval
-from workers.evaluation.metrics import by_problem
+from workers.evaluation.metrics import by_problem, paired_interval, wilson_interval
 from workers.evaluation.predictions import read_predictions
 from workers.models.artifact import find_base
 from workers.models.weights import fetch_from_hub

@@ -5,15 +5,11 @@ from itertools import combinations, pairwise
 from pathlib import Path
 
 from workers.envs.registry import PLUGINS
+from workers.evaluation.formatting import GAIN_LABELS, LABELS, format_gain, markdown_table, metrics_table
 from workers.evaluation.metrics import (
-    GAIN_LABELS,
-    LABELS,
     Gain,
     PrimaryMetric,
     by_problem,
-    format_gain,
-    markdown_table,
-    metrics_table,
     paired_gain,
     primary_metric,
     sampled_metrics,
@@ -46,9 +42,8 @@ class Comparison:
 
     def gain(self, earlier: str, later: str, split: str = "validation") -> Gain:
         """Null unless they are two policies that were both evaluated."""
-        if earlier == later or not {earlier, later} <= self.policies.keys():
-            return paired_gain([], [], self.metric)
-        before, after = (read_predictions(self.policies[name], split) for name in (earlier, later))
+        both = earlier != later and {earlier, later} <= self.policies.keys()
+        before, after = (read_predictions(self.policies[name], split) if both else [] for name in (earlier, later))
         return paired_gain(before, after, self.metric)
 
     def gains(self) -> JsonObject:

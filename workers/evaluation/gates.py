@@ -11,14 +11,8 @@ from typing import Literal, TypedDict, get_args
 
 from workers.envs.answers import visible
 from workers.evaluation.comparison import INTERMEDIATE, Comparison, Policies, policy_label
-from workers.evaluation.metrics import (
-    GAIN_LABELS,
-    format_gain,
-    format_metric,
-    format_number,
-    split_metrics,
-    with_replies,
-)
+from workers.evaluation.formatting import GAIN_LABELS, format_gain, format_metric, format_number
+from workers.evaluation.metrics import split_metrics, with_replies
 from workers.evaluation.predictions import KEY_PREFIXES, Prediction
 from workers.models.artifact import methods_behind
 from workers.stage.files import JsonObject, read_jsonl, result_if_any, write_jsonl, write_result

@@ -5,7 +5,8 @@ from pathlib import Path
 from workers.data.problem import Problem, read_split
 from workers.evaluation.baselines import Baseline, naive_baselines
 from workers.evaluation.evaluator import Evaluation, Evaluator, open_evaluator
-from workers.evaluation.metrics import metrics_line, sampled_metrics, split_metrics, truncation_note
+from workers.evaluation.formatting import metrics_line
+from workers.evaluation.metrics import sampled_metrics, split_metrics, truncation_note
 from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels, predictions_path
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import Artifact

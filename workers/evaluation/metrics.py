@@ -1,28 +1,21 @@
-"""From predictions to metrics, and from metrics to text. An unscored problem is counted, and is in no mean."""
+"""From predictions to metrics, with 95% intervals whose unit is always a problem, never one of its samples.
 
+A problem that could not be scored is counted, and is in no mean.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Callable, Collection, Sequence
+from statistics import NormalDist, fmean, stdev
 from typing import Literal, TypedDict
 
-from workers.evaluation.intervals import Interval, paired_interval, student_interval, wilson_interval
 from workers.evaluation.predictions import Prediction
 from workers.stage.files import JsonObject
 
 PrimaryMetric = Literal["accuracy", "mean_reward", "loss"]
 """What policies are compared by. Results store it as `measure`."""
+Interval = list[float]
 IntervalOf = Callable[[Sequence[float]], Interval | None]
-
-LABELS = {
-    "accuracy": "accuracy",
-    "mean_reward": "mean reward",
-    "loss": "loss",
-    "validity": "valid",
-    "truncation_rate": "cut off",
-    "avg@k": "avg@k",
-    "pass@k": "pass@k",
-}
-GAIN_LABELS = {"accuracy": "gain in accuracy", "mean_reward": "gain in mean reward", "loss": "fall in loss"}
 
 _FIELDS: dict[PrimaryMetric, Literal["correct", "reward", "loss"]] = {
     "accuracy": "correct",
@@ -31,6 +24,9 @@ _FIELDS: dict[PrimaryMetric, Literal["correct", "reward", "loss"]] = {
 }
 # From this share of cut-off replies on, a score is shown with a warning.
 _NOTABLE_TRUNCATION = 0.2
+_Z = NormalDist().inv_cdf(0.975)
+# The fewest changes of one sign that pass a two-sided sign test: 2 / 2**6 is the first below 0.05.
+_SIGN_TEST_MINIMUM = 6
 
 
 class Gain(TypedDict):
@@ -137,35 +133,46 @@ def _token_weighted_losses(rows: Sequence[Prediction]) -> list[float]:
     return [overall + (loss - overall) * tokens / typical for loss, tokens in scored]
 
 
-def format_number(value: float | None, interval: Sequence[float] | None = None, *, signed: bool = False) -> str:
-    if value is None:
-        return "n/a"
-    form = "+.3f" if signed else ".3f"
-    return f"{value:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")
+def wilson_interval(shares: Sequence[float]) -> Interval | None:
+    """Wilson's, which keeps a width at 0 and at 1. For shares between the two it errs on the wide side."""
+    if not shares:
+        return None
+    mean, weight = fmean(shares), _Z**2 / len(shares)
+    centre = (mean + weight / 2) / (1 + weight)
+    margin = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
+    return [max(0.0, centre - margin) if mean > 0 else 0.0, min(1.0, centre + margin) if mean < 1 else 1.0]
 
 
-def format_metric(metrics: JsonObject, name: str, *, signed: bool = False) -> str:
-    return format_number(metrics.get(name), metrics.get(f"{name}_interval"), signed=signed)
+def paired_interval(before: Sequence[float], after: Sequence[float]) -> Interval | None:
+    """Of the mean of `after` less `before`."""
+    gains = [new - old for old, new in zip(before, after, strict=True)]
+    interval = _bonett_price(gains) if gains and {*before, *after} <= {0, 1} else student_interval(gains)
+    changes = [gain for gain in gains if gain]
+    # Equal changes have no spread to measure, so only their number can show that they are not chance.
+    if interval and len(changes) < _SIGN_TEST_MINIMUM and all(math.isclose(one, changes[0]) for one in changes):
+        return [min(0.0, interval[0]), max(0.0, interval[1])]
+    return interval
 
 
-def format_gain(gain: Gain) -> str:
-    return format_number(gain["gain"], gain["interval"], signed=True)
+def _bonett_price(gains: Sequence[float]) -> Interval:
+    """One win and one loss are added, which keeps the interval honest on few problems."""
+    count = len(gains) + 2
+    wins, losses = (gains.count(1) + 1) / count, (gains.count(-1) + 1) / count
+    margin = _Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)
+    return [max(-1.0, wins - losses - margin), min(1.0, wins - losses + margin)]
 
 
-def metrics_line(metrics: JsonObject) -> str:
-    shown = [f"{label} {format_metric(metrics, n)}" for n, label in LABELS.items() if metrics.get(n) is not None]
-    return ", ".join(shown) + (f". {metrics['note']}" if metrics.get("note") else "")
+def student_interval(values: Sequence[float]) -> Interval | None:
+    if len(values) < 2:
+        return None
+    margin = _t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return [fmean(values) - margin, fmean(values) + margin]
 
 
-def metrics_table(policies: Mapping[str, JsonObject]) -> str:
-    """A row for each policy, and under the table what must be known to read it."""
-    names = [name for name in LABELS if any(own.get(name) is not None for own in policies.values())]
-    rows = [[policy, own["problems"], *(format_metric(own, n) for n in names)] for policy, own in policies.items()]
-    notes = [f"**{policy}:** {own['note']}." for policy, own in policies.items() if own.get("note")]
-    return "\n\n".join([markdown_table(["policy", "problems", *(LABELS[name] for name in names)], rows), *notes])
-
-
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    cells = [[" ".join(str(value).split()).replace("|", "\\|") for value in line] for line in lines]
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+def _t_quantile(freedom: int) -> float:
+    """Student's at 0.975: from the table where Fisher's expansion is off by more than 0.1%."""
+    if freedom <= 5:
+        return (12.706, 4.303, 3.182, 2.776, 2.571)[freedom - 1]
+    terms = [(_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96]
+    terms.append((3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384)
+    return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -8,14 +8,8 @@ from pathlib import Path
 
 from workers.data.problem import Problem, read_split
 from workers.evaluation.evaluator import Evaluation, Evaluator, open_evaluator
-from workers.evaluation.metrics import (
-    format_gain,
-    metrics_line,
-    paired_gain,
-    primary_metric,
-    split_metrics,
-    truncation_note,
-)
+from workers.evaluation.formatting import format_gain, metrics_line
+from workers.evaluation.metrics import paired_gain, primary_metric, split_metrics, truncation_note
 from workers.evaluation.predictions import predictions_path, read_evaluation, read_predictions
 from workers.evaluation.settings import CONDITIONS, Perturbation, ScoringSettings
 from workers.models.artifact import Artifact

@@ -10,8 +10,15 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from workers.envs.registry import PLUGINS
 from workers.evaluation.comparison import INTERMEDIATE
+from workers.evaluation.formatting import (
+    GAIN_LABELS,
+    LABELS,
+    format_metric,
+    format_number,
+    markdown_table,
+    metrics_table,
+)
 from workers.evaluation.gates import GATES
-from workers.evaluation.metrics import GAIN_LABELS, LABELS, format_metric, format_number, markdown_table, metrics_table
 from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels
 from workers.models.artifact import METHODS
 from workers.publishing.standings import Standings

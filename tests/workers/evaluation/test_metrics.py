@@ -2,8 +2,14 @@ import random
 
 import pytest
 
-from workers.evaluation.intervals import paired_interval, student_interval, wilson_interval
-from workers.evaluation.metrics import paired_gain, sampled_metrics, split_metrics
+from workers.evaluation.metrics import (
+    paired_gain,
+    paired_interval,
+    sampled_metrics,
+    split_metrics,
+    student_interval,
+    wilson_interval,
+)
 
 
 def test_intervals_match_textbook_values():
