@@ -197,6 +197,8 @@ def simulated_gpu(capacity=16 * 10**9, bf16=True):
     with ExitStack() as stack:
         stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         stack.enter_context(mock.patch.multiple(torch.cuda, **answers))
+        # In a CUDA build of torch, the optimizer would go on to ask the driver for its stream.
+        stack.enter_context(mock.patch("torch.accelerator.current_accelerator", return_value=None))
         stack.enter_context(mock.patch.multiple(torch.Tensor, **places))
         stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))  # It would load in threads.
         stack.enter_context(operators)

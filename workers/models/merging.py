@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -24,6 +24,16 @@ from workers.stage.files import replacing_folder
 _PROBES, _PROBE_TOKENS, _COMPARED_POSITIONS = 4, 256, 16
 # A float32 merge that moves the logits by more than this share of their spread is wrong, not rounded.
 _FLOAT32_TOLERANCE = 1e-3
+
+
+class MergeMetrics(TypedDict):
+    """How far merging moved the logits. A relative gap is a share of how far training, or RL alone, moved them."""
+
+    logit_gap: float
+    max_logit_gap: float
+    relative_gap: float | None
+    rl_relative_gap: float | None
+    top_token_agreement: float
 
 
 class Merger:
@@ -49,7 +59,7 @@ class Merger:
         config = AutoConfig.from_pretrained(self.source.folder)
         return str(config.get_text_config().dtype or config.dtype or "float32").removeprefix("torch.")
 
-    def merge(self, dtype: str, folder: Path) -> dict[str, Any]:
+    def merge(self, dtype: str, folder: Path) -> MergeMetrics:
         with replacing_folder(folder) as partial:
             wanted, is_sharded = self._save(dtype, partial)
             gc.collect()

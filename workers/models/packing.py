@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -17,6 +17,13 @@ MAX_TREE_TOKENS = 4096
 _LAUNCH_COST_TOKENS = 2048
 # A tree's mask rules out the flash kernel. The one that takes a mask skips nothing, and is about half as fast.
 _MASKED_ATTENTION_COST = 4
+
+
+class ModelInputs(TypedDict, total=False):
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    position_ids: torch.Tensor
+    blocks: list[cpu.AttentionBlock]
 
 
 @dataclass
@@ -61,9 +68,9 @@ class MicroBatch:
             for index, path in tree.paths.items()
         }
 
-    def inputs(self, device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    def inputs(self, device: torch.device, dtype: torch.dtype = torch.float32) -> ModelInputs:
         """The model's arguments. Padding is on the right, where no causal model looks, so plain rows need no mask."""
-        inputs: dict[str, Any] = {"input_ids": self._padded([tree.tokens for tree in self.trees], device)}
+        inputs: ModelInputs = {"input_ids": self._padded([tree.tokens for tree in self.trees], device)}
         if not self.needs_mask:
             return inputs
         # In depth-first order, a token is seen from itself up to its last descendant.

@@ -2,7 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
+
+from workers.stage.files import JsonObject
 
 _FIELDS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size"),
@@ -21,7 +22,7 @@ SHIPPED = {
 }
 
 
-def find_config(model: str, revision: str | None = None) -> dict[str, Any] | None:
+def find_config(model: str, revision: str | None = None) -> JsonObject | None:
     """`model` is a model's folder, the folder of a finished `fetch`, or a Hub id."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -32,7 +33,7 @@ def find_config(model: str, revision: str | None = None) -> dict[str, Any] | Non
     return _of_hub_id(model, revision)
 
 
-def read_mapping(path: Path) -> dict[str, Any] | None:
+def read_mapping(path: Path) -> JsonObject | None:
     """None for a file that is missing or damaged, which the stage itself will explain."""
     try:
         found = json.loads(path.read_bytes())
@@ -41,7 +42,7 @@ def read_mapping(path: Path) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def _of_hub_id(model: str, revision: str | None) -> dict[str, Any] | None:
+def _of_hub_id(model: str, revision: str | None) -> JsonObject | None:
     if model in SHIPPED:
         return dict(zip(_FIELDS, SHIPPED[model], strict=True))
     from huggingface_hub import try_to_load_from_cache

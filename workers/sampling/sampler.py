@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    from workers.models.adapters import AdapterWeights
+
+Generation = tuple[list[int], list[float]]
+"""What vLLM returns for one prompt: the tokens of its reply, and their log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -28,5 +34,5 @@ class Sampler(Protocol):
 
 
 class UpdatableSampler(Sampler, Protocol):
-    def load(self, weights: dict[str, Any]) -> None:
+    def load(self, weights: "AdapterWeights") -> None:
         """Sample with these adapter weights from now on. They are a snapshot of the policy's."""

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from workers.models.policy import Policy
+from workers.sampling.sampler import Generation
 from workers.sampling.settings import EngineSettings, Placement, memory_share
 from workers.stage.errors import StageError
+from workers.stage.files import JsonObject
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # An engine that saw these would try to join the trainers' process group.
@@ -42,7 +44,7 @@ class LocalEngine:
         if len(held := self._call("load", name, str(folder))) != 1:
             raise StageError(f"vLLM holds {len(held)} adapters where it should hold one. Set sampler=transformers.")
 
-    def sample(self, prompts: list[list[int]], parameters: list[dict[str, Any]]) -> list[tuple[list[int], list[float]]]:
+    def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
         return list(self._call("sample", prompts, parameters))
 
     def close(self) -> None:

@@ -14,6 +14,9 @@ from typing import Any
 
 import psutil
 
+from workers.sampling.sampler import Generation
+from workers.stage.files import JsonObject
+
 
 class Host:
     def start(self, arguments: dict[str, Any]) -> None:
@@ -34,7 +37,7 @@ class Host:
         engine.add_lora(self._adapter)
         return sorted(engine.list_loras())
 
-    def sample(self, prompts: list[list[int]], parameters: list[dict[str, Any]]) -> list[tuple[list[int], list[float]]]:
+    def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
         from vllm import SamplingParams
 
         outputs = self._llm.generate(

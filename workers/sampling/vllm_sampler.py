@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from safetensors.torch import save_file
@@ -15,8 +15,9 @@ from workers.models.adapters import AdapterWeights, clone_adapter, named_as_in_c
 from workers.models.logprobs import target_logprobs
 from workers.models.policy import Policy
 from workers.models.sample import Sample
-from workers.sampling.sampler import Completion, Request, UpdatableSampler
+from workers.sampling.sampler import Completion, Generation, Request, UpdatableSampler
 from workers.stage.errors import StageError
+from workers.stage.files import JsonObject
 
 # High, so that even a confident model draws tokens whose log-probabilities tell models apart.
 _PROBE_TEMPERATURE = 2.0
@@ -31,8 +32,8 @@ class Engine(Protocol):
     def load(self, name: str, folder: Path) -> None:
         """Sample with this adapter from now on, and let go of the last."""
 
-    def sample(self, prompts: list[list[int]], parameters: list[dict[str, Any]]) -> list[tuple[list[int], list[float]]]:
-        """The tokens of each reply, and their log-probabilities."""
+    def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
+        """`parameters` are the arguments of vLLM's `SamplingParams`, for each prompt."""
 
     def close(self) -> None: ...
 

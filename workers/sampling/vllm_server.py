@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from workers.sampling.sampler import Generation
 from workers.stage.errors import StageError
+from workers.stage.files import JsonObject
 
 HOW_TO_SERVE = (
     "Start the server with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora --max-lora-rank RANK "
@@ -55,8 +57,8 @@ class Server:
         if old:
             self._unload(old)
 
-    def sample(self, prompts: list[list[int]], parameters: list[dict[str, Any]]) -> list[tuple[list[int], list[float]]]:
-        def complete(prompt: list[int], own: dict[str, Any]) -> tuple[list[int], list[float]]:
+    def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
+        def complete(prompt: list[int], own: JsonObject) -> Generation:
             body = {"model": self._adapter or self._base, "prompt": prompt, **own}
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
             (choice,) = self._request("completions", body, _REPLY_SECONDS)["choices"]
@@ -74,7 +76,7 @@ class Server:
     def _unload(self, name: str) -> None:
         self._request("unload_lora_adapter", {"lora_name": name})
 
-    def _request(self, route: str, body: dict[str, Any] | None = None, seconds: float = _ADMINISTRATION_SECONDS) -> Any:
+    def _request(self, route: str, body: JsonObject | None = None, seconds: float = _ADMINISTRATION_SECONDS) -> Any:
         import httpx2
 
         try:
