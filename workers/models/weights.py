@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from workers.stage.errors import StageError
@@ -53,19 +54,22 @@ def files_in(folder: Path, model_id: str) -> list[str]:
 
 
 def copy_model(folder: Path, target: Path) -> list[str]:
-    """Pin a local model as it is now. Weights are hard links where they can be, and so take no space."""
+    """Pin a local model as it is now."""
     names = files_in(folder, str(folder))
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
     for name in names:
-        if name.endswith((".safetensors", ".bin")):
-            try:
-                os.link((folder / name).resolve(), target / name)
-                continue
-            except OSError:
-                pass  # Another filesystem, or one without links.
-        shutil.copyfile(folder / name, target / name)
+        link_or_copy(folder / name, target / name)
     return names
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Weights are hard links where they can be, and so take no space."""
+    if Path(source).suffix in (".safetensors", ".bin"):
+        with suppress(OSError):  # Another filesystem, or one without links.
+            os.link(Path(source).resolve(), target)
+            return
+    shutil.copyfile(source, target)
 
 
 def fetch_from_hub(model_id: str, revision: str | None) -> tuple[str, list[str]]:

@@ -1,13 +1,12 @@
 """Copies a sweep's best model to a stable path, and from there to the Hugging Face Hub."""
 
-import os
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from workers.evaluation.gates import GATES, Gate
 from workers.models.artifact import WEIGHTS_FOLDERS, Artifact
+from workers.models.weights import link_or_copy
 from workers.publishing.standings import Standings
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, JsonObject, replacing_folder, write_json
@@ -29,7 +28,7 @@ def promote(standings: Standings, model: Artifact, merged: Path | None, card: Pa
             shutil.copyfile(path, adapter / path.name)
         if merged:
             full = WEIGHTS_FOLDERS["full"]
-            shutil.copytree(merged / full, partial / full, copy_function=_link_weights)
+            shutil.copytree(merged / full, partial / full, copy_function=link_or_copy)
         if card:
             shutil.copyfile(card / "README.md", partial / "README.md")
         record = {"schema_version": FORMAT_VERSION, **about, "value": best["metric"], "gates": gates}
@@ -37,15 +36,6 @@ def promote(standings: Standings, model: Artifact, merged: Path | None, card: Pa
     print(f"Promoted {best['id']} to {target}", flush=True)
     for failure in compared.get("failures", []):
         print(f"Warning: it failed a gate: {failure}", flush=True)
-
-
-def _link_weights(source: str, target: str) -> None:
-    """Weights are hard links where they can be, and so take no space."""
-    if source.endswith(".safetensors"):
-        with suppress(OSError):  # Another filesystem, or one without links.
-            os.link(source, target)
-            return
-    shutil.copyfile(source, target)
 
 
 def gate_alerts(standings: Standings, required: Sequence[Gate], repo_id: str) -> list[str]:
