@@ -59,11 +59,8 @@ class LaunchDisplay:
 
     def stage(self, transition: Transition, entry: StageEntry) -> None:
         if self._live is None or transition in ("failed", "retrying"):
-            detail = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}.get(
-                transition
-            )
-            if transition in ("failed", "retrying"):
-                detail = entry.get("error_message")
+            details = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}
+            detail = entry.get("error_message") if transition in ("failed", "retrying") else details.get(transition)
             line = f"{time.strftime('%H:%M:%S')} {transition:9} {stage_name(entry)}" + (f": {detail}" if detail else "")
             self.terminal.line(line, {"failed": "bold red", "retrying": "yellow"}.get(transition))
         if transition == "failed":
@@ -84,13 +81,13 @@ class LaunchDisplay:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with launch_of(arguments) as launch:
+    with _launch_of(arguments) as launch:
         plan = launch.plan()
         launch.lock()
-        return run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
+        return _run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
 
 
-def launch_of(arguments: argparse.Namespace) -> Launch:
+def _launch_of(arguments: argparse.Namespace) -> Launch:
     choices = [word for word in arguments.overrides if word.lstrip("+").startswith("sweep=")]
     if len(choices) != 1:
         sweeps = ", ".join(ConfigFiles({}).options("sweep"))
@@ -100,7 +97,7 @@ def launch_of(arguments: argparse.Namespace) -> Launch:
     return Launch(invocation, Root.at(arguments.root) if arguments.root else None)
 
 
-def describe_work(graph: Graph) -> str:
+def _describe_work(graph: Graph) -> str:
     nodes, to_run = graph.all_nodes(), len(graph.to_run())
     trials, stages = counted(len(graph.plan.trials), "trial"), counted(len(nodes), "distinct stage")
     finished, pruned = sum(n.finished for n in nodes), sum(not n.finished and graph.is_pruned(n) for n in nodes)
@@ -108,12 +105,11 @@ def describe_work(graph: Graph) -> str:
     return f"{graph.plan.settings.name}: {trials}, {stages}: {to_run} to run, {finished} up to date{rest}."
 
 
-def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
+def _run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
     place = Place(launch.root.folder, launch.sweep.name, cwd)
-    display = LaunchDisplay(
-        place, secret_values(also={name for node in graph.to_run() for name in node.spec.variables()})
-    )
-    display.notice(describe_work(graph))
+    variables = {name for node in graph.to_run() for name in node.spec.variables()}
+    display = LaunchDisplay(place, secret_values(also=variables))
+    display.notice(_describe_work(graph))
 
     def when_started() -> None:
         if arguments.detach and launch.has_work(graph):
@@ -121,13 +117,13 @@ def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, 
         display.begin()
 
     try:
-        ending = launch.run(graph, arguments.command_line, display, when_started)
+        result = launch.run(graph, arguments.command_line, display, when_started)
     finally:
         display.end()
     display.terminal.line()
-    display.terminal.show(Board(ending.manifest, fit_screen=True))
-    print_summary(display.terminal, ending.manifest, place)
-    return _EXIT_CODES[ending.status]
+    display.terminal.show(Board(result.manifest, fit_screen=True))
+    print_summary(display.terminal, result.manifest, place)
+    return _EXIT_CODES[result.status]
 
 
 def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
@@ -151,7 +147,7 @@ def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> int:
-    with launch_of(arguments) as launch:
+    with _launch_of(arguments) as launch:
         graph = launch.graph(launch.plan())
     terminal = Terminal()
     for text in graph.plan.notices:
@@ -175,7 +171,7 @@ def plan(arguments: argparse.Namespace) -> int:
         terminal.line(f"Warning: {text}", "red")
     for text in finding_lines(graph, "refusal"):
         terminal.line(f"A launch would be refused. {text}", "bold red")
-    terminal.line(describe_work(graph), "bold")
+    terminal.line(_describe_work(graph), "bold")
     return 0
 
 
@@ -192,4 +188,4 @@ def rerun(arguments: argparse.Namespace) -> int:
     )
     with request.launch() as launch:
         launch.lock()
-        return run_and_report(launch, request.graph(launch), arguments, cwd)
+        return _run_and_report(launch, request.graph(launch), arguments, cwd)

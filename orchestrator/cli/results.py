@@ -82,10 +82,10 @@ def _print_csv(boards: list[Leaderboard]) -> None:
     records = [_record(board, row) for board in boards for row in board.rows]
     nested = {name: dict.fromkeys(key for record in records for key in record[name]) for name in ("params", "gates")}
     columns = [(name, key) for name in (records[0] if records else ()) for key in nested.get(name, [None])]
-    (_print_csv_row(name if key is None else f"{name}.{key}" for name, key in columns))
+    _print_csv_row(name if key is None else f"{name}.{key}" for name, key in columns)
     for record in records:
         record["trials"] = " ".join(record["trials"])
-        (_print_csv_row(record[name] if key is None else record[name].get(key) for name, key in columns))
+        _print_csv_row(record[name] if key is None else record[name].get(key) for name, key in columns)
 
 
 def _print_csv_row(values: Iterable[object]) -> None:

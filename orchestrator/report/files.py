@@ -9,13 +9,7 @@ from orchestrator.formatting import finite
 from orchestrator.records import Json
 from orchestrator.report.blocks import Source
 from orchestrator.report.epoch_report import EPOCH_REPORT
-from orchestrator.report.other_runs import (
-    CATALOG,
-    PIPELINE_LOG,
-    RUN_RECORD,
-    STEP_METRICS,
-    as_objects,
-)
+from orchestrator.report.other_runs import CATALOG, PIPELINE_LOG, RUN_RECORD, STEP_METRICS, as_objects
 from orchestrator.store.documents import refuse_newer
 
 # In the order in which they are tried: a file of another format may have `metrics` too.

@@ -11,6 +11,16 @@ from orchestrator.records import ArchiveRecord
 from orchestrator.store.documents import read_list
 
 
+class _Child:
+    """A fixed path below its owner's `folder`, read as an attribute."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, owner: "Root | SweepPaths | SegmentPaths", _: type) -> Path:
+        return owner.folder / self._name
+
+
 @dataclass(frozen=True)
 class ResultId:
     stage: str
@@ -34,37 +44,17 @@ class ResultId:
 class SegmentPaths:
     folder: Path
 
+    header = _Child("segment.json")
+    config = _Child("config.yaml")
+    journal = _Child("journal.jsonl")
+    trials = _Child("trials.json")
+    cancel_requests = _Child("cancel")
+    stop_requests = _Child("stop")
+    attempts = _Child("attempts")
+
     @property
     def number(self) -> int:
         return int(self.folder.name)
-
-    @property
-    def header(self) -> Path:
-        return self.folder / "segment.json"
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.yaml"
-
-    @property
-    def journal(self) -> Path:
-        return self.folder / "journal.jsonl"
-
-    @property
-    def trials(self) -> Path:
-        return self.folder / "trials.json"
-
-    @property
-    def cancel_requests(self) -> Path:
-        return self.folder / "cancel"
-
-    @property
-    def stop_requests(self) -> Path:
-        return self.folder / "stop"
-
-    @property
-    def attempts(self) -> Path:
-        return self.folder / "attempts"
 
     def log(self, attempt_id: str) -> Path:
         return self.attempts / f"{attempt_id}.log"
@@ -77,33 +67,16 @@ class SegmentPaths:
 class SweepPaths:
     folder: Path
 
+    manifest = _Child("status.json")
+    report = _Child("report.html")
+    lock = _Child(".lock")
+    trials = _Child("trials")
+    ray_log = _Child("ray.log")
+    driver_log = _Child("driver.log")
+
     @property
     def name(self) -> str:
         return self.folder.name
-
-    @property
-    def manifest(self) -> Path:
-        return self.folder / "status.json"
-
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.html"
-
-    @property
-    def lock(self) -> Path:
-        return self.folder / ".lock"
-
-    @property
-    def trials(self) -> Path:
-        return self.folder / "trials"
-
-    @property
-    def ray_log(self) -> Path:
-        return self.folder / "ray.log"
-
-    @property
-    def driver_log(self) -> Path:
-        return self.folder / "driver.log"
 
     def segment(self, number: int) -> SegmentPaths:
         return SegmentPaths(self.folder / "segments" / str(number))
@@ -117,66 +90,25 @@ class SweepPaths:
 class Root:
     folder: Path
 
+    database = _Child("orchestrator.db")
+    database_lock = _Child("locks/database")
+    digest_cache = _Child(".digests.json")
+    catalog = _Child("catalog.json")
+    catalog_lock = _Child("locks/catalog")
+    pins = _Child("pins.json")
+    archives = _Child("archives.json")
+    bundles = _Child("archive")
+    origin = _Child("bundle.json")
+    """Only a bundle has one."""
+    housekeeping_lock = _Child("locks/housekeeping")
+    removal_lock = _Child("locks/removal")
+    results_folder = _Child("stages")
+    sweeps_folder = _Child("sweeps")
+    receipts_folder = _Child("receipts")
+
     @classmethod
     def at(cls, path: str | Path) -> "Root":
         return cls(Path(path).expanduser().resolve())
-
-    @property
-    def database(self) -> Path:
-        return self.folder / "orchestrator.db"
-
-    @property
-    def database_lock(self) -> Path:
-        return self.folder / "locks" / "database"
-
-    @property
-    def digest_cache(self) -> Path:
-        return self.folder / ".digests.json"
-
-    @property
-    def catalog(self) -> Path:
-        return self.folder / "catalog.json"
-
-    @property
-    def catalog_lock(self) -> Path:
-        return self.folder / "locks" / "catalog"
-
-    @property
-    def pins(self) -> Path:
-        return self.folder / "pins.json"
-
-    @property
-    def archives(self) -> Path:
-        return self.folder / "archives.json"
-
-    @property
-    def bundles(self) -> Path:
-        return self.folder / "archive"
-
-    @property
-    def origin(self) -> Path:
-        """Only a bundle has one."""
-        return self.folder / "bundle.json"
-
-    @property
-    def housekeeping_lock(self) -> Path:
-        return self.folder / "locks" / "housekeeping"
-
-    @property
-    def removal_lock(self) -> Path:
-        return self.folder / "locks" / "removal"
-
-    @property
-    def results_folder(self) -> Path:
-        return self.folder / "stages"
-
-    @property
-    def sweeps_folder(self) -> Path:
-        return self.folder / "sweeps"
-
-    @property
-    def receipts_folder(self) -> Path:
-        return self.folder / "receipts"
 
     def result_folder(self, result: ResultId) -> Path:
         return self.results_folder / str(result)

@@ -109,7 +109,7 @@ class Relay:
         # By default Ray starts a new worker for each GPU task, but here only the command touches the GPU.
         self._run_stage: Any = ray.remote(max_calls=0)(tasks.run_stage)
         self._placeholder = ray.remote(tasks.placeholder)
-        self._references: dict[str, Any] = {}
+        self._references: dict[str, ray.ObjectRef[Any]] = {}
         self._placeholders: dict[Any, Resources] = {}
         self._stages = Gauge("orchestrator_stages", "Stages in each state.", ("sweep", "state"))
         self._metric = Gauge("orchestrator_metric", "A stage's latest metrics.", ("sweep", "trial", "stage", "name"))
