@@ -8,7 +8,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import Config
@@ -16,6 +15,7 @@ from orchestrator.plan.overrides import ABSENT, lookup
 from orchestrator.plan.plan import FINDING_KINDS, Finding, Findings, Trial
 from orchestrator.plan.resolution import origin
 from orchestrator.plan.trials import trial_words
+from orchestrator.records import Json
 
 CONTEXT_VARIABLE = "ORCHESTRATOR_CHECK_CONTEXT"
 _TIMEOUT_SECONDS = 300
@@ -109,7 +109,7 @@ def _run_check(check: Argv, requests: _Requests, gpus: Sequence[Mapping[str, obj
         raise UsageError(f"{failed}: it must print one JSON list of complaints for each argv that it reads.") from None
 
 
-def _read(entries: list[dict[str, Any]], uses: list[_Use]) -> _Response:
+def _read(entries: list[Json], uses: list[_Use]) -> _Response:
     response = _Response([], [])
     for entry in entries:
         kinds = [kind for kind in FINDING_KINDS if kind in entry]

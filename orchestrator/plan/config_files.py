@@ -3,7 +3,6 @@
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import chardet
 import yaml
@@ -11,8 +10,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import UsageError
+from orchestrator.records import Json
 
-Config = dict[str, Any]
+Config = Json
 """A config as plain data, with its interpolations unresolved."""
 
 _PACKAGE = Path(__file__).resolve().parents[1]

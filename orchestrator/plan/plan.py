@@ -5,11 +5,12 @@ from typing import Any, Literal, get_args
 
 from orchestrator.plan.settings import SweepSettings
 from orchestrator.plan.stage import StageSpec
+from orchestrator.records import Json
 
 UNSUGGESTED = "*"
 FindingKind = Literal["note", "warning", "refusal"]
 FINDING_KINDS: tuple[FindingKind, ...] = get_args(FindingKind)
-Params = dict[str, Any]
+Params = Json
 """The value of each axis in one trial."""
 
 

@@ -27,7 +27,7 @@ from orchestrator.plan.schema import (
     unexpected,
 )
 from orchestrator.plan.symbols import Filler, as_written, filled, symbol, symbols_in
-from orchestrator.records import Scope
+from orchestrator.records import Json, Scope
 
 DEFAULT_RESULT = symbol("out") + "/result.json"
 DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
@@ -110,7 +110,7 @@ class StageSpec:
     def argv(self, fill: Filler = as_written) -> list[str]:
         return [*filled(self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         """The part of the key that the config decides."""
         if self.from_folder:
             return {"stage": self.name, "from": True}
