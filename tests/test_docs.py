@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from docs import generate_cli
-from orchestrator.plan.resolution import RESOLVER_NAMES
-from orchestrator.plan.settings import CLUSTER_FIELDS, PRUNE_FIELDS, SEARCH_FIELDS, SWEEP_FIELDS
+from orchestrator.plan.resolution import RESOLVERS
+from orchestrator.plan.settings import SWEEP_FIELDS, ClusterSection, PruneSettings, SearchSettings
 from orchestrator.plan.stage import STAGE_FIELDS
 from tests.orchestrator.harness import REPOSITORY
 
@@ -64,9 +64,9 @@ def test_the_command_line_reference_is_current():
 
 def test_every_field_and_resolver_of_a_sweep_file_is_in_the_reference():
     reference = "".join(page.read_text() for page in (DOCS / "reference").glob("*.md"))
-    names = [f"${{{name}:" for name in RESOLVER_NAMES] + [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)]
-    for section, fields in {"cluster": CLUSTER_FIELDS, "search": SEARCH_FIELDS, "prune": PRUNE_FIELDS}.items():
-        names += [f"`{section}.{name}`" for name in fields]
+    names = [f"${{{name}:" for name in RESOLVERS] + [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)]
+    for section, model in {"cluster": ClusterSection, "search": SearchSettings, "prune": PruneSettings}.items():
+        names += [f"`{section}.{name}`" for name in model.model_fields]
     assert [name for name in names if name not in reference] == []
 
 

@@ -8,11 +8,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.overrides import ABSENT, lookup
-from orchestrator.plan.plan import FINDING_KINDS, Finding, Findings, Trial
+from orchestrator.plan.overrides import has
+from orchestrator.plan.plan import Finding, FindingKind, Findings, Trial
 from orchestrator.plan.resolution import origin
 from orchestrator.plan.trials import trial_words
 from orchestrator.records import Json
@@ -39,29 +40,28 @@ class _TrialStage:
     config: Config
 
 
-@dataclass(frozen=True)
-class _Response:
-    errors: list[tuple[str | None, str]]
-    findings: list[tuple[_Use, Finding]]
-
-
 _Requests = dict[Argv, dict[_Use, list[_TrialStage]]]
 
 
 def run_checks(trials: Iterable[tuple[Trial, Config]], gpus: Sequence[Mapping[str, object]] = ()) -> Findings:
     """Raises for an error in the arguments, and returns all else that the checks say."""
-    lines: dict[str, str] = {}
+    errors: dict[str, str] = {}
     findings: Findings = {}
     for check, requests in _requests(trials).items():
-        for uses, response in zip(requests.values(), _run_check(check, requests, gpus), strict=True):
-            first = next(iter(uses.values()))[0]
-            for argument, message in response.errors:
-                lines.setdefault(f"{_place(first.config, first.stage, argument)}: {message}", trial_words(first.trial))
-            for use, finding in response.findings:
-                for checked in uses[use]:
-                    findings.setdefault((checked.trial, checked.stage), []).append(finding)
-    if lines:
-        raise UsageError("\n".join(line + where for line, where in list(lines.items())[:_MAX_ERRORS]))
+        failed = f"The check command `{' '.join(check)}` failed"
+        try:
+            for complaints, uses in zip(_run_check(check, requests, gpus), requests.values(), strict=True):
+                for complaint in complaints:
+                    _collect(complaint, list(uses.values()), errors, findings)
+        except subprocess.CalledProcessError as error:
+            raise UsageError(f"{failed}: {(error.stderr.strip().splitlines() or [error])[-1]}") from None
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise UsageError(f"{failed}: {error}") from None
+        except (ValueError, TypeError, LookupError, AttributeError):
+            rule = "it must print one JSON list of complaints for each argv that it reads"
+            raise UsageError(f"{failed}: {rule}.") from None
+    if errors:
+        raise UsageError("\n".join(line + where for line, where in list(errors.items())[:_MAX_ERRORS]))
     return findings
 
 
@@ -83,48 +83,39 @@ def _requests(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, _Requests]:
     return by_check
 
 
-def _run_check(check: Argv, requests: _Requests, gpus: Sequence[Mapping[str, object]]) -> list[_Response]:
-    command = [sys.executable if check[0] == "python" else check[0], *check[1:]]
-    failed = f"The check command `{' '.join(check)}` failed"
+def _run_check(check: Argv, requests: _Requests, gpus: Sequence[Mapping[str, object]]) -> list[list[Json]]:
     uses = [[{"gpus": use.gpus, "upstream": dict(use.upstream)} for use in own] for own in requests.values()]
-    try:
-        with tempfile.NamedTemporaryFile("w", suffix=".json") as context:
-            print(json.dumps({"gpus": gpus, "uses": uses}), file=context, flush=True)
-            process = subprocess.run(
-                command,
-                input=json.dumps(list(requests)),
-                env=os.environ | {CONTEXT_VARIABLE: context.name},
-                capture_output=True,
-                text=True,
-                timeout=_TIMEOUT_SECONDS,
-                check=True,
-            )
-        printed = zip(json.loads(process.stdout), requests.values(), strict=True)
-        return [_read(entries, list(own)) for entries, own in printed]
-    except subprocess.CalledProcessError as error:
-        raise UsageError(f"{failed}: {(error.stderr.strip().splitlines() or [error])[-1]}") from None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"{failed}: {error}") from None
-    except (ValueError, TypeError, LookupError, AttributeError):
-        raise UsageError(f"{failed}: it must print one JSON list of complaints for each argv that it reads.") from None
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as context:
+        print(json.dumps({"gpus": gpus, "uses": uses}), file=context, flush=True)
+        process = subprocess.run(
+            [sys.executable if check[0] == "python" else check[0], *check[1:]],
+            input=json.dumps(list(requests)),
+            env=os.environ | {CONTEXT_VARIABLE: context.name},
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_SECONDS,
+            check=True,
+        )
+    return list(json.loads(process.stdout))
 
 
-def _read(entries: list[Json], uses: list[_Use]) -> _Response:
-    response = _Response([], [])
-    for entry in entries:
-        kinds = [kind for kind in FINDING_KINDS if kind in entry]
-        if "message" in entry or not kinds:
-            response.errors.append((entry.get("argument"), str(entry["message"])))
-            continue
-        meant = uses if entry.get("use") is None else [uses[entry["use"]]]
-        response.findings.extend((use, Finding(kind, str(entry[kind]))) for use in meant for kind in kinds)
-    return response
+def _collect(complaint: Json, uses: list[list[_TrialStage]], errors: dict[str, str], findings: Findings) -> None:
+    """An error is told once, of the first stage with the argv. A finding goes to each stage of the uses it is for."""
+    found = [Finding(kind, str(complaint[kind])) for kind in get_args(FindingKind) if kind in complaint]
+    if "message" in complaint or not found:
+        first = uses[0][0]
+        place = _place(first.config, first.stage, complaint.get("argument"))
+        errors.setdefault(f"{place}: {complaint['message']}", trial_words(first.trial))
+        return
+    for stages in uses if complaint.get("use") is None else [uses[complaint["use"]]]:
+        for checked in stages:
+            findings.setdefault((checked.trial, checked.stage), []).extend(found)
 
 
 def _place(config: Config, stage: str, argument: str | None) -> str:
-    """The setting that the checked would change."""
+    """The setting that the user would change to mend the argument."""
     for field in ("args", "settings") if argument else ():
         mapping = origin(config, f"stages.{stage}.{field}")
-        if lookup(config, f"{mapping}.{str(argument).partition('.')[0]}") is not ABSENT:
+        if has(config, f"{mapping}.{str(argument).partition('.')[0]}"):
             return origin(config, f"{mapping}.{argument}")
     return f"stages.{stage}" + (f": {argument}" if argument else "")

@@ -19,21 +19,9 @@ from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import BASE, Config, ConfigFiles
-from orchestrator.plan.overrides import (
-    ABSENT,
-    Override,
-    assigned,
-    dotted,
-    is_sweep_wide,
-    lookup,
-    mentions,
-    parse_override,
-)
+from orchestrator.plan.overrides import Override, assigned, dotted, has, is_sweep_wide, lookup, mentions
 from orchestrator.plan.resolution import register_resolvers
-from orchestrator.plan.schema import (
-    flattened,
-    read_mapping,
-)
+from orchestrator.plan.schema import flattened, read_mapping
 
 _PRIMARY = "_primary_"
 
@@ -46,28 +34,71 @@ class Composition:
 
 
 class Composer:
-    def __init__(self, files: ConfigFiles, sweep: str) -> None:
-        if not files.exists(f"sweep/{sweep}"):
-            raise UsageError(
-                f"There is no sweep {sweep!r} in ./sweeps or among the shipped ones."
-                + near_match(sweep, files.options("sweep"))
-            )
-        self.files = files
-        self.sweep = sweep
+    """A sweep's config under any list of overrides, whether they choose config groups or set values."""
+
+    def __init__(self, sweep: str, saved_files: Mapping[str, str]) -> None:
+        self.files = files = ConfigFiles(saved_files)
+        self.name = f"sweep/{sweep}"
+        if not files.exists(self.name):
+            hint = near_match(sweep, files.options("sweep"))
+            raise UsageError(f"There is no sweep {sweep!r} in ./sweeps or among the shipped ones.{hint}")
         self._chosen_twice: set[str] = set()
         self._compositions: dict[tuple[tuple[str, str | None], ...], Composition] = {}
+        self._groups: dict[str, bool] = {}
+        self._plain = self.composition([])
+        register_resolvers()
 
-    def compose(self, groups: dict[str, str | None]) -> Composition:
-        """`groups` are chosen in place of, or beside, those of the sweep's defaults list."""
+    def composition(self, overrides: list[Override]) -> Composition:
+        groups = {}
+        for override in overrides:
+            if self._chooses_group(override):
+                groups[override.key] = None if override.deletes or override.value is None else str(override.value)
+                self.refuse_unknown_options(override.source, override.key, groups[override.key])
         key = tuple(sorted(groups.items()))
         if key not in self._compositions:
-            for group, option in groups.items():
-                if option is not None and not self.files.exists(f"{group}/{option}"):
-                    raise self._no_such_config(f"{group}/{option}")
             self._compositions[key] = self._compose(groups)
         return self._compositions[key]
 
+    def with_overrides(self, overrides: list[Override]) -> Config:
+        config = self.composition(overrides).config
+        for override in overrides:
+            if not self._chooses_group(override):
+                config = assigned(config, override)
+        return config
+
+    def sweep_wide(self, overrides: list[Override]) -> list[Override]:
+        """Those that sweep-wide settings may depend on, and that hold before any axis has a value."""
+        single = [override for override in overrides if not override.is_axis]
+        config = self.composition(single).config
+        return [o for o in single if self._chooses_group(o) or is_sweep_wide(o.key) or o.adds or has(config, o.key)]
+
+    def differing_keys(self, trials: list[list[Override]]) -> set[str]:
+        first = dict(dotted(self.with_overrides(trials[0])))
+        differing: set[str] = set()
+        for overrides in trials[1:]:
+            other = dict(dotted(self.with_overrides(overrides)))
+            differing.update(key for key, value in first.items() if key not in other or other[key] != value)
+        return differing
+
+    def refuse_unknown_options(self, place: str, group: str, options: Any) -> None:
+        for option in flattened(options):
+            if option is not None and not self.files.exists(f"{group}/{option}"):
+                hint = near_match(option, self.files.options(group))
+                if group == "model":
+                    hint += " For any Hub id or local folder, set model.id."
+                raise UsageError(f"{place}: there is no {group} config {option!r}.{hint}")
+
+    def _chooses_group(self, override: Override) -> bool:
+        key = override.key
+        if key not in self._groups:
+            # A sweep's own plain `model: resnet` is a value, although a group of that name is shipped.
+            is_value = key in self._plain.config and not isinstance(self._plain.config[key], dict)
+            is_own_value = is_value and key not in self._plain.choices
+            self._groups[key] = key != "sweep" and "." not in key and not is_own_value and self.files.is_group(key)
+        return self._groups[key] and not isinstance(override.value, dict)
+
     def _compose(self, groups: dict[str, str | None]) -> Composition:
+        """`groups` are chosen in place of, or beside, those of the sweep's defaults list."""
         added: list[str] = []
         # Hydra wants `+` for a group that no defaults list names, and `override` for one that two of them name.
         # Users should not have to know which is which, so each such complaint is met and the composition retried.
@@ -85,13 +116,13 @@ class Composer:
                     self._chosen_twice.add(twice[1] or twice[2])
                 else:
                     cause = str(error) or str(error.__cause__).splitlines()[0]
-                    raise UsageError(f"{self.files.describe(f'sweep/{self.sweep}')}: {cause}") from None
+                    raise UsageError(f"{self.files.describe(self.name)}: {cause}") from None
             except (ValueError, TypeError, RecursionError) as error:
-                raise UsageError(f"{self.files.describe(f'sweep/{self.sweep}')}: defaults: {error}") from None
+                raise UsageError(f"{self.files.describe(self.name)}: defaults: {error}") from None
 
     def _run_hydra(self, groups: dict[str, str | None], added: list[str]) -> Composition:
         _Source.composer = self
-        _Source.primary = {"defaults": [BASE, *({group: groups[group]} for group in added), f"sweep/{self.sweep}"]}
+        _Source.primary = {"defaults": [BASE, *({group: groups[group]} for group in added), self.name]}
         loader = ConfigLoaderImpl(create_config_search_path(f"{_Source.scheme()}://"))
         overrides = [f"{group}={option!r}" if option else f"~{group}" for group, option in groups.items()]
         with warnings.catch_warnings():
@@ -172,77 +203,12 @@ class _Source(ConfigSource):
 SourcesRegistry.instance().register(_Source)
 
 
-class SweepConfig:
-    """A sweep's config under any list of overrides, whether they choose config groups or set values."""
-
-    def __init__(self, sweep: str, saved_files: Mapping[str, str]) -> None:
-        self.files = ConfigFiles(saved_files)
-        self.composer = Composer(self.files, sweep)
-        self._plain = self.composer.compose({})
-        self._groups: dict[str, bool] = {}
-        register_resolvers()
-
-    def parse(self, text: str) -> Override:
-        return parse_override(text, self.files.options)
-
-    def composition(self, overrides: list[Override]) -> Composition:
-        groups = {}
-        for override in overrides:
-            if self._chooses_group(override):
-                groups[override.key] = None if override.deletes or override.value is None else str(override.value)
-                self.refuse_unknown_options(override.source, override.key, groups[override.key])
-        return self.composer.compose(groups)
-
-    def with_overrides(self, overrides: list[Override]) -> Config:
-        config = self.composition(overrides).config
-        for override in overrides:
-            if not self._chooses_group(override):
-                config = assigned(config, override)
-        return config
-
-    def sweep_wide(self, overrides: list[Override]) -> list[Override]:
-        """Those that sweep-wide settings may depend on, and that hold before any axis has a value."""
-        single = [override for override in overrides if not override.is_axis]
-        config = self.composition(single).config
-        return [o for o in single if self._chooses_group(o) or is_sweep_wide(o.key) or o.adds or _has(config, o.key)]
-
-    def differing_keys(self, trials: list[list[Override]]) -> set[str]:
-        first = dict(dotted(self.with_overrides(trials[0])))
-        differing: set[str] = set()
-        for overrides in trials[1:]:
-            other = dict(dotted(self.with_overrides(overrides)))
-            differing.update(key for key, value in first.items() if other.get(key, ABSENT) != value)
-        return differing
-
-    def refuse_unknown_options(self, place: str, group: str, options: Any) -> None:
-        for option in flattened(options):
-            if option is not None and not self.files.exists(f"{group}/{option}"):
-                hint = near_match(option, self.files.options(group))
-                if group == "model":
-                    hint += " For any Hub id or local folder, set model.id."
-                raise UsageError(f"{place}: there is no {group} config {option!r}.{hint}")
-
-    def _chooses_group(self, override: Override) -> bool:
-        key = override.key
-        if key not in self._groups:
-            # A sweep's own plain `model: resnet` is a value, although a group of that name is shipped.
-            value = lookup(self._plain.config, key)
-            is_own_value = key not in self._plain.choices and value is not ABSENT and not isinstance(value, dict)
-            self._groups[key] = key != "sweep" and "." not in key and not is_own_value and self.files.is_group(key)
-        return self._groups[key] and not isinstance(override.value, dict)
-
-
-def _has(config: Config, key: str) -> bool:
-    return lookup(config, key) is not ABSENT
-
-
 def refuse_misspelt_keys(composer: Composer, config: Config) -> None:
     """Hydra would accept a typo as a new setting. It is a key close to one beside it, that nothing has or reads."""
-    name = f"sweep/{composer.sweep}"
-    others = [other for other_name, (other, _) in composer.files.loaded().items() if other_name != name]
+    others = [other for name, (other, _) in composer.files.loaded.items() if name != composer.name]
     known = {part for other in others for key, _ in dotted(other) for part in key.split(".")}
     known |= {"defaults", "hydra", *composer.files.groups()}
-    for key, _ in dotted(composer.files.load(name)[0]):
+    for key, _ in dotted(composer.files.load(composer.name)[0]):
         parts = key.split(".")
         new = next((depth for depth, part in enumerate(parts) if part not in known), None)
         if new is None or parts[0] in ("stages", "sweep", "cluster", "hydra"):
@@ -254,5 +220,5 @@ def refuse_misspelt_keys(composer: Composer, config: Config) -> None:
         parent: Any = lookup(config, ancestors[-1]) if ancestors else {**config, "defaults": None}
         siblings = known.intersection(parent) if isinstance(parent, dict) else set()
         if matches := difflib.get_close_matches(parts[new], sorted(siblings), n=1, cutoff=0.75):
-            suggestion = ".".join([*parts[:new], matches[0]])
-            raise UsageError(f"{composer.files.describe(name)}: nothing reads {path!r}. Did you mean {suggestion}?")
+            file, suggestion = composer.files.describe(composer.name), ".".join([*parts[:new], matches[0]])
+            raise UsageError(f"{file}: nothing reads {path!r}. Did you mean {suggestion}?")

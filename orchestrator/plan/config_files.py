@@ -34,7 +34,7 @@ class ConfigFiles:
         self.used: dict[str, str] = {}
         """The text of each file read, for a rerun to start from."""
         self._saved = saved
-        self._parsed: dict[str, tuple[Config, str]] = {}
+        self.loaded: dict[str, tuple[Config, str]] = {}
 
     def exists(self, name: str) -> bool:
         return name in self._saved or self._find(name) is not None
@@ -51,17 +51,14 @@ class ConfigFiles:
 
     def load(self, name: str) -> tuple[Config, str]:
         """The config, unresolved, and its text."""
-        if name not in self._parsed:
+        if name not in self.loaded:
             path = None if name in self._saved else self._find(name)
             text = self._saved[name] if path is None else _read_text(path)
-            self._parsed[name] = (_parse(text, self.describe(name)), text)
+            self.loaded[name] = (_parse(text, self.describe(name)), text)
             # A built-in stage's file holds the version of its code, so the two are upgraded together.
             if path is None or not path.is_relative_to(SHIPPED / "conf" / "stage"):
                 self.used[name] = text
-        return self._parsed[name]
-
-    def loaded(self) -> dict[str, tuple[Config, str]]:
-        return self._parsed
+        return self.loaded[name]
 
     def edited_since_saved(self) -> list[str]:
         def is_edited(name: str) -> bool:

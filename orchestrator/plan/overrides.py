@@ -119,6 +119,10 @@ def lookup(config: Any, key: str) -> Any:
     return config
 
 
+def has(config: Config, key: str) -> bool:
+    return lookup(config, key) is not ABSENT
+
+
 def dotted(mapping: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of nested mappings, under dotted keys."""
     for key, value in mapping.items():

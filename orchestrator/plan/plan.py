@@ -1,7 +1,7 @@
 """What planning produces."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from orchestrator.plan.settings import SweepSettings
 from orchestrator.plan.stage import StageSpec
@@ -9,7 +9,6 @@ from orchestrator.records import Json
 
 UNSUGGESTED = "*"
 FindingKind = Literal["note", "warning", "refusal"]
-FINDING_KINDS: tuple[FindingKind, ...] = get_args(FindingKind)
 Params = Json
 """The value of each axis in one trial."""
 

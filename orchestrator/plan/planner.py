@@ -1,27 +1,20 @@
 """From an invocation to a plan."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.checks import run_checks
-from orchestrator.plan.composer import SweepConfig, refuse_misspelt_keys
+from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, lookup
+from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
-from orchestrator.plan.schema import (
-    Texts,
-    entries,
-    not_a_choice,
-    read,
-    read_mapping,
-)
-from orchestrator.plan.settings import read_settings
+from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
+from orchestrator.plan.settings import read_cluster, read_settings
 from orchestrator.plan.trials import (
     Case,
     combinations,
@@ -54,15 +47,18 @@ class _Point:
 
 
 class Planner:
-    """`settings` is known at once. It says where the root and the cluster are, which `plan` depends on."""
+    """`settings`, `root` and `cluster` are known at once. `plan` depends on what is found in the latter two."""
 
     def __init__(self, invocation: Invocation) -> None:
         self._invocation = invocation
-        self._sweep = SweepConfig(invocation.sweep, invocation.files)
-        given = [self._sweep.parse(text) for text in invocation.overrides]
-        wide = self._sweep.with_overrides(self._sweep.sweep_wide(given))
-        self.settings = read_settings(Resolved(wide), invocation.sweep)
-        axes = read_axes(wide["sweep"].get("params"), given, self._sweep.files.options)
+        self._composer = Composer(invocation.sweep, invocation.files)
+        given = [parse_override(text, self._composer.files.options) for text in invocation.overrides]
+        wide = self._composer.with_overrides(self._composer.sweep_wide(given))
+        resolved = Resolved(wide)
+        self.settings = read_settings(resolved, invocation.sweep)
+        self.root: str = read(Annotated[Text, expecting("a folder", bool)], "root", resolved.value("root"))
+        self.cluster = read_cluster(resolved)
+        axes = read_axes(wide["sweep"].get("params"), given, self._composer.files.options)
         self.axes = [replace(axis, values=tuple(invocation.axes.get(axis.key, axis.values))) for axis in axes]
         self._cases = read_cases(wide["sweep"].get("cases"))
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
@@ -73,7 +69,7 @@ class Planner:
         self._gpus: Callable[[], Sequence[Mapping[str, object]]] = list
         self._ids: dict[str, str] = {}
         self._resolved = Resolved({})
-        declared = read_axes(wide["sweep"].get("params"), [], self._sweep.files.options)
+        declared = read_axes(wide["sweep"].get("params"), [], self._composer.files.options)
         for case in self._cases:
             for key in case.when.keys() & {axis.key for axis in declared}:
                 values = [value for axis in (*declared, *axes) if axis.key == key for value in axis.values]
@@ -102,11 +98,11 @@ class Planner:
         findings = run_checks(zip(trials, configs, strict=True), self._gpus() if wants_gpus else ())
         invocation = replace(
             self._invocation,
-            files=self._sweep.files.used,
+            files=self._composer.files.used,
             axes={axis.key: list(axis.values) for axis in self.axes},
             without_gpus=bool(self._fallback),
         )
-        shown = OmegaConf.to_yaml(self._sweep.with_overrides([*self._fallback, *self._command_line]))
+        shown = OmegaConf.to_yaml(self._composer.with_overrides([*self._fallback, *self._command_line]))
         planned = with_overlaps(trials[: len(chosen)])
         self._ids.update((params_text(trial.params), trial.id) for trial in planned)
         return Plan(invocation, self.settings, planned, shown, list(self._notices), trials[len(chosen) :], findings)
@@ -137,8 +133,10 @@ class Planner:
         trials, configs = [], []
         for number, (trial_id, point) in enumerate(zip(ids, points, strict=True)):
             amendments = self._invocation.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
-            with _naming_trial(trial_id):
+            try:
                 trial, config = self._amended_trial(trial_id, point, amendments)
+            except UsageError as error:
+                raise UsageError(f"{error}{trial_words(trial_id)}") from None
             trials.append(trial)
             configs.append(config)
         return trials, configs
@@ -148,7 +146,7 @@ class Planner:
         overrides = [override for override in self._without_gpus if override.key not in given]
         applies = self._invocation.without_gpus
         if applies is None:
-            applies = bool(overrides) and self.settings.cluster.address is None and not self._has_gpus()
+            applies = bool(overrides) and self.cluster.address is None and not self._has_gpus()
         if not applies:
             return []
         changes = " ".join(f"{override.key}={override.value}" for override in overrides)
@@ -158,21 +156,25 @@ class Planner:
     def _point(self, params: Params) -> _Point | None:
         axes = [replace(axis, values=(params[axis.key],), is_axis=False) for axis in self.axes]
         before_cases = [*self._fallback, *axes, *self._command_line]
-        cases = [c for c in self._cases if c.applies(lambda key, case=c: self._value(case, key, params, before_cases))]  # type: ignore[misc]
+        cases = [
+            case
+            for case in self._cases
+            if all(matches(self._value(case, key, params, before_cases), case.when[key]) for key in case.when)
+        ]
         if any(case.skip for case in cases):
             return None
         from_cases = [override for case in cases for override in case.overrides]
         return _Point(params, [*self._fallback, *axes, *from_cases, *self._command_line])
 
     def _value(self, case: Case, key: str, params: Params, overrides: list[Override]) -> Any:
-        choices = self._sweep.composition(overrides).choices
+        choices = self._composer.composition(overrides).choices
         if key in choices:
-            self._sweep.refuse_unknown_options(f"{case.place}.when", key, case.when[key])
+            self._composer.refuse_unknown_options(f"{case.place}.when", key, case.when[key])
             return choices[key]
         if key in params:
             return params[key]
-        config = self._sweep.with_overrides(overrides)
-        if lookup(config, key) is ABSENT:
+        config = self._composer.with_overrides(overrides)
+        if not has(config, key):
             keys = [*params, *(name for name, _ in dotted(config))]
             raise UsageError(f"{case.place}.when: there is no setting {key!r}.{near_match(key, keys, list_all=False)}")
         return Resolved(config).value(key)
@@ -180,7 +182,7 @@ class Planner:
     def _model_id(self, point: _Point) -> str | None:
         if {"model", "model.id"}.isdisjoint(point.params):
             return None
-        return _label(Resolved(self._sweep.with_overrides(point.overrides)), "model.id")
+        return _label(Resolved(self._composer.with_overrides(point.overrides)), "model.id")
 
     def _amended_trial(self, trial_id: str, point: _Point, amendments: list[str]) -> tuple[Trial, Config]:
         """Adds the reruns' overrides one at a time, to learn which stages each of them changes."""
@@ -188,7 +190,7 @@ class Planner:
         trial, config = self._trial(trial_id, point.params, overrides)
         amended: dict[str, list[str]] = {}
         for number, text in enumerate(amendments, 1):
-            overrides.append(self._sweep.parse(text))
+            overrides.append(parse_override(text, self._composer.files.options))
             unplaced.append(text)
             before = trial.stages
             try:
@@ -204,7 +206,8 @@ class Planner:
         return replace(trial, amended=amended), config
 
     def _trial(self, trial_id: str, params: Params, overrides: list[Override]) -> tuple[Trial, Config]:
-        config = assigned(self._sweep.with_overrides(overrides), Override("trial.id", (trial_id,), "trial", adds=True))
+        own_id = Override("trial.id", (trial_id,), "trial", adds=True)
+        config = assigned(self._composer.with_overrides(overrides), own_id)
         if config.get("device") == "auto":
             config["device"] = "cuda" if self._has_gpus() else "cpu"
             reason = "the cluster has GPUs" if self._has_gpus() else "the cluster has no GPU"
@@ -222,7 +225,7 @@ class Planner:
         return Trial(trial_id, params, stages, labels), config
 
     def _check(self, trials: list[Trial], configs: list[Config], chosen: list[_Point]) -> None:
-        refuse_misspelt_keys(self._sweep.composer, configs[0])
+        refuse_misspelt_keys(self._composer, configs[0])
         names = list(dict.fromkeys(name for trial in trials for name in trial.stages))
         if not all(trial.stages for trial in trials):
             raise UsageError("stages: the sweep has none. Add `stages:` to its file, or `- /pipeline: posttrain`.")
@@ -233,21 +236,13 @@ class Planner:
             if key not in trials[0].params:
                 raise UsageError(f"sweep.average_over: {key!r} is not an axis.{near_match(key, trials[0].params)}")
         if sweep_stages := [name for name, stage in trials[0].stages.items() if stage.scope == "sweep"]:
-            swept = self._sweep.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
+            swept = self._composer.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
             refuse_swept_values(configs[0], swept, sweep_stages)
         if self.settings.prune:
             refuse_unprunable(self.settings.prune, trials)
         refuse_colliding_outputs(distinct_writers(trials))
 
 
-@contextmanager
-def _naming_trial(trial_id: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{error}{trial_words(trial_id)}") from None
-
-
 def _label(resolved: Resolved, key: str) -> str | None:
-    value = None if lookup(resolved.raw, key) is ABSENT else resolved.value(key)
+    value = resolved.value(key) if has(resolved.raw, key) else None
     return None if value is None else str(value)

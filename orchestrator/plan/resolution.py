@@ -5,9 +5,8 @@ import glob
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import omegaconf._utils
@@ -19,13 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.argv import split_command
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, lookup
-from orchestrator.plan.schema import (
-    Flag,
-    entries,
-    read,
-    read_mapping,
-)
+from orchestrator.plan.overrides import Override, assigned, dotted, has, lookup
+from orchestrator.plan.schema import Flag, entries, read, read_mapping
 from orchestrator.plan.stage import STAGE_FIELDS, StageSpec, parse_stage
 from orchestrator.plan.symbols import dereference, looks_secret, reference, symbol
 
@@ -75,17 +69,18 @@ class Resolved:
         return value
 
     def enabled_stages(self) -> dict[str, bool]:
-        """Whether each stage is enabled."""
         given = {name: self._field(name, "enabled") for name in self.raw["stages"]}
         return {name: on is None or read(Flag, f"stages.{name}.enabled", on) for name, on in given.items()}
 
     def stage(self, name: str, enabled: dict[str, bool]) -> StageSpec:
-        with resolving(enabled):
-            # A stage with `from` runs nothing, so what its command would have read need not exist.
-            wanted = ("from", "scope", "result") if self._field(name, "from") else STAGE_FIELDS
-            mapping = {field: self._field(name, field) for field in wanted if field != "env"}
-        with resolving(enabled, in_env=True):
-            mapping["env"] = self._field(name, "env") if "env" in wanted else None
+        # What the resolvers are told holds in this copy of the context alone.
+        context = copy_context()
+        context.run(_enabled.set, enabled)
+        # A stage with `from` runs nothing, so what its command would have read need not exist.
+        wanted = ("from", "scope", "result") if context.run(self._field, name, "from") else STAGE_FIELDS
+        mapping = {field: context.run(self._field, name, field) for field in wanted if field != "env"}
+        context.run(_in_env.set, True)
+        mapping["env"] = context.run(self._field, name, "env") if "env" in wanted else None
         return parse_stage(name, mapping)
 
     def _field(self, stage: str, field: str) -> Any:
@@ -99,7 +94,7 @@ class Resolved:
             keys = [key for key, _ in dotted(self.raw) if not key.startswith("stages.")]
             message = f"${{{found[1]}}} names no setting.{near_match(found[1], keys, list_all=False)}"
         elif found := re.search(r"Unsupported interpolation type (\S+)", message):
-            message = f"there is no resolver {found[1]!r}.{near_match(found[1], RESOLVER_NAMES)}"
+            message = f"there is no resolver {found[1]!r}.{near_match(found[1], RESOLVERS)}"
         return UsageError(f"{place}: {re.sub('^.*UsageError raised while resolving interpolation: ', '', message)}")
 
 
@@ -139,7 +134,7 @@ def origin(config: Config, key: str) -> str:
         for depth in range(1, len(parts) + 1):
             value = lookup(config, ".".join(parts[:depth]))
             found = isinstance(value, str) and _REFERENCE.fullmatch(value)
-            if found and lookup(config, found[1]) is not ABSENT:
+            if found and has(config, found[1]):
                 parts = [*found[1].split("."), *parts[depth:]]
                 break
         else:
@@ -150,7 +145,7 @@ def origin(config: Config, key: str) -> str:
 def refuse_swept_values(config: Config, swept: Iterable[str], stages: Iterable[str]) -> None:
     """Resolves sweep stages with every value that differs between trials taken away."""
     for key in ("trial.id", *sorted(swept, reverse=True)):
-        if lookup(config, key) is not ABSENT:
+        if has(config, key):
             config = assigned(config, Override(key, ("???",), key))
     resolved = Resolved(config)
     for name in stages:
@@ -161,16 +156,6 @@ def refuse_swept_values(config: Config, swept: Iterable[str], stages: Iterable[s
                 f"stages.{name} has scope: sweep, so it cannot use {error.key}, which differs between trials. "
                 "Read it from the file ${trials:}."
             ) from None
-
-
-@contextmanager
-def resolving(enabled: dict[str, bool], *, in_env: bool = False) -> Iterator[None]:
-    tokens = _enabled.set(enabled), _in_env.set(in_env)
-    try:
-        yield
-    finally:
-        _enabled.reset(tokens[0])
-        _in_env.reset(tokens[1])
 
 
 def slug(text: object) -> str:
@@ -221,7 +206,7 @@ def _condition(value: object) -> bool:
     return bool(value)
 
 
-_RESOLVERS: dict[str, Callable[..., Any]] = {
+RESOLVERS: dict[str, Callable[..., Any]] = {
     "out": _out,
     "first_out": _first_out,
     "trials": lambda: symbol("trials"),
@@ -234,12 +219,11 @@ _RESOLVERS: dict[str, Callable[..., Any]] = {
     "oc.env": _environment_variable,
     "now": functools.cache(time.strftime),
 }
-RESOLVER_NAMES = tuple(_RESOLVERS)
 
 
 def register_resolvers() -> None:
     """Call it after composing, since Hydra registers some of these names too."""
-    for name, resolver in _RESOLVERS.items():
+    for name, resolver in RESOLVERS.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -36,15 +36,12 @@ _adapter = functools.cache(TypeAdapter)
 class Section(BaseModel):
     """A mapping with fixed keys, in which null counts as absent."""
 
+    model_config = {"frozen": True}
+
     @model_validator(mode="before")
     @classmethod
     def _has_known_keys(cls, mapping: Any) -> Config:
         return entries(_mapping(mapping, cls.model_fields))
-
-    @classmethod
-    def read(cls, place: str, mapping: Any) -> Self:
-        section: Self = read(cls, place, mapping)
-        return section
 
 
 def read(annotation: Any, place: str, value: Any) -> Any:

@@ -1,11 +1,10 @@
-"""The settings that belong to the whole sweep: `root`, and the sections `sweep` and `cluster`."""
+"""The settings that belong to the whole sweep: the sections `sweep` and `cluster`."""
 
 import os
 import re
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, StrictInt
+from pydantic import BeforeValidator, Field, StrictInt
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.overrides import MOST_TRIALS
@@ -28,97 +27,69 @@ from orchestrator.records import Goal
 _Count = Annotated[StrictInt, at_least(0)]
 _Positive = Annotated[StrictInt, at_least(1)]
 _Metric = Annotated[Text, expecting("STAGE.KEY, a key of that stage's result.json", lambda key: "." in key or not key)]
+_SUGGESTS_OTHER_GOAL = {"max": "loss|error|perplexity", "min": "reward|accuracy"}
 
 
-@dataclass(frozen=True)
-class SearchSettings:
-    method: Literal["random", "tpe"]
-    trials: int
-    seed: int
-    startup: int
-    parallel: int | None
-
-
-@dataclass(frozen=True)
-class PruneSettings:
-    stage: str
-    metric: str
-    goal: Goal
-    min_step: int
-    factor: int
-
-
-@dataclass(frozen=True)
-class SweepSettings:
-    name: str
-    root: str
-    metric: str | None
-    goal: Goal
-    average_over: tuple[str, ...]
-    require: tuple[str, ...]
-    search: SearchSettings | None
-    prune: PruneSettings | None
-    cluster: ClusterSettings
-
-
-class _Search(Section):
+class SearchSettings(Section):
     method: Literal["grid", "random", "tpe"] = "grid"
-    trials: _Positive | None = None
+    trials: _Positive = 0
     seed: _Count = 0
-    startup: _Positive | None = None
+    startup: _Positive = 0
     parallel: _Positive | None = None
 
-    def settings(self, metric: str | None) -> SearchSettings | None:
-        """None for a grid."""
+    def completed(self, metric: str | None) -> Self | None:
+        """With `trials` required and `startup` filled in. None for a grid."""
         if self.method == "grid":
-            if self.trials is not None:
+            if self.trials:
                 raise UsageError(
                     "sweep.search.trials: a grid runs every combination. "
                     "Set it to null, or the method to random or tpe."
                 )
             return None
-        if self.trials is None or self.trials > MOST_TRIALS:
-            raise unexpected("sweep.search.trials", self.trials, f"how many trials to run, from 1 to {MOST_TRIALS:,}")
+        if not 0 < self.trials <= MOST_TRIALS:
+            expected = f"how many trials to run, from 1 to {MOST_TRIALS:,}"
+            raise unexpected("sweep.search.trials", self.trials or None, expected)
         if self.method == "tpe" and not metric:
             raise UsageError("sweep.search.method: tpe learns from the trials' results, so it needs sweep.metric.")
-        startup = self.startup or min(max(self.trials // 3, 2), 10)
-        return SearchSettings(self.method, self.trials, self.seed, startup, self.parallel)
+        return self.model_copy(update={"startup": self.startup or min(max(self.trials // 3, 2), 10)})
 
 
-class _Prune(Section):
-    method: Literal["asha", "none"] = "asha"
-    stage: Text | None = None
-    metric: Text | None = None
-    goal: Goal | None = None
+class PruneSettings(Section):
+    method: Literal["asha", "none"] = Field("asha", exclude=True)  # The settings stored with a verdict lack it.
+    stage: Text = ""
+    metric: Text = ""
+    goal: Goal = "max"
     min_step: _Positive = 1
     factor: Annotated[StrictInt, at_least(2)] = 3
 
-    def settings(self, metric: str | None, goal: Goal) -> PruneSettings | None:
+    def completed(self, metric: str | None, goal: Goal) -> Self | None:
+        """`stage` and `goal` default to those of the sweep's metric. None if nothing is to be pruned."""
         if not self.model_fields_set or self.method == "none":
             return None
+        given = self.model_dump(exclude_unset=True)
         if not (stage := self.stage or (metric or "").partition(".")[0]):
-            raise unexpected("sweep.prune.stage", self.stage, "the stage whose metrics are watched")
-        if not (name := self.metric):
+            raise unexpected("sweep.prune.stage", given.get("stage"), "the stage whose metrics are watched")
+        if not (name := given.get("metric")):
             raise unexpected("sweep.prune.metric", name, f"a key of the rows in the metrics file of {stage}")
         # Pruning in the wrong direction would quietly keep the worst trials.
-        if not self.goal and re.search("loss|error|perplexity" if goal == "max" else "reward|accuracy", name, re.I):
+        if "goal" not in given and re.search(_SUGGESTS_OTHER_GOAL[goal], name, re.IGNORECASE):
             raise UsageError(
                 f"sweep.prune.goal: sweep.goal is {goal}, which may not suit {name}. Set it to max or min."
             )
-        return PruneSettings(stage, name, self.goal or goal, self.min_step, self.factor)
+        return self.model_copy(update={"stage": stage, "goal": given.get("goal", goal)})
 
 
-class _Sweep(Section):
-    name: Text | None = None
+class SweepSettings(Section):
+    name: Text = ""
     metric: _Metric | None = None
     goal: Goal = "max"
     average_over: Texts = ()
     require: Texts = ()
-    search: _Search = _Search()
-    prune: _Prune = _Prune()
+    search: SearchSettings | None = None
+    prune: PruneSettings | None = None
 
 
-class _Cluster(Section):
+class ClusterSection(Section):
     address: Text | None = None
     cpus: _Positive | None = None
     gpus: _Count | None = None
@@ -126,35 +97,29 @@ class _Cluster(Section):
     dashboard: Flag = True
     autoscale: Annotated[Flag | None, BeforeValidator(lambda value: None if value == "auto" else value)] = None
 
-    def settings(self) -> ClusterSettings:
-        address = self.address or os.environ.get("RAY_ADDRESS") or "local"
-        if "://" in address:
-            raise UsageError(
-                f"cluster.address: {address} is not a head node's HOST:PORT (6379 by default). The driver must see the "
-                "cluster's files, so run it on a node, or through `ray job submit`."
-            )
-        return replace(ClusterSettings(**dict(self)), address=None if address == "local" else address)
-
 
 # The planner reads the further keys, some of them anew for each trial.
-SWEEP_FIELDS = (*_Sweep.model_fields, "params", "cases", "choices", "without_gpus", "caveat")
-SEARCH_FIELDS, PRUNE_FIELDS, CLUSTER_FIELDS = (tuple(section.model_fields) for section in (_Search, _Prune, _Cluster))
+SWEEP_FIELDS = (*SweepSettings.model_fields, "params", "cases", "choices", "without_gpus", "caveat")
 
 
 def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
     read_mapping("sweep", resolved.raw.get("sweep"), SWEEP_FIELDS)
-    sweep = _Sweep.read("sweep", {name: resolved.value(f"sweep.{name}") for name in _Sweep.model_fields})
+    given = {name: resolved.value(f"sweep.{name}") for name in SweepSettings.model_fields}
+    sweep: SweepSettings = read(SweepSettings, "sweep", given)
     name = sweep.name or file_name.rpartition("/")[2]
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise UsageError(f"sweep.name: {name!r} names a folder, so it may have only letters, digits, _ . + and -.")
-    return SweepSettings(
-        name=name,
-        root=read(Annotated[Text, expecting("a folder", bool)], "root", resolved.value("root")),
-        metric=sweep.metric,
-        goal=sweep.goal,
-        average_over=sweep.average_over,
-        require=sweep.require,
-        search=sweep.search.settings(sweep.metric),
-        prune=sweep.prune.settings(sweep.metric, sweep.goal),
-        cluster=_Cluster.read("cluster", resolved.value("cluster")).settings(),
-    )
+    search = sweep.search and sweep.search.completed(sweep.metric)
+    prune = sweep.prune and sweep.prune.completed(sweep.metric, sweep.goal)
+    return sweep.model_copy(update={"name": name, "search": search, "prune": prune})
+
+
+def read_cluster(resolved: Resolved) -> ClusterSettings:
+    cluster: ClusterSection = read(ClusterSection, "cluster", resolved.value("cluster"))
+    address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
+    if "://" in address:
+        raise UsageError(
+            f"cluster.address: {address} is not a head node's HOST:PORT (6379 by default). The driver must see the "
+            "cluster's files, so run it on a node, or through `ray job submit`."
+        )
+    return ClusterSettings(**dict(cluster, address=None if address == "local" else address))

@@ -14,12 +14,7 @@ from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import MOST_TRIALS, Override, dotted, is_sweep_wide, parse_override
 from orchestrator.plan.plan import Params
 from orchestrator.plan.resolution import slug
-from orchestrator.plan.schema import (
-    Flag,
-    Section,
-    entries,
-    read_mapping,
-)
+from orchestrator.plan.schema import Flag, entries, read, read_mapping
 
 _MAX_ID_LENGTH = 120
 _UNSAFE = re.compile(r"[^A-Za-z0-9._+-]+")
@@ -31,15 +26,6 @@ class Case:
     when: Config
     overrides: list[Override]
     skip: bool
-
-    def applies(self, value_of: Callable[[str], Any]) -> bool:
-        return all(matches(value_of(key), wanted) for key, wanted in self.when.items())
-
-
-class _Case(Section):
-    when: Any = None
-    set: Any = None
-    skip: Flag = False
 
 
 def matches(value: Any, wanted: Any) -> bool:
@@ -101,11 +87,12 @@ def read_assignments(place: str, mapping: Any) -> list[Override]:
 
 
 def _case(place: str, mapping: Any) -> Case:
-    case = _Case.read(place, mapping)
-    when = {override.key: override.value for override in read_assignments(f"{place}.when", case.when)}
-    if not when or (case.set is not None) == case.skip:
+    case = entries(read_mapping(place, mapping, ("when", "set", "skip")))
+    skip = read(Flag, f"{place}.skip", case.get("skip", False))
+    when = {override.key: override.value for override in read_assignments(f"{place}.when", case.get("when"))}
+    if not when or ("set" in case) == skip:
         raise UsageError(f"{place}: a case has `when`, and either `set` or `skip: true`.")
-    return Case(place, when, read_assignments(f"{place}.set", case.set), case.skip)
+    return Case(place, when, read_assignments(f"{place}.set", case.get("set")), skip)
 
 
 def params_text(params: Mapping[str, Any]) -> str:

@@ -47,10 +47,9 @@ class Launch:
 
     def __init__(self, invocation: Invocation, root: Root | None = None) -> None:
         self.planner = Planner(invocation)
-        settings = self.planner.settings
-        self.root = root or Root.at(settings.root)
-        self.sweep = self.root.sweep(settings.name)
-        self.cluster = Cluster(settings.cluster, self.sweep)
+        self.root = root or Root.at(self.planner.root)
+        self.sweep = self.root.sweep(self.planner.settings.name)
+        self.cluster = Cluster(self.planner.cluster, self.sweep)
         self._held = contextlib.ExitStack()
         self._lock: Lock | None = None
         self._search: Search | None = None

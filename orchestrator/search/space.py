@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from orchestrator.plan.overrides import MOST_TRIALS, Override
+from orchestrator.plan.plan import Params
 from orchestrator.plan.trials import combinations, params_text
-from orchestrator.records import Json
 
-Params = Json
 _STEPS_AN_INTERVAL = 100
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # JSON has none, so records hold them as text.
 

@@ -8,9 +8,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from orchestrator.plan.overrides import Override
+from orchestrator.plan.plan import Params
 from orchestrator.plan.settings import SearchSettings
 from orchestrator.plan.trials import params_text
-from orchestrator.search.space import Params, Space, position, rounded
+from orchestrator.search.space import Space, position, rounded
 
 _MOST_REPEATS = 40
 # TPE keeps returning to what it likes, even if that has been tried or cannot run.

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import asdict
 from statistics import fmean
 
 from orchestrator.errors import near_match
@@ -77,7 +76,7 @@ class Pruner:
             "value": value,
             "place": 1 + sum(sign * other > sign * value for other in others),
             "of": 1 + len(others),
-            "settings": asdict(self._settings),
+            "settings": self._settings.model_dump(),
         }
 
     def _mean(self, group: frozenset[Node], rung: int) -> float | None:
@@ -145,7 +144,7 @@ def _standing_in_launch(graph: Graph) -> Iterator[PruningVerdict]:
 
 def _has_present_settings(graph: Graph, verdict: PruningVerdict) -> bool:
     prune = graph.plan.settings.prune
-    return prune is not None and verdict["settings"] == asdict(prune)
+    return prune is not None and verdict["settings"] == prune.model_dump()
 
 
 def _depends_on(node: Node | None, stages: Collection[str]) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.plan import Plan, Trial
+from orchestrator.plan.plan import Params, Plan, Trial
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.settings import SearchSettings
@@ -15,7 +15,7 @@ from orchestrator.records import UNSETTLED, Goal, StageEntry
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.keys.graph import Graph
 from orchestrator.run.scheduling.placement import Machine, all_fit, size_of
-from orchestrator.search.space import Params, Space
+from orchestrator.search.space import Space
 from orchestrator.store.ranking import stages_by_trial, trial_metric, trial_state
 
 if TYPE_CHECKING:

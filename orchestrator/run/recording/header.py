@@ -54,7 +54,7 @@ def segment_header(plan: Plan, root: Root, command_line: list[str]) -> SegmentHe
         "git_dirty": None if (changes := _git("status", "--porcelain", "-uno")) is None else bool(changes),
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         **sweep_header(plan),
-        "search": asdict(plan.settings.search) if plan.settings.search else None,
+        "search": plan.settings.search.model_dump() if plan.settings.search else None,
         "recipe": asdict(plan.invocation),
     }
 

@@ -8,7 +8,7 @@ from orchestrator.search.asha import Curve, is_promoted
 
 @pytest.fixture
 def curve(tmp_path):
-    return Curve(tmp_path / "metrics.jsonl", PruneSettings("train", "score", "max", 2, 3))
+    return Curve(tmp_path / "metrics.jsonl", PruneSettings(stage="train", metric="score", min_step=2, factor=3))
 
 
 def write(curve, *points, mode="a"):
@@ -18,7 +18,7 @@ def write(curve, *points, mode="a"):
 
 
 @pytest.mark.parametrize(
-    ("score", "rivals", "expected"),
+    ("score", "others", "expected"),
     [
         (0, [], True),
         (1, [2], False),

@@ -32,7 +32,7 @@ def params_of(graph):
 
 
 def search(space, method, count, seed=0, score=None):
-    suggester, seen = Suggester(space, SearchSettings(method, count, seed, 8, None), []), []
+    suggester, seen = Suggester(space, SearchSettings(method=method, trials=count, seed=seed, startup=8), []), []
     while len(seen) < count and (suggestion := suggester.ask()) is not None:
         suggester.accept()
         seen.append(suggestion)
@@ -105,7 +105,7 @@ def test_a_resumed_search_draws_what_an_unbroken_one_would():
     space = Space(axes("x=interval(0,1)", "y=interval(0,1)"), ())
     unbroken = search(space, "tpe", 20, score=score)
     for count in range(10, 20):
-        resumed = Suggester(space, SearchSettings("tpe", 20, 0, 8, None), unbroken[:count])
+        resumed = Suggester(space, SearchSettings(method="tpe", trials=20, startup=8), unbroken[:count])
         for suggestion in unbroken[:count]:
             resumed.tell_score(suggestion, score(suggestion))
         assert resumed.ask() == unbroken[count]
