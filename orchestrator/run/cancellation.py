@@ -1,11 +1,9 @@
-"""What the user has cancelled, by a signal or with `cancel`, and which stages therefore stop."""
+"""What the user has cancelled, by a signal or with `cancel`."""
 
 import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
-from orchestrator.run.keys.graph import Graph
-from orchestrator.run.scheduling.scheduler import Cancelled
 from orchestrator.store.coordination import take_cancel_requests
 from orchestrator.store.layout import SegmentPaths
 
@@ -15,7 +13,7 @@ class Cancellation:
         self.interrupts = 0
         """The first cancels the sweep, and the second cuts the grace short."""
         self.whole_sweep = False
-        self._trials: set[str] = set()
+        self.trials: set[str] = set()
         self._segment = segment
         self._notify = notify
 
@@ -37,17 +35,9 @@ class Cancellation:
     def poll(self) -> bool:
         """Whether anything has been cancelled since the last call."""
         requests = take_cancel_requests(self._segment)
-        self._trials.update(trial for trials in requests for trial in trials or ())
+        self.trials.update(trial for trials in requests for trial in trials or ())
         if not self.whole_sweep and (self.interrupts or None in requests):
             self.whole_sweep = True
             self._notify("Cancelling. Running commands get their grace; Ctrl-C again kills them.")
             return True
         return bool(requests)
-
-    def events(self, graph: Graph) -> list[Cancelled]:
-        """For the stages that only pruned or cancelled trials need. A stage goes on while any other trial needs it."""
-        wanted = set() if self.whole_sweep else graph.selected - self._trials
-        unwanted = [node for node in graph.nodes.values() if wanted.isdisjoint(node.trials)]
-        unwanted += graph.sweep_nodes.values() if self.whole_sweep else ()
-        pruned = frozenset(node.id for node in unwanted if graph.is_pruned(node))
-        return [Cancelled(pruned, "pruned"), Cancelled(frozenset(node.id for node in unwanted))]

@@ -1,4 +1,4 @@
-"""The one loop: it gives the scheduler its events, and has its actions performed."""
+"""The one loop: it tells the scheduler what has happened, and has its actions performed."""
 
 import time
 from collections import deque
@@ -18,20 +18,7 @@ from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.live import LiveView
 from orchestrator.run.recording.outcome import prepare_sweep_stages
 from orchestrator.run.recording.recorder import Recorder
-from orchestrator.run.scheduling.scheduler import (
-    Added,
-    BackOff,
-    Event,
-    Failed,
-    Job,
-    LookUp,
-    Scheduler,
-    Settle,
-    Start,
-    Stop,
-    Succeeded,
-    Tick,
-)
+from orchestrator.run.scheduling.scheduler import Action, BackOff, Failed, Job, LookUp, Scheduler, Settle, Start, Stop
 
 _POLL_SECONDS = 0.1
 _RECONNECT_SECONDS = 10
@@ -87,27 +74,28 @@ class Driver:
         if self._executor.claims:
             self._executor.claims.keep_only(())
 
-    def _handle(self, first: Event) -> None:
-        """Give the scheduler an event and perform its actions, which may lead to further events."""
-        events = deque([first])
-        while events:
-            if isinstance(event := events.popleft(), Succeeded):
-                self._read_curves([self._nodes[event.job]])
-            for action in self._scheduler.handle(event):
-                node = self._nodes[action.job]
-                match action:
-                    case LookUp():
-                        events.append(self._executor.look_up(node))
-                    case Start(placement=placement):
-                        command = self._executor.record_start(node, placement)
-                        self._read_curves([node])  # Before the command can add to them.
-                        self._running.submit(node, command, placement.machine)
-                    case Stop(state=state):
-                        self._running.stop(node.id, state)
-                    case BackOff(seconds=seconds):
-                        self._executor.held_back[node.id] = f"retries after a pause of {seconds:g} s"
-                        self._recorder.update(node, "retrying", state="queued")
-                    case Settle(state=state) if not self._recorder.segment.stages[node.id].get("reused"):
+    def _perform(self, actions: list[Action]) -> None:
+        """A look-up is answered at once, so the actions that follow from it are performed too."""
+        pending = deque(actions)
+        while pending:
+            action = pending.popleft()
+            node = self._nodes[action.job]
+            match action:
+                case LookUp():
+                    pending += self._scheduler.handle(self._executor.look_up(node))
+                case Start(placement=placement):
+                    command = self._executor.record_start(node, placement)
+                    self._read_curves([node])  # Before the command can add to them.
+                    self._running.submit(node, command, placement.machine)
+                case Stop(state=state):
+                    self._running.stop(node.id, state)
+                case BackOff(seconds=seconds):
+                    self._executor.held_back[node.id] = f"retries after a pause of {seconds:g} s"
+                    self._recorder.update(node, "retrying", state="queued")
+                case Settle(state=state):
+                    if state == "ok":
+                        self._read_curves([node])
+                    if not self._recorder.segment.stages[node.id].get("reused"):
                         self._executor.held_back.pop(node.id, None)
                         self._recorder.update(node, state, state=state)
 
@@ -118,7 +106,7 @@ class Driver:
         for node in nodes:
             needs = tuple(dict.fromkeys(need.id for need in node.needs.values() if need.id in ids))
             jobs.append(Job(node.id, needs, node.spec.resources, node.spec.retries, self._durations.seconds(node)))
-        self._handle(Added(jobs))
+        self._perform(self._scheduler.add(jobs))
 
     def _tick(self) -> None:
         """Tell the scheduler the time and the resources, so that it starts whatever fits."""
@@ -126,7 +114,7 @@ class Driver:
         if shapes and not self._cluster.connected and not self._running.by_job:
             self._reconnect()
         foreign = claims.claim_free() if claims and any(shape.gpus for shape in shapes) else frozenset()
-        self._handle(Tick(time.monotonic(), self._cluster.machines, foreign))
+        self._perform(self._scheduler.advance(time.monotonic(), self._cluster.machines, foreign))
         if claims:
             claims.keep_only({gpu for placement in self._scheduler.running.values() for gpu in placement.gpus})
         for shape in self._scheduler.queue.shapes():
@@ -142,7 +130,7 @@ class Driver:
             for problem in update.problems if isinstance(update, MachinesChanged) else ():
                 self._recorder.notice(f"Not used: {problem}.")
         for job, command, outcome in self._running.outcomes(updates):
-            self._handle(self._executor.record_end(self._nodes[job], command, outcome))
+            self._perform(self._scheduler.handle(self._executor.record_end(self._nodes[job], command, outcome)))
 
     def _reconnect(self) -> None:
         """A cluster may be gone for a moment. If it stays away, the stages that wait for it fail."""
@@ -157,7 +145,7 @@ class Driver:
             for job, _ in self._scheduler.queue.in_order() if self._reconnects > _MOST_RECONNECTS else ():
                 analysis = "Ray was lost and did not come back. Rerun once it is up."
                 self._recorder.update(self._nodes[job], error_message=str(error), failure_analysis=analysis)
-                self._handle(Failed(job, lost=True))
+                self._perform(self._scheduler.handle(Failed(job, lost=True)))
         else:
             self._reconnects = 0
             self.announce_cluster()
@@ -170,8 +158,13 @@ class Driver:
                 self._running.stop(job, "kill")
 
     def _stop_unwanted(self) -> None:
-        for event in self._cancellation.events(self._graph):
-            self._handle(event)
+        """Stops the stages that only pruned or cancelled trials need. A stage goes on while any other needs it."""
+        graph, whole_sweep = self._graph, self._cancellation.whole_sweep
+        wanted = set() if whole_sweep else graph.selected - self._cancellation.trials
+        unwanted = [node for node in graph.nodes.values() if wanted.isdisjoint(node.trials)]
+        unwanted += graph.sweep_nodes.values() if whole_sweep else ()
+        self._perform(self._scheduler.cancel({node.id for node in unwanted if graph.is_pruned(node)}, "pruned"))
+        self._perform(self._scheduler.cancel({node.id for node in unwanted}, "cancelled"))
 
     def _is_searching(self) -> bool:
         return self._search is not None and self._search.left > 0 and not self._cancellation.whole_sweep

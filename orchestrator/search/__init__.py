@@ -1,1 +1,1 @@
-"""Chooses which trials to run, and which to give up. It starts nothing and stores nothing."""
+"""Chooses which trials to run. It starts nothing and stores nothing."""

@@ -1,1 +1,1 @@
-"""Adds trials to a running sweep and prunes others, as `orchestrator.search` advises."""
+"""Adds trials to a running sweep, as `orchestrator.search` advises, and prunes others."""

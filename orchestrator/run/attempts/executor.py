@@ -134,7 +134,6 @@ class Executor:
             launch_env=dict(os.environ),
             stage_env=filled(spec.env, fill),
             secrets=secret_values(also=spec.variables()),
-            on_cluster=claims is None,
             cpus=spec.resources.cpus,
             gpus=[claims.devices[index] for index in placement.gpus] if claims else None,
             gpu_locks=[claims.lock_path(index) for index in placement.gpus] if claims else [],

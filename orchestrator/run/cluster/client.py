@@ -13,18 +13,9 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.plan.resources import ClusterSettings
 from orchestrator.plan.stage import StageSpec
+from orchestrator.run.cluster import messages
 from orchestrator.run.cluster.embedded import prepare_embedded
 from orchestrator.run.cluster.gpus import visible_gpus
-from orchestrator.run.cluster.messages import (
-    PACKAGE_PARENT,
-    Connect,
-    MachinesChanged,
-    Ready,
-    Refused,
-    RelayEnded,
-    Request,
-    Update,
-)
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.scheduling.placement import Machine, why_impossible
 from orchestrator.store.layout import SweepPaths
@@ -80,31 +71,31 @@ class Cluster:
         except BaseException:
             self.close()
             raise
-        if not isinstance(answer, Ready):
+        if not isinstance(answer, messages.Ready):
             self.close()
             verb = "start the embedded Ray" if self.embedded else f"use the Ray cluster at {self.settings.address}"
             raise UsageError(f"Cannot {verb}: {answer.message}")
         self.dashboard, self.machines, self.node_types = answer.dashboard, answer.machines, answer.node_types
 
-    def send(self, request: Request) -> None:
+    def send(self, request: messages.Request) -> None:
         if self._relay:
             with contextlib.suppress(OSError):  # `receive` reports a dead relay.
                 self._relay.send(request)
 
-    def receive(self, seconds: float) -> list[Update]:
+    def receive(self, seconds: float) -> list[messages.Update]:
         if self._relay is None:
             time.sleep(seconds)
             return []
-        updates: list[Update] = []
+        updates: list[messages.Update] = []
         try:
             while self._relay.poll(0 if updates else seconds):
                 updates.append(self._relay.recv())
-                if isinstance(updates[-1], MachinesChanged):
+                if isinstance(updates[-1], messages.MachinesChanged):
                     self.machines = updates[-1].machines
         except (EOFError, OSError):
             self._relay.close()
             self._relay, self.machines = None, []
-            updates.append(RelayEnded())
+            updates.append(messages.RelayEnded())
         return updates
 
     def close(self) -> None:
@@ -119,7 +110,7 @@ class Cluster:
             process.wait()
         self._relay, self._keeper, self.machines = None, None, []
 
-    def _start(self, give_up: Callable[[], bool]) -> Ready | Refused:
+    def _start(self, give_up: Callable[[], bool]) -> messages.Ready | messages.Refused:
         self.close()
         gpus = self.local_gpus()
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -132,7 +123,7 @@ class Cluster:
             descriptors = [keeper_end.fileno(), relay_end.fileno()]
             process = subprocess.Popen(
                 [sys.executable, "-m", "orchestrator.run.cluster.keeper", *map(str, descriptors), str(scratch or "")],
-                cwd=PACKAGE_PARENT,
+                cwd=messages.PACKAGE_PARENT,
                 # Under `uv run`, Ray would upload the whole working folder.
                 env={**environment, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"},
                 stdin=subprocess.DEVNULL,
@@ -144,14 +135,14 @@ class Cluster:
         self._keeper, self._relay = (process, lifeline), Connection(channel.detach())
         paths = {"the root": str(self._log), "the launch folder": str(Path.cwd())}
         try:
-            self._relay.send(Connect(self.settings, len(gpus), scratch, sys.executable, paths))
+            self._relay.send(messages.Connect(self.settings, len(gpus), scratch, sys.executable, paths))
             deadline = time.monotonic() + _START_SECONDS
             while not self._relay.poll(0.1):
                 if give_up() or time.monotonic() > deadline:
-                    return Refused(f"it did not answer in time. Ray's output is in {self._log}.")
-            answer: Ready | Refused = self._relay.recv()
+                    return messages.Refused(f"it did not answer in time. Ray's output is in {self._log}.")
+            answer: messages.Ready | messages.Refused = self._relay.recv()
         except (EOFError, OSError):
-            return Refused(f"{(last_lines(self._log) or ['it ended.'])[-1]} Ray's output is in {self._log}.")
+            return messages.Refused(f"{(last_lines(self._log) or ['it ended.'])[-1]} Ray's output is in {self._log}.")
         return answer
 
 

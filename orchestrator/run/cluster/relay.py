@@ -20,23 +20,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.plan.resources import Resources
 from orchestrator.records import Json
-from orchestrator.run.cluster import tasks
-from orchestrator.run.cluster.messages import (
-    PACKAGE_PARENT,
-    Abort,
-    Connect,
-    Demand,
-    Gauges,
-    MachinesChanged,
-    Ready,
-    Refused,
-    Submit,
-    TaskLost,
-    TaskReturned,
-    Update,
-)
+from orchestrator.run.cluster import messages, tasks
 from orchestrator.run.cluster.starting import start_embedded
-from orchestrator.run.cluster.tasks import inspect_autoscaler, inspect_node
 from orchestrator.run.scheduling.placement import Machine
 
 _NODE_POLL_SECONDS = 1.0
@@ -46,9 +31,9 @@ _INSPECTION_SECONDS = 60
 class Nodes:
     """Those that can run stages now, and those that an autoscaler can add."""
 
-    def __init__(self, connect: Connect) -> None:
+    def __init__(self, connect: messages.Connect) -> None:
         self._connect = connect
-        self._inspect = ray.remote(inspect_node)
+        self._inspect = ray.remote(tasks.inspect_node)
         self._usable: dict[str, bool] = {}
 
     def poll(self) -> tuple[list[Machine], list[str]]:
@@ -74,7 +59,7 @@ class Nodes:
         if wanted is False or self._connect.settings.address is None:
             return None
         port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
-        ask: Any = ray.remote(inspect_autoscaler).options(
+        ask: Any = ray.remote(tasks.inspect_autoscaler).options(
             name="check for an autoscaler", num_cpus=0, resources={"node:__internal_head__": 0.001}, max_retries=0
         )
         try:
@@ -92,7 +77,7 @@ class Nodes:
             num_cpus=0,
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(machine.id, soft=False),
-        ).remote(self._connect.python, PACKAGE_PARENT, self._connect.paths)
+        ).remote(self._connect.python, messages.PACKAGE_PARENT, self._connect.paths)
 
 
 def _machine(node: Json) -> Machine:
@@ -102,7 +87,7 @@ def _machine(node: Json) -> Machine:
 
 
 class Relay:
-    def __init__(self, driver: Connection, connect: Connect) -> None:
+    def __init__(self, driver: Connection, connect: messages.Connect) -> None:
         self._driver = driver
         self._connect = connect
         self._sending = threading.Lock()
@@ -118,13 +103,13 @@ class Relay:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 match request := self._driver.recv():
-                    case Submit():
+                    case messages.Submit():
                         self._submit(request)
-                    case Abort(task) if reference := self._references.get(task):
+                    case messages.Abort(task) if reference := self._references.get(task):
                         ray.cancel(reference, force=True)
-                    case Demand(requests):
+                    case messages.Demand(requests):
                         self._show_demand(requests)
-                    case Gauges():
+                    case messages.Gauges():
                         self._export(request)
 
     def watch_nodes(self, nodes: Nodes, known: list[Machine]) -> None:
@@ -133,18 +118,18 @@ class Relay:
                 time.sleep(_NODE_POLL_SECONDS)
                 machines, problems = nodes.poll()
                 if machines != known or problems:
-                    self._send(MachinesChanged(known := machines, problems))
+                    self._send(messages.MachinesChanged(known := machines, problems))
         finally:
             os._exit(1)  # Ray is past use. The driver starts or joins it anew.
 
-    def _submit(self, submit: Submit) -> None:
+    def _submit(self, submit: messages.Submit) -> None:
         options = _options(submit.resources)
         if self._connect.settings.address is not None:
             # Soft, because other jobs may be using the node that the scheduler takes to be free.
             strategy = NodeAffinitySchedulingStrategy(submit.machine, soft=True, _spill_on_unavailable=True)
             options["scheduling_strategy"] = strategy
         reference = self._run_stage.options(name=submit.name, **options).remote(
-            self._connect.python, PACKAGE_PARENT, submit.payload, submit.log, submit.marker
+            self._connect.python, messages.PACKAGE_PARENT, submit.payload, submit.log, submit.marker
         )
         self._references[submit.id] = reference
         reference.future().add_done_callback(functools.partial(self._finished, submit.id))
@@ -152,14 +137,14 @@ class Relay:
     def _finished(self, task: str, future: Future[bytes]) -> None:
         self._references.pop(task, None)
         try:
-            self._send(TaskReturned(task, future.result()))
+            self._send(messages.TaskReturned(task, future.result()))
         except BaseException as error:
             cause = getattr(error, "cause", None) or error
             if outcome := getattr(cause, "outcome", None):
-                self._send(TaskReturned(task, outcome))
+                self._send(messages.TaskReturned(task, outcome))
             else:
                 detail = re.split(r"(?<=\.) |\n", str(cause).strip() or type(cause).__name__)[0]
-                self._send(TaskLost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
+                self._send(messages.TaskLost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
 
     def _show_demand(self, requests: list[Resources]) -> None:
         """Waiting tasks vanish with this job, whereas `request_resources` would keep nodes up after a crash."""
@@ -176,13 +161,13 @@ class Relay:
             placeholders[self._placeholder.options(name="ask for a node", **_options(request)).remote()] = request
         self._placeholders = placeholders
 
-    def _export(self, gauges: Gauges) -> None:
+    def _export(self, gauges: messages.Gauges) -> None:
         for state, count in gauges.stage_counts.items():
             self._stages.set(count, {"sweep": gauges.sweep, "state": state})
         for (trial, stage, name), value in gauges.metrics.items():
             self._metric.set(value, {"sweep": gauges.sweep, "trial": trial, "stage": stage, "name": name})
 
-    def _send(self, update: Update) -> None:
+    def _send(self, update: messages.Update) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._driver.send(update)
 
@@ -198,7 +183,7 @@ def _options(request: Resources) -> Json:
     }
 
 
-def _init(connect: Connect) -> str | None:
+def _init(connect: messages.Connect) -> str | None:
     """Returns the dashboard's address."""
     if connect.settings.address is None:
         dashboard = start_embedded(connect)
@@ -214,21 +199,21 @@ def _exit_with(process: psutil.Process) -> None:
 
 
 def main(driver: Connection) -> None:
-    connect: Connect = driver.recv()
+    connect: messages.Connect = driver.recv()
     ray.cloudpickle.register_pickle_by_value(tasks)  # type: ignore[no-untyped-call]
     try:
         dashboard = _init(connect)
     except ray.exceptions.AuthenticationError:
         hint = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
-        return driver.send(Refused(f"the authentication token is missing or wrong. {hint}"))
+        return driver.send(messages.Refused(f"the authentication token is missing or wrong. {hint}"))
     except Exception as error:
-        return driver.send(Refused(" ".join(str(error).split()) or type(error).__name__))
+        return driver.send(messages.Refused(" ".join(str(error).split()) or type(error).__name__))
     nodes = Nodes(connect)
     machines, problems = nodes.poll()
     if problems:
         rule = "Every node needs the root, the launch folder and the interpreter at the same paths."
-        return driver.send(Refused(f"{'; '.join(problems)}. {rule}"))
-    driver.send(Ready(dashboard, machines, nodes.node_types()))
+        return driver.send(messages.Refused(f"{'; '.join(problems)}. {rule}"))
+    driver.send(messages.Ready(dashboard, machines, nodes.node_types()))
     relay = Relay(driver, connect)
     threading.Thread(target=relay.watch_nodes, args=(nodes, machines), daemon=True).start()
     for child in psutil.Process().children():

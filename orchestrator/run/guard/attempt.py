@@ -15,21 +15,14 @@ from pathlib import Path
 from orchestrator.records import LockNote
 from orchestrator.run.guard.command import Command, Outcome, command_environment, reserved_port
 from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
-from orchestrator.run.guard.folders import (
-    missing_output,
-    move_folder,
-    overwritten_need,
-    prepare_folder,
-    receipt_for,
-    stamp_fixed_paths,
-)
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.keys.inputs import EditWatch
 from orchestrator.store.coordination import Lock, read_note
-from orchestrator.store.digests import digest_of
+from orchestrator.store.digests import Digests, digest_of, matching_files, stamp_of
 from orchestrator.store.documents import replace_document
 from orchestrator.store.layout import ResultId
-from orchestrator.store.receipts import Attempt, Receipt, write_receipt
+from orchestrator.store.metrics import read_result_file
+from orchestrator.store.receipts import Attempt, Receipt, first_changed, record_files, write_receipt
 
 _HEARTBEAT_SECONDS = 1.0
 _FULL_BELOW_BYTES = 1 << 20
@@ -76,28 +69,32 @@ class _AttemptRunner:
 
     def run(self, lock: Lock, watch: EditWatch) -> None:
         command = self._command
-        if overwritten := overwritten_need(command):
-            self.fail(overwritten)
+        # Another sweep may have written the same fixed path since the needed stage did.
+        if damage := first_changed(command.cwd, command.needed_outputs, Digests()):
+            analysis = "Something else writes a needed stage's outputs. A rerun makes them again."
+            self.fail(Diagnosis("missing_output", f"{damage} since the stage that made it ended.", analysis))
             return
-        prepare_folder(command)
-        before = stamp_fixed_paths(command)
+        _prepare_folder(command)
+        before = _stamp_fixed_paths(command)
         self.record = replace(self.record, started_at=time.time())
         started = time.monotonic()
         returncode, failure = self._execute(lock, watch)
         elapsed = round(time.monotonic() - started, 3)
         self.record = replace(self.record, returncode=returncode, elapsed_seconds=elapsed, finished_at=time.time())
-        after = stamp_fixed_paths(command) if before else {}
+        after = _stamp_fixed_paths(command) if before else {}
         untouched = [path for path in before if before[path] == after.get(path)]
         self.record = replace(self.record, untouched=[str(path) for path in untouched])
-        failure = failure or missing_output(command, untouched)
+        if not failure and (missing := _missing_output(command, untouched)):
+            analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
+            failure = Diagnosis("missing_output", missing, analysis)
         result = command.result
         if edited := watch.check():
             # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
             result = ResultId(result.stage, digest_of([result.key, command.marker]))
             self.record = replace(self.record, result=str(result), edited=edited)
-        receipt = None if failure else receipt_for(command, self.record)
-        if edited:
-            move_folder(command, result)
+        receipt = None if failure else _receipt_for(command, self.record)
+        if edited and command.folder.exists():
+            command.folder.rename(command.root.result_folder(result))
         if receipt and write_receipt(command.root, receipt):
             self.receipt = receipt
         else:
@@ -136,6 +133,64 @@ class _AttemptRunner:
             oom_killed=_count_oom_kills() > oom_kills,
             disk_full=shutil.disk_usage(command.root.folder).free < _FULL_BELOW_BYTES,
         )
+
+
+def _prepare_folder(command: Command) -> None:
+    folder = command.folder
+    if command.resume_from and not folder.exists():
+        # A copy, because the lost attempt may still have files of the old folder open.
+        source, partial = command.root.result_folder(command.resume_from), folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(source, partial, symlinks=True, copy_function=_copy_if_still_there)
+        partial.rename(folder)
+        shutil.rmtree(source, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _stamp_fixed_paths(command: Command) -> dict[Path, str]:
+    """Stamps the outputs outside the folder that exist already: they may be left from a stage with another key."""
+    paths = [path for path in (*command.outputs, command.result_file) if not path.is_relative_to(command.folder)]
+    return {path: stamp_of(files) for path in paths if (files := matching_files(str(path), ()))}
+
+
+def _missing_output(command: Command, untouched: list[Path]) -> str | None:
+    if command.result_file in untouched:
+        return f"It did not write {command.result_file}, which is an earlier run's."
+    for path in [*command.outputs, *([command.result_file] if command.result_file_required else [])]:
+        if not path.exists():
+            return f"It did not write {path}."
+    if not command.folder.is_dir():
+        return "Its own folder is gone."
+    try:
+        if command.result_file_required:
+            read_result_file(command.result_file)
+    except ValueError as error:
+        return f"{command.result_file} is not a JSON object: {error}."
+    return None
+
+
+def _receipt_for(command: Command, attempt: Attempt) -> Receipt:
+    """The files are still in the folder of `command.result`, whatever result the attempt names."""
+    folder = command.folder
+    # Outputs inside the root are named from the folder, so that they move with it.
+    inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
+    try:
+        figures = read_result_file(command.result_file)
+    except ValueError:
+        figures = None
+    return Receipt(
+        attempt=attempt,
+        identity=command.identity,
+        files=record_files([Path(), *(Path(os.path.relpath(path, folder)) for path in inside)], folder),
+        outputs=record_files([path for path in command.outputs if path not in inside], command.cwd),
+        figures=figures,
+        figures_source=command.result_file_setting,
+    )
+
+
+def _copy_if_still_there(source: str, target: str) -> None:
+    if Path(source).is_file():
+        shutil.copy2(source, target)
 
 
 @contextlib.contextmanager

@@ -36,10 +36,9 @@ class Command:
     launch_env: dict[str, str] = field(repr=False)
     stage_env: dict[str, str] = field(repr=False)
     secrets: list[str] = field(repr=False)
-    on_cluster: bool
     cpus: float
     gpus: list[str] | None
-    """None where Ray chooses them."""
+    """None on a cluster, where Ray chooses them."""
     gpu_locks: list[Path]
     timeout: float | None
     idle_timeout: float | None
@@ -60,6 +59,10 @@ class Command:
         return ResultId.parse(self.attempt.result)
 
     @property
+    def folder(self) -> Path:
+        return self.root.result_folder(self.result)
+
+    @property
     def log(self) -> Path:
         return self.segment.log(self.attempt.id)
 
@@ -70,7 +73,7 @@ Outcome = Receipt | Attempt | Literal["withdrawn", "edited"]
 
 def command_environment(command: Command, gpus: list[str], port: int) -> dict[str, str]:
     inherited = command.launch_env
-    if command.on_cluster:
+    if command.gpus is None:
         portable = {k: v for k, v in inherited.items() if k not in _NODE_NAMES and not k.startswith(_NODE_PREFIXES)}
         inherited = {**os.environ, **portable}
     return {

@@ -73,15 +73,20 @@ class Capacity:
         return sum(self._gpus), -self.free_share(request)
 
 
+def _place(request: Resources, capacities: list[Capacity]) -> Placement | None:
+    """Takes the resources on the machine that fits best. None if no machine has them free."""
+    if not (fitting := [capacity for capacity in capacities if not capacity.lacking(request)]):
+        return None
+    capacity = min(fitting, key=lambda capacity: capacity.fit_order(request))
+    gpus = capacity.choose_gpus(request) or ()
+    capacity.take(request, gpus)
+    return Placement(capacity.machine.id, gpus)
+
+
 def all_fit(requests: Iterable[Resources], machines: Sequence[Machine]) -> bool:
     """Whether idle machines could run all of them at once."""
     capacities = [Capacity(machine, ()) for machine in machines]
-    for request in requests:
-        if not (fitting := [capacity for capacity in capacities if not capacity.lacking(request)]):
-            return False
-        capacity = min(fitting, key=lambda capacity: capacity.fit_order(request))
-        capacity.take(request, capacity.choose_gpus(request) or ())
-    return True
+    return all(_place(request, capacities) for request in requests)
 
 
 def why_impossible(request: Resources, machines: Sequence[Machine]) -> str | None:
@@ -129,11 +134,8 @@ class Queue:
         stuck: set[Resources] = set()
         while shapes := [shape for shape in self._heaps if shape not in stuck]:
             shape = min(shapes, key=lambda shape: (not self._overdue(shape), self._heaps[shape][0]))
-            if fitting := [capacity for capacity in capacities if not capacity.lacking(shape)]:
-                capacity = min(fitting, key=lambda capacity: capacity.fit_order(shape))
-                gpus = capacity.choose_gpus(shape) or ()
-                capacity.take(shape, gpus)
-                yield self._pop(shape), Placement(capacity.machine.id, gpus)
+            if placement := _place(shape, capacities):
+                yield self._pop(shape), placement
                 continue
             stuck.add(shape)
             if capable := [capacity for capacity in capacities if capacity.machine.could_run(shape)]:

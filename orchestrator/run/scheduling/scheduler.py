@@ -1,7 +1,7 @@
-"""Decides what happens next. Events go in and actions come out; it reads no clock and no disk."""
+"""Decides what happens next. It is told what has happened and returns actions; it reads no clock and no disk."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,12 +21,6 @@ class Job:
     resources: Resources
     retries: int = 0
     expected_seconds: float = 1
-
-
-@dataclass(frozen=True)
-class Added:
-    jobs: Sequence[Job]
-    """In topological order. A job that was cancelled or pruned is wanted again."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +51,6 @@ class Deferred:
 
 
 @dataclass(frozen=True)
-class Cancelled:
-    jobs: frozenset[str]
-    state: FinalState = "cancelled"
-
-
-@dataclass(frozen=True)
-class Tick:
-    now: float
-    machines: Sequence[Machine]
-    foreign_gpus: frozenset[int] = frozenset()
-    """On an embedded Ray, the GPUs that other sweeps hold."""
-
-
-@dataclass(frozen=True)
 class LookUp:
     job: str
 
@@ -84,7 +64,7 @@ class Start:
 @dataclass(frozen=True)
 class Stop:
     job: str
-    state: FinalState = "cancelled"
+    state: FinalState
 
 
 @dataclass(frozen=True)
@@ -101,7 +81,7 @@ class Settle:
     state: FinalState
 
 
-Event = Added | CacheMiss | Succeeded | Failed | Deferred | Cancelled | Tick
+Event = CacheMiss | Succeeded | Failed | Deferred
 Action = LookUp | Start | Stop | BackOff | Settle
 
 
@@ -119,20 +99,16 @@ class Scheduler:
         self._stopping: dict[str, FinalState | None] = {}
         """How each will end. None if it is wanted again, and so starts anew once it has stopped."""
         self._failures: Counter[tuple[str, bool]] = Counter()
-        self._tick = Tick(0, ())
+        self._now = 0.0
+        self._machines: Sequence[Machine] = ()
+        self._foreign_gpus: Collection[int] = ()
 
     @property
     def idle(self) -> bool:
         return len(self.final_states) == len(self._jobs)
 
     def handle(self, event: Event) -> list[Action]:
-        match event:
-            case Added(jobs):
-                return self._add(jobs)
-            case Tick():
-                return self._advance(event)
-            case Cancelled(jobs, state):
-                return self._cancel(jobs, state)
+        """Takes how a job's look-up or attempt has ended."""
         if self.running.pop(event.job, None) is None and isinstance(event, Failed) and event.lost:
             self.queue.discard({event.job})  # The cluster was lost while it waited.
         if event.job in self.final_states:
@@ -145,20 +121,21 @@ class Scheduler:
         if isinstance(event, Failed):
             return self._retry_or_fail(event)
         if isinstance(event, Deferred):
-            self._wake_at[event.job] = self._tick.now + event.seconds
+            self._wake_at[event.job] = self._now + event.seconds
         else:
             job = self._jobs[event.job]
             self.queue.push(job.id, job.resources, self._critical_path[job.id], self._position[job.id])
         return []
 
     def capacities(self) -> list[Capacity]:
-        capacities = {machine.id: Capacity(machine, self._tick.foreign_gpus) for machine in self._tick.machines}
+        capacities = {machine.id: Capacity(machine, self._foreign_gpus) for machine in self._machines}
         for job, placement in self.running.items():
             if placement.machine in capacities:
                 capacities[placement.machine].take(self._jobs[job].resources, placement.gpus)
         return list(capacities.values())
 
-    def _add(self, jobs: Sequence[Job]) -> list[Action]:
+    def add(self, jobs: Sequence[Job]) -> list[Action]:
+        """`jobs` are in topological order. One that was cancelled or pruned is wanted again."""
         self._stopping.update((job.id, None) for job in jobs if job.id in self.running and job.id in self._stopping)
         jobs = [job for job in jobs if job.id not in self._jobs or self.final_states.get(job.id) in _STOPPED]
         for job in jobs:
@@ -173,18 +150,19 @@ class Scheduler:
         blocked = [action for job in doomed for action in self._settle(job, "blocked")]
         return [*blocked, *(LookUp(job.id) for job in jobs if self._is_ready(job.id))]
 
-    def _advance(self, tick: Tick) -> list[Action]:
-        self._tick = tick
-        due = [job for job, until in self._wake_at.items() if until <= tick.now]
+    def advance(self, now: float, machines: Sequence[Machine], foreign_gpus: Collection[int] = ()) -> list[Action]:
+        """Starts whatever fits. `foreign_gpus` are those that other sweeps hold, on an embedded Ray."""
+        self._now, self._machines, self._foreign_gpus = now, machines, foreign_gpus
+        due = [job for job, until in self._wake_at.items() if until <= now]
         for job in due:
             del self._wake_at[job]
         starts = [Start(job, placement) for job, placement in self.queue.dispatch(self.capacities())]
         self.running.update((start.job, start.placement) for start in starts)
         return [*starts, *map(LookUp, due)]
 
-    def _cancel(self, jobs: frozenset[str], state: FinalState) -> list[Action]:
+    def cancel(self, jobs: set[str], state: FinalState) -> list[Action]:
         actions: list[Action] = []
-        self.queue.discard(set(jobs))
+        self.queue.discard(jobs)
         for job in self._jobs:
             if job in jobs and job in self.running and not self._stopping.get(job):
                 self._stopping[job] = state
@@ -200,7 +178,7 @@ class Scheduler:
         if count > (MOST_LOSSES if event.lost else self._jobs[event.job].retries):
             return self._settle(event.job, "failed")
         seconds = 0 if event.lost else min(2 ** (count - 1), _MOST_BACKOFF_SECONDS)
-        self._wake_at[event.job] = self._tick.now + seconds
+        self._wake_at[event.job] = self._now + seconds
         return [BackOff(event.job, seconds)]
 
     def _settle(self, job: str, state: FinalState) -> list[Action]:

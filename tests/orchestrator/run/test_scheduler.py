@@ -7,10 +7,8 @@ from orchestrator.plan.resources import Resources
 from orchestrator.run.scheduling.placement import MOST_OVERTAKES, Machine
 from orchestrator.run.scheduling.scheduler import (
     MOST_LOSSES,
-    Added,
     BackOff,
     CacheMiss,
-    Cancelled,
     Deferred,
     Failed,
     Job,
@@ -20,7 +18,6 @@ from orchestrator.run.scheduling.scheduler import (
     Start,
     Stop,
     Succeeded,
-    Tick,
 )
 
 BOX = Machine("box", "box", {"CPU": 4, "GPU": 2, "memory": 8})
@@ -35,28 +32,28 @@ class World:
         self.jobs = {job.id: job for job in jobs}
         self.machines, self.look_up, self.now = machines, look_up, 0
         self.running, self.final_states, self.launches, self.pauses = {}, {}, [], []
-        self.send(Added(jobs))
+        self.perform(self.scheduler.add(jobs))
 
-    def send(self, event):
-        events = deque([event])
-        while events:
-            for action in self.scheduler.handle(events.popleft()):
-                if isinstance(action, LookUp | Start):
-                    assert all(self.final_states.get(need) == "ok" for need in self.jobs[action.job].needs)
-                    assert action.job not in self.final_states
-                    assert action.job not in self.running
-                if isinstance(action, LookUp):
-                    events.append(self.look_up(action.job))
-                elif isinstance(action, Start):
-                    self.running[action.job] = action.placement
-                    self.launches.append(action.job)
-                    self.check_resources()
-                elif isinstance(action, BackOff):
-                    self.pauses.append(action.seconds)
-                elif isinstance(action, Settle):
-                    assert action.job not in self.final_states
-                    assert action.job not in self.running
-                    self.final_states[action.job] = action.state
+    def perform(self, actions):
+        pending = deque(actions)
+        while pending:
+            action = pending.popleft()
+            if isinstance(action, LookUp | Start):
+                assert all(self.final_states.get(need) == "ok" for need in self.jobs[action.job].needs)
+                assert action.job not in self.final_states
+                assert action.job not in self.running
+            if isinstance(action, LookUp):
+                pending += self.scheduler.handle(self.look_up(action.job))
+            elif isinstance(action, Start):
+                self.running[action.job] = action.placement
+                self.launches.append(action.job)
+                self.check_resources()
+            elif isinstance(action, BackOff):
+                self.pauses.append(action.seconds)
+            elif isinstance(action, Settle):
+                assert action.job not in self.final_states
+                assert action.job not in self.running
+                self.final_states[action.job] = action.state
 
     def check_resources(self):
         for machine in self.machines:
@@ -73,11 +70,11 @@ class World:
     def tick(self, seconds=1000, foreign=()):
         for _ in range(2):  # The first wakes sleepers, and the second places them.
             self.now += seconds / 2
-            self.send(Tick(self.now, self.machines, frozenset(foreign)))
+            self.perform(self.scheduler.advance(self.now, self.machines, foreign))
 
     def end(self, event):
         del self.running[event.job]
-        self.send(event)
+        self.perform(self.scheduler.handle(event))
 
     def succeed_one_by_one(self):
         while not self.scheduler.idle:
@@ -112,7 +109,7 @@ def test_over_random_graphs_and_failures_the_rules_hold_and_it_ends(jobs, random
             break
         if random.random() < 0.02:
             cancelled.add(random.choice(jobs).id)
-            world.send(Cancelled(frozenset(cancelled)))
+            world.perform(world.scheduler.cancel(cancelled, "cancelled"))
         if world.running:
             job = random.choice(sorted(world.running))
             world.end(random.choices([Succeeded(job), Failed(job), Failed(job, lost=True)], [4, 2, 1])[0])
@@ -178,13 +175,13 @@ def test_a_gpu_that_another_sweep_holds_is_not_given_out():
 def test_a_stage_that_was_called_off_runs_when_a_later_trial_wants_it():
     stopped, stopping = Job("stopped", (), Resources()), Job("stopping", (), Resources())
     scheduler = Scheduler()
-    scheduler.handle(Added([stopped, stopping]))
+    scheduler.add([stopped, stopping])
     scheduler.handle(CacheMiss("stopping"))
-    scheduler.handle(Tick(0, (BOX,)))
-    called_off = scheduler.handle(Cancelled(frozenset({"stopped", "stopping"}), "pruned"))
+    scheduler.advance(0, (BOX,))
+    called_off = scheduler.cancel({"stopped", "stopping"}, "pruned")
     assert called_off == [Settle("stopped", "pruned"), Stop("stopping", "pruned")]
     follower = Job("follower", ("stopped", "stopping"), Resources())
-    assert scheduler.handle(Added([stopped, stopping, follower])) == [LookUp("stopped")]
+    assert scheduler.add([stopped, stopping, follower]) == [LookUp("stopped")]
     assert scheduler.handle(Failed("stopping")) == [LookUp("stopping")]
     scheduler.handle(Succeeded("stopped"))
     assert scheduler.handle(Succeeded("stopping")) == [Settle("stopping", "ok"), LookUp("follower")]
@@ -192,7 +189,7 @@ def test_a_stage_that_was_called_off_runs_when_a_later_trial_wants_it():
 
 def test_a_late_stage_that_needs_a_failed_one_is_blocked():
     scheduler, first = Scheduler(), Job("first", (), Resources())
-    scheduler.handle(Added([first]))
+    scheduler.add([first])
     scheduler.handle(Failed("first"))
-    assert scheduler.handle(Added([first, Job("late", ("first",), Resources())])) == [Settle("late", "blocked")]
+    assert scheduler.add([first, Job("late", ("first",), Resources())]) == [Settle("late", "blocked")]
     assert scheduler.idle

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from orchestrator.plan.settings import PruneSettings
-from orchestrator.search.asha import Curve, is_promoted
+from orchestrator.run.adaptive.pruning import Curve, is_promoted
 
 
 @pytest.fixture
