@@ -75,17 +75,13 @@ def short_number(value: float | None) -> str:
 def spending_words(spending: Spending) -> str:
     """Such as `2h05m, 1.9 GPU hours, $3.20`."""
     parts = [duration(spending.seconds), spending.gpu_hours and f"{short_number(spending.gpu_hours)} GPU hours"]
-    cost = (
-        f"at least {dollars(spending.cost_usd)}"
-        if spending.unpriced and spending.cost_usd
-        else dollars(spending.cost_usd)
-    )
+    cost = ("at least " if spending.unpriced and spending.cost_usd else "") + dollars(spending.cost_usd)
     words = ", ".join(part for part in (*parts, cost) if part)
     return words + (f", and {counted(spending.untimed, 'lost attempt')} of unknown length" if spending.untimed else "")
 
 
 def tie_words(best_first: list[float | None]) -> str:
-    """Ranks are never shared, so a lead that is none must be owned up to."""
+    """Tied trials get different ranks, so a tie for first place has to be said in words."""
     tied = best_first.count(best_first[0]) if best_first else 0
     return f"The first {tied} are tied, and ranked in the order of their trials." if tied > 1 else ""
 

@@ -12,27 +12,18 @@ from orchestrator.formatting import counted, duration, short_number, stage_name
 from orchestrator.records import Manifest, StageRow, StageState, SweepStatus, TrialState
 from orchestrator.store.ranking import stages_by_trial
 
-STYLES: dict[StageState | SweepStatus, str] = {
-    "running": "bold cyan",
-    "queued": "yellow",
-    "pending": "dim",
-    "ok": "green",
-    "failed": "bold red",
-    "blocked": "red",
-    "pruned": "blue",
-    "cancelled": "magenta",
-    "interrupted": "bold red",
+_MARK_AND_STYLE: dict[StageState, tuple[str, str]] = {
+    "failed": ("X", "bold red"),
+    "running": (">", "bold cyan"),
+    "ok": ("+", "green"),
+    "queued": ("~", "yellow"),
+    "pending": (".", "dim"),
+    "blocked": ("-", "red"),
+    "pruned": ("|", "blue"),
+    "cancelled": ("/", "magenta"),
 }
-_MARKS: dict[StageState, str] = {
-    "failed": "X",
-    "running": ">",
-    "ok": "+",
-    "queued": "~",
-    "pending": ".",
-    "blocked": "-",
-    "pruned": "|",
-    "cancelled": "/",
-}
+STYLES: dict[StageState | SweepStatus, str] = {state: style for state, (_, style) in _MARK_AND_STYLE.items()}
+STYLES["interrupted"] = STYLES["failed"]
 _ATTENTION: tuple[TrialState, ...] = ("running", "failed", "cancelled", "pending", "ok", "pruned")
 _HEADLINE_METRICS = ("reward/all/mean", "reward", "loss")
 _NARROWEST_ID = 20
@@ -66,7 +57,7 @@ class Board:
         headline = Text.assemble((manifest["sweep"], "bold"), " ", (manifest["status"], STYLES[manifest["status"]]))
         if manifest["status"] != "interrupted":
             headline.append(f" {duration((manifest['finished_at'] or time.time()) - manifest['segment_started_at'])}")
-        states = ", ".join(f"{counts[state]} {state}" for state in _MARKS if counts[state])
+        states = ", ".join(f"{counts[state]} {state}" for state in _MARK_AND_STYLE if counts[state])
         return headline.append(f" | {counted(len(manifest['trials']), 'trial')} | stages: {states}")
 
     def _grid(self, width: int, rows: int) -> Iterator[RenderableType]:
@@ -90,7 +81,7 @@ class Board:
             yield Text("and more trials: " + ", ".join(f"{count} {state}" for state, count in rest.items()), "dim")
         if compact:
             yield Text("stages: " + " ".join(names), "dim")
-            yield _clipped(Text("  ".join(f"{mark} {state}" for state, mark in _MARKS.items()), "dim"))
+            yield _clipped(Text("  ".join(f"{mark} {state}" for state, (mark, _) in _MARK_AND_STYLE.items()), "dim"))
 
 
 def _cell(stage: StageRow | None) -> Text:
@@ -104,7 +95,7 @@ def _cell(stage: StageRow | None) -> Text:
 
 def _marks(stages: dict[str, StageRow], names: list[str]) -> tuple[Text, Text]:
     states = [stages[name]["state"] if name in stages else None for name in names]
-    marks = Text.assemble(*((_MARKS[state], STYLES[state]) if state else " " for state in states))
+    marks = Text.assemble(*(_MARK_AND_STYLE[state] if state else " " for state in states))
     now = next((s for state in ("failed", "running", "queued") for s in stages.values() if s["state"] == state), None)
     return marks, _clipped(Text(now["stage"], STYLES[now["state"]])) if now else Text("")
 

@@ -10,7 +10,7 @@ from orchestrator.formatting import counted, stage_name
 from orchestrator.records import UNSETTLED, Manifest, StageRow
 from orchestrator.store.coordination import request_cancel
 from orchestrator.store.layout import Root
-from orchestrator.store.manifest import current_manifest, wait_until_started
+from orchestrator.store.manifest import current_manifest, started_sweep
 from orchestrator.store.ranking import select_trials
 
 _FOLLOW_SECONDS = 0.25
@@ -20,9 +20,7 @@ _POLL_SECONDS = 0.2
 
 def logs(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
-    if arguments.follow:
-        wait_until_started(root.sweep(arguments.name))
-    sweep, printer = root.launched_sweep(arguments.name), _Printer()
+    sweep, printer = started_sweep(root, arguments.name, wait=arguments.follow), _Printer()
     while True:
         manifest = current_manifest(root, sweep)
         stages = _chosen(manifest, arguments.stage, arguments.trial)
@@ -74,8 +72,7 @@ class _Printer:
 
 def cancel(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
-    wait_until_started(root.sweep(arguments.name))
-    sweep = root.launched_sweep(arguments.name)
+    sweep = started_sweep(root, arguments.name, wait=True)
     manifest = current_manifest(root, sweep)
     trials = select_trials(manifest["trials"], arguments.trial)
     if manifest["status"] != "running":

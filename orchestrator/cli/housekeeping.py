@@ -69,7 +69,7 @@ def _unpin(root: Root, sweep: str, patterns: list[str]) -> list[str]:
 
 
 def _list_pins(root: Root, terminal: Terminal) -> None:
-    pins, place = read_pins(root), Place(root.folder, "", Path.cwd())
+    pins, place = read_pins(root), Place(root.folder)
     for pin in pins:
         terminal.line(pin["experiment_id"], "bold")
         for path in pin["paths"]:
@@ -83,7 +83,7 @@ def archive(arguments: argparse.Namespace) -> int:
     archived = archive_sweeps(root, arguments.names, Path(arguments.to) if arguments.to else None, terminal.line)
     _refresh_indexes(archived.bundle, terminal)
     _refresh_indexes(root, terminal)
-    place = Place(archived.bundle.folder, "", Path.cwd())
+    place = Place(archived.bundle.folder)
     terminal.line(f"Archived {', '.join(dict.fromkeys(arguments.names))} in {place.path('')}.")
     if archived.kept:
         terminal.line(f"The root keeps its copy of {counted(archived.kept, 'result')}: shared, pinned or in use.")
@@ -97,7 +97,7 @@ def gc(arguments: argparse.Namespace) -> int:
     root, terminal = Root.at(arguments.root), Terminal()
     if not (root.database.exists() or root.receipts_folder.exists() or root.sweeps()):
         raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
-    place = Place(root.folder, "", Path.cwd())
+    place = Place(root.folder)
     for record in root.read_archives():
         if not record["finished_at"]:
             terminal.line(f"An archive has not finished. To finish it: {place.verb('archive', *record['sweeps'])}")

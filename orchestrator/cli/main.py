@@ -10,33 +10,28 @@ import sys
 from orchestrator.errors import UsageError, near_match
 
 PROGRAM = "python -m orchestrator"
+# Each verb's module, which has a function of the verb's name, and what the verb does.
 VERBS = {
-    "plan": "show what would run or be reused, and why",
-    "rerun": "run what failed or never ran, from the last launch's config",
-    "status": "show a sweep, or list the sweeps",
-    "logs": "print stages' output",
-    "cancel": "stop a running sweep, or some of its trials",
-    "results": "rank the trials of one or more sweeps",
-    "report": "write an HTML report on sweeps, or on other runs' files",
-    "pin": "mark trials as references, and keep their results",
-    "archive": "move sweeps and their results into a bundle",
-    "gc": "show, or delete, the results that no sweep refers to",
+    "plan": ("launch", "show what would run or be reused, and why"),
+    "rerun": ("launch", "run what failed or never ran, from the last launch's config"),
+    "status": ("status", "show a sweep, or list the sweeps"),
+    "logs": ("control", "print stages' output"),
+    "cancel": ("control", "stop a running sweep, or some of its trials"),
+    "results": ("results", "rank the trials of one or more sweeps"),
+    "report": ("report", "write an HTML report on sweeps, or on other runs' files"),
+    "pin": ("housekeeping", "mark trials as references, and keep their results"),
+    "archive": ("housekeeping", "move sweeps and their results into a bundle"),
+    "gc": ("housekeeping", "show, or delete, the results that no sweep refers to"),
 }
-_MODULES = {
-    **dict.fromkeys(("run", "plan", "rerun"), "launch"),
-    **dict.fromkeys(("logs", "cancel"), "control"),
-    **dict.fromkeys(("pin", "archive", "gc"), "housekeeping"),
-    **{verb: verb for verb in ("status", "results", "report")},
-}
-"""Where the function of each verb's name is."""
-_EPILOG = "other commands:\n" + "".join(f"  {verb:9}{words}\n" for verb, words in VERBS.items())
+_RUN = ("launch", f"run whatever of a sweep is not up to date: {PROGRAM} +sweep=quickstart")
+_EPILOG = "other commands:\n" + "".join(f"  {verb:9}{words}\n" for verb, (_, words) in VERBS.items())
 
 
 def build_parser(verb: str) -> argparse.ArgumentParser:
     """`run` is the command with no verb."""
     parser = argparse.ArgumentParser(
         prog=PROGRAM if verb == "run" else f"{PROGRAM} {verb}",
-        description=VERBS.get(verb, f"run whatever of a sweep is not up to date: {PROGRAM} +sweep=quickstart"),
+        description=VERBS.get(verb, _RUN)[1],
         epilog=_EPILOG if verb == "run" else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -82,11 +77,12 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     verb = argv[0] if argv and argv[0] in VERBS else "run"
+    module, _ = VERBS.get(verb, _RUN)
     try:
         arguments = _parse(verb, argv)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        exit_code: int = getattr(importlib.import_module(f"orchestrator.cli.{_MODULES[verb]}"), verb)(arguments)
+        exit_code: int = getattr(importlib.import_module(f"orchestrator.cli.{module}"), verb)(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -5,10 +5,10 @@ import csv
 import json
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 from rich.measure import Measurement
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
@@ -46,10 +46,11 @@ def results(arguments: argparse.Namespace) -> int:
     if len(boards) > 1:
         measures = "; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards)
         print(f"These sweeps measure different things, so they are ranked apart: {measures}.", file=sys.stderr)
+    records = [_record(board, row) for board in boards for row in board.rows]
     if arguments.format == "json":
-        print(json.dumps([_record(board, row) for board in boards for row in board.rows], indent=2))
+        print(json.dumps(records, indent=2))
     elif arguments.format == "csv":
-        _print_csv(boards)
+        _print_csv(records)
     else:
         _print_tables(boards, manifests)
     return 0
@@ -78,23 +79,22 @@ def _record(board: Leaderboard, row: Row) -> Json:
     }
 
 
-def _print_csv(boards: list[Leaderboard]) -> None:
-    records = [_record(board, row) for board in boards for row in board.rows]
+def _print_csv(records: list[Json]) -> None:
+    """`params` and `gates` get a column for each name in them."""
+    records = [record | {"trials": " ".join(record["trials"])} for record in records]
     nested = {name: dict.fromkeys(key for record in records for key in record[name]) for name in ("params", "gates")}
     columns = [(name, key) for name in (records[0] if records else ()) for key in nested.get(name, [None])]
-    _print_csv_row(name if key is None else f"{name}.{key}" for name, key in columns)
-    for record in records:
-        record["trials"] = " ".join(record["trials"])
-        _print_csv_row(record[name] if key is None else record[name].get(key) for name, key in columns)
+    header = [name if key is None else f"{name}.{key}" for name, key in columns]
+    rows = [[record[name] if key is None else record[name].get(key) for name, key in columns] for record in records]
+    minimal = csv.writer(sys.stdout, lineterminator="\n")
+    all_quoted = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for row in (header, *rows):
+        cells = list(map(_csv_cell, row))
+        writer = minimal if _OTHER_SEPARATORS.isdisjoint("".join(cells)) else all_quoted
+        writer.writerow(cells)
 
 
-def _print_csv_row(values: Iterable[object]) -> None:
-    cells = list(map(_cell, values))
-    plain = _OTHER_SEPARATORS.isdisjoint("".join(cells))
-    csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL).writerow(cells)
-
-
-def _cell(value: object) -> str:
+def _csv_cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula, and takes what follows an apostrophe as text."""
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
@@ -127,41 +127,32 @@ def _print_tables(boards: list[Leaderboard], manifests: list[Manifest]) -> None:
 
 
 def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table:
-    columns: list[tuple[str, Callable[[Row], str | Text]]] = [("rank", lambda row: short_number(row.rank))]
+    rows = board.rows
+    columns: list[tuple[str, Sequence[str | Text]]] = [("rank", [short_number(row.rank) for row in rows])]
     if name_sweeps:
-        columns.append(("sweep", lambda row: row.sweep))
+        columns.append(("sweep", [row.sweep for row in rows]))
     if name_trials:
-        columns.append(("trial", lambda row: row.trials[0] + (f" +{len(row.trials) - 1}" if row.trials[1:] else "")))
-    columns += [(name, _value_column(name)) for name in board.differing]
+        columns.append(("trial", [r.trials[0] + (f" +{len(r.trials) - 1}" if r.trials[1:] else "") for r in rows]))
+    columns += [(name, [_printable(row.values.get(name, "")) for row in rows]) for name in board.differing]
     if board.metric:
-        columns.append((_measure(board), lambda row: short_number(row.metric)))
+        columns.append((_measure(board), [short_number(row.metric) for row in rows]))
     if board.metric and board.averaged:
-        columns += [("spread", lambda row: short_number(row.spread)), ("n", lambda row: str(row.n))]
-    columns += [(name, _gate_column(name)) for name in board.gates]
+        columns += [("spread", [short_number(row.spread) for row in rows]), ("n", [str(row.n) for row in rows])]
+    columns += [(name, [_GATE_WORDS[row.gates[name]] for row in rows]) for name in board.gates]
     columns += [
-        ("time", lambda row: duration(row.spending.seconds) + "+" * bool(row.spending.untimed)),
-        ("GPU hours", lambda row: short_number(row.spending.gpu_hours)),
-        ("cost", lambda row: dollars(row.spending.cost_usd)),
-        ("state", lambda row: row.state),
+        ("time", [duration(row.spending.seconds) + "+" * bool(row.spending.untimed) for row in rows]),
+        ("GPU hours", [short_number(row.spending.gpu_hours) for row in rows]),
+        ("cost", [dollars(row.spending.cost_usd) for row in rows]),
+        ("state", [row.state for row in rows]),
     ]
-    table = Table(box=None, pad_edge=False)
-    for title, _ in columns:
-        table.add_column(Text(title), overflow="fold")
-    for row in board.rows:
-        table.add_row(*(cell(row) for _, cell in columns))
+    table = Table(*(Column(Text(title), overflow="fold") for title, _ in columns), box=None, pad_edge=False)
+    for cells in zip(*(cells for _, cells in columns), strict=True):
+        table.add_row(*cells)
     return table
 
 
-def _value_column(name: str) -> Callable[[Row], str]:
-    def cell(row: Row) -> str:
-        value = row.values.get(name, "")
-        if isinstance(value, str) and value.isprintable():
-            return value
-        text = json.dumps(value, ensure_ascii=False)
-        return text if text.isprintable() else json.dumps(value)
-
-    return cell
-
-
-def _gate_column(name: str) -> Callable[[Row], Text]:
-    return lambda row: _GATE_WORDS[row.gates[name]]
+def _printable(value: object) -> str:
+    if isinstance(value, str) and value.isprintable():
+        return value
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)

@@ -7,7 +7,6 @@ import shlex
 import sqlite3
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.live import Live
 from rich.table import Table
@@ -22,7 +21,7 @@ from orchestrator.records import Manifest, StageState
 from orchestrator.store.catalog import ensure_catalog
 from orchestrator.store.database import ensure_database
 from orchestrator.store.layout import Root, SweepPaths
-from orchestrator.store.manifest import current_manifest, is_starting, wait_until_started
+from orchestrator.store.manifest import current_manifest, is_starting, started_sweep
 
 _WATCH_SECONDS = 0.5
 _MOST_TRIALS_IN_FULL = 200
@@ -39,9 +38,7 @@ def status(arguments: argparse.Namespace) -> int:
             raise UsageError("--watch needs the name of a sweep.")
         _list_sweeps(terminal, root, as_json=arguments.json)
         return 0
-    if arguments.watch:
-        wait_until_started(root.sweep(arguments.name))
-    sweep = root.launched_sweep(arguments.name)
+    sweep = started_sweep(root, arguments.name, wait=arguments.watch)
     if arguments.watch:
         _watch(terminal, _manifests_while_running(root, sweep), silently=arguments.json)
     manifest = current_manifest(root, sweep)
@@ -56,7 +53,7 @@ def status(arguments: argparse.Namespace) -> int:
     for stage in manifest["stages"] if arguments.commands else ():
         if stage["args"]:
             terminal.line(f"{stage_name(stage)}: {shlex.join(stage['args'])}")
-    print_summary(terminal, manifest, Place(root.folder, sweep.name, Path.cwd()))
+    print_summary(terminal, manifest, Place(root.folder, sweep.name))
     return 0
 
 

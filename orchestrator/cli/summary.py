@@ -8,8 +8,8 @@ from rich.text import Text
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.formatting import budget_words, counted, duration, short_number, spending_words, stage_name, tie_words
 from orchestrator.records import Manifest, StageRow
-from orchestrator.store.manifest import gates_of, overridden_stages, said_by_stages
-from orchestrator.store.ranking import as_loss
+from orchestrator.store.manifest import overridden_stages, said_by_stages
+from orchestrator.store.ranking import BUILT_IN_GATES, as_loss
 from orchestrator.store.spending import Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
@@ -39,18 +39,16 @@ def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
     _print_sentences(terminal, manifest, "alerts", "ALERT: ", "bold red")
     if manifest["status"] == "running":
         terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
-    elif _has_budget_left(manifest) or any(_is_left_to_do(stage, manifest, pruned) for stage in manifest["stages"]):
+    elif _has_work_left(manifest, pruned):
         terminal.line(f"To finish it: {place.command('rerun')}")
 
 
-def _has_budget_left(manifest: Manifest) -> bool:
-    search = manifest.get("search")
-    return bool(search and manifest["status"] != "ok" and search["used"] < search["budget"])
-
-
-def _is_left_to_do(stage: StageRow, manifest: Manifest, pruned: set[str]) -> bool:
-    trials = stage["run_ids"] or [trial["id"] for trial in manifest["trials"]]
-    return stage["state"] not in ("ok", "pruned") and not pruned.issuperset(trials)
+def _has_work_left(manifest: Manifest, pruned: set[str]) -> bool:
+    if (search := manifest.get("search")) and manifest["status"] != "ok" and search["used"] < search["budget"]:
+        return True
+    everyone = [trial["id"] for trial in manifest["trials"]]
+    unfinished = (stage for stage in manifest["stages"] if stage["state"] not in ("ok", "pruned"))
+    return any(not pruned.issuperset(stage["run_ids"] or everyone) for stage in unfinished)
 
 
 def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None:
@@ -118,8 +116,9 @@ def _gate_failure(stage: StageRow) -> str:
 
 
 def _print_gates(terminal: Terminal, manifest: Manifest) -> None:
+    built_in: dict[str, bool | None] = {name: manifest[name] for name in BUILT_IN_GATES}
     required = manifest["required_gates"]
-    for name, value in gates_of(manifest).items():
+    for name, value in (built_in | required).items():
         if value:
             terminal.line(f"Gate {name}: passed", "green")
         elif value is False:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,18 +42,18 @@ class Terminal(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
+@dataclass(frozen=True)
 class Place:
     """Paths and commands as they would be typed in the folder where the user is."""
 
-    def __init__(self, root: Path, sweep: str, cwd: Path) -> None:
-        self.root = root
-        self.sweep = sweep
-        self._cwd = cwd
+    root: Path
+    sweep: str = ""
+    cwd: Path = field(default_factory=Path.cwd)
 
     def path(self, path: str | os.PathLike[str]) -> str:
         """A relative path is taken from the root."""
         whole = self.root / path
-        return str(whole.relative_to(self._cwd) if whole.is_relative_to(self._cwd) else whole)
+        return str(whole.relative_to(self.cwd) if whole.is_relative_to(self.cwd) else whole)
 
     def command(self, verb: str, *more: str) -> str:
         return self.verb(verb, self.sweep, *more)

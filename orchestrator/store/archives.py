@@ -10,7 +10,7 @@ import os
 import platform
 import time
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -19,27 +19,20 @@ from orchestrator.store.catalog import read_pins, write_pins
 from orchestrator.store.coordination import Lock, is_held
 from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.history import History
-from orchestrator.store.housekeeping import (
-    Tell,
-    discard,
-    empty_trash,
-    housekeeping,
-    launches_held_back,
-    refuse_blind_removal,
-)
+from orchestrator.store.housekeeping import Tell, housekeeping, launches_held_back, refuse_blind_removal
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.manifest import current_manifest, write_manifest
 from orchestrator.store.needs import Needs, stored_results
 from orchestrator.store.receipts import Receipt, read_verdict
-from orchestrator.store.trees import copy_tree, delete_tree, flush_folder, is_copied, link_target
+from orchestrator.store.trees import copy_tree, delete_tree, discard, empty_trash, flush_folder, is_copied, link_target
 
 
 @dataclass(frozen=True)
 class Archived:
     bundle: Root
-    kept: int = 0
+    kept: int
     """How many of the bundle's results the root still has too."""
-    changed: list[str] = field(default_factory=list)
+    changed: list[str]
     """Sweeps that stay, because they are no longer what an interrupted archive copied."""
 
 
@@ -174,7 +167,7 @@ def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Arch
     except BaseException:
         if not _has_bundle(root, record):
             delete_tree(_partial(root, record))
-            _write_archives(root, _all_but(root, record))
+            _save_record(root, record, forget=True)
         raise
     flush_folder(folder.parent)
     return record
@@ -206,9 +199,6 @@ def _needs_of_the_rest(root: Root, names: list[str]) -> Needs:
                     f"The sweep {history.sweep.name} uses {path}, which would leave with {name}. Archive both, or "
                     f"launch {history.sweep.name} with a copy of it first."
                 )
-    for history in histories:
-        needs.add_dropped(history)
-    needs.add_pins(read_pins(root))
     needs.add_safeguards(histories)
     return needs
 
@@ -247,14 +237,7 @@ def _has_bundle(root: Root, record: ArchiveRecord) -> bool:
     return bool((read_document(_bundle_of(root, record).origin) or {}).get("id") == record["id"])
 
 
-def _save_record(root: Root, record: ArchiveRecord) -> None:
-    _write_archives(root, [*_all_but(root, record), record])
-
-
-def _all_but(root: Root, record: ArchiveRecord) -> list[ArchiveRecord]:
-    return [other for other in root.read_archives() if other["id"] != record["id"]]
-
-
-def _write_archives(root: Root, records: list[ArchiveRecord]) -> None:
-    replace_document(root.archives, {"archives": records}, durable=True, indent=2)
+def _save_record(root: Root, record: ArchiveRecord, *, forget: bool = False) -> None:
+    others = [other for other in root.read_archives() if other["id"] != record["id"]]
+    replace_document(root.archives, {"archives": others if forget else [*others, record]}, durable=True, indent=2)
     flush_folder(root.folder)

@@ -57,9 +57,8 @@ def _catalog(root: Root, own: Manifest | None) -> dict[str, object]:
     for sweep in root.sweeps():
         # A sweep that is damaged, or is being archived, does not hide the others.
         with contextlib.suppress(UsageError, IndexError, FileNotFoundError):
-            experiments += _experiments(
-                root, own if own and own["sweep"] == sweep.name else current_manifest(root, sweep)
-            )
+            manifest = own if own and own["sweep"] == sweep.name else current_manifest(root, sweep)
+            experiments += _experiments(root, manifest)
     archives = [
         {"bundle": str(root.folder / record["bundle"]), "sweeps": list(record["sweeps"])}
         for record in root.read_archives()

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,7 @@ from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.layout import SegmentPaths
 
 
-class Lock:
+class Lock(AbstractContextManager["Lock"]):
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
 
@@ -40,9 +41,6 @@ class Lock:
         text = b"" if note is None else json.dumps(note).encode()
         os.pwrite(self.descriptor, text, 0)
         os.ftruncate(self.descriptor, len(text))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

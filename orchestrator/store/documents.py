@@ -3,7 +3,8 @@
 import errno
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,8 @@ SCHEMA_VERSION = 1
 
 
 def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
-    partial = _write_partial(path, text, durable)
-    try:
+    with _partial_file(path, text, durable) as partial:
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def replace_document(
@@ -29,20 +27,18 @@ def replace_document(
 
 def create_document(path: Path, document: Mapping[str, object]) -> bool:
     """Write a file that is written once. False if another writer was first."""
-    partial = _write_partial(path, _encode(document, None), durable=True)
-    try:
-        os.link(partial, path)
-    except FileExistsError:
-        return False
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        # A filesystem without hard links offers nothing better than to look first.
-        if path.exists():
+    with _partial_file(path, _encode(document, None), durable=True) as partial:
+        try:
+            os.link(partial, path)
+        except FileExistsError:
             return False
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            # A filesystem without hard links offers nothing better than to look first.
+            if path.exists():
+                return False
+            partial.replace(path)
     return True
 
 
@@ -77,7 +73,8 @@ def _encode(document: Mapping[str, object], indent: int | None) -> str:
     return json.dumps({"schema_version": SCHEMA_VERSION, **document}, indent=indent) + "\n"
 
 
-def _write_partial(path: Path, text: str, durable: bool) -> Path:
+@contextmanager
+def _partial_file(path: Path, text: str, durable: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
@@ -86,7 +83,6 @@ def _write_partial(path: Path, text: str, durable: bool) -> Path:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-    except BaseException:
+        yield partial
+    finally:
         partial.unlink(missing_ok=True)
-        raise
-    return partial

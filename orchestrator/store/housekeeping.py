@@ -10,16 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.store.catalog import read_pins
 from orchestrator.store.coordination import Lock
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import is_starting
 from orchestrator.store.needs import REFERRED, Needs
-from orchestrator.store.trees import delete_tree, space_freed
+from orchestrator.store.trees import discard, empty_trash, space_freed, trash
 
 Tell = Callable[[str], None]
-_TRASH = ".deleted"
 
 
 @contextmanager
@@ -70,27 +68,6 @@ def refuse_blind_removal(root: Root, *more: Path) -> None:
             )
 
 
-def discard(path: Path) -> Path:
-    """Takes it away in one step, so that nobody ever finds half of it. `empty_trash` frees the space."""
-    return path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}{_TRASH}"))
-
-
-def trash(root: Root) -> list[Path]:
-    return sorted(path for folder in (root.results_folder, root.sweeps_folder) for path in folder.glob(f".*{_TRASH}"))
-
-
-def empty_trash(root: Root) -> None:
-    """A folder that cannot be deleted, such as one that a container wrote, does not hold up the others."""
-    errors = []
-    for path in trash(root):
-        try:
-            delete_tree(path)
-        except OSError as error:
-            errors.append(f"{path} could not be deleted: {error.strerror}.")
-    if errors:
-        raise OSError("\n".join(errors))
-
-
 def _is_accounted_for(sweep: SweepPaths) -> bool:
     """A launch that was refused leaves a folder with no manifest."""
     if not os.access(sweep.folder, os.R_OK | os.X_OK):
@@ -133,10 +110,7 @@ def _survey(root: Root, dropped: bool) -> tuple[list[Path], dict[str, list[Path]
     histories = [History.load(root, sweep.name) for sweep in root.sweeps()]
     for history in histories:
         needs.add_sweep(history)
-    needs.add_pins(read_pins(root))
-    for history in () if dropped else histories:
-        needs.add_dropped(history)
-    needs.add_safeguards(histories)
+    needs.add_safeguards(histories, free_dropped=dropped)
     folders = [root.result_folder(result) for result in needs.unneeded(needs.stored)]
     spared = defaultdict(list)
     for result in needs.stored:

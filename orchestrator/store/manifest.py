@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Mapping
-from typing import Literal, cast
+from typing import Literal, TypeVar, cast
 
-from orchestrator.records import UNSETTLED, CommandRow, Manifest, SearchProgress, StageEntry, StageRow
+from orchestrator.records import UNSETTLED, CommandRow, Manifest, Pruning, SearchProgress, StageEntry, StageRow
 from orchestrator.store.coordination import is_held, read_note
 from orchestrator.store.documents import SCHEMA_VERSION, read_document, replace_document
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
@@ -15,6 +15,7 @@ from orchestrator.store.receipts import Attempt
 
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
 _MOST_STAGES_INDENTED = 300
+_Record = TypeVar("_Record", Manifest, CommandRow, StageRow, Pruning)
 
 
 def project(history: History, live: Mapping[str, StageEntry] | None = None) -> Manifest:
@@ -29,13 +30,12 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
     costs = [cost for stage in stages if (cost := stage["cost_usd"]) is not None]
     best = best_trial(header, trials)
     return {
+        **_shared_keys(Manifest, header),
         "schema_version": SCHEMA_VERSION,
         "status": segment.status,
         "started_at": history.segments[0].header["started_at"],
         "finished_at": segment.finished_at,
         "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
-        "artifact_repo_id": header["artifact_repo_id"],
-        "training_mode": header["training_mode"],
         "model_sweep": [model for model in dict.fromkeys(trial["model_id"] for trial in trials) if model is not None],
         "improved": gates["improved"],
         "anti_hacking_passed": gates["anti_hacking_passed"],
@@ -44,22 +44,13 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
         "root": str(root.folder),
         "segment": segment.paths.number,
         "segment_started_at": header["started_at"],
-        "budget": header["budget"],
-        "device": header["device"],
         "dashboard": segment.dashboard if segment.status == "running" else None,
-        "metric": header["metric"],
-        "goal": header["goal"],
-        "average_over": header["average_over"],
         "cost_usd": round(sum(costs), 6) if costs else None,
         "best_run_id": best["id"] if best else None,
         "required_gates": {name: gates[name] for name in header["require"]},
-        "caveat": header.get("caveat"),
         "notices": segment.notices,
         "search": _search(segment),
-        "pruned": [
-            {"trials": v["trials"], "step": v["step"], "value": v["value"], "place": v["place"], "of": v["of"]}
-            for v in segment.pruned
-        ],
+        "pruned": [_shared_keys(Pruning, verdict) for verdict in segment.pruned],
         "trials": trials,
         "stages": stages,
     }
@@ -85,19 +76,16 @@ def overridden_stages(manifest: Manifest) -> dict[str, list[str]]:
     return trials
 
 
-def gates_of(manifest: Manifest) -> dict[str, bool | None]:
-    """The built-in gates and the required ones. None for a gate that nothing measured."""
-    return {**{name: manifest[name] for name in BUILT_IN_GATES}, **manifest["required_gates"]}
-
-
 def is_starting(sweep: SweepPaths) -> bool:
     """A launch has the sweep's lock, and has not opened its segment yet."""
     return is_held(sweep.lock) and (read_note(sweep.lock) or {}).get("starting", False)
 
 
-def wait_until_started(sweep: SweepPaths) -> None:
-    while is_starting(sweep):
+def started_sweep(root: Root, name: str, *, wait: bool) -> SweepPaths:
+    """With `wait`, a launch that is starting first gets to open its segment."""
+    while wait and is_starting(root.sweep(name)):
         time.sleep(0.05)
+    return root.launched_sweep(name)
 
 
 def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
@@ -132,30 +120,21 @@ def _search(segment: Segment) -> SearchProgress | None:
     return {"method": search["method"], "budget": search["trials"], "used": used, "failure": segment.search_failure}
 
 
+def _shared_keys(kind: type[_Record], source: Mapping[str, object]) -> _Record:
+    """A record with the values that `source` has under the same names, and None for the rest."""
+    return cast(_Record, {name: source.get(name) for name in kind.__annotations__})
+
+
 def _command(root: Root, attempt: Attempt) -> CommandRow:
-    result = ResultId.parse(attempt.result)
-    args = attempt.args
-    if args[0] == REUSE:
-        args = [*args[:2], _absolute(root, args[2]) or ""]
+    result, args = ResultId.parse(attempt.result), attempt.args
     return {
-        "args": args,
-        "returncode": attempt.returncode,
-        "elapsed_seconds": attempt.elapsed_seconds,
+        **_shared_keys(CommandRow, vars(attempt)),
+        "args": [*args[:2], _absolute(root, args[2]) or ""] if args[0] == REUSE else args,
         "stage": result.stage,
         "key": result.key,
         "generation": result.generation,
-        "run_ids": attempt.run_ids,
-        "segment": attempt.segment,
         "attempt": attempt.number,
-        "reason": attempt.reason,
         "log": _absolute(root, attempt.log),
-        "started_at": attempt.started_at,
-        "finished_at": attempt.finished_at,
-        "host": attempt.host,
-        "gpus": attempt.gpus,
-        "gpu_share": attempt.gpu_share,
-        "error_message": attempt.error_message,
-        "failure_analysis": attempt.failure_analysis,
     }
 
 
@@ -163,10 +142,7 @@ def _stage(root: Root, entry: StageEntry) -> StageRow:
     result = ResultId.parse(entry["result"]) if entry.get("result") else None
     cost = (entry.get("figures") or {}).get("cost_usd", entry.get("cost_usd"))
     return {
-        "stage": entry["stage"],
-        "scope": entry["scope"],
-        "run_ids": entry["run_ids"],
-        "state": entry["state"],
+        **_shared_keys(StageRow, entry),
         "key": result.key if result else None,
         "generation": result.generation if result else None,
         "reused": entry.get("reused", False),
@@ -175,19 +151,6 @@ def _stage(root: Root, entry: StageEntry) -> StageRow:
         "metrics": _absolute(root, metrics_path(entry)),
         "result": entry.get("figures"),
         "cost_usd": cost if is_number(cost) else None,
-        "attempt": entry.get("attempt"),
-        "args": entry.get("args"),
-        "overrides": entry.get("overrides"),
-        "resources": entry.get("resources"),
-        "host": entry.get("host"),
-        "gpus": entry.get("gpus"),
-        "started_at": entry.get("started_at"),
-        "elapsed_seconds": entry.get("elapsed_seconds"),
-        "progress": entry.get("progress"),
-        "queue_reason": entry.get("queue_reason"),
-        "runs_ahead": entry.get("runs_ahead"),
-        "error_message": entry.get("error_message"),
-        "failure_analysis": entry.get("failure_analysis"),
     }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from orchestrator.records import Pin, StageEntry
+from orchestrator.store.catalog import read_pins
 from orchestrator.store.coordination import is_held
 from orchestrator.store.history import History, places_of, read_header
 from orchestrator.store.layout import ResultId, Root
@@ -77,8 +78,11 @@ class Needs:
         for path in (path for pin in pins for path in pin["paths"]):
             self.add_path(self.root.folder / path, "they are pinned")
 
-    def add_safeguards(self, histories: list[History]) -> None:
+    def add_safeguards(self, histories: list[History], *, free_dropped: bool = False) -> None:
         """What must stay although no sweep refers to it. Call it last."""
+        self.add_pins(read_pins(self.root))
+        for history in () if free_dropped else histories:
+            self.add_dropped(history)
         for result in _results_named(path.stem for path in self.root.receipts_folder.glob("*.json")):
             if isinstance(receipt := read_verdict(self.root, result), Receipt):
                 for path in self._outputs(receipt):

@@ -51,12 +51,7 @@ def ranked_trials(header: SweepHeader, entries: Iterable[StageEntry]) -> list[Tr
     groups: dict[str, list[TrialRow]] = defaultdict(list)
     for planned in header["trials"]:
         stages = by_trial[planned["id"]]
-        trial: TrialRow = {
-            **planned,
-            "state": trial_state(stages),
-            "metric": trial_metric(header, stages),
-            "rank": None,
-        }
+        trial = TrialRow(**planned, state=trial_state(stages), metric=trial_metric(header, stages), rank=None)
         trials.append(trial)
         if trial["state"] == "ok" and trial["metric"] is not None:
             groups[settings_of(header, trial)].append(trial)
@@ -69,8 +64,7 @@ def ranked_trials(header: SweepHeader, entries: Iterable[StageEntry]) -> list[Tr
 
 def settings_of(header: SweepHeader, trial: PlannedTrial) -> str:
     """The same for trials that differ only in the axes that are averaged over."""
-    params = {name: value for name, value in trial["params"].items() if name not in header["average_over"]}
-    return json.dumps(params, sort_keys=True)
+    return _text({name: value for name, value in trial["params"].items() if name not in header["average_over"]})
 
 
 def best_trial(header: SweepHeader, trials: list[TrialRow]) -> TrialRow | None:
@@ -132,19 +126,15 @@ class Row:
     """Such as `ok`, or `2 ok, 1 failed` if the trials differ."""
     values: Json
     metric: float | None
-    """The mean of `scores`."""
+    """The mean over `n` trials."""
     spread: float | None
     """Their sample standard deviation, which takes two."""
-    scores: dict[str, float]
-    """The metric of each trial that counts."""
+    n: int
     gates: dict[str, bool | None]
     spending: Spending
-    completed: bool
+    can_rank: bool
+    """A trial has completed, and has the metric."""
     rank: int | None = None
-
-    @property
-    def n(self) -> int:
-        return len(self.scores)
 
 
 @dataclass(frozen=True)
@@ -179,7 +169,7 @@ def _leaderboard(
     required = [name for manifest in manifests for name in manifest["required_gates"]]
     gates = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
     rows = [row for manifest in manifests for row in _rows(manifest, gates, overrides.get(manifest["sweep"], []))]
-    ranked = sorted((row for row in rows if _is_ranked(row)), key=lambda row: as_loss(row.metric, goal))
+    ranked = sorted((row for row in rows if row.can_rank), key=lambda row: as_loss(row.metric, goal))
     names = dict.fromkeys(name for row in rows for name in row.values)
     differing = [name for name in names if len({_text(row.values.get(name)) for row in rows}) > 1]
     if all("model" in row.values for row in rows) and "model" in differing and "model.id" in differing:
@@ -191,7 +181,7 @@ def _leaderboard(
         averaged=list(dict.fromkeys(axis for manifest in manifests for axis in manifest.get("average_over", ()))),
         differing=differing,
         gates=[name for name in gates if name in required or any(row.gates[name] is not None for row in rows)],
-        rows=[*(replace(row, rank=n) for n, row in enumerate(ranked, 1)), *(r for r in rows if not _is_ranked(r))],
+        rows=[*(replace(row, rank=n) for n, row in enumerate(ranked, 1)), *(r for r in rows if not r.can_rank)],
     )
 
 
@@ -209,7 +199,7 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
     for trials in groups.values():
         ids = [trial["id"] for trial in trials]
         completed = [trial for trial in trials if trial["state"] == "ok"]
-        scores = {trial["id"]: trial["metric"] for trial in completed or trials if trial["metric"] is not None}
+        scores = [trial["metric"] for trial in completed or trials if trial["metric"] is not None]
         results = [stage["result"] for trial in completed or trials for stage in stages[trial["id"]].values()]
         states = Counter(trial["state"] for trial in trials)
         models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
@@ -220,12 +210,12 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
             trials=ids,
             state=", ".join(f"{n} {state}" for state, n in states.items()) if len(states) > 1 else trials[0]["state"],
             values=trials[0]["params"] | {k: v for k, v in others.items() if k not in trials[0]["params"]},
-            metric=fmean(scores.values()) if len(scores) > 1 else next(iter(scores.values()), None),
-            spread=stdev(scores.values()) if len(scores) > 1 else None,
-            scores=scores,
+            metric=fmean(scores) if len(scores) > 1 else next(iter(scores), None),
+            spread=stdev(scores) if len(scores) > 1 else None,
+            n=len(scores),
             gates={name: _holds(name, results) for name in gates},
             spending=spending.of(ids),
-            completed=bool(completed),
+            can_rank=bool(completed and scores),
         )
 
 
@@ -249,10 +239,6 @@ def _assignment(override: str) -> tuple[str, object]:
         return name, json.loads(text, parse_constant=str)
     except ValueError:
         return name, text
-
-
-def _is_ranked(row: Row) -> bool:
-    return row.completed and row.metric is not None
 
 
 def _text(value: object) -> str:

@@ -8,6 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
+from orchestrator.store.layout import Root
+
+_TRASH = ".deleted"
 _SECOND = 10**9
 _FileId = tuple[int, int]
 
@@ -104,6 +107,27 @@ def delete_tree(path: Path) -> None:
         if stat.S_ISDIR(status.st_mode) and not os.access(inner, os.R_OK | os.W_OK | os.X_OK):
             inner.chmod(status.st_mode | stat.S_IRWXU)
     shutil.rmtree(path)
+
+
+def discard(path: Path) -> Path:
+    """Takes it away in one step, so that nobody ever finds half of it. `empty_trash` frees the space."""
+    return path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}{_TRASH}"))
+
+
+def trash(root: Root) -> list[Path]:
+    return sorted(path for folder in (root.results_folder, root.sweeps_folder) for path in folder.glob(f".*{_TRASH}"))
+
+
+def empty_trash(root: Root) -> None:
+    """A folder that cannot be deleted, such as one that a container wrote, does not hold up the others."""
+    errors = []
+    for path in trash(root):
+        try:
+            delete_tree(path)
+        except OSError as error:
+            errors.append(f"{path} could not be deleted: {error.strerror}.")
+    if errors:
+        raise OSError("\n".join(errors))
 
 
 def flush_folder(folder: Path) -> None:
