@@ -111,9 +111,8 @@ def tone(state: str) -> str:
 
 def gate_fact(name: str, verdict: bool | None, *, required: bool = False) -> Fact:
     words, colour = _VERDICTS[verdict]
-    return Fact(
-        name, words, f"{'required gate' if required else 'gate'}, all trials", colour or ("bad" if required else "")
-    )
+    detail = f"{'required gate' if required else 'gate'}, all trials"
+    return Fact(name, words, detail, colour or ("bad" if required else ""))
 
 
 Series = tuple[list[float], list[float | None]]

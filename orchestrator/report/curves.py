@@ -14,7 +14,6 @@ _MOST_POINTS = 800_000
 _MOST_POINTS_A_CURVE = 2000
 _LEAST_POINTS_A_CURVE = 24
 _MOST_METRICS_A_FILE = 1000
-_FIRST_CHARTS = 6
 EVALUATION = re.compile(r"(eval|val)/(.*/)?avg@\d+$")
 _BOOKKEEPING = re.compile(r"(time|timing|progress|batch)/|peak_memory|timestamp|.*(/max|/min|_count|policy_version)")
 # In the order in which they are shown.
@@ -73,7 +72,6 @@ def curve_blocks(lines: list[Line], ranking_metrics: set[str]) -> list[Block]:
             for key in sorted(charts, key=interest)
         ],
         "steps": list(shared_steps),
-        "first": _FIRST_CHARTS,
     }
     thinned = any(len(steps) > most for line in lines for steps, _ in line.series.values())
     note = Note(f"Long curves are thinned to about {most:,} points, which keep the ends and the local extremes.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.formatting import finite, number, text
 from orchestrator.records import Json, StageRow
-from orchestrator.report.blocks import Block, Cell, Fact, Note, Sample
+from orchestrator.report.blocks import Block, Cell, Fact, Note, Sample, Table
 from orchestrator.store.metrics import value_at
 
 # The first of these that any stage has is used. Only validation data may steer a choice, so it comes first.
@@ -21,6 +21,7 @@ _LABELS = {
     "evaluate": "final model",
     "check_rl": "after RL",
 }
+_TRIVIAL_POLICIES = ("majority", "random")
 _MOST_BYTES = 8 << 20
 _MOST_SAMPLES = 6
 
@@ -72,24 +73,41 @@ def score_cells(scores: list[Score | None]) -> list[Cell]:
     return [cell(score) if score else Cell("") for score in scores]
 
 
-def in_training_order(stages: dict[str, StageRow]) -> dict[str, StageRow]:
-    """A user's stages keep the order that they have in the manifest."""
+def before_and_after(stages: dict[str, StageRow], metric_key: str) -> list[Block]:
+    """One trial's scores and replies, in the order of training. A user's stages keep their order in the manifest."""
     order = {"baselines": -2, "evaluate_sft": -1, "check_sft": -1}
-    return dict(sorted(stages.items(), key=lambda pair: order.get(pair[0], 0)))
+    stages = dict(sorted(stages.items(), key=lambda pair: order.get(pair[0], 0)))
+    return [*_policies(stages, metric_key), *_samples(stages)]
 
 
-def label_of(stage: str) -> str:
+def _label(stage: str) -> str:
     return _LABELS.get(stage, stage)
 
 
-def sample_blocks(stages: dict[str, StageRow]) -> list[Block]:
+def _policies(stages: dict[str, StageRow], metric_key: str) -> list[Block]:
+    """Each stage that measured the ranking's metric, and the same metric on the test split."""
+    baselines = (stages["baselines"]["result"] if "baselines" in stages else None) or {}
+    results = {f"{name} answer": baselines.get(name) for name in _TRIVIAL_POLICIES}
+    results |= {_label(name): stage["result"] for name, stage in stages.items()}
+    measured = {name: result for name, result in results.items() if result and score_at(result, metric_key)}
+    if len(measured) < 2:
+        return []
+    keys = {metric_key: metric_key}
+    if (on_test := metric_key.removeprefix("validation_")) != metric_key:
+        keys = {f"validation {on_test}": metric_key, f"test {on_test}": on_test}
+    columns = [score_cells([score_at(result, key) for result in measured.values()]) for key in keys.values()]
+    caveats = {name: caveat for name, result in measured.items() if (caveat := caveat_of(result, metric_key))}
+    names = [Cell(name + "*" * (name in caveats), style="text") for name in measured]
+    table = Table(["policy", *keys], [list(row) for row in zip(names, *columns, strict=True)])
+    return [table, *(Note(f"* {name}: {caveat}") for name, caveat in caveats.items())]
+
+
+def _samples(stages: dict[str, StageRow]) -> list[Block]:
     folders = {name: Path(stage["path"]) for name, stage in stages.items() if stage["state"] == "ok" and stage["path"]}
     for file in _FILES:
         replies = {name: rows for name, folder in folders.items() if (rows := dict(_replies(folder / file)))}
-        problems = [
-            problem for problem in next(iter(replies.values()), ()) if all(problem in r for r in replies.values())
-        ]
-        if problems:
+        first = next(iter(replies.values()), {})
+        if problems := [problem for problem in first if all(problem in rows for rows in replies.values())]:
             with contextlib.suppress(RecursionError):
                 return _compared(replies, problems, file)
     return []
@@ -110,7 +128,7 @@ def _compared(replies: dict[str, dict[str, Json]], problems: list[str], file: st
     if names[1:] and len(kinds["not scored"]) < len(problems):
         counts = ", ".join(f"{len(own):,} {kind}" for kind, own in kinds.items() if own)
         words = (
-            f"From “{label_of(names[-2])}” to “{label_of(names[-1])}”, over {len(problems):,} prompts in {file}: "
+            f"From “{_label(names[-2])}” to “{_label(names[-1])}”, over {len(problems):,} prompts in {file}: "
             f"{counts}. These are the first of each kind."
         )
     return [Note(words), *(_sample({name: replies[name][problem] for name in names}) for problem in shown)]
@@ -135,8 +153,9 @@ def _score(row: Json) -> float | None:
 
 def _sample(rows: dict[str, Json]) -> Sample:
     last = list(rows.values())[-1]
-    opening = [f"{message.get('role')}: {text(message.get('content'))}" for message in _opening(last)[:-1]]
-    prompt = _opening(last)[-1].get("content") if _opening(last) else last.get("prompt", last.get("id", ""))
+    messages = _opening(last)
+    opening = [f"{message.get('role')}: {text(message.get('content'))}" for message in messages[:-1]]
+    prompt = messages[-1].get("content") if messages else last.get("prompt", last.get("id", ""))
     answer = "" if last.get("answer") is None else text(last["answer"], 300)
     return Sample(text("\n\n".join(opening), 4000), text(prompt), answer, [_reply(*pair) for pair in rows.items()])
 
@@ -155,4 +174,4 @@ def _reply(stage: str, row: Json) -> Fact:
         verdict = tone = ""
     reward = "" if finite(row.get("reward")) is None else f"{row['reward']:.3g}"
     facts = [verdict, reward and f"reward {reward}", "cut off" if row.get("truncated") is True else ""]
-    return Fact(label_of(stage), text(row["reply"].rstrip()), " · ".join(filter(None, facts)), tone)
+    return Fact(_label(stage), text(row["reply"].rstrip()), " · ".join(filter(None, facts)), tone)

@@ -7,15 +7,21 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.formatting import finite
 from orchestrator.records import Json
+from orchestrator.report import other_runs
 from orchestrator.report.blocks import Source
-from orchestrator.report.epoch_report import EPOCH_REPORT
-from orchestrator.report.other_runs import CATALOG, PIPELINE_LOG, RUN_RECORD, STEP_METRICS, as_objects
 from orchestrator.store.documents import refuse_newer
 
-# In the order in which they are tried: a file of another format may have `metrics` too.
-_FORMATS = (PIPELINE_LOG, RUN_RECORD, CATALOG, EPOCH_REPORT, STEP_METRICS)
-_ACCEPTED = "{}, {}, {}, {} or {}".format(
-    *(each.description for each in (STEP_METRICS, RUN_RECORD, PIPELINE_LOG, CATALOG, EPOCH_REPORT))
+# The key and the kind of value that tell each format. `metrics` is tried last: other formats may have it too.
+_FORMATS = (
+    ("commands", list, other_runs.pipeline_log_source),
+    ("run", dict, other_runs.run_record_source),
+    ("experiments", list, other_runs.catalog_source),
+    ("epochs", list, other_runs.epoch_report_source),
+    ("metrics", list, other_runs.step_metrics_source),
+)
+_ACCEPTED = (
+    "step metrics (`metrics`, or JSON lines with a `step`), a run record (`run`), a pipeline log (`commands`), "
+    "a catalog (`experiments`) or a router report (`epochs`)"
 )
 
 
@@ -41,15 +47,16 @@ def read_file(path: Path) -> Json:
 
 
 def file_source(document: Json, path: Path, title: str) -> Source:
-    found = next((each for each in _FORMATS if isinstance(document.get(each.key), each.kind)), None)
-    if found is None:
-        raise UsageError(f"{path} is in no format that a report takes: {_ACCEPTED}.")
-    if found is STEP_METRICS and all(finite(row.get("step")) is None for row in as_objects(document[found.key])):
-        raise UsageError(f"{path} has no row with a number under `step`. A report takes {_ACCEPTED}.")
-    try:
-        return found.read(document, title)
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be read.") from None
+    for key, kind, read in _FORMATS:
+        if not isinstance(value := document.get(key), kind):
+            continue
+        if key == "metrics" and all(finite(row.get("step")) is None for row in other_runs.as_objects(value)):
+            raise UsageError(f"{path} has no row with a number under `step`. A report takes {_ACCEPTED}.")
+        try:
+            return read(document, title)
+        except RecursionError:
+            raise UsageError(f"{path} is nested too deeply to be read.") from None
+    raise UsageError(f"{path} is in no format that a report takes: {_ACCEPTED}.")
 
 
 def _json_lines(content: str) -> list[Json | None]:
@@ -61,4 +68,4 @@ def _json_lines(content: str) -> list[Json | None]:
         except ValueError:
             rows.append(None)
     # A crash tears a line now and then. If most are no rows, this is a broken document.
-    return rows if 2 * len(as_objects(rows)) >= len(rows) else []
+    return rows if 2 * len(other_runs.as_objects(rows)) >= len(rows) else []

@@ -2,13 +2,12 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable
 from datetime import datetime
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
-from orchestrator.formatting import counted, date, elapsed, finite, number, text
+from orchestrator.formatting import counted, date, dollars, elapsed, finite, number, text
 from orchestrator.records import Json
+from orchestrator.report.attempts import Span, outcome_of, time_cells, timeline
 from orchestrator.report.blocks import (
     Block,
     Cell,
@@ -24,18 +23,8 @@ from orchestrator.report.blocks import (
     number_cell,
 )
 from orchestrator.report.curves import EVALUATION, flattened, series_of
-from orchestrator.report.timeline import Span, outcome_of, time_cells, timeline
 from orchestrator.store.history import REUSE
 from orchestrator.store.ranking import BUILT_IN_GATES
-
-
-class Format(NamedTuple):
-    """A file is in it if it holds a value of this `kind` under `key`."""
-
-    key: str
-    kind: type
-    description: str
-    read: Callable[[Json, str], Source]
 
 
 def table_of(columns: list[str], rows: list[list[Cell]]) -> list[Block]:
@@ -99,9 +88,7 @@ def step_metrics_source(document: Json, title: str) -> Source:
         Fact("last step", f"{max(steps):,.10g}"),
         Fact("metrics", number(len({metric for line in lines for metric in line.series})), "with a value"),
     ]
-    sections: dict[str, list[Block]] = {
-        "Evaluations": table_of(["run", "evaluation", "first", "last", "highest"], rows)
-    }
+    sections = {"Evaluations": table_of(["run", "evaluation", "first", "last", "highest"], rows)}
     about = ["step metrics", *(f"run {run}" for run in by_run if run and len(by_run) == 1)]
     skipped = len(document["metrics"]) - len(steps)
     notes = [Note(f"Left out: {counted(skipped, 'row')} with broken JSON or no step.", "warn")] if skipped else []
@@ -113,9 +100,8 @@ def run_record_source(document: Json, title: str) -> Source:
     run = document["run"]
     seconds = None
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        seconds = (
-            datetime.fromisoformat(run["completed_at"]) - datetime.fromisoformat(run["started_at"])
-        ).total_seconds()
+        taken = datetime.fromisoformat(run["completed_at"]) - datetime.fromisoformat(run["started_at"])
+        seconds = taken.total_seconds()
     facts = [Fact(name, as_text(run.get(name))) for name in ("base_model", "max_steps", "batch_size", "learning_rate")]
     uses = [("training", run), ("evaluation", as_object(run.get("eval_config")))]
     environments = [
@@ -213,7 +199,45 @@ def catalog_source(document: Json, title: str) -> Source:
     return Source(title, ["catalog", updated and f"updated {updated}"], facts=facts, sections={"Experiments": blocks})
 
 
-STEP_METRICS = Format("metrics", list, "step metrics (`metrics`, or JSON lines with a `step`)", step_metrics_source)
-RUN_RECORD = Format("run", dict, "a run record (`run`)", run_record_source)
-PIPELINE_LOG = Format("commands", list, "a pipeline log (`commands`)", pipeline_log_source)
-CATALOG = Format("experiments", list, "a catalog (`experiments`)", catalog_source)
+def epoch_report_source(document: Json, title: str) -> Source:
+    """An RL run's metrics by epoch and, for a router, what each model was paid."""
+    epochs, api = as_objects(document["epochs"]), as_object(document.get("api"))
+    last, total = epochs[-1] if epochs else {}, as_object(api.get("_total"))
+    accuracy = number(last.get("accuracy"))
+    facts = [
+        Fact("accuracy", accuracy and f"{accuracy}%", "in the last epoch"),
+        Fact("mean reward", number(last.get("avg_reward")), "in the last epoch"),
+        Fact("API cost", dollars(total.get("cost_usd"))),
+        Fact("API calls", number(total.get("calls"))),
+        Fact("peak GPU memory", f"{as_text(document['peak_vram_gb'])} GB" if document.get("peak_vram_gb") else ""),
+    ]
+    metrics = ("epoch", "avg_reward", "avg_loss", "accuracy")
+    by_epoch = []
+    for epoch in epochs:
+        usage = as_object(as_object(epoch.get("api")).get("_total"))
+        by_epoch.append([*(number_cell(epoch.get(name)) for name in metrics), *_spent(usage)])
+    usages = {tag: as_object(usage) for tag, usage in api.items() if tag != "_total"}
+    models = [
+        [Cell(tag), Cell(as_text(usage.get("model"))), Cell(as_text(usage.get("provider"))), *_spent(usage)]
+        for tag, usage in usages.items()
+    ]
+    spent = ["calls", "tokens in", "tokens out", "cost"]
+    blocks = [
+        *table_of(["epoch", "mean reward", "mean loss", "accuracy (%)", *spent], by_epoch),
+        *table_of(["tag", "model", "provider", *spent], models),
+        *folded("Reward terms", pairs_of(document.get("rewards")), open=True),
+        *folded("Settings", pairs_of(document.get("config")), open=True),
+    ]
+    # One epoch is a row of the table, and no curve.
+    rows = [{name: epoch.get(name) for name in metrics} for epoch in epochs if epochs[1:]]
+    lines = [Line(title, [title], "", series_of(rows, "epoch"), "epoch")]
+    notes = [Note(as_text(document["stop_reason"]), "warn")] if document.get("stop_reason") else []
+    about = ["router report" if models else "RL report", as_text(document.get("version")), as_text(document.get("gpu"))]
+    status = "stopped early" if document.get("stopped_early") is True else ""
+    sections = {"Router" if models else "Epochs": blocks}
+    return Source(title, about, status, known(facts), notes, sections, lines, runs=[title] if rows else [])
+
+
+def _spent(usage: Json) -> list[Cell]:
+    cost = usage.get("cost_usd")
+    return [*(number_cell(usage.get(key)) for key in ("calls", "in_tok", "out_tok")), number_cell(cost, dollars(cost))]

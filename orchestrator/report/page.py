@@ -7,7 +7,6 @@ import importlib.util
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -16,7 +15,7 @@ from markupsafe import Markup
 
 from orchestrator.errors import UsageError
 from orchestrator.formatting import date
-from orchestrator.records import Json, Manifest
+from orchestrator.records import Manifest
 from orchestrator.report.blocks import Block, Source, tone
 from orchestrator.report.curves import curve_blocks
 from orchestrator.report.files import file_source, read_file
@@ -28,20 +27,11 @@ from orchestrator.store.layout import Root
 _TEMPLATES = Path(__file__).with_name("templates")
 _SCRIPTS = ("tables.js", "charts.js", "axes.js", "timeline.js", "curves.js")
 _SECTIONS = ("Ranking", "Evaluations", "Failures", "Curves", "Axes", "Before and after", "Timeline")
-_ROWS_A_PAGE = 20
-_MOST_LIT = 5
+_MANIFEST_KEYS = {"commands", "trials", "stages"}
+_MOST_HIGHLIGHTED = 5
 _COLOURS = 10
-
-
-@dataclass
-class Section:
-    title: str
-    parts: list[tuple[str, list[Block]]]
-    """Under the name of their source, where that needs saying."""
-
-    @property
-    def anchor(self) -> str:
-        return self.title.lower().replace(" ", "-")
+_Part = tuple[str, list[Block]]
+"""Blocks, under the name of their source where that needs saying."""
 
 
 def render(sources: list[Source], shared: dict[str, list[Block]]) -> str:
@@ -50,13 +40,12 @@ def render(sources: list[Source], shared: dict[str, list[Block]]) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters["tone"] = tone
-    environment.globals["rows_a_page"] = _ROWS_A_PAGE
     scripts = [_plotly(), '{"use strict";\n' + "\n".join(map(_asset, _SCRIPTS)) + "}"]
     html = environment.get_template("page.html").render(
         title=", ".join(source.title for source in sources),
         sources=sources,
-        sections=_sections(sources, shared),
-        lit=_first_lit(sources),
+        sections=dict(_sections(sources, shared)),
+        lit=_first_highlighted(sources),
         written=date(time.time()),
         style=Markup(_asset("style.css")),
         scripts=map(Markup, scripts),
@@ -66,20 +55,20 @@ def render(sources: list[Source], shared: dict[str, list[Block]]) -> str:
     return html.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair, and UTF-8 cannot.
 
 
-def _sections(sources: list[Source], shared: dict[str, list[Block]]) -> list[Section]:
-    sections = []
+def _sections(sources: list[Source], shared: dict[str, list[Block]]) -> Iterator[tuple[str, list[_Part]]]:
+    """The title and the parts of each section that is not empty."""
     for title in dict.fromkeys((*_SECTIONS, *(title for source in sources for title in source.sections))):
         parts = [("", shared.get(title, []))]
         parts += [(source.title if sources[1:] else "", source.sections.get(title, [])) for source in sources]
-        sections.append(Section(title, [part for part in parts if part[1]]))
-    return [section for section in sections if section.parts]
+        if parts := [(heading, blocks) for heading, blocks in parts if blocks]:
+            yield title, parts
 
 
-def _first_lit(sources: list[Source]) -> list[str]:
+def _first_highlighted(sources: list[Source]) -> list[str]:
     """All runs if the colours suffice, or else the best few of each source."""
     if len(runs := [run for source in sources for run in source.runs]) <= _COLOURS:
         return runs
-    most = max(1, min(_MOST_LIT, _COLOURS // len(sources)))
+    most = max(1, min(_MOST_HIGHLIGHTED, _COLOURS // len(sources)))
     return [run for source in sources for run in source.runs[:most]]
 
 
@@ -122,7 +111,7 @@ def _collector_paused() -> Iterator[None]:
 def write_report(subjects: list[Manifest | Path], output: Path) -> None:
     """Each subject is a sweep's manifest or a file."""
     documents = {subject: read_file(subject) for subject in subjects if isinstance(subject, Path)}
-    others = {path: document for path, document in documents.items() if not _is_manifest(document)}
+    others = {path: document for path, document in documents.items() if not document.keys() >= _MANIFEST_KEYS}
     sweep_count = sum(not (isinstance(subject, Path) and subject in others) for subject in subjects)
     sweeps, sources = list[Sweep](), list[Source]()
     for subject, title in zip(subjects, _titles(subjects), strict=True):
@@ -141,10 +130,6 @@ def write_report(subjects: list[Manifest | Path], output: Path) -> None:
             raise UsageError(f"{subject} is a sweep's status.json, but has been changed: {error!r}.") from None
     curves = curve_blocks([line for source in sources for line in source.lines], {sweep.metric_key for sweep in sweeps})
     replace_text(output, render(sources, {**ranking_sections(sweeps), "Curves": curves}))
-
-
-def _is_manifest(document: Json) -> bool:
-    return {"commands", "trials", "stages"} <= document.keys()
 
 
 def _titles(subjects: list[Manifest | Path]) -> list[str]:

@@ -10,24 +10,15 @@ from typing import Literal
 
 from orchestrator.errors import UsageError
 from orchestrator.formatting import budget_words, counted, date, dollars, elapsed, finite, names_in_short, number, text
-from orchestrator.records import Json, Manifest, StageRow
-from orchestrator.report.blocks import Block, Cell, Fact, Fold, Line, Note, Pairs, Source, Table, gate_fact
+from orchestrator.records import Json, Manifest
+from orchestrator.report.attempts import failure_blocks, sweep_timeline
+from orchestrator.report.blocks import Block, Fact, Fold, Line, Note, Pairs, Source, gate_fact
 from orchestrator.report.curves import series_of
-from orchestrator.report.evaluations import (
-    Score,
-    caveat_of,
-    in_training_order,
-    label_of,
-    sample_blocks,
-    score_at,
-    score_cells,
-)
-from orchestrator.report.failures import failure_blocks, sentences
+from orchestrator.report.evaluations import Score, before_and_after, score_at
 from orchestrator.report.files import file_source, read_file
-from orchestrator.report.timeline import sweep_timeline
 from orchestrator.store.history import metrics_path
 from orchestrator.store.manifest import overridden_stages, said_by_stages
-from orchestrator.store.metrics import metrics_rows
+from orchestrator.store.metrics import metrics_rows, sentences_at
 from orchestrator.store.ranking import BUILT_IN_GATES, stages_by_trial
 from orchestrator.store.spending import paid_by
 
@@ -35,7 +26,6 @@ MOST_METRICS_BYTES = 64_000_000
 _MOST_COMPARED = 3
 _MOST_NOTES = 5
 _RECORDS = ("run.json", "report.json")
-_TRIVIAL_POLICIES = ("majority", "random")
 
 
 class Sweep:
@@ -102,7 +92,7 @@ class Sweep:
         manifest = self.manifest
         notes = [words for words in (budget_words(manifest["budget"]), manifest.get("caveat")) if words]
         for name, stage in self._best_stages.items():
-            notes += [f"The best trial's {name}: {warning}" for warning in sentences(stage["result"], "warnings")]
+            notes += [f"The best trial's {name}: {text(words)}" for words in sentences_at(stage["result"], "warnings")]
         notes += [f"{words} in {names_in_short(trials)}." for words, trials in overridden_stages(manifest).items()]
         shown = [*(Note(words, "warn") for words in notes), *map(Note, manifest["notices"])]
         alerts = [Note(words, "bad") for words in self._said("alerts")]
@@ -140,27 +130,9 @@ class Sweep:
     def _before_and_after(self) -> list[Block]:
         folds: list[Block] = []
         for trial in [trial for trial in self._trials if trial["state"] == "ok"][:_MOST_COMPARED]:
-            stages = in_training_order(self.stages[trial["id"]])
-            if blocks := [*self._policies(stages), *sample_blocks(stages)]:
+            if blocks := before_and_after(self.stages[trial["id"]], self.metric_key):
                 folds.append(Fold((f"#{trial['rank']} " if trial["rank"] else "") + trial["id"], blocks, not folds))
         return folds
-
-    def _policies(self, stages: dict[str, StageRow]) -> list[Block]:
-        """Each stage that measured the ranking's metric, and the same metric on the test split."""
-        baselines = (stages["baselines"]["result"] if "baselines" in stages else None) or {}
-        results = {f"{name} answer": baselines.get(name) for name in _TRIVIAL_POLICIES}
-        results |= {label_of(name): stage["result"] for name, stage in stages.items()}
-        measured = {name: result for name, result in results.items() if result and score_at(result, self.metric_key)}
-        if len(measured) < 2:
-            return []
-        keys = {self.metric_key: self.metric_key}
-        if (on_test := self.metric_key.removeprefix("validation_")) != self.metric_key:
-            keys = {f"validation {on_test}": self.metric_key, f"test {on_test}": on_test}
-        columns = [score_cells([score_at(result, key) for result in measured.values()]) for key in keys.values()]
-        caveats = {name: caveat for name, result in measured.items() if (caveat := caveat_of(result, self.metric_key))}
-        names = [Cell(name + "*" * (name in caveats), style="text") for name in measured]
-        table = Table(["policy", *keys], [list(row) for row in zip(names, *columns, strict=True)])
-        return [table, *(Note(f"* {name}: {caveat}") for name, caveat in caveats.items())]
 
     def _records(self) -> list[Block]:
         """The run record and the RL report of the best trial."""

@@ -66,7 +66,7 @@ function showCurves(box) {
   const nameOf = (chart) => `${chart.stage} ${chart.metric}`.trim();
   const seriesOf = (chart) => chart.series.map(([line, steps, y]) => ({ line: data.lines[line], x: data.steps[steps], y }));
   const isLit = (series) => series.line.runs.some((run) => lit.has(run));
-  let limit = data.first, figures = new Map();
+  let limit = CHARTS_A_PAGE, figures = new Map();
 
   function layoutOf(all) {
     const steps = all.reduce((most, { x }) => Math.max(most, x.at(-1) - x[0]), 0);
@@ -133,7 +133,7 @@ function showCurves(box) {
 
   control("metric").placeholder = data.charts.length > 1 ? `Find among ${data.charts.length} metrics` : "Find a metric";
   box.querySelector("datalist").append(...data.charts.map((chart) => element("option", { value: nameOf(chart) })));
-  control("metric").addEventListener("input", () => { limit = control("metric").value ? CHARTS_A_PAGE : data.first; show(); });
+  control("metric").addEventListener("input", () => { limit = CHARTS_A_PAGE; show(); });
   for (const name of ["smoothing", "log", "together"]) control(name).addEventListener("input", show);
   more.addEventListener("click", () => { limit += CHARTS_A_PAGE; show(); });
   onLight.push(showLegend, show);

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.report_scale import make_sweep
 from orchestrator.report import write_sweep_report
-from orchestrator.report.axes import ScoredTrial, axis_charts, is_logarithmic, parameter_count
+from orchestrator.report.ranking import ScoredTrial, axis_charts, is_logarithmic, parameter_count
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import Project
