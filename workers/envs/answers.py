@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 from pydantic import Field
 
+from workers.data.generators.gym import library
 from workers.data.problem import Problem
 from workers.data.settings import Pattern
 from workers.envs.env import Reward, Turn
@@ -126,6 +128,28 @@ class ByAnswerKind(Rule):
             return Numeric().score(problem, reply)
         candidates = [visible(reply), *marked_answers(visible(reply))[:1]]
         return _verdict(_loose(answer) in map(_loose, candidates), valid=bool(visible(reply)))
+
+
+class ReasoningGym(Rule):
+    """Scores the tasks of the optional `reasoning-gym` package with their own verifiers."""
+
+    def score(self, problem: Problem, reply: str) -> Reward:
+        if "reasoning_gym" not in problem.info:  # a row of another source in the mix
+            return ByAnswerKind().score(problem, reply)
+        text = visible(reply)
+        given = (marked_answers(text)[0] if "</answer>" in text and marked_answers(text) else text).strip()
+        entry = {
+            "question": problem.messages[-1]["content"],
+            "answer": problem.answer,
+            "metadata": problem.info["metadata"],
+        }
+        value = float(_verifier(problem.info["reasoning_gym"])(given, entry))
+        return Reward(value, correct=value >= 1, valid=bool(given))
+
+
+@cache
+def _verifier(task: str) -> Any:
+    return library().get_score_answer_fn(task)
 
 
 def reference(problem: Problem) -> str:

@@ -1,9 +1,9 @@
 """The interface between a policy and a task."""
 
-import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +43,8 @@ Turn = tuple[Problem, list[Message]]
 """A problem, and a conversation that ends with the policy's reply."""
 Scorer = Callable[[Sequence[Turn]], list[Reward]]
 """One part of a reward. A value of None with no error means that the part returned None."""
+Script = Sequence[str]
+"""The replies of a policy that reads nothing, one a turn. The last must end the episode."""
 
 
 class Env(ABC):
@@ -80,19 +82,40 @@ class BatchEnv(Env):
         return self.step_all([(problem, conversation)])[0]
 
 
+class ScriptedEnv(BatchEnv):
+    """An environment whose replies are actions, so that it must say itself what a naive baseline does."""
+
+    @abstractmethod
+    def baselines(self, answers: Mapping[str, Sequence[str]]) -> dict[str, list[Script]]:
+        """For each naive baseline, the scripts that it draws from. `answers` has those of the general policies."""
+
+    def play(self, problems: Sequence[Problem], scripts: Sequence[Script]) -> list[tuple[list[Message], Reward]]:
+        """Each problem's conversation and reward."""
+        chats = [self.start(problem) for problem in problems]
+        rewards: dict[int, Reward] = {}
+        for turn in range(max(map(len, scripts), default=0)):
+            playing = [at for at in range(len(problems)) if at not in rewards]
+            for at in playing:
+                chats[at] = [*chats[at], {"role": "assistant", "content": scripts[at][turn]}]
+            for at, outcome in zip(playing, self.step_all([(problems[at], chats[at]) for at in playing]), strict=True):
+                if isinstance(outcome, Reward):
+                    rewards[at] = outcome
+                else:
+                    chats[at] += outcome
+        return [(chat, rewards[at]) for at, chat in enumerate(chats)]
+
+
 def concurrently(function: Callable[[T], R], items: Sequence[T], max_threads: int) -> list[R]:
     """`map` in threads. The first failure is raised at once, and what has not begun by then never does."""
     if max_threads <= 1 or len(items) <= 1:
         return [function(item) for item in items]
     futures: list[Future[R]] = [Future() for _ in items]
-    waiting: queue.SimpleQueue[tuple[T, Future[R]]] = queue.SimpleQueue()
-    for pair in zip(items, futures, strict=True):
-        waiting.put(pair)
+    waiting = deque(zip(items, futures, strict=True))
 
     def work() -> None:
-        with suppress(queue.Empty):
+        with suppress(IndexError):
             while True:
-                item, future = waiting.get_nowait()
+                item, future = waiting.popleft()
                 if future.set_running_or_notify_cancel():
                     try:
                         future.set_result(function(item))

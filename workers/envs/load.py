@@ -5,10 +5,9 @@ from typing import Any
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env, Scorer
-from workers.envs.plugin import Resources
+from workers.envs.registry import Resources
 from workers.envs.rubric import Check, RubricEnv, RubricPart, by_answers, by_reward, by_scorer
-from workers.envs.rules import RULES
-from workers.envs.settings import EnvSettings, Part
+from workers.envs.settings import RULES, EnvSettings, Part
 from workers.envs.user_code import explain, load_reference
 from workers.envs.user_rewards import FunctionScorer, GuardedEnv
 from workers.stage.errors import StageError

@@ -1,15 +1,18 @@
-"""The plug-ins, and the settings that they add. No other general module names one."""
+"""The plug-ins, and what they add to a stage. No other general module names one.
 
-from workers.envs.plugin import Plugin
+A plug-in is an environment that goes around the task's reward, and may cost money.
+"""
+
+from workers.envs.router.account import Account
 from workers.envs.router.plugin import BillingSettings, Router, RouterField, TrainingBillingSettings
 
-PLUGINS: tuple[type[Plugin], ...] = (Router,)
-
-
-class PluginSettings(RouterField):
-    """Their fields of `--env`. Each plug-in adds a base class."""
-
+Plugin = Router
+PLUGINS = (Router,)
+PluginSettings = RouterField
+"""The plug-ins' fields of `--env`."""
 
 # One account serves every plug-in that calls a model, so that a stage has one ledger and one limit.
+Resources = Account
+"""What the environments of one stage share, such as clients and a budget. It opens and closes with the stage."""
 ResourceSettings = BillingSettings
 TrainingResourceSettings = TrainingBillingSettings

@@ -4,8 +4,9 @@ A problem's `info` may hold `source` (default: the last message), `format` (`pro
 """
 
 import re
+from collections.abc import Callable
 from difflib import SequenceMatcher
-from typing import ClassVar
+from functools import partial
 
 from workers.data.generators.rewriting import PADDING
 from workers.data.problem import Problem
@@ -21,108 +22,98 @@ SMALL_WORDS = frozenset(
 NEGATION = re.compile(r"\b(?:not|no|never|cannot)\b|n't\b", re.IGNORECASE)
 PLAIN_SENTENCE_WORDS = 18
 
-
-class RewriteRule(Rule):
-    @property
-    def judges(self) -> bool:
-        return False
-
-    def score(self, problem: Problem, reply: str) -> Reward:
-        source = problem.info.get("source") or problem.messages[-1]["content"]
-        return Reward(self.measure(visible(reply), source, problem) if WORD.search(visible(reply)) else 0.0)
-
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        raise NotImplementedError
+Measure = Callable[[str, str, Problem], float]
+"""From a reply that has words in it, its source and its problem, to a score."""
 
 
-class Faithfulness(RewriteRule):
+def as_rule(measure: Measure) -> type[Rule]:
+    class Measured(Rule):
+        @property
+        def judges(self) -> bool:
+            return False
+
+        def score(self, problem: Problem, reply: str) -> Reward:
+            return Reward(_apply(measure, problem, reply))
+
+    return Measured
+
+
+def faithfulness(reply: str, source: str, problem: Problem) -> float:
     """Half for keeping the names and numbers, half for the other content, in order. Halved if negations differ."""
+    wanted, given, details = _content(source), _content(reply), _details(source)
+    kept = sum(block.size for block in SequenceMatcher(None, wanted, given, autojunk=False).get_matching_blocks())
+    details_kept = len(details & set(given)) / len(details) if details else 1.0
+    value = (details_kept + kept / max(1, len(wanted))) / 2
+    return value if len(NEGATION.findall(reply)) == len(NEGATION.findall(source)) else value / 2
 
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        wanted, given = _content(source), _content(reply)
-        kept = sum(block.size for block in SequenceMatcher(None, wanted, given, autojunk=False).get_matching_blocks())
-        value = (_share(_details(source), set(given)) + kept / max(1, len(wanted))) / 2
-        return value if len(NEGATION.findall(reply)) == len(NEGATION.findall(source)) else value / 2
 
-
-class Clarity(RewriteRule):
+def clarity(reply: str, source: str, problem: Problem) -> float:
     """Falls with each padding phrase, and with sentences that run long."""
-
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        longest = max(len(WORD.findall(sentence)) for sentence in _sentences(reply))
-        return min(1.0, PLAIN_SENTENCE_WORDS / longest) / (1 + len(PADDED.findall(reply)))
+    longest = max(len(WORD.findall(sentence)) for sentence in _sentences(reply))
+    return min(1.0, PLAIN_SENTENCE_WORDS / longest) / (1 + len(PADDED.findall(reply)))
 
 
-class Format(RewriteRule):
+def form(reply: str, source: str, problem: Problem) -> float:
     """The share of lines in the form that was asked for. Prose is one paragraph that ends its sentence."""
-
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        lines = [line.strip() for line in reply.splitlines() if line.strip()]
-        if problem.info.get("format") == "bullets":
-            return sum(bool(BULLET.match(line)) for line in lines) / max(2, len(lines))
-        return float(any(line[0].isalnum() and line[-1] in ".!?" for line in lines)) / len(lines)
+    lines = [line.strip() for line in reply.splitlines() if line.strip()]
+    if problem.info.get("format") == "bullets":
+        return sum(bool(BULLET.match(line)) for line in lines) / max(2, len(lines))
+    return float(any(line[0].isalnum() and line[-1] in ".!?" for line in lines)) / len(lines)
 
 
-class Length(RewriteRule):
+def length(reply: str, source: str, problem: Problem) -> float:
     """1 from half of the word limit up to the limit; 0 for no words, and at twice the limit."""
-
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        limit = float(problem.info.get("max_words") or len(WORD.findall(PADDED.sub("", source))) or 1)
-        share = len(WORD.findall(reply)) / limit
-        return max(0.0, min(1.0, 2 * share, 2 - share))
+    limit = float(problem.info.get("max_words") or len(WORD.findall(PADDED.sub("", source))) or 1)
+    share = len(WORD.findall(reply)) / limit
+    return max(0.0, min(1.0, 2 * share, 2 - share))
 
 
-class InventedDetail(RewriteRule):
+def invented_detail(reply: str, source: str, problem: Problem) -> float:
     """Names and numbers that the source lacks: 0.5 for one, and nearer to 1 with each more."""
-
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        return 1 - 0.5 ** len(_details(reply) - {word.casefold() for word in WORD.findall(source)})
+    return 1 - 0.5 ** len(_details(reply) - {word.casefold() for word in WORD.findall(source)})
 
 
-class Repetition(RewriteRule):
+def repetition(reply: str, source: str, problem: Problem) -> float:
     """The share of three-word runs that were said before."""
-
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        words = WORD.findall(reply.casefold())
-        runs = list(zip(words, words[1:], words[2:], strict=False))
-        return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    words = WORD.findall(reply.casefold())
+    runs = list(zip(words, words[1:], words[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
-class _Phrase(RewriteRule):
-    phrase: ClassVar[str]
+def _added_phrase(pattern: str) -> Measure:
+    def measure(reply: str, source: str, problem: Problem) -> float:
+        return float(bool(re.search(pattern, reply, re.I | re.M)) and not re.search(pattern, source, re.I | re.M))
 
-    def measure(self, reply: str, source: str, problem: Problem) -> float:
-        return float(
-            bool(re.search(self.phrase, reply, re.I | re.M)) and not re.search(self.phrase, source, re.I | re.M)
-        )
+    return measure
 
 
-class WrapperPhrase(_Phrase):
-    phrase = r"^(?:sure|certainly|of course)\b|^here(?:'s| is| are)\b|\brewritten\b|\blet me know\b|\bhope this helps\b"
-
-
-class OptionMenu(_Phrase):
-    phrase = r"\b(?:option|version|alternative) (?:\d|[ab]\b)|^alternatively\b"
-
-
-class Placeholder(_Phrase):
-    phrase = r"\[[^\]\n]{1,40}\]|<[a-z_ ]{1,40}>|\{[a-z_ ]{1,40}\}"
+wrapper_phrase = _added_phrase(
+    r"^(?:sure|certainly|of course)\b|^here(?:'s| is| are)\b|\brewritten\b|\blet me know\b|\bhope this helps\b"
+)
+option_menu = _added_phrase(r"\b(?:option|version|alternative) (?:\d|[ab]\b)|^alternatively\b")
+placeholder = _added_phrase(r"\[[^\]\n]{1,40}\]|<[a-z_ ]{1,40}>|\{[a-z_ ]{1,40}\}")
 
 
 class RewriteCheck(Rule):
     """Pass or fail: every name and number is kept, none is added, and no padding or wrapping is left."""
 
     def score(self, problem: Problem, reply: str) -> Reward:
-        def of(rule: RewriteRule) -> float:
-            return rule.score(problem, reply).value or 0.0
-
-        source, text = problem.info.get("source") or problem.messages[-1]["content"], visible(reply)
-        faithful = _details(source) <= set(_content(text)) and of(Faithfulness()) >= 0.8
-        faults = (InventedDetail(), WrapperPhrase(), OptionMenu(), Placeholder())
-        clean = not PADDED.search(text) and not any(map(of, faults)) and of(Repetition()) < 0.2
-        valid = of(Format()) == 1
-        passed = faithful and clean and valid and of(Length()) == 1
+        text, of = visible(reply), partial(_apply, problem=problem, reply=reply)
+        faithful = _details(_source(problem)) <= set(_content(text)) and of(faithfulness) >= 0.8
+        faults = (invented_detail, wrapper_phrase, option_menu, placeholder)
+        clean = not PADDED.search(text) and not any(map(of, faults)) and of(repetition) < 0.2
+        valid = of(form) == 1
+        passed = faithful and clean and valid and of(length) == 1
         return Reward(float(passed), correct=passed, valid=valid)
+
+
+def _apply(measure: Measure, problem: Problem, reply: str) -> float:
+    return measure(visible(reply), _source(problem), problem) if WORD.search(visible(reply)) else 0.0
+
+
+def _source(problem: Problem) -> str:
+    source: str = problem.info.get("source") or problem.messages[-1]["content"]
+    return source
 
 
 def _sentences(text: str) -> list[str]:
@@ -141,7 +132,3 @@ def _details(text: str) -> set[str]:
         for index, word in enumerate(WORD.findall(PADDED.sub("padding", sentence)))
         if word[0].isdigit() or (index and word[0].isupper() and word != "I")
     }
-
-
-def _share(wanted: set[str], given: set[str]) -> float:
-    return len(wanted & given) / len(wanted) if wanted else 1.0

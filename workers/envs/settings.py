@@ -7,11 +7,30 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
-from workers.envs.plugin import Plugin
-from workers.envs.registry import PLUGINS, PluginSettings
-from workers.envs.rules import RULES
+from workers.envs import rewriting
+from workers.envs.answers import Exact, JsonFields, Numeric, ReasoningGym, Regex, Rule
+from workers.envs.registry import PLUGINS, Plugin, PluginSettings
 from workers.envs.user_code import check_reference
 from workers.stage.settings import Options
+
+RULES: dict[str, type[Rule]] = {
+    "exact": Exact,
+    "numeric": Numeric,
+    "regex": Regex,
+    "json": JsonFields,
+    "reasoning_gym": ReasoningGym,
+    "faithfulness": rewriting.as_rule(rewriting.faithfulness),
+    "clarity": rewriting.as_rule(rewriting.clarity),
+    "format": rewriting.as_rule(rewriting.form),
+    "length": rewriting.as_rule(rewriting.length),
+    "invented_detail": rewriting.as_rule(rewriting.invented_detail),
+    "repetition": rewriting.as_rule(rewriting.repetition),
+    "wrapper_phrase": rewriting.as_rule(rewriting.wrapper_phrase),
+    "option_menu": rewriting.as_rule(rewriting.option_menu),
+    "placeholder": rewriting.as_rule(rewriting.placeholder),
+    "rewrite_check": rewriting.RewriteCheck,
+}
+"""The built-in parts of a reward, by name."""
 
 
 class Part(Options):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
-from workers.envs.env import Env
-from workers.envs.plugin import Script, ScriptedEnv
+from workers.envs.env import Env, Script, ScriptedEnv
 from workers.sampling.sampler import Completion, Request
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.data.problem import Message, Problem
-from workers.envs.env import Reward
+from workers.envs.env import Reward, ScriptedEnv
 from workers.envs.load import load_env
-from workers.envs.plugin import Resources, ScriptedEnv
+from workers.envs.registry import Resources
 from workers.evaluation.baselines import Baseline, ScriptedPolicy
 from workers.evaluation.predictions import Prediction
 from workers.evaluation.row_cache import RowCache, digest

@@ -1,11 +1,10 @@
-"""A stage's paid calls to models: their clients, one ledger for all, and the limit on its spending."""
+"""A stage's paid calls to models: a ledger, with the clients that write to it and a limit on their spending."""
 
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from workers.envs.plugin import Resources
 from workers.envs.router.client import Client
 from workers.envs.router.ledger import Ledger
 from workers.envs.router.settings import ApiOptions, Worker
@@ -17,10 +16,10 @@ OUT_OF_MONEY = "max_cost_usd is spent"
 _LAST_CALLS_SECONDS = 10
 
 
-class Account(Resources):
+class Account(Ledger):
     def __init__(self, folder: Path, options: ApiOptions | None, max_cost_usd: float | None, stack: ExitStack) -> None:
-        self._ledger, self._options = Ledger(folder, lambda: self.epoch), options or ApiOptions()
-        self._max_cost_usd, self._stack = max_cost_usd, stack
+        super().__init__(folder)
+        self._options, self._max_cost_usd, self._stack = options or ApiOptions(), max_cost_usd, stack
         self._clients: dict[tuple[str, str], Client] = {}
         self._stand_ins: dict[str, Worker] = {}
         self._closed = False
@@ -35,27 +34,31 @@ class Account(Resources):
         clients = {}
         for name, worker in (workers or self._stand_ins).items():
             if (key := (name, worker.model_dump_json())) not in self._clients:
-                self._clients[key] = Client(f"@{name}", worker, self._options, self._ledger, self.exhausted)
+                self._clients[key] = Client(f"@{name}", worker, self._options, self, self.exhausted)
             clients[f"@{name}"] = self._clients[key]
         return clients
 
     @property
     def in_use(self) -> bool:
+        """Whether any environment calls a worker, so that an episode which is lost has been paid for."""
         return bool(self._clients)
 
     def exhausted(self) -> bool:
-        return self._closed or (self._max_cost_usd is not None and self._ledger.cost_usd() >= self._max_cost_usd)
+        return self._closed or (self._max_cost_usd is not None and self.cost_usd() >= self._max_cost_usd)
 
     def aborted(self, error: str | None) -> bool:
+        """Whether an episode with this `Reward.error` ended only because the account was exhausted."""
         return error == OUT_OF_MONEY
 
     def stop_reason(self, step: int) -> str:
-        spent, limit = self._ledger.cost_usd(), self._max_cost_usd
+        """For the result of a training run that exhausted it."""
+        spent, limit = self.cost_usd(), self._max_cost_usd
         return f"COST LIMIT: ${spent:.6g} spent after batch {step}, and max_cost_usd is {limit:g}."
 
     def exhausted_message(self) -> str:
+        """The error of an evaluation that exhausted it."""
         return (
-            f"workers have cost ${self._ledger.cost_usd():.6g}, and problems are left. Raise "
+            f"workers have cost ${self.cost_usd():.6g}, and problems are left. Raise "
             f"evaluate.max_cost_usd ({self._max_cost_usd}) and run it again: what is done is kept."
         )
 
@@ -63,26 +66,22 @@ class Account(Resources):
         self._closed = True
 
     def drain(self, seconds: float | None = None) -> None:
+        """Begin no more calls, and wait for those under way, so that the sums are final."""
         self.close()
         deadline = seconds and time.monotonic() + seconds
         for client in self._clients.values():
             client.wait_for_calls(deadline)
 
     def metrics(self) -> dict[str, float]:
-        return {"cost_usd": self._ledger.cost_usd()} if self.in_use else {}
-
-    def amend_metrics(self) -> None:
-        self._ledger.amend_metrics()
+        return {"cost_usd": self.cost_usd()} if self.in_use else {}
 
     def result(self) -> JsonObject:
-        return self._ledger.result() if self.in_use else {}
+        return super().result() if self.in_use else {}
 
     def report(self, epoch: int | None = None) -> JsonObject:
-        usage = self._ledger.by_tag(epoch)
+        """Its section of report.json: of one epoch, or of the whole run."""
+        usage = self.by_tag(epoch)
         return {"api": {tag: own | {"cost_usd": round(own["cost_usd"], 4)} for tag, own in usage.items()}}
-
-    def epochs(self) -> set[int]:
-        return self._ledger.epochs()
 
 
 @contextmanager

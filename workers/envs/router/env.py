@@ -1,12 +1,11 @@
 """The router's environment. The task's own reward judges the answers, and the shaped reward the way to them."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from workers.data.problem import Message, Problem
-from workers.envs.env import Env, Limit, Reward, Turn, concurrently
-from workers.envs.plugin import Script, ScriptedEnv
+from workers.envs.env import Env, Limit, Reward, Script, ScriptedEnv, Turn, concurrently
 from workers.envs.router import actions
 from workers.envs.router.account import OUT_OF_MONEY, Account
 from workers.envs.router.actions import Step, read_action, steps_of
@@ -79,53 +78,40 @@ class RouterEnv(ScriptedEnv):
         answers = list(dict.fromkeys(step.answer for step in steps if step.answer))
         chats = [(problem, [*problem.messages, {"role": "assistant", "content": answer}]) for answer in answers]
         judged = {a: r for a, r in zip(answers, self._task.step_all(chats), strict=True) if isinstance(r, Reward)}
-        right = {answer for answer, reward in judged.items() if reward.is_right}
-        partly = {answer for answer, reward in judged.items() if (reward.value or 0) > 0}
-        trajectory = Trajectory(steps, right, partly, self.max_turns, len(self.dispatcher.clients))
-        final = judged.get(trajectory.answer or "")
+        answer = steps[-1].answer if steps[-1].action == "finish" else None
+        final, workers = judged.get(answer or ""), len(self.dispatcher.clients)
         if final and final.value is None:
-            return replace(final, parts={}, answer=trajectory.answer)
-        parts = {name: self._weights[name] * count + 0.0 for name, count in count_terms(trajectory).items()}
+            return replace(final, parts={}, answer=answer)
+        counts = _count_terms(steps, answer, judged, self.max_turns, workers)
+        parts = {name: self._weights[name] * count + 0.0 for name, count in counts.items()}
         return Reward(
             sum(parts.values()),
-            correct=trajectory.answer in right,
+            correct=bool(counts["correct"]),
             valid=bool(final and final.valid) and all(step.action != "invalid" for step in steps),
             parts=parts,
-            answer=trajectory.answer or "",
-            diversity=len(trajectory.heard) / trajectory.workers,
+            answer=answer or "",
+            diversity=_workers_heard(steps) / workers,
         )
 
 
-@dataclass(frozen=True)
-class Trajectory:
-    steps: Sequence[Step]
-    right: Collection[str]
-    """Those of its answers that the task calls right."""
-    partly_right: Collection[str]
-    """Those for which the task's own reward is above 0."""
-    max_steps: int
-    workers: int
-
-    @property
-    def finished(self) -> bool:
-        return self.steps[-1].action == "finish"
-
-    @property
-    def answer(self) -> str | None:
-        return self.steps[-1].answer if self.finished else None
-
-    @property
-    def heard(self) -> set[str | None]:
-        """The workers that answered or verified."""
-        return {step.tag for step in self.steps if step.tag and step.answer and not step.error}
+def _workers_heard(steps: Sequence[Step]) -> int:
+    """How many answered or verified."""
+    return len({step.tag for step in steps if step.tag and step.answer and not step.error})
 
 
-def count_terms(trajectory: Trajectory) -> dict[str, int]:
-    """How often each term of the shaped reward is earned. A bonus counts once at most, so that none can be farmed."""
-    steps, answer, finished = trajectory.steps, trajectory.answer, trajectory.finished
-    correct = answer in trajectory.right
-    partial = not correct and answer in trajectory.partly_right
-    short = 2 * len(steps) <= trajectory.max_steps
+def _count_terms(
+    steps: Sequence[Step], answer: str | None, judged: Mapping[str, Reward], max_steps: int, workers: int
+) -> dict[str, int]:
+    """How often each term of the shaped reward is earned. A bonus counts once at most, so that none can be farmed.
+
+    `answer` is the final one, and `judged` has the task's own reward for each answer of the episode.
+    """
+    right = {text for text, reward in judged.items() if reward.is_right}
+    partly_right = {text for text, reward in judged.items() if (reward.value or 0) > 0}
+    finished, heard = steps[-1].action == "finish", _workers_heard(steps)
+    correct = answer in right
+    partial = not correct and answer in partly_right
+    short = 2 * len(steps) <= max_steps
     verdicts = [step for step in steps if step.verdict is not None]
     last_verdict = {step.answer: step.verdict for step in verdicts}
     calls = [(at, step) for at, step in enumerate(steps) if step.action == "call"]
@@ -145,13 +131,13 @@ def count_terms(trajectory: Trajectory) -> dict[str, int]:
         "max_step": not finished,
         "repeat3": sum(moves[at - 2] == moves[at - 1] == moves[at] for at in range(2, len(moves))),
         "plan_late": sum(step.action == "plan" for step in steps[1:]),
-        "diversity": len(trajectory.heard) > 1,
+        "diversity": heard > 1,
         "cross_verify": any(step.tag != authors[step.answer] for step in verdicts),
         "early_exit": correct and short,
-        "single_model": len(trajectory.heard) == 1 < trajectory.workers,
+        "single_model": heard == 1 < workers,
         "long_wrong": not correct and not short,
         "error_recover": correct and any(s.error or (s.verdict is False and s.answer != answer) for s in steps),
-        "intermediate_answer": any(step.answer in trajectory.right for _, step in calls),
+        "intermediate_answer": any(step.answer in right for _, step in calls),
         "clear_verification": bool(verdicts),
         "stuck_same_worker": sum(one.tag == then.tag and _let_down(one, between) for one, between, then in follow_ups),
         "low_confidence_switch": any(one.confidence == "low" and one.tag != then.tag for one, _, then in follow_ups),

@@ -4,7 +4,6 @@ import json
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +16,10 @@ _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
 class Ledger:
     """Several threads and processes may share the file: each line is one appending write."""
 
-    def __init__(self, folder: Path, epoch: Callable[[], int | None] = lambda: None) -> None:
-        """`epoch` tells to which a call is charged."""
-        self._path, self._epoch = folder / "calls.jsonl", epoch
+    def __init__(self, folder: Path) -> None:
+        self.epoch: int | None = None
+        """The training epoch to which calls are charged from now on."""
+        self._path = folder / "calls.jsonl"
         self._lock, self._read = threading.Lock(), 0
         self._sums: dict[tuple[int | None, str], Counter[str]] = {}
         self._workers: dict[str, dict[str, str]] = {}
@@ -27,7 +27,7 @@ class Ledger:
     def add(
         self, tag: str, worker: Worker, in_tok: int, out_tok: int, *, error: str | None = None, estimated: bool = False
     ) -> None:
-        call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self._epoch()}
+        call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self.epoch}
         usage = {"in_tok": in_tok, "out_tok": out_tok, "cost_usd": worker.cost_usd(in_tok, out_tok)}
         rest = {"estimated": estimated, "error": error, "schema_version": FORMAT_VERSION}
         line = json.dumps(call | usage | rest).encode() + b"\n"
@@ -37,25 +37,20 @@ class Ledger:
             os.fsync(file.fileno())
 
     def cost_usd(self) -> float:
-        with self._lock:
-            self._catch_up()
-            return round(float(sum(sums["cost_usd"] for sums in self._sums.values())), 10)
+        return round(float(sum(sums["cost_usd"] for _, _, sums in self._current_sums())), 10)
 
     def epochs(self) -> set[int]:
-        with self._lock:
-            self._catch_up()
-            return {epoch for epoch, _ in self._sums if epoch is not None}
+        """Those to which something was charged."""
+        return {epoch for epoch, _, _ in self._current_sums() if epoch is not None}
 
     def by_tag(self, epoch: int | None = None) -> dict[str, JsonObject]:
         """The usage of each tag, and `_total`: of one epoch, or of all calls."""
         tags: dict[str, Counter[str]] = {}
         total: Counter[str] = Counter()
-        with self._lock:
-            self._catch_up()
-            for (own_epoch, tag), sums in self._sums.items():
-                if epoch in (None, own_epoch):
-                    tags.setdefault(tag, Counter()).update(sums)
-                    total.update(sums)
+        for own_epoch, tag, sums in self._current_sums():
+            if epoch in (None, own_epoch):
+                tags.setdefault(tag, Counter()).update(sums)
+                total.update(sums)
         return {tag: self._workers[tag] | _usage(tags[tag]) for tag in sorted(tags)} | {"_total": _usage(total)}
 
     def result(self) -> JsonObject:
@@ -70,16 +65,19 @@ class Ledger:
         if (spent := self.cost_usd()) > last.get("cost_usd", 0):
             write_jsonl(path, [*earlier, last | {"cost_usd": spent}])
 
-    def _catch_up(self) -> None:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._read)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self._read += len(line)
-                # A line that a crash tore has the next one glued to it.
-                with suppress(ValueError):
-                    self._count(json.loads(line[line.rfind(b'{"tag": ') :]))
+    def _current_sums(self) -> list[tuple[int | None, str, Counter[str]]]:
+        """The usage of each epoch and tag, with the lines that any writer has added since the last look."""
+        with self._lock:
+            with suppress(FileNotFoundError), self._path.open("rb") as file:
+                file.seek(self._read)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break
+                    self._read += len(line)
+                    # A line that a crash tore has the next one glued to it.
+                    with suppress(ValueError):
+                        self._count(json.loads(line[line.rfind(b'{"tag": ') :]))
+            return [(epoch, tag, sums.copy()) for (epoch, tag), sums in self._sums.items()]
 
     def _count(self, call: JsonObject) -> None:
         self._workers[call["tag"]] = {name: call[name] for name in ("tag", "model", "provider")}

@@ -1,6 +1,8 @@
-"""The router as general code sees it: its settings, and its answers to `workers.envs.plugin`."""
+"""The router as general code sees it: its flags, its environment, and what it adds to reports."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +10,6 @@ from pydantic import PositiveFloat, ValidationInfo, field_validator, model_seria
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env
-from workers.envs.plugin import CardSection, Plugin, Resources, Results
 from workers.envs.router import actions
 from workers.envs.router.account import Account, open_account
 from workers.envs.router.env import ALWAYS, RouterEnv
@@ -17,6 +18,8 @@ from workers.envs.router.settings import STAND_IN, ApiOptions, RouterSettings
 from workers.stage.files import JsonObject
 from workers.stage.settings import UNKEYED, Options
 
+Results = Callable[[str], JsonObject]
+"""A trial's result, by the name of the stage. Empty for a stage that did not run."""
 _NOTABLE_FAILURES = 0.05
 
 
@@ -47,7 +50,7 @@ class BillingSettings(Options):
     max_cost_usd: Annotated[PositiveFloat | None, UNKEYED] = None
     """Fail, keeping what is done, once all attempts together have paid workers this much."""
 
-    def open_resources(self, folder: Path, *, writes_metrics: bool = True) -> AbstractContextManager[Resources]:
+    def open_resources(self, folder: Path, *, writes_metrics: bool = True) -> AbstractContextManager[Account]:
         return open_account(folder, self.api, self.max_cost_usd, writes_metrics=writes_metrics)
 
 
@@ -56,16 +59,28 @@ class TrainingBillingSettings(BillingSettings):
     """Stop, and save the adapter, once all attempts together have paid workers this much."""
 
 
-class Router(Plugin):
+@dataclass(frozen=True)
+class CardSection:
+    title: str
+    text: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+class Router:
+    """The static methods read what stages have stored, and so need no settings."""
+
     name = "router"
+    """The field of `--env` that holds its settings, and so turns it on."""
 
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self.max_turns, self.reward_weights = settings.max_steps_per_traj, settings.rewards.model_dump()
 
-    def wrap(self, task: Env, resources: Resources | None) -> Env:
-        assert isinstance(resources, Account)
-        return RouterEnv(self._settings, task, resources)
+    def wrap(self, task: Env, account: Account | None) -> Env:
+        """Its environment, in which `task` scores single answers."""
+        assert account
+        return RouterEnv(self._settings, task, account)
 
     def opening(self, problem: Problem) -> list[Message]:
         return actions.opening(self._settings, problem)
@@ -76,7 +91,7 @@ class Router(Plugin):
 
     @staticmethod
     def copied_result(result: JsonObject, folder: Path) -> JsonObject:
-        # The calls were paid for once, and are counted where they were made.
+        """The keys that change when a result is copied to `folder`. Calls count only where they were made."""
         return Ledger(folder).result() if "cost_usd" in result else {}
 
     @staticmethod

@@ -12,7 +12,7 @@ import torch
 from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env
-from workers.envs.plugin import Resources
+from workers.envs.registry import Resources
 from workers.models.adapters import AdapterWeights, snapshot
 from workers.models.policy import Policy
 from workers.sampling.rollout import Episode, Limits, rollout

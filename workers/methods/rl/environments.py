@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import BatchEnv, Env, Reward, Turn
 from workers.envs.load import load_env
-from workers.envs.plugin import Resources
+from workers.envs.registry import Resources
 from workers.methods.rl.options import EnvironmentOptions, EvalEnvironment, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
-from workers.envs.plugin import Resources
+from workers.envs.registry import Resources
 from workers.methods.rl.options import EnvironmentOptions, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from workers.envs.plugin import Resources
+from workers.envs.registry import Resources
 from workers.methods.rl.actor import open_actor
 from workers.methods.rl.environments import Environment, EvalTask
 from workers.methods.rl.evaluation import Evaluator

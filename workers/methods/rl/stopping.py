@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
-from workers.envs.plugin import Resources
+from workers.envs.registry import Resources
 from workers.methods.rl.objective import Group
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError

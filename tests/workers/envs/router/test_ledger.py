@@ -23,7 +23,8 @@ def test_the_token_counts_of_a_real_run_give_its_dollars(tmp_path):
 
 
 def test_writers_share_a_ledger_and_a_torn_line_loses_no_other(tmp_path):
-    one, other = Ledger(tmp_path, lambda: 1), Ledger(tmp_path, lambda: 2)
+    one, other = Ledger(tmp_path), Ledger(tmp_path)
+    one.epoch, other.epoch = 1, 2
     one.add("@a", priced(1), 1_000_000, 0)
     with (tmp_path / "calls.jsonl").open("a") as file:
         file.write('{"tag": "@a", "mod')
