@@ -1,7 +1,7 @@
 """Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter."""
 
 from workers.methods.rl.environments import load_eval_tasks, load_training
-from workers.methods.rl.records import recorded
+from workers.methods.rl.records import RunRecord
 from workers.methods.rl.settings import RlSettings
 from workers.stage.command import main
 from workers.training.launch import data_parallel, is_main_process
@@ -13,25 +13,22 @@ class Settings(RlSettings):
 
 def run(settings: Settings) -> None:
     opening = settings.open_resources(settings.output_dir, writes_metrics=is_main_process())
-    with recorded(settings) as record, opening as resources:
+    with RunRecord(settings) as record, opening as resources:
         # Before the model, so that a mistake in them shows at once.
         training, tasks = load_training(settings, resources), load_eval_tasks(settings, resources)
 
         from workers.methods.grpo import Grpo
         from workers.methods.rft import Rft
-        from workers.methods.rl.objective import Objective
         from workers.methods.rl.reinforcement import Reinforcement
         from workers.models.policy import Policy
         from workers.training.fit import train
         from workers.training.ranks import Ranks
 
-        objectives: dict[str, type[Objective]] = {"grpo": Grpo, "rft": Rft}
+        objective = {"grpo": Grpo, "rft": Rft}[settings.method]
 
         def build(policy: Policy, ranks: Ranks) -> Reinforcement:
             policy.load_adapter(settings.adapter, trainable=True)
-            return Reinforcement(
-                settings, policy, ranks, objectives[settings.method], training, tasks, resources, record
-            )
+            return Reinforcement(settings, policy, ranks, objective, training, tasks, resources, record)
 
         train(settings, build)
 

@@ -10,13 +10,13 @@ import importlib
 import json
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use, read_context
 from workers.preflight.gpu_memory import memory_findings
 from workers.preflight.torch_build import installed_build, why_unusable
-from workers.stage.command import BadSettings, Complaint, parse
+from workers.stage.command import BadSettings, parse
+from workers.stage.files import JsonObject
 from workers.stage.settings import Options
 
 _installed_build = functools.cache(installed_build)
@@ -30,19 +30,12 @@ def settings_in(argv: list[str]) -> Options | None:
     return settings
 
 
-def complaints_about(argv: list[str]) -> list[Complaint]:
+def findings_about(argv: list[str], uses: list[Use], context: Context) -> Iterator[JsonObject]:
     try:
-        settings_in(argv)
+        settings = settings_in(argv)
     except BadSettings as error:
-        return error.complaints
-    return []
-
-
-def findings_about(argv: list[str], uses: list[Use], context: Context) -> Iterator[dict[str, Any]]:
-    if complaints := complaints_about(argv):
-        yield from map(dataclasses.asdict, complaints)
+        yield from map(dataclasses.asdict, error.complaints)
         return
-    settings = settings_in(argv) if any(use.gpus for use in uses) else None
     if not isinstance(settings, ModelStageSettings) or settings.device == "cpu":
         return
     for number, use in enumerate(uses):

@@ -47,9 +47,6 @@ class Grpo(Objective):
         self.teacher = _load_teacher(settings, policy) if settings.teacher else None
         self.loss = functools.partial(clipped_policy_loss, low=settings.clip_low, high=settings.clip_high)
 
-    def loss_temperature(self, sampled_at: float) -> float:
-        return sampled_at  # A policy gradient is of the distribution that was drawn from.
-
     def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
         graded = [self._with_advantages(group) for group in groups]
         kept = [each for group in graded for each in group if each.sample]

@@ -15,12 +15,11 @@ from workers.training.ranks import Ranks
 
 
 class Rft(Objective):
+    loss_temperature = 1.0  # Imitation trains the model's own distribution.
+
     def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks) -> None:
         super().__init__(settings, policy, ranks)
         self.loss, self.distinct_rollouts = cross_entropy, settings.rft_force_diverse_rollouts
-
-    def loss_temperature(self, sampled_at: float) -> float:
-        return 1.0  # Imitation trains the model's own distribution.
 
     def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
         graded = [self._with_advantages(group) for group in groups]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from transformers import set_seed
 
@@ -15,7 +15,7 @@ from workers.stage.files import JsonObject, result_if_any, write_result
 from workers.training.checkpoints import Checkpoint, Checkpoints
 from workers.training.learner import Learner
 from workers.training.method import Method
-from workers.training.metrics_log import MetricsLog, forget_run_id, logging_metrics
+from workers.training.metrics_log import MetricsLog, forget_run_id
 from workers.training.ranks import Ranks, process_group
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
@@ -50,9 +50,9 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
         method.start(total_steps)
     logged = start.step - 1 if start.unlogged else start.step
     with (
-        logging_metrics(settings, logged, recipe) if ranks.is_main else nullcontext() as log,
+        MetricsLog(settings, logged, recipe) if ranks.is_main else nullcontext() as log,
         method.running(start.step, total_steps),
-        stop_on_sigterm() as stop,
+        StopRequest() as stop,
     ):
         end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
     if log:
@@ -78,12 +78,16 @@ class Interrupted(BaseException):
     """Not an `Exception`, or a reward function's error handling would swallow it."""
 
 
-@dataclass
 class StopRequest:
     """Lets SIGTERM end a run at a point where its state is whole."""
 
-    made: bool = False
-    _interrupts: bool = False
+    def __enter__(self) -> Self:
+        self.made = self._interrupts = False
+        self._previous = signal.signal(signal.SIGTERM, self._make)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGTERM, self._previous)
 
     @contextmanager
     def interrupting(self, allowed: bool) -> Iterator[None]:
@@ -96,90 +100,76 @@ class StopRequest:
         finally:
             self._interrupts = False
 
-    def make(self, *_: object) -> None:
+    def _make(self, *_: object) -> None:
         self.made = True
         if self._interrupts:
             self._interrupts = False
             raise Interrupted
 
 
-@contextmanager
-def stop_on_sigterm() -> Iterator[StopRequest]:
-    request = StopRequest()
-    previous = signal.signal(signal.SIGTERM, request.make)
-    try:
-        yield request
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
+@dataclass
 class _Loop:
     """Goes from one whole state to the next, so that it can be stopped between any two."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        method: Method,
-        settings: "TrainingSettings",
-        total_steps: int,
-        stop: StopRequest,
-        log: MetricsLog | None,
-    ) -> None:
-        self._learner, self._method, self._settings, self._ranks = learner, method, settings, learner.ranks
-        self._total_steps, self._stop, self._log = total_steps, stop, log
-        self._save_seconds = 0.0
+    learner: Learner
+    method: Method
+    settings: "TrainingSettings"
+    total_steps: int
+    stop: StopRequest
+    log: MetricsLog | None
+    save_seconds: float = 0.0
 
     def run(self, now: Checkpoint, checkpoints: Checkpoints) -> Checkpoint:
-        settings, ranks = self._settings, self._ranks
+        settings, ranks = self.settings, self.learner.ranks
         saved, saved_at = now, time.monotonic()
-        while now.unlogged or (now.step < self._total_steps and not self._method.stop_reason()):
+        while now.unlogged or (now.step < self.total_steps and not self.method.stop_reason()):
             with suppress(Interrupted):
                 now = self._after_step(now, now.unlogged) if now.unlogged else self._update(now)
-            stopping = any(ranks.all_gather([self._stop.made]))
+            stopping = any(ranks.all_gather([self.stop.made]))
             due = time.monotonic() - saved_at >= settings.checkpoint_seconds
             due |= bool(settings.checkpoint_steps and now.step % settings.checkpoint_steps == 0)
             if ranks.is_main and now.step and now is not saved and (stopping or (due and not now.unlogged)):
                 started = time.monotonic()
-                checkpoints.save(replace(now, learner=self._learner.state_dict()))
+                checkpoints.save(replace(now, learner=self.learner.state_dict()))
                 saved, saved_at = now, time.monotonic()
-                self._save_seconds = saved_at - started
+                self.save_seconds = saved_at - started
             if stopping:
                 ranks.barrier()  # torchrun ends all ranks when one exits, so none may before the save.
-                where = f"step {now.step} of {self._total_steps}"
+                where = f"step {now.step} of {self.total_steps}"
                 print(f"Stopped after {where}. The same command goes on from there.", flush=True)
                 raise SystemExit(128 + signal.SIGTERM)
         return now
 
     def _update(self, now: Checkpoint) -> Checkpoint:
-        learner, step, started = self._learner, now.step + 1, time.monotonic()
-        set_seed(hash((self._settings.seed, step)) % 2**32)  # For whatever a user's reward draws.
+        learner, step, started = self.learner, now.step + 1, time.monotonic()
+        set_seed(hash((self.settings.seed, step)) % 2**32)  # For whatever a user's reward draws.
         # A step may outlast the grace, so a lone process drops it. Ranks must keep pace, and finish it.
-        with self._stop.interrupting(self._ranks.world_size == 1):
-            batch = self._method.batch(step, now.totals)
+        with self.stop.interrupting(learner.ranks.world_size == 1):
+            batch = self.method.batch(step, now.totals)
             metrics = learner.backward(batch.samples, batch.loss, batch.temperature)
-        rate = learning_rate_at(self._settings, step, self._total_steps)
+        rate = learning_rate_at(self.settings, step, self.total_steps)
         learner.step(rate)
-        row = {"step": step, "total_steps": self._total_steps, **metrics, "learning_rate": rate, **batch.metrics}
+        row = {"step": step, "total_steps": self.total_steps, **metrics, "learning_rate": rate, **batch.metrics}
         totals = dict(now.totals)
         for name, count in batch.counts.items():
             row |= {f"progress/{name}": count, f"progress/total_{name}": totals.get(name, 0)}
             totals[name] = totals.get(name, 0) + count
-        row["peak_memory_gb"] = max(self._ranks.all_gather([learner.policy.peak_memory_bytes()])) / 1e9
-        row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self._save_seconds}
-        self._save_seconds = 0.0
-        if self._log:
-            progress = self._method.progress(row)
-            print(f"step {step}/{self._total_steps}  {progress}  {row['time/step']:.1f} s", flush=True)
-        updated = Checkpoint(step, totals, {}, self._method.state_dict(), row)
-        return updated if self._method.evaluates_at(step) else self._after_step(updated, row)
+        row["peak_memory_gb"] = max(learner.ranks.all_gather([learner.policy.peak_memory_bytes()])) / 1e9
+        row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self.save_seconds}
+        self.save_seconds = 0.0
+        if self.log:
+            progress = self.method.progress(row)
+            print(f"step {step}/{self.total_steps}  {progress}  {row['time/step']:.1f} s", flush=True)
+        updated = Checkpoint(step, totals, {}, self.method.state_dict(), row)
+        return updated if self.method.evaluates_at(step) else self._after_step(updated, row)
 
     def _after_step(self, now: Checkpoint, row: JsonObject) -> Checkpoint:
-        set_seed(hash((self._settings.seed, now.step, 1)) % 2**32)
-        with self._stop.interrupting(self._ranks.world_size == 1 and self._method.evaluates_at(now.step)):
-            metrics = self._method.after_step(now.step)
-        if self._log and (now.step or metrics):
-            self._log.append(row | {"total_steps": self._total_steps} | metrics)
-        return replace(now, method=self._method.state_dict(), unlogged=None)
+        set_seed(hash((self.settings.seed, now.step, 1)) % 2**32)
+        with self.stop.interrupting(self.learner.ranks.world_size == 1 and self.method.evaluates_at(now.step)):
+            metrics = self.method.after_step(now.step)
+        if self.log and (now.step or metrics):
+            self.log.append(row | {"total_steps": self.total_steps} | metrics)
+        return replace(now, method=self.method.state_dict(), unlogged=None)
 
 
 def _resume(learner: Learner, method: Method, checkpoints: Checkpoints) -> Checkpoint:

@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,16 +33,28 @@ def forget_run_id(output_dir: Path) -> None:
     (output_dir / _RUN_ID_FILE).unlink(missing_ok=True)
 
 
-class MetricsLog:
-    """metrics.jsonl, in which each step stands once however often the run is resumed."""
+class MetricsLog(AbstractContextManager["MetricsLog"]):
+    """metrics.jsonl, in which each step stands once however often the run is resumed, and its copies in trackers.
 
-    def __init__(self, output_dir: Path, last_step: int, trackers: "Trackers") -> None:
-        self._path, self._run_id, self._trackers = output_dir / "metrics.jsonl", run_id(output_dir), trackers
+    The file is the record, so no failure of a tracker ends training.
+    """
+
+    def __init__(self, settings: "TrainingSettings", last_step: int, config: JsonObject) -> None:
+        """The rows up to `last_step` stay."""
+        self._path, self._run_id = settings.output_dir / "metrics.jsonl", run_id(settings.output_dir)
         # What follows the last line end is a row that a crash tore.
         lines = self._path.read_text(encoding="utf-8").split("\n")[:-1] if self._path.exists() else []
         kept = [row for row in map(json.loads, lines) if row["step"] <= last_step]
         write_jsonl(self._path, kept)
         self.last: JsonObject = kept[-1] if kept else {}
+        self._trackers: dict[str, _Wandb | _TensorBoard] = {}
+        self._failed: set[str] = set()
+        if settings.wandb_project:
+            with self._forgiving("Weights & Biases"):
+                self._trackers["Weights & Biases"] = _Wandb(settings, self._run_id, config)
+        if settings.tensorboard:
+            with self._forgiving("TensorBoard"):
+                self._trackers["TensorBoard"] = _TensorBoard(settings.output_dir, last_step + 1)
 
     def append(self, row: JsonObject) -> None:
         self.last = row | {"run_id": self._run_id, "timestamp": datetime.now(UTC).isoformat()}
@@ -50,23 +62,29 @@ class MetricsLog:
             file.write(json.dumps(self.last, allow_nan=False) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        self._trackers.log(row)
+        numbers = {name: value for name, value in row.items() if isinstance(value, int | float) and name != "step"}
+        for name, tracker in self._trackers.items():
+            if name not in self._failed:
+                with self._forgiving(name):
+                    tracker.log(row["step"], numbers)
 
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for name, tracker in self._trackers.items():
+            with self._forgiving(name):
+                tracker.close(succeeded=error is None)
 
-@contextmanager
-def logging_metrics(settings: "TrainingSettings", last_step: int, config: JsonObject) -> Iterator[MetricsLog]:
-    """The rows up to `last_step` stay."""
-    trackers = Trackers(settings, run_id(settings.output_dir), last_step + 1, config)
-    succeeded = False
-    try:
-        yield MetricsLog(settings.output_dir, last_step, trackers)
-        succeeded = True
-    finally:
-        trackers.close(succeeded)
+    @contextmanager
+    def _forgiving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failed:
+                print(f"Going on without {name}, which failed: {type(error).__name__}: {error}", flush=True)
+            self._failed.add(name)
 
 
 class _Wandb:
-    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: JsonObject) -> None:
+    def __init__(self, settings: "TrainingSettings", run_id: str, config: JsonObject) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._client = wandb = importlib.import_module("wandb")
         waits = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), _WANDB_PATIENCE_SECONDS)
@@ -93,9 +111,9 @@ class _Wandb:
 
 
 class _TensorBoard:
-    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: JsonObject) -> None:
+    def __init__(self, output_dir: Path, first_step: int) -> None:
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-        self._writer = writer(str(settings.output_dir / "tensorboard"), purge_step=first_step)
+        self._writer = writer(str(output_dir / "tensorboard"), purge_step=first_step)
 
     def log(self, step: int, numbers: dict[str, float]) -> None:
         for name, value in numbers.items():
@@ -104,38 +122,3 @@ class _TensorBoard:
 
     def close(self, succeeded: bool) -> None:
         self._writer.close()
-
-
-class Trackers:
-    """Weights & Biases and TensorBoard. metrics.jsonl is the record, so no failure here ends training."""
-
-    def __init__(self, settings: "TrainingSettings", run_id: str, first_step: int, config: JsonObject) -> None:
-        self._open: dict[str, _Wandb | _TensorBoard] = {}
-        self._failed: set[str] = set()
-        if settings.wandb_project:
-            with self._forgiving("Weights & Biases"):
-                self._open["Weights & Biases"] = _Wandb(settings, run_id, first_step, config)
-        if settings.tensorboard:
-            with self._forgiving("TensorBoard"):
-                self._open["TensorBoard"] = _TensorBoard(settings, run_id, first_step, config)
-
-    def log(self, row: JsonObject) -> None:
-        numbers = {name: value for name, value in row.items() if isinstance(value, int | float) and name != "step"}
-        for name, tracker in self._open.items():
-            if name not in self._failed:
-                with self._forgiving(name):
-                    tracker.log(row["step"], numbers)
-
-    def close(self, succeeded: bool) -> None:
-        for name, tracker in self._open.items():
-            with self._forgiving(name):
-                tracker.close(succeeded)
-
-    @contextmanager
-    def _forgiving(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if name not in self._failed:
-                print(f"Going on without {name}, which failed: {type(error).__name__}: {error}", flush=True)
-            self._failed.add(name)

@@ -5,7 +5,8 @@ import pytest
 
 from workers.envs.settings import EnvSettings
 from workers.methods.rl.options import EvalEnvironment
-from workers.validate import complaints_about
+from workers.preflight.context import Context
+from workers.validate import findings_about
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o", "--env", '{"reward": "exact"}']
 
@@ -42,8 +43,8 @@ FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o
 def test_what_cannot_work_is_refused_at_planning_time(flags, message, monkeypatch):
     for package in ("vllm", "wandb", "tensorboard"):
         monkeypatch.setitem(sys.modules, package, None)
-    (complaint,) = complaints_about(["python", "-m", "workers.rl", *FOLDERS, *flags.split()])
-    assert message in complaint.message
+    (complaint,) = findings_about(["python", "-m", "workers.rl", *FOLDERS, *flags.split()], [], Context())
+    assert message in complaint["message"]
 
 
 def test_an_environment_may_change_only_the_arguments_of_the_tasks_reward():

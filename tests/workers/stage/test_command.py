@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from workers.preflight.context import Context
 from workers.stage.command import BadSettings, parse
 from workers.stage.settings import Options
-from workers.validate import complaints_about
+from workers.validate import findings_about
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--output-dir", "o"]
 RL = ["python", "-m", "workers.rl", *FOLDERS, "--adapter", "a"]
@@ -54,8 +55,8 @@ def test_a_bad_flag_is_named(argv, message):
     ],
 )
 def test_bad_rl_settings_are_found_at_planning_time(flags, message):
-    (complaint,) = complaints_about([*RL, *flags])
-    assert message in complaint.message
+    (complaint,) = findings_about([*RL, *flags], [], Context())
+    assert message in complaint["message"]
 
 
 def test_planning_imports_no_heavy_library_and_leaves_a_users_script_alone():

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -13,10 +13,13 @@ from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env
 from workers.envs.registry import Resources
+from workers.methods.rl.settings import RlSettings
 from workers.models.adapters import AdapterWeights, snapshot
 from workers.models.policy import Policy
+from workers.sampling.choice import open_sampler, sampler_used
 from workers.sampling.rollout import Episode, Limits, rollout
-from workers.sampling.sampler import UpdatableSampler
+from workers.sampling.settings import Placement
+from workers.training.ranks import Ranks
 
 Groups = list[list[Episode]]
 
@@ -36,19 +39,43 @@ class RolloutRequest:
 
 
 class Actor:
-    def __init__(
-        self, sampler: UpdatableSampler, policy: Policy, version: int, max_inflight: int | None, resources: Resources
-    ) -> None:
-        """The sampler starts with the policy's weights, which are those of `version`."""
-        self._sampler, self._policy, self._max_inflight = sampler, policy, max_inflight
-        self.resources, self._loaded = resources, version
-        self._newest: tuple[int, AdapterWeights] = version, {}
+    def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks, resources: Resources) -> None:
+        self._settings, self._policy, self.resources = settings, policy, resources
+        self._max_inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // ranks.world_size
+        first = settings.processes + ranks.rank * (each := settings.vllm_gpus // settings.processes)
+        self._placement = Placement(tuple(range(first, first + each)), min(1.0, settings.gpus or 1.0))
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
         self._lock = threading.Lock()
         self._waiting: queue.SimpleQueue[tuple[RolloutRequest, Future[Groups]] | None] = queue.SimpleQueue()
         # A daemon, so that a reward which hangs cannot keep a stopped stage alive.
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._stopped = False
+
+    def sampler_name(self) -> str:
+        return sampler_used(self._settings, self._policy, self._placement)
+
+    @contextmanager
+    def running(self, version: int) -> Iterator[None]:
+        """Opens the sampler with the policy's weights, which are those of `version`."""
+        settings, self._loaded = self._settings, version
+        self._newest: tuple[int, AdapterWeights] = version, {}
+        opening = open_sampler(
+            self._policy,
+            settings,
+            settings.output_dir,
+            settings.sample_batch_size,
+            placement=self._placement,
+            beside_training=settings.max_async_level > 0,
+        )
+        try:
+            with opening as self._sampler:
+                try:
+                    yield
+                finally:
+                    self.stop()
+        finally:
+            if self._thread.is_alive():
+                self._thread.join(10)  # Only now: closing the sampler is what ends a long generation.
 
     def update_weights(self, version: int) -> None:
         """Offer the policy's weights. Episodes that are under way finish with those that they started with."""
@@ -74,10 +101,6 @@ class Actor:
     def stop(self) -> None:
         self._stopped = True
         self._waiting.put(None)
-
-    def join(self) -> None:
-        if self._thread.is_alive():
-            self._thread.join(10)
 
     def _generate_part(self, request: RolloutRequest, part: slice) -> Groups:
         if self._stopped:
@@ -111,24 +134,3 @@ class Actor:
                 future.set_result(self.generate(request))
             except BaseException as error:  # The trainer raises it when it asks for these episodes.
                 future.set_exception(error)
-
-
-@contextmanager
-def open_actor(
-    opening: AbstractContextManager[UpdatableSampler],
-    policy: Policy,
-    version: int,
-    max_inflight: int | None,
-    resources: Resources,
-) -> Iterator[Actor]:
-    actor = None
-    try:
-        with opening as sampler:
-            actor = Actor(sampler, policy, version, max_inflight, resources)
-            try:
-                yield actor
-            finally:
-                actor.stop()
-    finally:
-        if actor:
-            actor.join()  # Only now: closing the sampler is what ends a long generation.

@@ -7,7 +7,7 @@ from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import BatchEnv, Env, Reward, Turn
 from workers.envs.load import load_env
 from workers.envs.registry import Resources
-from workers.methods.rl.options import EnvironmentOptions, EvalEnvironment, Sampling
+from workers.methods.rl.options import EnvironmentOptions, EvalEnvironment, Evaluation, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
 
@@ -45,10 +45,12 @@ def load_training(settings: RlSettings, resources: Resources) -> list[Environmen
 
 def load_eval_tasks(settings: RlSettings, resources: Resources) -> list[EvalTask]:
     greedy = Sampling(temperature=0, max_tokens=settings.max_tokens, chat_template_kwargs=settings.chat_template_kwargs)
-    common, validation = settings.eval, settings.validation
-    tasks = [
+    wanted = [(f"eval/{name}", name, own, settings.eval) for name, own in settings.eval.environments.items()]
+    if settings.validation.interval:
+        wanted.append((VALIDATION, "validation", EvalEnvironment(), Evaluation(**settings.validation.model_dump())))
+    return [
         EvalTask(
-            f"eval/{name}",
+            prefix,
             _load(name, own, settings, resources),
             own.interval or common.interval,
             common.eval_base_model,
@@ -56,15 +58,8 @@ def load_eval_tasks(settings: RlSettings, resources: Resources) -> list[EvalTask
             own.rollouts_per_example or common.rollouts_per_example,
             own.sampling.over(common.sampling.over(greedy)),
         )
-        for name, own in common.environments.items()
+        for prefix, name, own, common in wanted
     ]
-    if validation.interval:
-        environment = _load("validation", EvalEnvironment(), settings, resources)
-        sizes = (validation.num_examples, validation.rollouts_per_example)
-        tasks.append(
-            EvalTask(VALIDATION, environment, validation.interval, True, *sizes, validation.sampling.over(greedy))
-        )
-    return tasks
 
 
 def _load(name: str, options: EnvironmentOptions, settings: RlSettings, resources: Resources) -> Environment:
@@ -88,17 +83,14 @@ def _without_held_out(environment: Environment, settings: RlSettings) -> Environ
     """The corpus keeps its own training splits apart from the held-out ones, but not a named split."""
     if settings.environments[environment.name].split in ("rl", "sft"):
         return environment
-    held_out = {_question(row) for split in settings.measured_splits for row in _rows_if_any(settings, split)}
+    splits = [split for split in settings.measured_splits if (settings.corpus / f"{split}.jsonl").is_file()]
+    held_out = {_question(row) for split in splits for row in read_split(settings.corpus, split)}
     problems = [problem for problem in environment.problems if _question(problem) not in held_out]
     if not problems:
         raise StageError(f"every problem of the environment {environment.name} is also held out. Give it its own.")
     if dropped := len(environment.problems) - len(problems):
         print(f"{environment.name}: left out {dropped} problems that are also in a held-out split", flush=True)
     return replace(environment, problems=problems)
-
-
-def _rows_if_any(settings: RlSettings, split: str) -> list[Problem]:
-    return read_split(settings.corpus, split) if (settings.corpus / f"{split}.jsonl").is_file() else []
 
 
 def _question(problem: Problem) -> tuple[str, ...]:

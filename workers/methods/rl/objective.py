@@ -51,6 +51,8 @@ class Objective(ABC):
     """Turns groups of episodes into samples and a loss."""
 
     loss: Loss
+    loss_temperature: float | None = None
+    """Of the distribution that the loss is of. None is the one that was drawn from, as a policy gradient needs."""
     teacher: Policy | None = None
     distinct_rollouts = False
     """Whether a reply is drawn again if it leaves its episode the same as another of the group."""
@@ -64,10 +66,6 @@ class Objective(ABC):
     @abstractmethod
     def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
         """Each episode with its sample, and the objective's own metrics."""
-
-    @abstractmethod
-    def loss_temperature(self, sampled_at: float) -> float:
-        """The temperature of the distribution that the loss is of."""
 
     def _with_advantages(self, group: Group) -> list[Graded]:
         """Each token of an episode that passes the filters has the episode's advantage as its weight."""

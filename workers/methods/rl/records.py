@@ -1,11 +1,11 @@
 """The two records of an RL run: run.json while it goes on, and report.json at its end."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from statistics import fmean
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from workers.envs.registry import Resources
 from workers.methods.rl.options import EnvironmentOptions, Sampling
@@ -25,7 +25,7 @@ _REPORTED_SETTINGS = (
 _ONLY_WHEN_HOSTED = ("user_id", "team_id", "cluster_id", "kind", "runs_ahead", "queue_reason", "notice")
 
 
-class RunRecord:
+class RunRecord(AbstractContextManager["RunRecord"]):
     """run.json: the run's settings and status, under the names that hosted training services use."""
 
     def __init__(self, settings: RlSettings) -> None:
@@ -43,17 +43,18 @@ class RunRecord:
         if self._run:
             self._write(changes)
 
-    def end(self, status: Literal["COMPLETED", "STOPPED", "FAILED"], error: BaseException | None = None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self._run:
             # An attempt that never began leaves a finished run's record alone, and only the main rank keeps one.
             if (self._settings.output_dir / "result.json").exists() or not is_main_process():
                 return
             self._open()
-        changes: JsonObject = {"status": status, "completed_at": None if status == "STOPPED" else _now()}
-        if error:
-            changes["error_message"] = str(error) if isinstance(error, StageError) else repr(error)
-            changes["failure_analysis"] = _analysis(error)
-        self._write(changes)
+        if error is None:
+            self._write({"status": "COMPLETED", "completed_at": _now()})
+        elif isinstance(error, SystemExit | KeyboardInterrupt):
+            self._write({"status": "STOPPED", "completed_at": None})
+        elif isinstance(error, Exception):
+            self._write({"status": "FAILED", "completed_at": _now()} | _failure(error))
 
     def _open(self) -> None:
         self._run = {"id": run_id(self._settings.output_dir), **_described(self._settings)}
@@ -66,20 +67,6 @@ class RunRecord:
     def _write(self, changes: JsonObject) -> None:
         self._run |= changes | {"updated_at": _now()}
         write_json(self._path, {"schema_version": FORMAT_VERSION, "run": self._run})
-
-
-@contextmanager
-def recorded(settings: RlSettings) -> Iterator[RunRecord]:
-    record = RunRecord(settings)
-    try:
-        yield record
-    except (SystemExit, KeyboardInterrupt):
-        record.end("STOPPED")
-        raise
-    except Exception as error:
-        record.end("FAILED", error)
-        raise
-    record.end("COMPLETED")
 
 
 def _described(settings: RlSettings) -> JsonObject:
@@ -128,10 +115,11 @@ def _sampling(sampling: Sampling) -> JsonObject:
     return {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens, "extra_body": template}
 
 
-def _analysis(error: BaseException) -> str | None:
-    if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
-        return "Out of memory. Lower rl.micro_batch_tokens, rl.sample_batch_size or rl.vllm_memory, and run it again."
-    return None
+def _failure(error: Exception) -> JsonObject:
+    out_of_memory = isinstance(error, MemoryError) or "out of memory" in str(error).lower()
+    advice = "Out of memory. Lower rl.micro_batch_tokens, rl.sample_batch_size or rl.vllm_memory, and run it again."
+    message = str(error) if isinstance(error, StageError) else repr(error)
+    return {"error_message": message, "failure_analysis": advice if out_of_memory else None}
 
 
 def _now() -> str:

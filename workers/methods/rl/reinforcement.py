@@ -8,18 +8,16 @@ from contextlib import contextmanager
 import torch
 
 from workers.envs.registry import Resources
-from workers.methods.rl.actor import open_actor
+from workers.methods.rl.actor import Actor
 from workers.methods.rl.environments import Environment, EvalTask
 from workers.methods.rl.evaluation import Evaluator
-from workers.methods.rl.metrics import batch_metrics, episode_counts, mean_reward, write_transcripts
+from workers.methods.rl.metrics import batch_metrics, write_transcripts
 from workers.methods.rl.objective import Graded, Objective
 from workers.methods.rl.records import RunRecord, write_report
 from workers.methods.rl.rollouts import Rollouts
 from workers.methods.rl.settings import RlSettings
 from workers.methods.rl.stopping import EarlyStopping
 from workers.models.policy import Policy
-from workers.sampling.choice import open_sampler, sampler_used
-from workers.sampling.settings import Placement
 from workers.stage.files import JsonObject
 from workers.training.method import Batch, Method, Metrics, State, data_digest
 from workers.training.ranks import Ranks
@@ -46,8 +44,7 @@ class Reinforcement(Method):
         self._objective = objective_type(settings, policy, ranks)
         self._evaluator = Evaluator(tasks, settings, policy, ranks)
         self._stopping = EarlyStopping(settings, resources, ranks)
-        first = settings.processes + ranks.rank * (each := settings.vllm_gpus // settings.processes)
-        self._placement = Placement(tuple(range(first, first + each)), min(1.0, settings.gpus or 1.0))
+        self._actor = Actor(settings, policy, ranks, resources)
 
         problems = [problem for environment in training for problem in environment.problems]
         self._steps_in_an_epoch = self._rollouts.rows / settings.groups_in_a_round
@@ -61,7 +58,7 @@ class Reinforcement(Method):
             "method": settings.method,
             "rows": self._rollouts.rows,
             "rows_too_long": len(problems) - self._rollouts.rows,
-            "sampler": sampler_used(settings, policy, self._placement),
+            "sampler": self._actor.sampler_name(),
             "trained_splits": sorted({options.split for options in settings.environments.values()}),
             "teacher": teacher.source.id if teacher else None,
         }
@@ -71,21 +68,11 @@ class Reinforcement(Method):
 
     @contextmanager
     def running(self, done: int, total_steps: int) -> Iterator[None]:
-        settings, policy = self._settings, self._policy
         self._total_steps, self._done = total_steps, done
         if self._ranks.is_main and (done or not self.evaluates_at(0)):
             self._resources.amend_metrics()  # The rows after the checkpoint are gone, but what they used stays used.
-        opening = open_sampler(
-            policy,
-            settings,
-            settings.output_dir,
-            settings.sample_batch_size,
-            placement=self._placement,
-            beside_training=settings.max_async_level > 0,
-        )
-        inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // self._ranks.world_size
-        with open_actor(opening, policy, done, inflight, self._resources) as self._actor:
-            self.summary["sampler"] = sampler_used(settings, policy, self._placement)  # vLLM may have failed to start.
+        with self._actor.running(done):
+            self.summary["sampler"] = self._actor.sampler_name()  # vLLM may have failed to start.
             self._record.amend({"sampler": self.summary["sampler"]})
             try:
                 yield
@@ -105,22 +92,11 @@ class Reinforcement(Method):
         if self._ranks.is_main and settings.transcript_steps and (step == 1 or step % settings.transcript_steps == 0):
             write_transcripts(settings.output_dir, step, by_environment)
 
-        reward = mean_reward([group.episodes for group in chosen.sampled])
-        self._stopping.check_scoring(chosen.batch, step, self._total_steps, totals)
-        self._stopping.observe(step, reward)
-        counts = episode_counts([group.episodes for group in chosen.batch])
-        counts |= {"stale": chosen.stale * settings.rollouts_per_example, "skipped_problems": chosen.skipped_problems}
-        metrics = batch_metrics(by_environment) | metrics
-        metrics |= {
-            "epoch": self._rollouts.epoch_at(step),
-            "temperature": temperature,
-            "pre_filters/all/dropped_rate": chosen.zero_advantage / len(chosen.sampled),
-            "pre_filters/all/reward": reward,
-            "async_level": step - 1 - min(group.policy_version for group in chosen.batch),
-            "time/wait_for_rollouts": chosen.seconds_waited,
-        }
+        self._stopping.observe(chosen, step, self._total_steps, totals)
+        metrics |= {"epoch": self._rollouts.epoch_at(step), "temperature": temperature}
+        metrics = batch_metrics(by_environment) | metrics | chosen.metrics
         samples = [each.sample for members in graded for each in members if each.sample]
-        return Batch(samples, objective.loss, counts, metrics, objective.loss_temperature(temperature))
+        return Batch(samples, objective.loss, chosen.counts, metrics, objective.loss_temperature or temperature)
 
     def progress(self, row: JsonObject) -> str:
         return super().progress(row) if (reward := row["reward/all/mean"]) is None else f"reward {reward:.3f}"

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from workers.methods.rl.actor import Actor, Groups, RolloutRequest
 from workers.methods.rl.environments import Environment, Mixture
+from workers.methods.rl.metrics import episode_counts, mean_reward
 from workers.methods.rl.objective import Group, group_advantages
 from workers.methods.rl.options import Buffer
 from workers.methods.rl.settings import RlSettings
 from workers.models.policy import Policy
 from workers.sampling.rollout import Limits
 from workers.stage.errors import StageError
-from workers.training.method import State, batch_at
+from workers.training.method import Metrics, State, batch_at
 from workers.training.ranks import Ranks
 
 Position = dict[str, tuple[int, int]]
@@ -70,14 +71,11 @@ class ProblemStream:
 @dataclass(frozen=True)
 class Selection:
     batch: list[Group]
-    sampled: list[Group]
-    """All that were sampled for this step. The batch may hold spare ones of earlier steps too."""
-    stale: int
-    """How many groups were left over, and are too old for the next step."""
-    zero_advantage: int
-    """How many were left over with nothing to learn from."""
-    skipped_problems: int
-    seconds_waited: float
+    """It may hold spare groups of earlier steps too."""
+    reward: float | None
+    """The mean over all groups that were sampled for this step."""
+    counts: dict[str, float]
+    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,17 @@ class Rollouts:
         left = [groups[at] for at in ranked[size:] if teaches[at]]
         # Step n trains version n - 1, so the next may use version n less the lag that is allowed.
         self._spare = [group for group in left if group.policy_version >= step - settings.max_async_level]
-        batch, stale = [groups[at] for at in sorted(ranked[:size])], len(left) - len(self._spare)
-        return Selection(batch, sampled, stale, len(ranked[size:]) - len(left), current.skipped, waited)
+        batch, reward = [groups[at] for at in sorted(ranked[:size])], mean_reward([g.episodes for g in sampled])
+        counts = episode_counts([group.episodes for group in batch])
+        counts["stale"] = (len(left) - len(self._spare)) * settings.rollouts_per_example
+        counts["skipped_problems"] = current.skipped
+        metrics = {
+            "pre_filters/all/dropped_rate": (len(ranked[size:]) - len(left)) / len(sampled),
+            "pre_filters/all/reward": reward,
+            "async_level": step - 1 - min(group.policy_version for group in batch),
+            "time/wait_for_rollouts": waited,
+        }
+        return Selection(batch, reward, counts, metrics)
 
     def state_dict(self) -> State:
         """Episodes that were sampled ahead are not in it. A resumed run samples their problems again."""

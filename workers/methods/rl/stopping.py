@@ -1,11 +1,11 @@
 """Why RL ends early: a reward that has stopped rising or scores nothing, or resources that have run out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
 from workers.envs.registry import Resources
-from workers.methods.rl.objective import Group
+from workers.methods.rl.rollouts import Selection
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
 from workers.training.method import State
@@ -57,7 +57,8 @@ class EarlyStopping:
     def has_plateaued(self) -> bool:
         return self._plateau.stop_reason(self._settings) is not None
 
-    def check_scoring(self, groups: Sequence[Group], step: int, total_steps: int, totals: Mapping[str, float]) -> None:
+    def observe(self, chosen: Selection, step: int, total_steps: int, totals: Mapping[str, float]) -> None:
+        groups = chosen.batch
         errors = [e.reward.error for group in groups for e in group.episodes if e.reward.value is None]
         never_scored = not any(g.rewards for g in groups) and totals.get("samples", 0) == totals.get("unscored", 0)
         self._cut_short |= any(map(self._resources.aborted, errors))
@@ -65,10 +66,8 @@ class EarlyStopping:
             raise StageError(f"no episode could be scored in {step} steps. Mend the reward: {errors[0]}")
         if errors and self._ranks.is_main:
             print(f"Leaving out {len(errors)} episodes that could not be scored: {errors[0]}", flush=True)
-
-    def observe(self, step: int, reward: float | None) -> None:
         # The episodes that ended before the budget did are no fair sample.
-        self._plateau = self._plateau.after(step, None if self._cut_short else reward, self._settings)
+        self._plateau = self._plateau.after(step, None if self._cut_short else chosen.reward, self._settings)
 
     def reason(self, done: int) -> str | None:
         """Why no step should follow step `done`. All ranks must ask together."""

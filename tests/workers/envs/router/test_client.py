@@ -17,9 +17,10 @@ from workers.envs.router.account import open_account
 from workers.envs.router.client import Client, Reply
 from workers.envs.router.ledger import Ledger
 from workers.envs.router.settings import ApiOptions, Worker
+from workers.preflight.context import Context
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
-from workers.validate import complaints_about
+from workers.validate import findings_about
 
 QUESTION = [{"role": "user", "content": "What is 2 plus 2?"}]
 KEY = "sk-0123456789abcdef"
@@ -196,9 +197,9 @@ def test_the_headers_of_an_openai_account_reach_no_other_worker(provider, connec
 def test_a_key_written_into_the_config_is_refused_and_not_repeated(provider, fault):
     worker = provider.worker().model_dump_json()[:-1] + f", {fault}}}"
     argv = ["-m", "workers.check_workers", "--output-dir", "o", "--router", f'{{"workers": {{"a": {worker}}}}}']
-    (complaint,) = complaints_about(argv)
-    assert complaint.argument.startswith("router.workers.a.")
-    assert "sk-secret1" not in complaint.message
+    (complaint,) = findings_about(argv, [], Context())
+    assert complaint["argument"].startswith("router.workers.a.")
+    assert "sk-secret1" not in complaint["message"]
 
 
 def test_the_check_of_the_workers_names_a_missing_key_before_any_call_and_a_worker_that_fails(provider, tmp_path):
