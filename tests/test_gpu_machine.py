@@ -151,7 +151,7 @@ def findings(stage, model, gpus=1, **given):
         "sft": ["--lora-rank", str(given.pop("rank", 16))],
         "rl": ["--adapter", "${out:sft}"],
     }
-    given |= {} if stage is sft else {"adapter": "${out:rl}", "env": {"reward": "exact"}}
+    given |= {} if stage is sft else {"adapter": given.get("adapter", "${out:rl}"), "env": {"reward": "exact"}}
     settings = stage.Settings(model="${out:fetch}", corpus="c", output_dir="o", **given)
     return memory_findings(settings, Use(gpus=gpus, upstream=upstream), [T4])
 
@@ -183,6 +183,17 @@ def test_a_config_is_found_in_a_folder_or_the_hub_cache_or_said_to_be_missing(pr
     assert findings(sft, "some/model") == findings(sft, str(config.parent))
     config.write_text('{"n_embd": 768}')
     assert "not a dense decoder" in findings(sft, "some/model")["note"]
+
+
+def test_the_rank_of_a_saved_adapter_counts_and_a_damaged_one_is_left_to_its_stage(tmp_path):
+    def note(**given):
+        return findings(rl, "Qwen/Qwen2.5-1.5B-Instruct", **given)["note"]
+
+    assert note(adapter=tmp_path) == note(rank=16) != note(rank=256)
+    (tmp_path / "adapter_model.safetensors").touch()
+    for config, rank in [('{"r": 256}', 256), ("{", 16), ("[1]", 16)]:
+        (tmp_path / "adapter_config.json").write_text(config)
+        assert note(adapter=tmp_path) == note(rank=rank)
 
 
 def test_every_shipped_model_has_a_known_shape():

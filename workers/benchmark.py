@@ -1,17 +1,14 @@
 """Time the final model: first token, whole replies, throughput and memory."""
 
-from pathlib import Path
-
 from pydantic import PositiveInt
 
 from workers.evaluation.settings import GenerationSettings
 from workers.models.artifact import find_trained
+from workers.models.settings import TrainedModelSettings
 from workers.stage.command import main
 
 
-class Settings(GenerationSettings):
-    adapter: Path
-    """The folder of the rl or sft stage, or of a PEFT adapter."""
+class Settings(TrainedModelSettings, GenerationSettings):
     prompts: PositiveInt = 16
     """How many validation prompts are timed, one by one and then as a batch."""
 

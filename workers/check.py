@@ -1,17 +1,14 @@
 """Load a saved adapter and generate on a few held-out prompts."""
 
-from pathlib import Path
-
 from pydantic import PositiveInt
 
 from workers.evaluation.settings import GenerationSettings
 from workers.models.artifact import find_trained
+from workers.models.settings import TrainedModelSettings
 from workers.stage.command import main
 
 
-class Settings(GenerationSettings):
-    adapter: Path
-    """The folder of the rl or sft stage, or of a PEFT adapter."""
+class Settings(TrainedModelSettings, GenerationSettings):
     prompts: PositiveInt = 8
     """How many validation prompts get a reply."""
 

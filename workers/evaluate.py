@@ -5,12 +5,11 @@ from pathlib import Path
 from workers.evaluation.predictions import copy_evaluation
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import find_trained
+from workers.models.settings import TrainedModelSettings
 from workers.stage.command import main
 
 
-class Settings(EvaluationSettings):
-    adapter: Path
-    """The folder of the rl or sft stage, or of a PEFT adapter."""
+class Settings(TrainedModelSettings, EvaluationSettings):
     reuse: Path | None = None
     """An evaluation of this very adapter with these settings, which is copied instead of being made again."""
 

@@ -6,18 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from workers.models.artifact import find_trained
-from workers.models.settings import ModelStageSettings
+from workers.models.settings import ModelStageSettings, TrainedModelSettings
 from workers.stage.command import main
-from workers.stage.settings import UNKEYED, Options
+from workers.stage.settings import UNKEYED
 
 
-class Settings(Options):
+class Settings(TrainedModelSettings):
     model: Path
     """The folder of the fetch stage, or of a Transformers model."""
     corpus: Path
     """The folder of the corpus stage. The logits are compared on its validation rows."""
-    adapter: Path
-    """The folder of the rl or sft stage, or of a PEFT adapter."""
     earlier_adapter: Path | None = None
     """The adapter that this one was trained from. What was learned since must survive the merge too."""
     output_dir: Path
@@ -31,8 +29,9 @@ class Settings(Options):
 
 
 def run(settings: Settings) -> None:
-    from workers.publishing.merged_model import save_merged
+    from workers.publishing.merging import save_merged, use_threads
 
+    use_threads(settings.threads)
     # A CPU computes in float32, so the only rounding is the one that is being measured.
     shared = settings.model_dump(include={"model", "corpus", "output_dir", "chat_template_kwargs"})
     model = find_trained(settings.adapter)
@@ -40,12 +39,5 @@ def run(settings: Settings) -> None:
     save_merged(ModelStageSettings(device="cpu", **shared), model, earlier, settings.dtype, settings.max_relative_gap)
 
 
-def _command(settings: Settings) -> None:
-    from workers.publishing.merged_model import use_threads
-
-    use_threads(settings.threads)
-    run(settings)
-
-
 if __name__ == "__main__":
-    main(Settings, _command, __doc__)
+    main(Settings, run, __doc__)

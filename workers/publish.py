@@ -19,7 +19,7 @@ class Settings(Options):
     trials: Path
     """The orchestrator's file of trials."""
     adapter: Path
-    """The folder of the best trial's rl or sft stage."""
+    """The folder of the best trial's last training stage."""
     merged: Path | None = None
     """The folder of its merge stage."""
     card: Path | None = None

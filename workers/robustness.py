@@ -7,12 +7,11 @@ from pydantic import Field, PositiveInt
 
 from workers.evaluation.settings import Perturbation, ScoringSettings
 from workers.models.artifact import find_trained
+from workers.models.settings import TrainedModelSettings
 from workers.stage.command import main
 
 
-class Settings(ScoringSettings):
-    adapter: Path
-    """The folder of the rl or sft stage, or of a PEFT adapter."""
+class Settings(TrainedModelSettings, ScoringSettings):
     evaluation: Path
     """The folder of that adapter's evaluation, whose replies to the clean prompts are reused."""
     problems: PositiveInt = 256

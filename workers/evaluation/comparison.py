@@ -1,6 +1,5 @@
 """Compares the policies of one lineage, from their saved predictions: gains, regressions, caveats and ablations."""
 
-from dataclasses import dataclass
 from itertools import combinations, pairwise
 from pathlib import Path
 
@@ -107,34 +106,25 @@ def policy_label(name: str) -> str:
     return "the base model" if name == "base" else name.upper()
 
 
-@dataclass(frozen=True)
-class _Ablation:
-    metric: PrimaryMetric
-    policies: dict[str, JsonObject]
-    gains: dict[str, Gain]
-
-    def tables(self) -> str:
-        gains = [[name.replace("_", " "), gain["problems"], format_gain(gain)] for name, gain in self.gains.items()]
-        policies = metrics_table({name.replace("_", " "): own for name, own in self.policies.items()})
-        header = ["comparison", "problems", GAIN_LABELS[self.metric]]
-        return f"{policies}\n\n{markdown_table(header, gains)}" if gains else policies
-
-
 def write_ablations(policies: Policies, folder: Path) -> None:
     """Every policy's metrics, greedy and sampled, and its gain over each earlier one."""
-    splits = {split: _ablate(policies, split) for split in KEY_PREFIXES}
-    text = "\n\n".join(f"## {split}\n\n{ablation.tables()}" for split, ablation in splits.items())
+    result: JsonObject = {}
+    paragraphs = []
+    for split, prefix in KEY_PREFIXES.items():
+        metric, metrics, gains = _ablate(policies, split)
+        # Flat, because the manifest leaves out a value that is large.
+        result |= {"measure": metric} | {prefix + name: own for name, own in (metrics | gains).items()}
+        paragraphs += [f"## {split}", metrics_table({name.replace("_", " "): own for name, own in metrics.items()})]
+        if rows := [[name.replace("_", " "), gain["problems"], format_gain(gain)] for name, gain in gains.items()]:
+            paragraphs.append(markdown_table(["comparison", "problems", GAIN_LABELS[metric]], rows))
+    text = "\n\n".join(paragraphs)
     print(text)
     with replacing(folder / "ablations.md") as file:
         file.write(f"# Ablations\n\nIntervals are 95%. Gains are paired by problem.\n\n{text}\n")
-    # Flat, because the manifest leaves out a value that is large.
-    result: JsonObject = {"measure": splits["test"].metric}
-    for split, ablation in splits.items():
-        result |= {KEY_PREFIXES[split] + name: own for name, own in (ablation.policies | ablation.gains).items()}
     write_result(folder, result)
 
 
-def _ablate(policies: Policies, split: str) -> _Ablation:
+def _ablate(policies: Policies, split: str) -> tuple[PrimaryMetric, dict[str, JsonObject], dict[str, Gain]]:
     rows, metrics = {}, {}
     baselines = baseline_labels(read_evaluation(policies["base"]) if "base" in policies else ())
     for name in baselines:
@@ -156,4 +146,4 @@ def _ablate(policies: Policies, split: str) -> _Ablation:
     gains = {
         f"{new}_over_{old}": paired_gain(rows[old], rows[new], metric) for old, new in pairs if {old, new} <= {*rows}
     }
-    return _Ablation(metric, metrics, gains)
+    return metric, metrics, gains

@@ -3,16 +3,15 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from workers.data.problem import Message, Problem
-from workers.envs.env import Reward, ScriptedEnv
+from workers.data.problem import Problem
+from workers.envs.env import Script, ScriptedEnv
 from workers.envs.load import load_env
-from workers.envs.registry import Resources
-from workers.evaluation.baselines import Baseline, ScriptedPolicy
 from workers.evaluation.predictions import Prediction
 from workers.evaluation.row_cache import RowCache, digest
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
@@ -30,6 +29,9 @@ _EPISODES_BETWEEN_SAVES = 128
 # A save waits for the longest reply, while a fast sampler's batch runs empty.
 _FAST_EPISODES_BETWEEN_SAVES = 1024
 
+Baseline = Sampler | list[Script]
+"""What replies in the model's place: a sampler, or scripts, of which each episode follows one at random."""
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -37,7 +39,6 @@ class Evaluation:
     samples: int = 1
     temperature: float = 0.0
     baseline: Baseline | None = None
-    """Replies in the model's place."""
 
 
 def load_evaluated(settings: GenerationSettings, model: Artifact | None) -> Policy:
@@ -49,10 +50,12 @@ def load_evaluated(settings: GenerationSettings, model: Artifact | None) -> Poli
 
 
 class Evaluator:
-    def __init__(self, settings: ScoringSettings, model: Artifact | None, resources: Resources) -> None:
+    def __init__(self, settings: ScoringSettings, model: Artifact | None, stack: ExitStack) -> None:
+        """`stack` closes what the evaluator opens: the environment's resources, and the sampler."""
+        resources = stack.enter_context(settings.open_resources(settings.output_dir))
         self.env = load_env(settings.env, resources) if settings.env.reward else None
         self.policy = load_evaluated(settings, model)
-        self._settings, self._resources = settings, resources
+        self._settings, self._resources, self._stack = settings, resources, stack
         self._placement = Placement(share=min(1.0, settings.gpus or 1.0))
         self._recipe = settings.keyed_values() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
         self.cache = RowCache[Prediction](settings.output_dir, self._recipe)
@@ -65,21 +68,20 @@ class Evaluator:
         total, done, rows = sum(len(evaluation.problems) for evaluation in evaluations.values()), 0, {}
         (folder / "metrics.jsonl").unlink(missing_ok=True)
         self._resources.amend_metrics()
-        with self._lazy_sampler() as sampler:
-            for path, evaluation in evaluations.items():
-                name = path.relative_to(folder).as_posix()
-                problems = {digest([name, vars(problem)]): problem for problem in evaluation.problems}
-                # Prompts of like length need little padding.
-                waiting = sorted(problems.keys() - cache.rows, key=lambda key: (_length(problems[key]), key))
-                done += len(problems) - len(waiting)
-                size = max(1, self._episodes_between_saves() // evaluation.samples)
-                for start in range(0, len(waiting), size):
-                    keys = waiting[start : start + size]
-                    groups = self._predict([problems[key] for key in keys], evaluation, sampler)
-                    self._save(dict(zip(keys, groups, strict=True)))
-                    done += len(keys)
-                    self._show_progress(done, total)
-                rows[path] = [row for key in problems for row in cache.rows[key]]
+        for path, evaluation in evaluations.items():
+            name = path.relative_to(folder).as_posix()
+            problems = {digest([name, vars(problem)]): problem for problem in evaluation.problems}
+            # Prompts of like length need little padding.
+            waiting = sorted(problems.keys() - cache.rows, key=lambda key: (_length(problems[key]), key))
+            done += len(problems) - len(waiting)
+            size = max(1, self._episodes_between_saves() // evaluation.samples)
+            for start in range(0, len(waiting), size):
+                keys = waiting[start : start + size]
+                groups = self._predict([problems[key] for key in keys], evaluation)
+                self._save(dict(zip(keys, groups, strict=True)))
+                done += len(keys)
+                self._show_progress(done, total)
+            rows[path] = [row for key in problems for row in cache.rows[key]]
         return rows
 
     def require_scores(self, rows: Sequence[Prediction]) -> None:
@@ -100,15 +102,12 @@ class Evaluator:
         write_result(self._settings.output_dir, about | metrics | self._resources.result() | {"recipe": self._recipe})
         self.cache.remove()
 
-    @contextmanager
-    def _lazy_sampler(self) -> Iterator[Callable[[], Sampler]]:
-        """The sampler starts when it is first wanted, which may be never."""
-        settings = self._settings
-        with ExitStack() as stack:
-            opening = open_sampler(
-                self.policy, settings, settings.output_dir, settings.sample_batch_size, placement=self._placement
-            )
-            yield functools.cache(lambda: stack.enter_context(opening))
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        """It starts when it is first wanted, which may be never."""
+        folder, batch_size = self._settings.output_dir, self._settings.sample_batch_size
+        opening = open_sampler(self.policy, self._settings, folder, batch_size, placement=self._placement)
+        return self._stack.enter_context(opening)
 
     def _sampler_name(self) -> str:
         return sampler_used(self._settings, self.policy, self._placement)
@@ -120,27 +119,28 @@ class Evaluator:
             return max(_FAST_EPISODES_BETWEEN_SAVES, self._settings.sample_batch_size or 0)
         return self._settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
 
-    def _predict(
-        self, problems: list[Problem], evaluation: Evaluation, sampler: Callable[[], Sampler]
-    ) -> list[list[Prediction]]:
+    def _predict(self, problems: list[Problem], evaluation: Evaluation) -> list[list[Prediction]]:
         if self.env is None:
             return [[row] for row in _demonstration_losses(problems, self.policy)]
         seeds = [f"{self._settings.seed}/{problem.id}" for problem in problems]
-        if isinstance(evaluation.baseline, ScriptedPolicy):
+        if isinstance(evaluation.baseline, list):
             assert isinstance(self.env, ScriptedEnv)
-            played = self.env.play(problems, [evaluation.baseline.actions(seed) for seed in seeds])
-            return [[_from_conversation(problem, *own)] for problem, own in zip(problems, played, strict=True)]
+            played = self.env.play(problems, [random.Random(seed).choice(evaluation.baseline) for seed in seeds])
+            return [
+                [_prediction(Episode(problem, conversation, tokens=[], rng=random.Random(), reward=reward))]
+                for problem, (conversation, reward) in zip(problems, played, strict=True)
+            ]
         groups = rollout(
             problems,
             self.env,
-            evaluation.baseline or sampler(),
+            evaluation.baseline or self._sampler,
             self.policy.renderer,
             Limits(self._settings.reply_tokens, self.policy.max_length),
             seeds=seeds,
             group_size=evaluation.samples,
             temperature=evaluation.temperature,
         )
-        return [[_from_episode(episode) for episode in group] for group in groups]
+        return [[_prediction(episode) for episode in group] for group in groups]
 
     def _save(self, groups: dict[str, list[Prediction]]) -> None:
         aborted = self._resources.aborted
@@ -157,41 +157,31 @@ class Evaluator:
 
 @contextmanager
 def open_evaluator(settings: ScoringSettings, model: Artifact | None) -> Iterator[Evaluator]:
-    with settings.open_resources(settings.output_dir) as resources:
-        yield Evaluator(settings, model, resources)
+    with ExitStack() as stack:
+        yield Evaluator(settings, model, stack)
 
 
 def _length(problem: Problem) -> int:
     return sum(len(str(message.get("content"))) for message in problem.messages)
 
 
-def _from_episode(episode: Episode) -> Prediction:
-    row = _from_conversation(episode.problem, episode.conversation, episode.reward)
-    return row | {
-        "reply": row["reply"] if episode.replies else None,
-        "stop_reason": episode.stop_reason,
-        "truncated": episode.is_truncated,
-        "too_long": episode.stop_reason == "max_length",
-        "tokens": len(episode.sampled),
-    }
-
-
-def _from_conversation(problem: Problem, conversation: list[Message], reward: Reward) -> Prediction:
-    """For an episode that was played as text, to which no limit on tokens applies."""
+def _prediction(episode: Episode) -> Prediction:
+    reward, conversation = episode.reward, episode.conversation
     last = next((message["content"] for message in reversed(conversation) if message["role"] == "assistant"), None)
+    has_replied = episode.replies or episode.stop_reason == "stop"  # A script's replies are text, and not sampled.
     return {
-        "id": problem.id,
-        "reply": last if reward.answer is None else reward.answer,
-        "answer": problem.answer,
+        "id": episode.problem.id,
+        "reply": (last if reward.answer is None else reward.answer) if has_replied else None,
+        "answer": episode.problem.answer,
         "correct": reward.correct,
         "reward": reward.value,
         "valid": reward.valid,
         "parts": reward.parts,
         "error": reward.error,
-        "stop_reason": "stop",
-        "truncated": False,
-        "too_long": False,
-        "tokens": 0,
+        "stop_reason": episode.stop_reason,
+        "truncated": episode.is_truncated,
+        "too_long": episode.stop_reason == "max_length",
+        "tokens": len(episode.sampled),
         "conversation": conversation,
     }
 

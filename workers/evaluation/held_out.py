@@ -1,15 +1,20 @@
-"""Evaluates one policy on every held-out split, and writes the stage's files."""
+"""Evaluates one policy on every held-out split, and the naive baselines beside the base model."""
 
+import random
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
+from workers.chat.renderer import Renderer
 from workers.data.problem import Problem, read_split
-from workers.evaluation.baselines import Baseline, naive_baselines
-from workers.evaluation.evaluator import Evaluation, Evaluator, open_evaluator
+from workers.envs.env import Env, ScriptedEnv
+from workers.evaluation.evaluator import Baseline, Evaluation, Evaluator, open_evaluator
 from workers.evaluation.formatting import metrics_line
 from workers.evaluation.metrics import sampled_metrics, split_metrics, truncation_note
 from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels, predictions_path
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import Artifact
+from workers.sampling.sampler import Completion, Request
 from workers.stage.files import JsonObject, result_if_any, write_jsonl
 
 
@@ -19,7 +24,7 @@ def evaluate_held_out(settings: EvaluationSettings, model: Artifact | None) -> N
     with open_evaluator(settings, model) as evaluator:
         baselines = {}
         if evaluator.env and model is None:
-            baselines = naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
+            baselines = _naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
         evaluator.finish(_evaluate(settings, evaluator, splits, baselines))
 
 
@@ -63,3 +68,45 @@ def _splits(corpus: Path) -> list[str]:
 
 def _prefixed(split: str, metrics: JsonObject) -> JsonObject:
     return {KEY_PREFIXES[split] + name: value for name, value in metrics.items()}
+
+
+class CannedSampler:
+    """Gives one of its replies, each as likely as the next."""
+
+    def __init__(self, replies: Sequence[str], renderer: Renderer) -> None:
+        self._replies, self._renderer = replies, renderer
+
+    def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
+        completions = []
+        for request in requests:
+            reply = random.Random(request.seed).choice(self._replies)
+            tokens = self._tokens(reply)
+            if "</think>" not in reply and self._renderer.reply(tokens, request.prompt) != self._renderer.reply(tokens):
+                tokens = self._tokens("</think>" + reply)  # The prompt opened the thinking.
+            completions.append(Completion(tokens, [0.0] * len(tokens), "stop"))
+        return completions
+
+    def _tokens(self, reply: str) -> list[int]:
+        return [*self._renderer.tokenizer.encode(reply, add_special_tokens=False), self._renderer.end_id]
+
+
+def _naive_baselines(training: Sequence[Problem], env: Env, renderer: Renderer) -> dict[str, Baseline]:
+    """Policies that never read the prompt. A model must beat them to have learned anything."""
+    canned = _canned_replies(training)
+    if isinstance(env, ScriptedEnv):
+        return dict(env.baselines(canned))
+    return {name: CannedSampler(replies, renderer) for name, replies in canned.items()}
+
+
+def _canned_replies(training: Sequence[Problem]) -> dict[str, list[str]]:
+    """The commonest training answer, and a random one. Each is worded as a demonstration, so its form is right."""
+    counts: Counter[str] = Counter()
+    replies: dict[str, str] = {}
+    for problem in training:
+        shown = next((turn["content"] for turn in problem.demonstration if turn["role"] == "assistant"), None)
+        if answer := problem.answer or shown:
+            counts[answer] += 1
+            replies.setdefault(answer, shown or answer)
+    if not counts:
+        return {}
+    return {"majority": [replies[counts.most_common(1)[0][0]]], "random": list(replies.values())}

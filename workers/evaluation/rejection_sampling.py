@@ -3,14 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from workers.data.formats import TEMPLATE_FIELDS
 from workers.data.problem import Problem, read_split
 from workers.evaluation.evaluator import Evaluation, open_evaluator
 from workers.evaluation.predictions import Prediction
-from workers.evaluation.settings import ScoringSettings
+from workers.evaluation.settings import RejectionSamplingSettings
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any, write_jsonl
 
@@ -26,24 +26,17 @@ _REJECTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Acceptance:
-    min_reward: float | None
-    rows_per_problem: int | None
-    dry_run: bool
-    """If no reply is accepted, write placeholder rows where the default is to fail."""
-
-
-def sample_demonstrations(settings: ScoringSettings, sampling: Evaluation, acceptance: Acceptance) -> None:
-    path, problems = settings.output_dir / "samples.jsonl", sampling.problems
+def sample_demonstrations(settings: RejectionSamplingSettings) -> None:
+    path, samples = settings.output_dir / "samples.jsonl", settings.samples
+    problems = _sft_problems(settings.corpus)[: settings.problems][: settings.problem_cap]
     with open_evaluator(settings, model=None) as evaluator:
-        replies = evaluator.evaluate({path: sampling})[path]
+        replies = evaluator.evaluate({path: Evaluation(problems, samples, settings.temperature)})[path]
         write_jsonl(path, replies)
-        groups = [replies[start : start + sampling.samples] for start in range(0, len(replies), sampling.samples)]
-        kept = [_accepted(problem, group, acceptance) for problem, group in zip(problems, groups, strict=True)]
+        groups = [replies[start : start + samples] for start in range(0, len(replies), samples)]
+        kept = [_accepted(problem, group, settings) for problem, group in zip(problems, groups, strict=True)]
         rows = [row for own in kept for row in own]
-        metrics = _metrics(replies, kept, acceptance.min_reward)
-        if not rows and not acceptance.dry_run:
+        metrics = _metrics(replies, kept, settings.min_reward)
+        if not rows and not settings.dry_run:
             if "unscored" in metrics["rejected"]:
                 evaluator.cache.remove()  # What failed the reward may have passed by the next attempt.
             raise StageError(_none_right(metrics, replies))
@@ -58,7 +51,7 @@ def sample_demonstrations(settings: ScoringSettings, sampling: Evaluation, accep
         evaluator.finish(metrics | {"placeholders": len(rows) - metrics["rows"]})
 
 
-def sft_problems(corpus: Path) -> list[Problem]:
+def _sft_problems(corpus: Path) -> list[Problem]:
     problems = read_split(corpus, "sft")
     if not result_if_any(corpus).get("disjoint"):
         # Such a corpus gives rows with no demonstration to RL alone, which comes to these last.
@@ -86,11 +79,11 @@ def _rejection(reply: Prediction, min_reward: float | None) -> str | None:
     return None if reply["valid"] else "invalid"
 
 
-def _accepted(problem: Problem, group: Sequence[Prediction], acceptance: Acceptance) -> list[Problem]:
-    right = [reply for reply in group if not _rejection(reply, acceptance.min_reward)]
+def _accepted(problem: Problem, group: Sequence[Prediction], settings: RejectionSamplingSettings) -> list[Problem]:
+    right = [reply for reply in group if not _rejection(reply, settings.min_reward)]
     rows = [_demonstrated(problem, reply) for reply in sorted(right, key=lambda reply: -(reply["reward"] or 0))]
     distinct = {json.dumps([row.messages, row.demonstration]): row for row in rows}
-    return list(distinct.values())[: acceptance.rows_per_problem]
+    return list(distinct.values())[: settings.rows_per_problem]
 
 
 def _demonstrated(problem: Problem, reply: Prediction) -> Problem:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from workers.envs.registry import ResourceSettings
 from workers.envs.settings import EnvSettings
@@ -38,6 +38,38 @@ class EvaluationSettings(ScoringSettings):
     """Sample on only the first so many problems of each split. Unset, on all. Greedy replies always cover all."""
     temperature: PositiveFloat = 1.0
     """The temperature of the sampled replies."""
+
+
+class RejectionSamplingSettings(ScoringSettings):
+    env: EnvSettings
+    """How replies are scored, as JSON."""
+    problems: PositiveInt | None = None
+    """How many problems to try. Unset, all of SFT's."""
+    samples: PositiveInt = 4
+    """Replies to each problem."""
+    temperature: PositiveFloat = 0.7
+    """The temperature of the replies."""
+    rows_per_problem: PositiveInt | None = None
+    """Keep only so many of a problem's right replies, the best paid. Unset, all that differ."""
+    min_reward: float | None = None
+    """What a kept reply must earn. Unset, 1 for a reply that nothing judged, and over 0 for one that is right."""
+    dry_run: bool = False
+    """If no reply is right, give SFT other rows and say so, where the default is to fail."""
+
+    @field_validator("env")
+    @classmethod
+    def _can_judge(cls, env: EnvSettings) -> EnvSettings:
+        if env.reward is None:
+            raise ValueError(
+                "sft.demonstrations=own needs a reward to tell right replies, and the task has none. "
+                "Set task.reward, or sft.demonstrations=given"
+            )
+        if plugin := env.plugin:
+            raise ValueError(
+                f"sft.demonstrations=own cannot serve the {plugin.name}, whose actions the starting model has yet to "
+                "learn. Set sft.demonstrations=given"
+            )
+        return env
 
 
 class ComparisonSettings(Options):

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,28 +44,17 @@ def is_plain_lora(layer: Any) -> bool:
     return isinstance(layer.base_layer, torch.nn.Linear) and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
-def named_as_in_checkpoint(weights: AdapterWeights, model: Any, folder: Path) -> AdapterWeights:
+def named_as_in_checkpoint(policy: "Policy", weights: AdapterWeights) -> AdapterWeights:
     """Restore the prefix that layers lose when a multimodal checkpoint's language model is trained alone.
 
     vLLM would skip weights with the shorter names without an error.
     """
-    if not _is_text_part(model, folder):
+    if not is_text_part(policy):
         return weights
     return {name.replace(_TRAINED, _IN_CHECKPOINT, 1): tensor for name, tensor in weights.items()}
 
 
-def named_for_saving(weights: AdapterWeights, model: Any, folder: Path) -> AdapterWeights:
-    """The weights under their trained and their checkpoint names. PEFT and vLLM each take those that they know."""
-    served = named_as_in_checkpoint(weights, model, folder)
-    return weights | {name: tensor.clone() for name, tensor in served.items() if name not in weights}
-
-
-def key_mapping(model: Any, folder: Path) -> dict[str, str] | None:
-    """For `PeftModel.from_pretrained`, which would otherwise warn of the second names that `named_for_saving` adds."""
-    return {r"^model\.language_model\.": "model."} if _is_text_part(model, folder) else None
-
-
-def _is_text_part(model: Any, folder: Path) -> bool:
-    """Whether `model` is the language model of the multimodal checkpoint in `folder`."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    return "vision_config" in config and not hasattr(model.config, "vision_config")
+def is_text_part(policy: "Policy") -> bool:
+    """Whether the model is the language model of a multimodal checkpoint."""
+    config = json.loads((policy.source.folder / "config.json").read_text(encoding="utf-8"))
+    return "vision_config" in config and not hasattr(policy.model.config, "vision_config")

@@ -9,7 +9,7 @@ from typing import Literal
 
 from workers.models.weights import download
 from workers.stage.errors import StageError
-from workers.stage.files import result_if_any, write_json
+from workers.stage.files import JsonObject, result_if_any, write_json
 
 METHODS = {"sft": "supervised fine-tuning", "rl": "reinforcement learning"}
 """The training stages in the pipeline's order, each with the name that a model card gives it."""
@@ -71,6 +71,10 @@ class Artifact:
             return None
         with max(self.folder.glob("adapter_model.*")).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    @property
+    def adapter_config(self) -> JsonObject:
+        return dict(json.loads((self.folder / "adapter_config.json").read_bytes()))
 
     def child(self, method: str, kind: WeightsKind, stage: Path) -> "Artifact":
         """What `method` makes of this model, with its weights in the folder `stage`."""
@@ -146,11 +150,15 @@ def find_trained(folder: Path) -> Artifact:
     for read in (read_artifact, _unrecorded):
         if (model := read(folder)).weights and _is_adapter(model.folder):
             return model
-    raise StageError(f"{folder} holds no adapter. Name the folder of a finished sft or rl stage, or of a PEFT adapter.")
+    raise StageError(f"{folder} holds no adapter. Name the folder of a finished training stage, or of a PEFT adapter.")
 
 
-def methods_behind(stage: str, folder: Path | None) -> list[str]:
-    """The training methods that made a stage's model, each once. Where no record names them all, SFT came first."""
+def methods_behind(folder: Path | None, stage: str | None = None) -> list[str]:
+    """The training methods that made a stage's model, each once. Where no record names them all, SFT came first.
+
+    With no name given, the stage is the last method in its record, or else the pipeline's last.
+    """
     lineage = read_artifact(folder).lineage if folder else ()
+    stage = stage or [method for method in (*METHODS, *lineage) if method in METHODS][-1]
     recorded = lineage[-1:] == (stage,) and METHODS.keys() >= set(lineage)
     return list(dict.fromkeys(lineage if recorded else ("sft", stage)))

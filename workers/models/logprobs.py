@@ -54,9 +54,8 @@ def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: f
                     parts = torch.split(logprobs.cpu(), [len(member.targets) for member in members])
                     found.update(zip(map(id, members), parts, strict=True))
         except torch.OutOfMemoryError:
-            if (
-                halved := policy.halve_token_budget([sample.context for sample in waiting], policy.token_budget)
-            ) is None:
+            halved = policy.halve_token_budget([sample.context for sample in waiting], policy.token_budget)
+            if halved is None:
                 raise
             policy.micro_batch_tokens = halved
     return [found[id(sample)] for sample in samples]

@@ -20,7 +20,7 @@ from transformers.utils import logging as transformers_logging
 
 from workers.chat.renderer import Renderer
 from workers.models import cpu, gpu_layers
-from workers.models.adapters import key_mapping, named_for_saving
+from workers.models.adapters import is_text_part, named_as_in_checkpoint
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
 from workers.models.devices import choose_device, free_memory, limit_memory
 from workers.models.loading import LINEAR_HEAD, LLAMA_LIKE, load_model
@@ -133,7 +133,7 @@ class Policy:
         self.artifact = replace(find_trained(folder), base=self.source)
         found = self.artifact.folder
         try:
-            if (kind := json.loads((found / "adapter_config.json").read_bytes()).get("peft_type")) not in [*PeftType]:
+            if (kind := self.artifact.adapter_config.get("peft_type")) not in [*PeftType]:
                 raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")
             with self._adding_adapter(found), warnings.catch_warnings():
                 # PEFT only warns of weights that the file lacks, and leaves them untrained.
@@ -143,7 +143,8 @@ class Policy:
                     str(found),
                     is_trainable=trainable,
                     torch_device=str(self.device),
-                    key_mapping=key_mapping(self.model, self.source.folder),
+                    # PEFT would otherwise warn of the second names that `save_adapter` adds.
+                    key_mapping={r"^model\.language_model\.": "model."} if is_text_part(self) else None,
                 ).eval()
         except (SafetensorError, json.JSONDecodeError) as error:
             raise StageError(f"the adapter in {found} is damaged: {error}. Train it again.") from None
@@ -169,7 +170,9 @@ class Policy:
         config.base_model_name_or_path, config.revision = self.source.id, self.source.revision
         config.inference_mode = True
         state = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)
-        state = named_for_saving(state, self.model, self.source.folder)
+        # Under their trained and their checkpoint names. PEFT and vLLM each take those that they know.
+        served = named_as_in_checkpoint(self, state)
+        state |= {name: tensor.clone() for name, tensor in served.items() if name not in state}
         with replacing_folder(folder) as partial:
             config.save_pretrained(str(partial))
             save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})

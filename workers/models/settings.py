@@ -26,6 +26,11 @@ class ModelStageSettings(Options):
     """Tokens in one forward pass: lower it to save memory. Unset, what fits a GPU, and 1024 on a CPU."""
 
 
+class TrainedModelSettings(Options):
+    adapter: Path
+    """The folder of a training stage, or of a PEFT adapter."""
+
+
 class SamplingSettings(Options):
     max_tokens: PositiveInt = 512
     """The most tokens in one reply."""

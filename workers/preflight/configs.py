@@ -26,14 +26,14 @@ def find_config(model: str, revision: str | None = None) -> JsonObject | None:
     """`model` is a model's folder, the folder of a finished `fetch`, or a Hub id."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        if config := read_mapping(folder / "config.json") or read_mapping(folder / "model/config.json"):
+        if config := _read_mapping(folder / "config.json") or _read_mapping(folder / "model/config.json"):
             return config
-        fetched = read_mapping(folder / "result.json") or {}
+        fetched = _read_mapping(folder / "result.json") or {}
         return _of_hub_id(fetched["model"], fetched["revision"]) if fetched.get("source") == "hub" else None
     return _of_hub_id(model, revision)
 
 
-def read_mapping(path: Path) -> JsonObject | None:
+def _read_mapping(path: Path) -> JsonObject | None:
     """None for a file that is missing or damaged, which the stage itself will explain."""
     try:
         found = json.loads(path.read_bytes())
@@ -51,4 +51,4 @@ def _of_hub_id(model: str, revision: str | None) -> JsonObject | None:
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
     except (OSError, ValueError):  # Not an id.
         return None
-    return read_mapping(Path(cached)) if isinstance(cached, str) else None
+    return _read_mapping(Path(cached)) if isinstance(cached, str) else None

@@ -3,11 +3,13 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from workers.methods.rl.settings import RlSettings
+from workers.models.artifact import find_trained
 from workers.models.memory import (
     CONTEXT_BYTES,
     MAX_PREFILL_TOKENS,
@@ -17,9 +19,10 @@ from workers.models.memory import (
     gpu_dtype_name,
 )
 from workers.models.settings import ModelStageSettings, SamplingSettings
-from workers.preflight.configs import find_config, read_mapping
+from workers.preflight.configs import find_config
 from workers.preflight.context import Gpu, Use
 from workers.sampling.settings import EngineSettings, Placement, memory_share, sampler_name
+from workers.stage.errors import StageError
 from workers.training.settings import TrainingSettings
 
 _DEFAULT_RANK = 16
@@ -115,12 +118,13 @@ def _rank(adapter: Path | None, use: Use) -> int:
     """An adapter's LoRA rank. For a planned stage's, that of the upstream stage which first adds it."""
     if adapter is None:
         return 0
+    rank: object = None
     if (argv := _argv_of(adapter, use)) is None:
-        configs = (read_mapping(folder / "adapter_config.json") for folder in (adapter / "adapter", adapter))
-        rank: Any = next(filter(None, configs), {}).get("r")
+        with suppress(StageError, OSError, ValueError, TypeError):  # The stage itself will explain.
+            rank = find_trained(adapter).adapter_config.get("r")
     elif (rank := _flag(argv, "--lora-rank")) is None and (earlier := _flag(argv, "--adapter")):
         return _rank(Path(earlier), use)
-    return int(rank) if str(rank).isdigit() else _DEFAULT_RANK
+    return int(str(rank)) if str(rank).isdigit() else _DEFAULT_RANK
 
 
 def _argv_of(folder: Path, use: Use) -> list[str] | None:
@@ -141,14 +145,15 @@ def _estimate(
     settings: ModelStageSettings, model: Footprint, teacher: Footprint | None, card: int | None, share: float
 ) -> Estimate:
     """`share` of the `card` is the stage's. With no card known, batches that are not set are taken to be small."""
-    placement = Placement(tuple(range(_own_gpus(settings))), share)
+    own_gpus = settings.vllm_gpus // settings.processes if isinstance(settings, RlSettings) else 0
+    placement = Placement(tuple(range(own_gpus)), share)
     sampler, vllm, shortfall = "transformers", 0, 0
     if isinstance(settings, EngineSettings) and (card or settings.sampler != "auto" or settings.vllm_url):
         sampler = sampler_name(settings, "cuda", placement, model.weights / card if card else 0)
         if sampler == "vllm" and card:
             given = int(memory_share(settings, placement) * card)
-            vllm = 0 if placement.own_gpus else given
-            shortfall = max(0, model.weights - given * max(1, len(placement.own_gpus)))
+            vllm = 0 if own_gpus else given
+            shortfall = max(0, model.weights - given * max(1, own_gpus))
     held = vllm + model.weights + (teacher.weights if teacher else 0)
     held += model.optimizer if isinstance(settings, TrainingSettings) else 0
     room = available_bytes(card * share, held) if card else 0
@@ -162,10 +167,6 @@ def _estimate(
     minimum, peak = (sum(sizes) if at_once else max(sizes) for sizes in zip(*passes, strict=True))
     minimum, peak = (int(CONTEXT_BYTES + held + size / USABLE_SHARE) for size in (minimum, max(minimum, peak)))
     return Estimate(minimum, peak, vllm, shortfall)
-
-
-def _own_gpus(settings: ModelStageSettings) -> int:
-    return settings.vllm_gpus // settings.processes if isinstance(settings, RlSettings) else 0
 
 
 def _training_passes(settings: TrainingSettings, model: Footprint, room: int) -> tuple[int, int]:

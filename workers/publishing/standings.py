@@ -47,7 +47,7 @@ class Standings:
     @functools.cached_property
     def lineage(self) -> list[str]:
         """The training methods that made the best trial's final model, in order."""
-        lineages = [methods_behind(stage, self.folder(stage)) for stage in METHODS if stage in self.best["stages"]]
+        lineages = [methods_behind(self.folder(stage), stage) for stage in METHODS if stage in self.best["stages"]]
         return max(lineages, key=len, default=list(METHODS)[:1])
 
 

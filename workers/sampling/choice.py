@@ -5,7 +5,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -57,8 +57,7 @@ def open_sampler(
             why = could_be_faster and why_not_vllm(settings, placement, _weights_share(policy))
             print("Sampling with Transformers" + (f"; {why}" if why else ""), flush=True)
             if beside_training:
-                sampler = concurrent = ConcurrentSampler(policy, batch_size)
-                stack.callback(concurrent.close)
+                sampler = stack.enter_context(closing(ConcurrentSampler(policy, batch_size)))
             else:
                 sampler = TransformersSampler(policy, batch_size)
         yield sampler

@@ -14,17 +14,6 @@ _SPARE_TOKENS = 64
 class InPlaceCache(Cache):
     """Transformers' `DynamicCache` copies all that it holds at every token. This writes into spare room."""
 
-    def __init__(self, layers: list["InPlaceLayer"]) -> None:
-        super().__init__(layers=list(layers))
-
-    def reorder(self, parents: list[int], device: torch.device) -> None:
-        """Give each row what the row `parents[row]` held. Rows that keep their place are not touched."""
-        moved = [row for row, parent in enumerate(parents) if row != parent]
-        sources, targets = to_device([[parents[row] for row in moved], moved], device)
-        layer: Any
-        for layer in self.layers:
-            layer.move(sources, targets, len(parents))
-
 
 class InPlaceLayer(DynamicLayer):
     def __init__(self, keys_bgtd: torch.Tensor, values_bgtd: torch.Tensor, max_rows: int) -> None:
@@ -62,10 +51,15 @@ class InPlaceLayer(DynamicLayer):
 
 
 def reorder_rows(cache: Any, parents: list[int], device: torch.device) -> None:
-    if isinstance(cache, InPlaceCache):
-        cache.reorder(parents, device)
-    else:
+    """Give each row what the row `parents[row]` held. An `InPlaceCache` does not touch rows that keep their place."""
+    if not isinstance(cache, InPlaceCache):
         cache.reorder_cache(to_device(parents, device))
+        return
+    moved = [row for row, parent in enumerate(parents) if row != parent]
+    sources, targets = to_device([[parents[row] for row in moved], moved], device)
+    layer: Any
+    for layer in cache.layers:
+        layer.move(sources, targets, len(parents))
 
 
 def concatenate(parts: Sequence[Any]) -> Any:

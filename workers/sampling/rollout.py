@@ -5,7 +5,7 @@ import dataclasses
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -71,6 +71,10 @@ def rollout(
 
     With `distinct`, a reply that leaves an episode the same as another of its group is drawn again.
     """
+
+    def draw(episodes: list[Episode]) -> list[Completion]:
+        return sampler.sample([_request(episode, limits) for episode in episodes], temperature) if episodes else []
+
     groups = []
     for problem, seed in zip(problems, seeds, strict=True):
         opening = env.start(problem)
@@ -83,9 +87,7 @@ def rollout(
     active = [episode for group in groups for episode in group]
     while active := [episode for episode in active if _may_reply(episode, env, limits)]:
         started = time.monotonic()
-        completions = sampler.sample([_request(episode, limits) for episode in active], temperature)
-        if distinct:
-            completions = _deduplicate(completions, active, group_of, sampler, limits, temperature)
+        completions = _distinct_replies(active, group_of, draw) if distinct else draw(active)
         sampled = time.monotonic()
         for episode, completion in zip(active, completions, strict=True):
             episode.sampled += range(len(episode.tokens), len(episode.tokens) + len(completion.tokens))
@@ -109,15 +111,10 @@ def _request(episode: Episode, limits: Limits) -> Request:
     return Request(episode.tokens, room, episode.rng.getrandbits(63))
 
 
-def _deduplicate(
-    replies: list[Completion],
-    episodes: list[Episode],
-    group_of: dict[int, int],
-    sampler: Sampler,
-    limits: Limits,
-    temperature: float,
+def _distinct_replies(
+    episodes: list[Episode], group_of: dict[int, int], draw: Callable[[list[Episode]], list[Completion]]
 ) -> list[Completion]:
-    """Resample each reply that would make its episode equal to another of its group. The policy draws them all."""
+    """A reply for each episode, which is drawn again if it would make the episode equal to another of its group."""
     seen: set[tuple[int, ...]] = set()
 
     def is_new(episode: Episode, reply: Completion) -> bool:
@@ -125,13 +122,13 @@ def _deduplicate(
         seen.add((group_of[id(episode)], *episode.tokens, *reply.tokens))
         return len(seen) > known
 
+    replies = draw(episodes)
     duplicates = [at for at, reply in enumerate(replies) if not is_new(episodes[at], reply)]
-    requests = [_request(episodes[at], limits) for at in duplicates for _ in range(_RESAMPLES)]
-    resampled, distinct = iter(sampler.sample(requests, temperature) if requests else ()), list(replies)
+    resampled = iter(draw([episodes[at] for at in duplicates for _ in range(_RESAMPLES)]))
     for at in duplicates:
         candidates = [next(resampled) for _ in range(_RESAMPLES)]
-        distinct[at] = next((reply for reply in candidates if is_new(episodes[at], reply)), replies[at])
-    return distinct
+        replies[at] = next((reply for reply in candidates if is_new(episodes[at], reply)), replies[at])
+    return replies
 
 
 def _may_reply(episode: Episode, env: Env, limits: Limits) -> bool:

@@ -165,7 +165,7 @@ class TransformersSampler:
             InPlaceLayer(gathered([part.keys for part in parts]), gathered([part.values for part in parts]), max_rows)
             for parts in zip(*caches, strict=True)
         ]
-        return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), InPlaceCache(layers)
+        return model.lm_head(torch.cat(states)[nodes_bl[:, -1]]), InPlaceCache(layers=list(layers))
 
 
 class ConcurrentSampler(TransformersSampler):

@@ -48,8 +48,7 @@ class VllmSampler:
         name = f"{self._owner}-{uuid.uuid4().hex[:12]}"
         config = copy.copy(self._policy.adapter.peft_config["default"])
         config.save_pretrained(str(self._folder / name))
-        served = named_as_in_checkpoint(weights, self._policy.model, self._policy.source.folder)
-        tensors = {key: tensor.contiguous() for key, tensor in served.items()}
+        tensors = {key: tensor.contiguous() for key, tensor in named_as_in_checkpoint(self._policy, weights).items()}
         save_file(tensors, self._folder / name / "adapter_model.safetensors")
         self._engine.load(name, self._folder / name)
         for path in self._folder.iterdir():

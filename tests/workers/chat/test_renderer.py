@@ -7,7 +7,7 @@ from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
-from workers.evaluation.baselines import CannedSampler
+from workers.evaluation.held_out import CannedSampler
 from workers.sampling.rollout import Limits, rollout
 from workers.sampling.sampler import Completion
 from workers.stage.errors import StageError

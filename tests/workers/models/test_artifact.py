@@ -30,7 +30,8 @@ def made(echo_corpus, tmp_path_factory):
     (root / "varied.py").write_text("def score(reply):\n    return sum(reply.encode()) % 7\n")
     short = {"env": {"reward": f"{root}/varied.py:score"}, "max_steps": 1, "max_tokens": 2, "batch_size": 8}
     rl.run(rl.Settings(**common, **short, device="cpu", adapter=root / "sft", output_dir=root / "rl"))
-    merge.run(merge.Settings(**common, adapter=root / "rl", earlier_adapter=root / "sft", output_dir=root / "merge"))
+    adapters = {"adapter": root / "rl", "earlier_adapter": root / "sft"}
+    merge.run(merge.Settings(**common, **adapters, threads=1, output_dir=root / "merge"))
     return root
 
 
@@ -58,7 +59,7 @@ def test_an_outside_adapter_is_recorded_as_such_and_described_as_sfts(tmp_path):
     outside = find_trained(released("sft") / "adapter")
     outside.child("rl", "adapter", tmp_path).write(tmp_path)
     assert (read_artifact(tmp_path).lineage, read_artifact(tmp_path).parent) == (("unknown", "rl"), outside.digest)
-    assert methods_behind("rl", tmp_path) == ["sft", "rl"]
+    assert methods_behind(tmp_path) == methods_behind(tmp_path, "rl") == ["sft", "rl"]
 
 
 def test_a_record_with_no_weights_beside_it_is_no_adapter(made, tmp_path):

@@ -69,6 +69,14 @@ def test_released_predictions_give_the_released_result(root, stage):
     assert {key: now[key] for key in released} == released
 
 
+def test_a_kept_step_is_told_as_that_of_the_method_in_the_record(root):
+    result = read_result(root / "sft") | {"kept_step": 0, "steps": 9}
+    write_json(root / "sft/result.json", result)
+    compare.run(compare.Settings(sft=root / "evaluate_sft", training=root / "sft", output_dir=root / "again"))
+    (highlight,) = read_result(root / "again")["highlights"]
+    assert "in SFT's 9 steps beat its start, so the final adapter is the base model's" in highlight
+
+
 def test_a_method_between_sft_and_rl_reaches_compare_ablations_and_the_card(root):
     shutil.copytree(root / "sft", root / "dpo")
     shutil.copytree(root / "evaluate_sft", root / "evaluate_dpo")

@@ -8,8 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from workers import merge
-from workers.models import merging
-from workers.publishing.merged_model import use_threads
+from workers.publishing import merging
 from workers.stage.files import read_result
 
 TOKENS = torch.arange(20)[None]
@@ -18,7 +17,8 @@ TOKENS = torch.arange(20)[None]
 @pytest.fixture
 def run(miniature, echo_corpus, tmp_path):
     def run_merge(**settings):
-        merge.run(merge.Settings(**{"model": miniature(), "corpus": echo_corpus, "output_dir": tmp_path} | settings))
+        defaults = {"model": miniature(), "corpus": echo_corpus, "output_dir": tmp_path, "threads": 1}
+        merge.run(merge.Settings(**defaults | settings))
         return read_result(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path / "model")
 
     return run_merge
@@ -121,5 +121,5 @@ def test_a_merge_borrows_idle_cores(monkeypatch, loads, wanted, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(len(loads))))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
-    use_threads(wanted)
+    merging.use_threads(wanted)
     assert chosen == [expected]

@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 
 from workers.models.adapters import is_plain_lora
-from workers.models.cpu.matmul import has_few_rows, matmul, matmul_few_rows
+from workers.models.cpu.matmul import has_few_rows, matmul
 
 # The head's logits are never recomputed, so a chunk need only be large enough to keep the processor busy.
 _HEAD_CHUNK_ROWS = 128
@@ -63,7 +63,7 @@ def _forward(
     rows_ni: torch.Tensor, weight_oi: torch.Tensor, bias_o: Any, down_ri: Any, up_or: Any, scale: float
 ) -> tuple[torch.Tensor, Any]:
     few = has_few_rows(rows_ni)
-    rows_no = (matmul_few_rows if few else matmul)(rows_ni, weight_oi)
+    rows_no = matmul(rows_ni, weight_oi, few_rows=few)
     if bias_o is not None:
         rows_no += bias_o
     if down_ri is None:
@@ -162,5 +162,5 @@ def head_logprobs(
             del logprobs_cv
     if not means_ch:
         return logprobs_t
-    slopes_th = head.weight[tokens_t] - torch.cat(means_ch)[rows_t]
+    slopes_th: torch.Tensor = head.weight[tokens_t] - torch.cat(means_ch)[rows_t]
     return logprobs_t + ((states_nh - states_nh.detach()).index_select(0, rows_t) * slopes_th).sum(-1)

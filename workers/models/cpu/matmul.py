@@ -5,7 +5,6 @@ Those get oneDNN, which torch also ships. Weights may be held in bf16, and are u
 """
 
 import os
-from collections.abc import Callable
 
 import torch
 
@@ -30,17 +29,12 @@ def has_few_rows(rows_ni: torch.Tensor) -> bool:
     return len(rows_ni) in (_FEW_FOR_MKL if USES_MKL else _FEW_FOR_ONEDNN)
 
 
-def matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    """`rows_ni @ weight_oi.T` in fp32. Call it with gradients off."""
-    return _upcasting(_matmul, rows_ni, weight_oi)
+def matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor, *, few_rows: bool = False) -> torch.Tensor:
+    """`rows_ni @ weight_oi.T` in fp32. Call it with gradients off.
 
-
-def matmul_few_rows(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
-    """`matmul` where `has_few_rows` holds, and the weight is not a transposed view."""
-    return _upcasting(_swapped_matmul, rows_ni, weight_oi)
-
-
-def _upcasting(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
+    Set `few_rows` where `has_few_rows` holds, and the weight is not a transposed view.
+    """
+    multiply = _swapped_matmul if few_rows else _matmul
     if weight_oi.dtype == torch.float32 or max(weight_oi.shape) <= _UPCAST_CHUNK:
         return multiply(rows_ni, weight_oi.float())
     outputs, inputs = weight_oi.shape

@@ -31,14 +31,15 @@ def test_passes_of_many_sizes_do_not_fill_memory_with_kernels():
     assert int(subprocess.check_output([sys.executable, "-c", PASSES_OF_MANY_SIZES], env=env)) < 150e6
 
 
-@pytest.mark.parametrize("multiply", [matmul.matmul, matmul.matmul_few_rows])
+@pytest.mark.parametrize("few_rows", [False, True])
 @pytest.mark.parametrize("shape", [(30, 20), (250, 20), (20, 250)], ids=str)
 @pytest.mark.parametrize("held_in", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.usefixtures("either_library")
-def test_every_way_to_multiply_gives_the_product_in_fp32(multiply, shape, held_in, monkeypatch):
+def test_every_way_to_multiply_gives_the_product_in_fp32(few_rows, shape, held_in, monkeypatch):
     monkeypatch.setattr(matmul, "_UPCAST_CHUNK", 100)
     rows, weight = torch.randn(16, shape[1]), torch.randn(shape).to(held_in)
-    torch.testing.assert_close(multiply(rows, weight), (rows.double() @ weight.double().T).float(), atol=1e-4, rtol=0)
+    product = matmul.matmul(rows, weight, few_rows=few_rows)
+    torch.testing.assert_close(product, (rows.double() @ weight.double().T).float(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="needs Linux and MKL")

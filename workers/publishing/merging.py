@@ -1,12 +1,15 @@
-"""Saves a model with its adapter folded in, and compares what was saved with the unmerged adapter."""
+"""Saves a model with its adapter folded in, in a type that does not round away what training taught it."""
 
 import gc
 import json
 import logging
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
+import psutil
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from peft.tuners.lora import LoraLayer
@@ -14,16 +17,18 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from workers.data.problem import read_split
-from workers.models.artifact import find_base
+from workers.models.artifact import Artifact, find_base
 from workers.models.loading import loading_options
 from workers.models.policy import Policy, load_policy
 from workers.models.settings import ModelStageSettings
 from workers.stage.errors import StageError
-from workers.stage.files import replacing_folder
+from workers.stage.files import replacing_folder, write_result
 
 _PROBES, _PROBE_TOKENS, _COMPARED_POSITIONS = 4, 256, 16
 # A float32 merge that moves the logits by more than this share of their spread is wrong, not rounded.
 _FLOAT32_TOLERANCE = 1e-3
+_SHARD_BYTES = 500_000_000
+_MOST_BORROWED_THREADS = 8
 
 
 class MergeMetrics(TypedDict):
@@ -36,8 +41,44 @@ class MergeMetrics(TypedDict):
     top_token_agreement: float
 
 
-class Merger:
-    """Holds one copy of the model at a time."""
+def save_merged(
+    settings: ModelStageSettings, model: Artifact, earlier: Artifact | None, asked_dtype: str, max_relative_gap: float
+) -> None:
+    """Write the files of `merge`. What `model` has learned since `earlier` must survive too."""
+    merger = _Merger(settings, model.folder, earlier.folder if earlier else None)
+    merged = replace(model, base=merger.source).child("merge", "full", settings.output_dir)
+    dtype = merger.checkpoint_dtype if asked_dtype == "auto" else asked_dtype
+    warnings = []
+    while True:
+        metrics = merger.merge(dtype, merged.folder)
+        gap = max(metrics["relative_gap"] or 0, metrics["rl_relative_gap"] or 0)
+        lost = dtype != "float32" and gap > max_relative_gap
+        if lost:
+            remedy = "Saved in float32 instead" if asked_dtype == "auto" else "Use the adapter, or merge.dtype=float32"
+            warnings.append(
+                f"{dtype} loses the update: rounding moves the logits {gap:.0%} as far as training. {remedy}"
+            )
+        if not lost or asked_dtype != "auto":
+            break
+        dtype = "float32"
+    print(f"Merged in {dtype}. The logits are within {metrics['max_logit_gap']:.2g} of the adapter's")
+    for warning in warnings:
+        print(f"Warning: {warning}")
+    merged.write(settings.output_dir)
+    outcome = {"dtype": dtype, "update_lost": lost, "warnings": warnings}
+    write_result(settings.output_dir, {**merged.base.fields(), **metrics, **outcome})
+
+
+def use_threads(wanted: int | None) -> None:
+    """Idle cores are borrowed. To reserve them would bar a small cluster, and keep its GPU's stages waiting."""
+    loads = psutil.cpu_percent(0.1, percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+    idle = sum(load < 50 for core, load in enumerate(loads) if core in allowed)
+    torch.set_num_threads(wanted or max(torch.get_num_threads(), min(idle, _MOST_BORROWED_THREADS)))
+
+
+class _Merger:
+    """Compares what it saves with the unmerged adapter. It holds one copy of the model at a time."""
 
     def __init__(self, settings: ModelStageSettings, adapter: Path, earlier_adapter: Path | None) -> None:
         self._settings, self._adapter = settings, adapter
@@ -63,7 +104,7 @@ class Merger:
         with replacing_folder(folder) as partial:
             wanted, is_sharded = self._save(dtype, partial)
             gc.collect()
-            got = self._logits(_load_offloaded(partial) if is_sharded else _load_whole(partial))
+            got = self._logits(_load_in_float32(partial, offloaded=is_sharded))
             if not got.isfinite().all():
                 raise StageError(f"the model gives non-finite logits once merged in {dtype}. Set merge.dtype=float32.")
             gap = _rms(got - wanted)
@@ -117,8 +158,13 @@ class Merger:
         return logits_tv - logits_tv.mean(-1, keepdim=True)
 
 
-def _load_whole(folder: Path) -> Any:
+def _load_in_float32(folder: Path, *, offloaded: bool) -> Any:
+    """An offloaded model reads each layer from its file for the moment of its use."""
     options = loading_options(AutoConfig.from_pretrained(folder))
+    if offloaded:
+        logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # It warns of what was asked for.
+        options["device_map"] = {"model.embed_tokens": "disk", "model.layers": "disk", "lm_head": "disk"}
+        options["device_map"] |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}  # Accelerate wants some in memory.
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 
@@ -136,9 +182,6 @@ def _rms(values: torch.Tensor) -> float:
     return values.square().mean().sqrt().item()
 
 
-_SHARD_BYTES = 500_000_000
-
-
 def _save_merged_shards(adapter: Any, dtype: torch.dtype, folder: Path) -> None:
     """Write the config and the weights of a PEFT model with plain LoRA. It is unusable afterwards.
 
@@ -150,10 +193,16 @@ def _save_merged_shards(adapter: Any, dtype: torch.dtype, folder: Path) -> None:
         if isinstance(layer, LoraLayer)
     }
     model = adapter.unload()
-    weights = dict(model.named_parameters())  # A tied head is left out, as in any checkpoint.
+    weights: dict[str, torch.Tensor] = dict(model.named_parameters())  # A tied head is left out, as in any checkpoint.
 
     def merged(name: str) -> torch.Tensor:
-        return _merged_weight(layers[name]) if name in layers else weights[name].detach()
+        weight = weights[name]
+        if name not in layers:
+            return weight.detach()
+        weight.data = weight.data.float()
+        layers[name].merge()
+        folded, weight.data = weight.data, torch.empty(0)
+        return folded
 
     shapes = {name: torch.empty(weight.shape, dtype=dtype, device="meta") for name, weight in weights.items()}
     split = split_torch_state_dict_into_shards(shapes, max_shard_size=_SHARD_BYTES)
@@ -164,21 +213,3 @@ def _save_merged_shards(adapter: Any, dtype: torch.dtype, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
     model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
     model.config.save_pretrained(folder)
-
-
-def _load_offloaded(folder: Path) -> Any:
-    """A model that computes in float32, and reads each layer from its file for the moment of its use."""
-    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # It warns of what was asked for.
-    # Accelerate wants some part to be in memory.
-    device_map = {"model.embed_tokens": "disk", "model.layers": "disk", "lm_head": "disk"}
-    device_map |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device_map, use_kernels=False)
-
-
-def _merged_weight(layer: Any) -> torch.Tensor:
-    weight = layer.get_base_layer().weight
-    weight.data = weight.data.float()
-    layer.merge()
-    merged: torch.Tensor = weight.data
-    weight.data = torch.empty(0)
-    return merged
