@@ -24,7 +24,7 @@ def run(settings: Settings) -> None:
         from workers.training.fit import train
         from workers.training.ranks import Ranks
 
-        objective = {"grpo": Grpo, "rft": Rft}[settings.method]
+        objective = Grpo if settings.method == "grpo" else Rft
 
         def build(policy: Policy, ranks: Ranks) -> Reinforcement:
             policy.load_adapter(settings.adapter, trainable=True)

@@ -1,10 +1,8 @@
 """A row in any of the usual layouts becomes a `Problem`."""
 
-import difflib
 import json
 import math
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 from workers.data.problem import Message, Problem
 from workers.data.records import Row, UnusableRow, plain_name
 from workers.data.settings import Columns
+from workers.stage.errors import near_match
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "input")
@@ -154,7 +153,8 @@ def _value(row: Row, names: dict[str, str], spec: str, setting: str) -> Any:
         if names.get(plain_name(name)) not in row:
             outer, dot, inner = name.rpartition(".")
             if not dot or plain_name(name.partition(".")[0]) not in names:
-                raise UnusableRow("missing_column", _no_such_column(setting, name, row))
+                cause = f"{setting} names the column {name!r}, but the columns are {', '.join(row)}"
+                raise UnusableRow("missing_column", cause + (near_match(name, row) or "."))
             return _member(column(outer), inner, f"{setting} names {name!r}, but {outer}")
         return row[names[plain_name(name)]]
 
@@ -199,12 +199,6 @@ def _parsed(cell: Any) -> Any:
 def _is_field(text: str, names: dict[str, str]) -> bool:
     """`{choices[0]}` counts, so that it is refused as no column and not sent to the model as it stands."""
     return bool(NAME.fullmatch(text)) or plain_name(text) in names or plain_name(text.partition("[")[0]) in names
-
-
-def _no_such_column(setting: str, name: str, columns: Collection[str]) -> str:
-    near = difflib.get_close_matches(name, list(columns), n=1)
-    hint = f" Did you mean {near[0]}?" if near else ""
-    return f"{setting} names the column {name!r}, but the columns are {', '.join(columns)}.{hint}"
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,5 @@
 """How a task's replies are scored."""
 
-import difflib
 import glob
 from collections.abc import Collection
 from typing import Any, Self
@@ -11,6 +10,7 @@ from workers.envs import rewriting
 from workers.envs.answers import Exact, JsonFields, Numeric, ReasoningGym, Regex, Rule
 from workers.envs.registry import PLUGINS, Plugin, PluginSettings
 from workers.envs.user_code import check_reference
+from workers.stage.errors import near_match
 from workers.stage.settings import Options
 
 RULES: dict[str, type[Rule]] = {
@@ -148,7 +148,4 @@ def _check_scorer(use: str, args: dict[str, Any]) -> None:
 
 
 def _not_among(kind: str, name: str, known: Collection[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
-    return f"there is no {kind} {name!r}. " + (
-        f"Did you mean {near[0]}?" if near else f"Known: {', '.join(known) or 'none'}."
-    )
+    return f"there is no {kind} {name!r}" + (near_match(name, known) or f". Known: {', '.join(known) or 'none'}.")

@@ -1,7 +1,6 @@
 """Finds a function or class that the user names as `file.py:name` or `package.module:name`."""
 
 import ast
-import difflib
 import importlib
 import importlib.util
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from workers.stage.errors import StageError
+from workers.stage.errors import StageError, near_match
 
 
 def check_reference(reference: str) -> None:
@@ -35,8 +34,7 @@ def check_reference(reference: str) -> None:
         raise ValueError(f"{place}, line {error.lineno}: {error.msg}") from None
     names = _bound_names(tree)
     if name not in names and "*" not in names:
-        near = difflib.get_close_matches(name, names, n=1)
-        raise ValueError(f"{place} defines no {name!r}" + (f". Did you mean {near[0]}?" if near else ""))
+        raise ValueError(f"{place} defines no {name!r}{near_match(name, names)}")
 
 
 def load_reference(reference: str) -> Any:

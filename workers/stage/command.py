@@ -1,7 +1,6 @@
 """Turns a stage's settings class into its command line."""
 
 import argparse
-import difflib
 import json
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origi
 
 from pydantic import BaseModel, ValidationError
 
-from workers.stage.errors import StageError
+from workers.stage.errors import StageError, near_match
 from workers.stage.settings import Options
 from workers.stage.startup import collect_rarely, skip_last_collection
 
@@ -108,7 +107,7 @@ def _unknown_word(word: str, argv: Sequence[str], names: list[str]) -> Complaint
     name = word[2:].split("=")[0].replace("-", "_")
     if name.removeprefix("no_") in names:
         return Complaint(name.removeprefix("no_"), "expected a value, not true or false")
-    return Complaint(name, "is not a setting of this stage" + _near_match(name, names))
+    return Complaint(name, "is not a setting of this stage" + near_match(name, names))
 
 
 def _complaint(detail: Any) -> Complaint:
@@ -116,12 +115,7 @@ def _complaint(detail: Any) -> Complaint:
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "literal_error":
         choices = detail["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return Complaint(place, f"{message}, not {detail['input']!r}" + _near_match(str(detail["input"]), choices))
+        return Complaint(place, f"{message}, not {detail['input']!r}" + near_match(str(detail["input"]), choices))
     if detail["type"] in ("missing", "value_error", "extra_forbidden"):
         return Complaint(place, message)
     return Complaint(place, f"{message}, not {detail['input']!r}")
-
-
-def _near_match(word: str, choices: list[str]) -> str:
-    matches = difflib.get_close_matches(word, choices, n=1)
-    return f". Did you mean {matches[0]}?" if matches else ""

@@ -1,6 +1,5 @@
 """Generated, verifiable tasks from the optional `reasoning-gym` package."""
 
-import difflib
 import importlib.util
 import random
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any
 from workers.data.formats import json_safe
 from workers.data.generators import Role
 from workers.data.problem import Problem
-from workers.stage.errors import StageError
+from workers.stage.errors import StageError, near_match
 
 
 def require_library() -> None:
@@ -27,10 +26,7 @@ def library() -> Any:
 def generate(task: str, args: dict[str, Any], split: Role, rows: int, seed: int) -> Iterator[Problem]:
     gym = library()
     if task not in gym.factory.DATASETS:
-        near = difflib.get_close_matches(task, gym.factory.DATASETS, n=3)
-        raise StageError(
-            f"reasoning-gym has no task {task!r}" + (f". Did you mean {' or '.join(near)}?" if near else "")
-        )
+        raise StageError(f"reasoning-gym has no task {task!r}{near_match(task, gym.factory.DATASETS, most=3)}")
     # Its item i is drawn from seed + i, so neighbouring seeds would give the splits the same items.
     start = random.Random(f"{split} {seed}").randrange(2**31)
     try:
