@@ -33,17 +33,11 @@ class _Use:
     upstream: tuple[tuple[str, Argv], ...]
 
 
-@dataclass(frozen=True)
-class _TrialStage:
-    trial: str
-    stage: str
-    config: Config
-
-
+_TrialStage = tuple[Trial, str]
 _Requests = dict[Argv, dict[_Use, list[_TrialStage]]]
 
 
-def run_checks(trials: Iterable[tuple[Trial, Config]], gpus: Sequence[Mapping[str, object]] = ()) -> Findings:
+def run_checks(trials: Iterable[Trial], gpus: Sequence[Mapping[str, object]] = ()) -> Findings:
     """Raises for an error in the arguments, and returns all else that the checks say."""
     errors: dict[str, str] = {}
     findings: Findings = {}
@@ -65,9 +59,9 @@ def run_checks(trials: Iterable[tuple[Trial, Config]], gpus: Sequence[Mapping[st
     return findings
 
 
-def _requests(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, _Requests]:
+def _requests(trials: Iterable[Trial]) -> dict[Argv, _Requests]:
     by_check: dict[Argv, _Requests] = defaultdict(dict)
-    for trial, config in trials:
+    for trial in trials:
         if not any(stage.check for stage in trial.stages.values()):
             continue
         argvs = {name: tuple(stage.argv()) for name, stage in trial.stages.items()}
@@ -79,7 +73,7 @@ def _requests(trials: Iterable[tuple[Trial, Config]]) -> dict[Argv, _Requests]:
                 known = (n for n in argvs if gpus and n in before[name] and not trial.stages[n].from_folder)
                 use = _Use(gpus, tuple((n, argvs[n]) for n in known))
                 uses = by_check[stage.check].setdefault(argvs[name], {})
-                uses.setdefault(use, []).append(_TrialStage(trial.id, name, config))
+                uses.setdefault(use, []).append((trial, name))
     return by_check
 
 
@@ -103,13 +97,13 @@ def _collect(complaint: Json, uses: list[list[_TrialStage]], errors: dict[str, s
     """An error is told once, of the first stage with the argv. A finding goes to each stage of the uses it is for."""
     found = [Finding(kind, str(complaint[kind])) for kind in get_args(FindingKind) if kind in complaint]
     if "message" in complaint or not found:
-        first = uses[0][0]
-        place = _place(first.config, first.stage, complaint.get("argument"))
-        errors.setdefault(f"{place}: {complaint['message']}", trial_words(first.trial))
+        trial, stage = uses[0][0]
+        place = _place(trial.config, stage, complaint.get("argument"))
+        errors.setdefault(f"{place}: {complaint['message']}", trial_words(trial.id))
         return
     for stages in uses if complaint.get("use") is None else [uses[complaint["use"]]]:
-        for checked in stages:
-            findings.setdefault((checked.trial, checked.stage), []).extend(found)
+        for trial, stage in stages:
+            findings.setdefault((trial.id, stage), []).extend(found)
 
 
 def _place(config: Config, stage: str, argument: str | None) -> str:

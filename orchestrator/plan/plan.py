@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from orchestrator.plan.config_files import Config
 from orchestrator.plan.settings import SweepSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.records import Json
@@ -46,6 +47,7 @@ class Trial:
     params: Params
     stages: dict[str, StageSpec]
     """Each after those that it needs. Sweep stages come last, as they would run if this trial were the best."""
+    config: Config
     labels: dict[str, str | None]
     """The settings that the manifest records, such as `model_id` and `budget`."""
     amended: dict[str, list[str]] = field(default_factory=dict)

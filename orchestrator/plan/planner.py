@@ -1,6 +1,6 @@
 """From an invocation to a plan."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -9,7 +9,6 @@ from omegaconf import OmegaConf
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.checks import run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
-from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
@@ -26,7 +25,7 @@ from orchestrator.plan.trials import (
     trial_ids,
     trial_words,
 )
-from orchestrator.plan.wiring import distinct_writers, refuse_colliding_outputs, refuse_unprunable, wire, with_overlaps
+from orchestrator.plan.wiring import refuse_colliding_outputs, refuse_unprunable, wire, with_overlaps
 
 _LABELS = {
     "model_id": "model.id",
@@ -84,7 +83,15 @@ class Planner:
     ) -> None:
         """Tell it of the cluster and of the trials' ids in the root, before anything is planned."""
         self._has_gpus, self._gpus, self._ids = has_gpus, gpus, dict(earlier_ids)
-        self._fallback = self._choose_fallback()
+        given = {override.key for override in (*self._command_line, *self.axes)}
+        fallback = [override for override in self._without_gpus if override.key not in given]
+        applies = self._invocation.without_gpus
+        if applies is None:
+            applies = bool(fallback) and self.cluster.address is None and not has_gpus()
+        if applies:
+            self._fallback = fallback
+            changes = " ".join(f"{override.key}={override.value}" for override in fallback)
+            self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
 
     def plan(self, points: Iterable[Params] | None = None, probes: Iterable[Params] = ()) -> Plan:
         """`points` are the axes' values in each trial. By default, every combination."""
@@ -92,10 +99,10 @@ class Planner:
         if not chosen:
             raise UsageError("sweep.cases: every trial is skipped.")
         everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
-        trials, configs = self._trials(everything, suggested=len(chosen))
-        self._check(trials, configs, everything)
+        trials = list(self._trials(everything, suggested=len(chosen)))
+        self._check(trials, everything)
         wants_gpus = any(stage.check and stage.resources.gpus for trial in trials for stage in trial.stages.values())
-        findings = run_checks(zip(trials, configs, strict=True), self._gpus() if wants_gpus else ())
+        findings = run_checks(trials, self._gpus() if wants_gpus else ())
         invocation = replace(
             self._invocation,
             files=self._composer.files.used,
@@ -110,12 +117,12 @@ class Planner:
     def plan_more(self, plan: Plan, points: Iterable[Params], validate: Callable[[Trial], None]) -> Plan:
         """The new trials alone, with the invocation of all. `validate` may refuse them before the slow checks."""
         amendments = plan.invocation.amendments.get(UNSUGGESTED, [])
-        trials, configs = self._trials(self._points(points), suggested=0)
-        trials = with_overlaps([*plan.trials, *trials])[len(plan.trials) :]
+        everything = with_overlaps([*plan.trials, *self._trials(self._points(points), suggested=0)])
+        trials = everything[len(plan.trials) :]
         for trial in trials:
             validate(trial)
-        refuse_colliding_outputs(distinct_writers([*plan.trials, *trials]))
-        run_checks(zip(trials, configs, strict=True))
+        refuse_colliding_outputs(everything)
+        run_checks(trials)
         self._ids.update((params_text(trial.params), trial.id) for trial in trials)
         added = {trial.id: amendments for trial in trials if amendments}
         invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
@@ -127,31 +134,15 @@ class Planner:
     def _points(self, points: Iterable[Params]) -> list[_Point]:
         return [point for params in points if (point := self._point(params))]
 
-    def _trials(self, points: list[_Point], *, suggested: int) -> tuple[list[Trial], list[Config]]:
+    def _trials(self, points: list[_Point], *, suggested: int) -> Iterator[Trial]:
         """The points after the first `suggested` are a search's future, which reruns amend as one."""
         ids = trial_ids([(point.params, self._model_id(point)) for point in points], self._ids)
-        trials, configs = [], []
         for number, (trial_id, point) in enumerate(zip(ids, points, strict=True)):
             amendments = self._invocation.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
             try:
-                trial, config = self._amended_trial(trial_id, point, amendments)
+                yield self._amended_trial(trial_id, point, amendments)
             except UsageError as error:
                 raise UsageError(f"{error}{trial_words(trial_id)}") from None
-            trials.append(trial)
-            configs.append(config)
-        return trials, configs
-
-    def _choose_fallback(self) -> list[Override]:
-        given = {override.key for override in (*self._command_line, *self.axes)}
-        overrides = [override for override in self._without_gpus if override.key not in given]
-        applies = self._invocation.without_gpus
-        if applies is None:
-            applies = bool(overrides) and self.cluster.address is None and not self._has_gpus()
-        if not applies:
-            return []
-        changes = " ".join(f"{override.key}={override.value}" for override in overrides)
-        self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
-        return overrides
 
     def _point(self, params: Params) -> _Point | None:
         axes = [replace(axis, values=(params[axis.key],), is_axis=False) for axis in self.axes]
@@ -184,17 +175,17 @@ class Planner:
             return None
         return _label(Resolved(self._composer.with_overrides(point.overrides)), "model.id")
 
-    def _amended_trial(self, trial_id: str, point: _Point, amendments: list[str]) -> tuple[Trial, Config]:
+    def _amended_trial(self, trial_id: str, point: _Point, amendments: list[str]) -> Trial:
         """Adds the reruns' overrides one at a time, to learn which stages each of them changes."""
         overrides, unplaced = list(point.overrides), []
-        trial, config = self._trial(trial_id, point.params, overrides)
+        trial = self._trial(trial_id, point.params, overrides)
         amended: dict[str, list[str]] = {}
         for number, text in enumerate(amendments, 1):
             overrides.append(parse_override(text, self._composer.files.options))
             unplaced.append(text)
             before = trial.stages
             try:
-                trial, config = self._trial(trial_id, point.params, overrides)
+                trial = self._trial(trial_id, point.params, overrides)
             except UsageError:
                 if number == len(amendments):
                     raise
@@ -203,9 +194,9 @@ class Planner:
                 if before.get(name) != trial.stages.get(name):
                     amended.setdefault(name, []).extend(unplaced)
             unplaced = []
-        return replace(trial, amended=amended), config
+        return replace(trial, amended=amended)
 
-    def _trial(self, trial_id: str, params: Params, overrides: list[Override]) -> tuple[Trial, Config]:
+    def _trial(self, trial_id: str, params: Params, overrides: list[Override]) -> Trial:
         own_id = Override("trial.id", (trial_id,), "trial", adds=True)
         config = assigned(self._composer.with_overrides(overrides), own_id)
         if config.get("device") == "auto":
@@ -222,25 +213,25 @@ class Planner:
         enabled = resolved.enabled_stages()
         stages = wire({name: resolved.stage(name, enabled) for name in enabled if enabled[name]}, enabled)
         labels = {label: _label(resolved, key) for label, key in _LABELS.items()}
-        return Trial(trial_id, params, stages, labels), config
+        return Trial(trial_id, params, stages, config, labels)
 
-    def _check(self, trials: list[Trial], configs: list[Config], chosen: list[_Point]) -> None:
-        refuse_misspelt_keys(self._composer, configs[0])
+    def _check(self, trials: list[Trial], chosen: list[_Point]) -> None:
+        refuse_misspelt_keys(self._composer, trials[0].config)
         names = list(dict.fromkeys(name for trial in trials for name in trial.stages))
         if not all(trial.stages for trial in trials):
             raise UsageError("stages: the sweep has none. Add `stages:` to its file, or `- /pipeline: posttrain`.")
         metric_stage = (self.settings.metric or "").partition(".")[0]
-        if metric_stage and metric_stage not in configs[0]["stages"] and metric_stage not in names:
+        if metric_stage and metric_stage not in trials[0].config["stages"] and metric_stage not in names:
             raise UsageError(f"sweep.metric: there is no stage {metric_stage!r}.{near_match(metric_stage, names)}")
         for key in self.settings.average_over:
             if key not in trials[0].params:
                 raise UsageError(f"sweep.average_over: {key!r} is not an axis.{near_match(key, trials[0].params)}")
         if sweep_stages := [name for name, stage in trials[0].stages.items() if stage.scope == "sweep"]:
             swept = self._composer.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
-            refuse_swept_values(configs[0], swept, sweep_stages)
+            refuse_swept_values(trials[0].config, swept, sweep_stages)
         if self.settings.prune:
             refuse_unprunable(self.settings.prune, trials)
-        refuse_colliding_outputs(distinct_writers(trials))
+        refuse_colliding_outputs(trials)
 
 
 def _label(resolved: Resolved, key: str) -> str | None:

@@ -1,6 +1,7 @@
 """Works out what each stage needs, and refuses graphs that cannot run or whose outputs collide."""
 
 import fnmatch
+import functools
 import glob
 import graphlib
 import itertools
@@ -49,16 +50,15 @@ def overlap(pattern: str, output: str) -> bool:
     return all(a == b or fnmatch.fnmatchcase(b, a) for a, b in zip(ours, theirs, strict=False))
 
 
-def refuse_colliding_outputs(writers: list[tuple[str, StageSpec]]) -> None:
-    """`writers` are the sweep's distinct stages, each with the name of a trial that has it."""
+def refuse_colliding_outputs(trials: list[Trial]) -> None:
+    writers = _distinct_writers(trials)
     readers: dict[str, str] = {}
-    for trial, stage in writers:
-        ours = f"stages.{stage.name} of trial {trial}"
+    for ours, stage in writers:
         if "\0" not in stage.result and not stage.from_folder and readers.setdefault(stage.result, ours) != ours:
             raise UsageError(f"Outputs collide: {readers[stage.result]} and {ours} have one result, {stage.result}.")
     claims = sorted(
-        (_parts(output), number, f"stages.{stage.name} of trial {trial}", output)
-        for number, (trial, stage) in enumerate(writers)
+        (_parts(output), number, place, output)
+        for number, (place, stage) in enumerate(writers)
         for output in stage.outputs
     )
     outer = None
@@ -90,19 +90,19 @@ def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bo
     if any("\0out:" in output for output in stage.outputs):
         raise UsageError(f"{place}.outputs: these are paths outside stages' folders, so ${{out:}} cannot be in them.")
 
-    others = [other for other in stages.values() if other.name != stage.name]
-    writers = {other.name: other.outputs for other in others if other.outputs}
+    writers = {name: other.outputs for name, other in stages.items() if other.outputs and name != stage.name}
+    written = [output for outputs in writers.values() for output in outputs]
     scripts = [path for path in dict.fromkeys(named_scripts(stage.cmd)) if not _written(path, stage.outputs)]
     implied = [name for name, outputs in writers.items() for p in (*stage.inputs, *scripts) if _within(p, outputs)]
     for field, path in [*(("inputs", path) for path in stage.inputs), ("cmd", required_script(stage.cmd))]:
-        if path and "\0" not in path and not _exists(path) and not any(_written(path, o) for o in writers.values()):
+        if path and "\0" not in path and not _exists(path) and not _written(path, written):
             raise _missing(f"{place}.{field}", path, "file or folder")
 
     needs = tuple(name for name in dict.fromkeys([*stage.needs, *folders, *implied]) if enabled[name])
     for name in needs:
         if stage.scope == "trial" and stages[name].scope == "sweep":
             raise UsageError(f"{place}: it cannot need {name}, which has scope: sweep and so runs after all trials.")
-    own_code = [p for p in scripts if Path(p).is_file() and not any(_written(p, o) for o in writers.values())]
+    own_code = [p for p in scripts if Path(p).is_file() and not _written(p, written)]
     return replace(stage, needs=needs, scripts=() if stage.version is not None else tuple(own_code))
 
 
@@ -143,8 +143,8 @@ def _missing(place: str, path: str, kind: str) -> UsageError:
     return UsageError(f"{place}: there is no {kind} {path!r} in {Path.cwd()}.{hint}")
 
 
-def distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
-    """One of each set of equal stages, with the id of a trial with it. Empty if no stage writes to a fixed path."""
+def _distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
+    """One of each set of equal stages, after its name in a message. Empty if no stage writes to a fixed path."""
     if not any(s.outputs or "\0" not in s.result for trial in trials for s in trial.stages.values()):
         return []
     numbers: dict[str, int] = {}
@@ -155,20 +155,17 @@ def distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
             parts = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
             signature = name if stage.scope == "sweep" else json.dumps(parts, sort_keys=True)
             ours[name] = numbers.setdefault(signature, len(numbers))
-            writers.setdefault(ours[name], (trial.id, stage))
+            writers.setdefault(ours[name], (f"stages.{name} of trial {trial.id}", stage))
     return list(writers.values())
 
 
 def with_overlaps(trials: list[Trial]) -> list[Trial]:
     """Fills in each stage's `written_by_stages`."""
     outputs = sorted({output for trial in trials for stage in trial.stages.values() for output in stage.outputs})
-    overlaps: dict[str, list[str]] = {}
+    overlaps = functools.cache(lambda path: [out for out in outputs if "\0" not in out and overlap(path, out)])
 
     def marked(stage: StageSpec) -> StageSpec:
-        for path in stage.inputs:
-            if path not in overlaps:
-                overlaps[path] = [output for output in outputs if "\0" not in output and overlap(path, output)]
-        return replace(stage, written_by_stages=tuple(output for path in stage.inputs for output in overlaps[path]))
+        return replace(stage, written_by_stages=tuple(output for path in stage.inputs for output in overlaps(path)))
 
     if not outputs:
         return trials
