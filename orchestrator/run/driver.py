@@ -71,8 +71,7 @@ class Driver:
             self._tick()
             self.refresh()
             self._receive()
-        if self._executor.claims:
-            self._executor.claims.keep_only(())
+        self._executor.claims.keep_only(())
 
     def _perform(self, actions: list[Action]) -> None:
         """A look-up is answered at once, so the actions that follow from it are performed too."""
@@ -84,7 +83,8 @@ class Driver:
                 case LookUp():
                     pending += self._scheduler.handle(self._executor.look_up(node))
                 case Start(placement=placement):
-                    command = self._executor.record_start(node, placement)
+                    command = self._executor.next_attempt(node, placement)
+                    self._recorder.launched(node, command.attempt)
                     self._read_curves([node])  # Before the command can add to them.
                     self._running.submit(node, command, placement.machine)
                 case Stop(state=state):
@@ -113,10 +113,9 @@ class Driver:
         shapes, claims = self._scheduler.queue.shapes(), self._executor.claims
         if shapes and not self._cluster.connected and not self._running.by_job:
             self._reconnect()
-        foreign = claims.claim_free() if claims and any(shape.gpus for shape in shapes) else frozenset()
+        foreign = claims.claim_free() if any(shape.gpus for shape in shapes) else frozenset()
         self._perform(self._scheduler.advance(time.monotonic(), self._cluster.machines, foreign))
-        if claims:
-            claims.keep_only({gpu for placement in self._scheduler.running.values() for gpu in placement.gpus})
+        claims.keep_only({gpu for placement in self._scheduler.running.values() for gpu in placement.gpus})
         for shape in self._scheduler.queue.shapes():
             nowhere = self._cluster.connected and not any(m.could_run(shape) for m in self._cluster.machines)
             if nowhere or (foreign and shape.gpus):
@@ -129,8 +128,8 @@ class Driver:
                 self._recorder.notice(f"Ray ended unexpectedly. Its output is in {self._graph.history.sweep.ray_log}.")
             for problem in update.problems if isinstance(update, MachinesChanged) else ():
                 self._recorder.notice(f"Not used: {problem}.")
-        for job, command, outcome in self._running.outcomes(updates):
-            self._perform(self._scheduler.handle(self._executor.record_end(self._nodes[job], command, outcome)))
+        for attempt, outcome in self._running.outcomes(updates):
+            self._perform(self._scheduler.handle(self._executor.record_end(attempt.node, attempt.command, outcome)))
 
     def _reconnect(self) -> None:
         """A cluster may be gone for a moment. If it stays away, the stages that wait for it fail."""

@@ -29,6 +29,7 @@ _MOST_EDITS_IN_A_ROW = 5
 class Executor:
     def __init__(self, graph: Graph, cluster: Cluster, recorder: Recorder) -> None:
         self._graph = graph
+        self._embedded = cluster.embedded
         self._history = graph.history
         self._recorder = recorder
         self._locks = ResultLocks(self._history.root)
@@ -36,9 +37,8 @@ class Executor:
         self.running = RunningAttempts(cluster, self._locks)
         self.held_back: dict[str, str] = {}
         """Why each stage that is ready is not in the queue."""
-        on_this_machine = cluster.embedded and cluster.connected
-        self.claims = GpuClaims(cluster.local_gpus(), self._history.sweep.name) if on_this_machine else None
-        """None on a cluster, where Ray chooses the GPUs."""
+        self.claims = GpuClaims(cluster.local_gpus() if cluster.connected else [], self._history.sweep.name)
+        """Of no GPUs on a cluster, where Ray chooses them."""
 
     def look_up(self, node: Node) -> Event:
         """Find out whether the node's result exists, is being made by someone else, or has to be made."""
@@ -64,12 +64,6 @@ class Executor:
         if why != was_held_back:
             self._recorder.announce(node, "waiting", queue_reason=why)
         return Deferred(node.id, _LOOK_AGAIN_SECONDS)
-
-    def record_start(self, node: Node, placement: Placement) -> Command:
-        """Returns the attempt's command, which is to be submitted next."""
-        command = self._command(node, placement)
-        self._recorder.launched(node, command.attempt)
-        return command
 
     def record_end(self, node: Node, command: Command, outcome: Outcome) -> Event:
         if isinstance(outcome, str):
@@ -103,7 +97,7 @@ class Executor:
         )
         return Failed(node.id)
 
-    def _command(self, node: Node, placement: Placement) -> Command:
+    def next_attempt(self, node: Node, placement: Placement) -> Command:
         history, claims, number = self._history, self.claims, self._recorder.next_attempt_number(node)
         spec, binding, segment = node.spec, node.bound, history.segments[-1].paths
 
@@ -135,8 +129,8 @@ class Executor:
             stage_env=filled(spec.env, fill),
             secrets=secret_values(also=spec.variables()),
             cpus=spec.resources.cpus,
-            gpus=[claims.devices[index] for index in placement.gpus] if claims else None,
-            gpu_locks=[claims.lock_path(index) for index in placement.gpus] if claims else [],
+            gpus=[claims.devices[index] for index in placement.gpus] if self._embedded else None,
+            gpu_locks=[claims.lock_path(index) for index in placement.gpus] if self._embedded else [],
             timeout=spec.timeout,
             idle_timeout=spec.idle_timeout,
             grace=spec.grace,

@@ -11,7 +11,7 @@ from typing import Literal
 from orchestrator.records import LockNote
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.messages import Abort, MachinesChanged, RelayEnded, Submit, TaskLost, TaskReturned, Update
-from orchestrator.run.guard.command import ATTEMPT_VARIABLE, Command, Outcome
+from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import HOST_MEMORY, LOST, Diagnosis
 from orchestrator.run.keys.graph import Node
 from orchestrator.run.scheduling.scheduler import FinalState
@@ -59,6 +59,7 @@ class ResultLocks:
 
 @dataclass
 class RunningAttempt:
+    node: Node
     command: Command
     machine: str
     submitted_at: float
@@ -74,19 +75,17 @@ class RunningAttempt:
 class RunningAttempts:
     def __init__(self, cluster: Cluster, locks: ResultLocks) -> None:
         self.by_job: dict[str, RunningAttempt] = {}
-        self._jobs: dict[str, str] = {}
         self._failed_starts: Counter[ResultId] = Counter()
         self._cluster = cluster
         self._locks = locks
 
     def submit(self, node: Node, command: Command, machine: str) -> None:
-        self.by_job[node.id], self._jobs[command.marker] = RunningAttempt(command, machine, time.monotonic()), node.id
+        self.by_job[node.id] = RunningAttempt(node, command, machine, time.monotonic())
         trials = "sweep" if node.spec.scope == "sweep" else node.trials[0]
         if node.spec.scope == "trial" and len(node.trials) > 1:
             trials += f" +{len(node.trials) - 1}"
-        name, marker = f"{command.attempt.sweep}/{trials}/{node.spec.name}", f"{ATTEMPT_VARIABLE}={command.marker}"
-        resources, payload = node.spec.resources, pickle.dumps(command)
-        self._cluster.send(Submit(command.marker, name, resources, machine, str(command.log), marker, payload))
+        name, payload = f"{command.attempt.sweep}/{trials}/{node.spec.name}", pickle.dumps(command)
+        self._cluster.send(Submit(command.marker, name, node.spec.resources, machine, str(command.log), payload))
 
     def stop(self, job: str, kind: FinalState | Literal["kill"]) -> None:
         attempt = self.by_job[job]
@@ -96,15 +95,16 @@ class RunningAttempts:
         except OSError:
             self._cluster.send(Abort(attempt.command.marker))  # Its guard stops it when Ray kills its worker.
 
-    def outcomes(self, updates: list[Update]) -> Iterator[tuple[str, Command, Outcome]]:
-        """The attempts that have ended, by job. Call it even without updates: lost attempts are polled here."""
+    def outcomes(self, updates: list[Update]) -> Iterator[tuple[RunningAttempt, Outcome]]:
+        """The attempts that have ended. Call it even without updates: lost attempts are polled here."""
+        jobs = {attempt.command.marker: job for job, attempt in self.by_job.items()}
         for item in updates:
             match item:
-                case TaskReturned(marker, payload) if marker in self._jobs:
-                    yield *self._remove(marker), pickle.loads(payload)
-                case TaskLost(marker, detail, out_of_memory) if marker in self._jobs:
+                case TaskReturned(marker, payload) if marker in jobs:
+                    yield self.by_job.pop(jobs.pop(marker)), pickle.loads(payload)
+                case TaskLost(marker, detail, out_of_memory) if marker in jobs:
                     kind = Diagnosis("oom", detail, HOST_MEMORY) if out_of_memory else _lost(detail)
-                    self._give_up(self.by_job[self._jobs[marker]], kind)
+                    self._give_up(self.by_job[jobs[marker]], kind)
                 case MachinesChanged(machines):
                     # Ray never resolves a task whose node froze.
                     alive = {machine.id for machine in machines}
@@ -119,11 +119,7 @@ class RunningAttempts:
             if overdue and not attempt.lost and not attempt.command.log.exists():
                 self._give_up(attempt, _lost("It was stopped before Ray had started it."))
             if attempt.lost and (outcome := self._outcome_of_lost(attempt, attempt.lost)):
-                yield *self._remove(attempt.command.marker), outcome
-
-    def _remove(self, marker: str) -> tuple[str, Command]:
-        job = self._jobs.pop(marker)
-        return job, self.by_job.pop(job).command
+                yield self.by_job.pop(attempt.node.id), outcome
 
     def _give_up(self, attempt: RunningAttempt, diagnosis: Diagnosis) -> None:
         if attempt.lost is None:

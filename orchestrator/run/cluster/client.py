@@ -135,7 +135,7 @@ class Cluster:
         self._keeper, self._relay = (process, lifeline), Connection(channel.detach())
         paths = {"the root": str(self._log), "the launch folder": str(Path.cwd())}
         try:
-            self._relay.send(messages.Connect(self.settings, len(gpus), scratch, sys.executable, paths))
+            self._relay.send(messages.Connect(self.settings, len(gpus), scratch, paths))
             deadline = time.monotonic() + _START_SECONDS
             while not self._relay.poll(0.1):
                 if give_up() or time.monotonic() > deadline:

@@ -15,7 +15,6 @@ class Connect:
     settings: ClusterSettings
     gpus: int
     scratch: Path | None
-    python: str
     paths: dict[str, str]
     """What every node must see, by its name in an error message."""
 
@@ -27,8 +26,6 @@ class Submit:
     resources: Resources
     machine: str
     log: str
-    marker: str
-    """`NAME=value` in the environment of the attempt's processes."""
     payload: bytes = field(repr=False)
     """The pickled `Command`, which only the guard reads."""
 

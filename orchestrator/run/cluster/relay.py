@@ -22,6 +22,7 @@ from orchestrator.plan.resources import Resources
 from orchestrator.records import Json
 from orchestrator.run.cluster import messages, tasks
 from orchestrator.run.cluster.starting import start_embedded
+from orchestrator.run.guard.command import ATTEMPT_VARIABLE
 from orchestrator.run.scheduling.placement import Machine
 
 _NODE_POLL_SECONDS = 1.0
@@ -77,7 +78,7 @@ class Nodes:
             num_cpus=0,
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(machine.id, soft=False),
-        ).remote(self._connect.python, messages.PACKAGE_PARENT, self._connect.paths)
+        ).remote(sys.executable, messages.PACKAGE_PARENT, self._connect.paths)
 
 
 def _machine(node: Json) -> Machine:
@@ -129,7 +130,7 @@ class Relay:
             strategy = NodeAffinitySchedulingStrategy(submit.machine, soft=True, _spill_on_unavailable=True)
             options["scheduling_strategy"] = strategy
         reference = self._run_stage.options(name=submit.name, **options).remote(
-            self._connect.python, messages.PACKAGE_PARENT, submit.payload, submit.log, submit.marker
+            sys.executable, messages.PACKAGE_PARENT, submit.payload, submit.log, f"{ATTEMPT_VARIABLE}={submit.id}"
         )
         self._references[submit.id] = reference
         reference.future().add_done_callback(functools.partial(self._finished, submit.id))
@@ -183,15 +184,6 @@ def _options(request: Resources) -> Json:
     }
 
 
-def _init(connect: messages.Connect) -> str | None:
-    """Returns the dashboard's address."""
-    if connect.settings.address is None:
-        dashboard = start_embedded(connect)
-    else:
-        dashboard = ray.init(connect.settings.address, log_to_driver=False).dashboard_url
-    return f"http://{dashboard}" if dashboard else None
-
-
 def _exit_with(process: psutil.Process) -> None:
     """Ray takes 15 s or more to notice that its own raylet or control store has died."""
     process.wait()
@@ -202,7 +194,10 @@ def main(driver: Connection) -> None:
     connect: messages.Connect = driver.recv()
     ray.cloudpickle.register_pickle_by_value(tasks)  # type: ignore[no-untyped-call]
     try:
-        dashboard = _init(connect)
+        if connect.settings.address is None:
+            dashboard = start_embedded(connect)
+        else:
+            dashboard = ray.init(connect.settings.address, log_to_driver=False).dashboard_url
     except ray.exceptions.AuthenticationError:
         hint = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
         return driver.send(messages.Refused(f"the authentication token is missing or wrong. {hint}"))
@@ -213,7 +208,7 @@ def main(driver: Connection) -> None:
     if problems:
         rule = "Every node needs the root, the launch folder and the interpreter at the same paths."
         return driver.send(messages.Refused(f"{'; '.join(problems)}. {rule}"))
-    driver.send(messages.Ready(dashboard, machines, nodes.node_types()))
+    driver.send(messages.Ready(f"http://{dashboard}" if dashboard else None, machines, nodes.node_types()))
     relay = Relay(driver, connect)
     threading.Thread(target=relay.watch_nodes, args=(nodes, machines), daemon=True).start()
     for child in psutil.Process().children():

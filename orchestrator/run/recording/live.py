@@ -47,7 +47,7 @@ class LiveView:
             coming = "the autoscaler to add" if self._cluster.node_types is not None else "the return of"
             return f"waits for {coming} a node with {describe_amounts(request.amounts())}"
         lacking = min((capacity.lacking(request) for capacity in capacities), key=len)
-        if "GPU" in lacking and (claims := self._executor.claims) and claims.holders:
+        if "GPU" in lacking and (claims := self._executor.claims).holders:
             index, holder = min(claims.holders.items())
             return f"GPU {claims.devices[index]} is held by {holder}"
         if not lacking:
