@@ -7,7 +7,6 @@ import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Finding, Invocation, Plan
@@ -42,7 +41,7 @@ class LaunchResult:
     """Of what was asked for, which under `rerun --trial` is less than the whole sweep."""
 
 
-class Launch:
+class Launch(contextlib.AbstractContextManager["Launch"]):
     """A context that keeps the sweep's lock and its Ray, once taken, until it exits."""
 
     def __init__(self, invocation: Invocation, root: Root | None = None) -> None:
@@ -50,15 +49,11 @@ class Launch:
         self.root = root or Root.at(self.planner.root)
         self.sweep = self.root.sweep(self.planner.settings.name)
         self.cluster = Cluster(self.planner.cluster, self.sweep)
-        self._held = contextlib.ExitStack()
         self._lock: Lock | None = None
         self._search: Search | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        with self._held:
+        with self._lock or contextlib.nullcontext():
             self.cluster.close()
 
     def plan(self, *, suggest: bool = True) -> Plan:
@@ -84,7 +79,6 @@ class Launch:
                 f"The sweep {self.sweep.name} is already running (pid {holder.get('pid')} on {holder.get('host')}). "
                 f"Watch it with `status {self.sweep.name} --watch`, or stop it with `cancel {self.sweep.name}`."
             )
-        self._held.enter_context(self._lock)
         self._write_lock_note(starting=True)
         wait_for_removals(self.root)
 

@@ -67,14 +67,12 @@ class Cluster:
         if self.settings.address not in (None, "auto"):
             _refuse_unreachable(str(self.settings.address))
         try:
-            answer = self._start(give_up)
+            if isinstance(answer := self._start(give_up), messages.Refused):
+                verb = "start the embedded Ray" if self.embedded else f"use the Ray cluster at {self.settings.address}"
+                raise UsageError(f"Cannot {verb}: {answer.message}")
         except BaseException:
             self.close()
             raise
-        if not isinstance(answer, messages.Ready):
-            self.close()
-            verb = "start the embedded Ray" if self.embedded else f"use the Ray cluster at {self.settings.address}"
-            raise UsageError(f"Cannot {verb}: {answer.message}")
         self.dashboard, self.machines, self.node_types = answer.dashboard, answer.machines, answer.node_types
 
     def send(self, request: messages.Request) -> None:
