@@ -41,8 +41,7 @@ class Search:
             raise UsageError("sweep.search: there is no axis to search. Add one to sweep.params.")
         self._earlier = self._space.suggestions_among(earlier_trials)
         self._suggestions: list[Params] = []
-        self._trial_ids: dict[str, list[str]] = {}
-        self._told: set[str] = set()
+        self._untold_trials: dict[str, list[str]] = {}
         self._live: list[str] = []
         self._scored_or_pruned = self._unscored = self._refused = 0
         self._is_over = False
@@ -162,7 +161,7 @@ class Search:
 
     def _register(self, trials: list[Trial]) -> None:
         for trial in trials:
-            self._trial_ids.setdefault(params_text(self._space.suggestion_of(trial.params)), []).append(trial.id)
+            self._untold_trials.setdefault(params_text(self._space.suggestion_of(trial.params)), []).append(trial.id)
             self._live.append(trial.id)
 
     def _has_free_slot(self, graph: Graph, machines: Sequence[Machine]) -> bool:
@@ -180,9 +179,8 @@ class Search:
     def _tell_outcomes(self, graph: Graph) -> None:
         header = graph.history.segments[-1].header
         for suggestion in self._suggestions:
-            if (name := params_text(suggestion)) in self._told:
+            if not (trials := self._untold_trials.get(name := params_text(suggestion))):
                 continue
-            trials = self._trial_ids[name]
             stages = [_entries(graph, trial) for trial in trials]
             states = {trial_state(entries) for entries in stages}
             values = [value for entries in stages if (value := trial_metric(header, entries)) is not None]
@@ -201,7 +199,7 @@ class Search:
             else:
                 self._unscored += 1
                 self._suggester.tell_pruned(suggestion)
-            self._told.add(name)
+            del self._untold_trials[name]
 
 
 def _refuse_doomed(graph: Graph, cluster: Cluster, trial: Trial) -> None:
