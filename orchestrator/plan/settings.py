@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt
@@ -122,4 +123,4 @@ def read_cluster(resolved: Resolved) -> ClusterSettings:
             f"cluster.address: {address} is not a head node's HOST:PORT (6379 by default). The driver must see the "
             "cluster's files, so run it on a node, or through `ray job submit`."
         )
-    return ClusterSettings(**dict(cluster, address=None if address == "local" else address))
+    return replace(ClusterSettings(**dict(cluster)), address=None if address == "local" else address)

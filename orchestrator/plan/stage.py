@@ -64,7 +64,7 @@ def _resources(mapping: Any) -> Resources:
     for name in {"CPU", "GPU", "memory"}.intersection(section.custom):
         raise ValueError(f"custom is for resources of your own, not {name}. Use cpus, gpus or memory.")
     custom = tuple(sorted(section.custom.items()))
-    return Resources(section.cpus, section.gpus, section.memory, section.accelerator, custom)
+    return Resources(section.cpus, section.gpus, int(section.memory), section.accelerator, custom)
 
 
 def _environment(mapping: Any) -> dict[str, str]:
