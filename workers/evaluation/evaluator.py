@@ -18,7 +18,7 @@ from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.artifact import Artifact
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy
-from workers.sampling.choice import open_sampler, sampler_used
+from workers.sampling.choice import SamplerChoice
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
 from workers.sampling.settings import Placement
@@ -56,7 +56,7 @@ class Evaluator:
         self.env = load_env(settings.env, resources) if settings.env.reward else None
         self.policy = load_evaluated(settings, model)
         self._settings, self._resources, self._stack = settings, resources, stack
-        self._placement = Placement(share=min(1.0, settings.gpus or 1.0))
+        self._choice = SamplerChoice(self.policy, settings, Placement(share=self.policy.gpu_share))
         self._recipe = settings.keyed_values() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
         self.cache = RowCache[Prediction](settings.output_dir, self._recipe)
         if self.cache.rows:
@@ -98,22 +98,17 @@ class Evaluator:
     def finish(self, metrics: JsonObject) -> None:
         """Write the stage's result."""
         about = self.policy.source.fields() | {"device": self.policy.device.type}
-        about["sampler"] = self._sampler_name() if self.env else None
+        about["sampler"] = self._choice.name if self.env else None
         write_result(self._settings.output_dir, about | metrics | self._resources.result() | {"recipe": self._recipe})
         self.cache.remove()
 
     @functools.cached_property
     def _sampler(self) -> Sampler:
         """It starts when it is first wanted, which may be never."""
-        folder, batch_size = self._settings.output_dir, self._settings.sample_batch_size
-        opening = open_sampler(self.policy, self._settings, folder, batch_size, placement=self._placement)
-        return self._stack.enter_context(opening)
-
-    def _sampler_name(self) -> str:
-        return sampler_used(self._settings, self.policy, self._placement)
+        return self._stack.enter_context(self._choice.open(self._settings.output_dir, self._settings.sample_batch_size))
 
     def _episodes_between_saves(self) -> int:
-        fast = self.policy.device.type == "cuda" or self._sampler_name() != "transformers"
+        fast = self.policy.device.type == "cuda" or self._choice.name != "transformers"
         # Where episodes are paid for, a kill or the end of the budget wastes all that are in play.
         if fast and not self._resources.in_use:
             return max(_FAST_EPISODES_BETWEEN_SAVES, self._settings.sample_batch_size or 0)

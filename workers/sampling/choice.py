@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -20,52 +19,68 @@ from workers.sampling.vllm_sampler import Engine, VllmSampler, check_agreement
 from workers.sampling.vllm_server import HOW_TO_SERVE, Server
 from workers.stage.errors import StageError
 
-# The models for which `auto` has failed to start an engine.
-_without_engine: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
+class SamplerChoice:
+    def __init__(self, policy: Policy, settings: EngineSettings, placement: Placement = SHARED) -> None:
+        self._policy, self._settings, self._placement = policy, settings, placement
+        self.name = sampler_name(settings, policy.device.type, placement, _weights_share(policy))
+        """What a result records: transformers, vllm or vllm_server. Read it after `open`, whose engine may fail."""
 
-def sampler_used(settings: EngineSettings, policy: Policy, placement: Placement = SHARED) -> str:
-    """What a result records: transformers, vllm or vllm_server. Ask after `open_sampler`, whose engine may fail."""
-    if _may_fall_back(settings, placement) and policy.model in _without_engine:
-        return "transformers"
-    return sampler_name(settings, policy.device.type, placement, _weights_share(policy))
+    @contextmanager
+    def open(
+        self, output_dir: Path, batch_size: int | None, *, beside_training: bool = False
+    ) -> Iterator[UpdatableSampler]:
+        """A sampler of the policy as it is now. `beside_training`: it will sample while the policy is being changed."""
+        policy, settings, placement = self._policy, self._settings, self._placement
+        with ExitStack() as stack:
+            sampler: UpdatableSampler | None = None
+            if self.name != "transformers":
+                try:
+                    sampler = stack.enter_context(self._open_vllm(output_dir, batch_size))
+                except (StageError, torch.OutOfMemoryError) as error:
+                    # A server, or GPUs set aside for vLLM, ask for it as explicitly as sampler=vllm does.
+                    if settings.sampler != "auto" or settings.vllm_url or placement.own_gpus:
+                        raise
+                    self.name = "transformers"
+                    print(f"Warning: going on without vLLM, because sampler is auto. {error}", flush=True)
+            if sampler is None:
+                could_be_faster = policy.device.type == "cuda" and settings.sampler == "auto"
+                why = could_be_faster and why_not_vllm(settings, placement, _weights_share(policy))
+                print("Sampling with Transformers" + (f"; {why}" if why else ""), flush=True)
+                if beside_training:
+                    sampler = stack.enter_context(closing(ConcurrentSampler(policy, batch_size)))
+                else:
+                    sampler = TransformersSampler(policy, batch_size)
+            yield sampler
 
-
-@contextmanager
-def open_sampler(
-    policy: Policy,
-    settings: EngineSettings,
-    output_dir: Path,
-    batch_size: int | None,
-    *,
-    placement: Placement = SHARED,
-    beside_training: bool = False,
-) -> Iterator[UpdatableSampler]:
-    """A sampler of the policy as it is now. `beside_training`: it will sample while the policy is being changed."""
-    with ExitStack() as stack:
-        sampler: UpdatableSampler | None = None
-        if sampler_used(settings, policy, placement) != "transformers":
-            try:
-                sampler = stack.enter_context(_open_vllm(policy, settings, output_dir, batch_size, placement))
-            except (StageError, torch.OutOfMemoryError) as error:
-                if not _may_fall_back(settings, placement):
-                    raise
-                _without_engine.add(policy.model)
-                print(f"Warning: going on without vLLM, because sampler is auto. {error}", flush=True)
-        if sampler is None:
-            could_be_faster = policy.device.type == "cuda" and settings.sampler == "auto"
-            why = could_be_faster and why_not_vllm(settings, placement, _weights_share(policy))
-            print("Sampling with Transformers" + (f"; {why}" if why else ""), flush=True)
-            if beside_training:
-                sampler = stack.enter_context(closing(ConcurrentSampler(policy, batch_size)))
-            else:
-                sampler = TransformersSampler(policy, batch_size)
-        yield sampler
-
-
-def _may_fall_back(settings: EngineSettings, placement: Placement) -> bool:
-    """A server, or GPUs set aside for vLLM, ask for it as explicitly as sampler=vllm does."""
-    return settings.sampler == "auto" and not settings.vllm_url and not placement.own_gpus
+    @contextmanager
+    def _open_vllm(self, output_dir: Path, batch_size: int | None) -> Iterator[VllmSampler]:
+        policy, settings, placement = self._policy, self._settings, self._placement
+        folder = output_dir.resolve() / f".sampler-{os.environ.get('RANK', 0)}"
+        owner = "policy-" + hashlib.sha256(bytes(folder)).hexdigest()[:12]
+        engine: Engine
+        if settings.vllm_url:
+            print(f"Sampling with the vLLM server at {settings.vllm_url}", flush=True)
+            engine, advice = Server(settings.vllm_url, owner, policy.max_length, batch_size), HOW_TO_SERVE
+        else:
+            where = f"{len(placement.own_gpus)} GPUs of its own" if placement.own_gpus else policy.device
+            print(f"Sampling with vLLM on {where}", flush=True)
+            arguments = engine_arguments(policy, settings, placement, batch_size)
+            engine = LocalEngine(arguments, engine_environment(os.environ, policy.device, placement))
+            advice = "Set sampler=transformers."
+        shares_the_gpu = not (settings.vllm_url or placement.own_gpus)
+        try:
+            with policy.ceding_gpu_share(memory_share(settings, placement)) if shares_the_gpu else nullcontext():
+                engine.start()
+                sampler = VllmSampler(engine, policy, folder, owner)
+                gap = check_agreement(sampler, policy, advice)
+                print(f"vLLM's log-probabilities are within {gap:.2g} of ours, on average", flush=True)
+                if policy.adapter:
+                    sampler.load(snapshot(policy))
+                yield sampler
+        finally:
+            engine.close()
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _weights_share(policy: Policy) -> float:
@@ -73,34 +88,3 @@ def _weights_share(policy: Policy) -> float:
         return 0.0
     weights = sum(tensor.nbytes for tensor in policy.model.parameters())
     return float(weights / torch.cuda.get_device_properties(policy.device).total_memory)
-
-
-@contextmanager
-def _open_vllm(
-    policy: Policy, settings: EngineSettings, output_dir: Path, batch_size: int | None, placement: Placement
-) -> Iterator[VllmSampler]:
-    folder = output_dir.resolve() / f".sampler-{os.environ.get('RANK', 0)}"
-    owner = "policy-" + hashlib.sha256(bytes(folder)).hexdigest()[:12]
-    engine: Engine
-    if settings.vllm_url:
-        print(f"Sampling with the vLLM server at {settings.vllm_url}", flush=True)
-        engine, advice = Server(settings.vllm_url, owner, policy.max_length, batch_size), HOW_TO_SERVE
-    else:
-        where = f"{len(placement.own_gpus)} GPUs of its own" if placement.own_gpus else policy.device
-        print(f"Sampling with vLLM on {where}", flush=True)
-        arguments = engine_arguments(policy, settings, placement, batch_size)
-        engine = LocalEngine(arguments, engine_environment(os.environ, policy.device, placement))
-        advice = "Set sampler=transformers."
-    shares_the_gpu = not (settings.vllm_url or placement.own_gpus)
-    try:
-        with policy.ceding_gpu_share(memory_share(settings, placement)) if shares_the_gpu else nullcontext():
-            engine.start()
-            sampler = VllmSampler(engine, policy, folder, owner)
-            gap = check_agreement(sampler, policy, advice)
-            print(f"vLLM's log-probabilities are within {gap:.2g} of ours, on average", flush=True)
-            if policy.adapter:
-                sampler.load(snapshot(policy))
-            yield sampler
-    finally:
-        engine.close()
-        shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,6 @@
 """SFT rows from a miniature's own replies."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from pydantic import ValidationError
 
 from workers import own_demonstrations, sft
 from workers.data.problem import read_split
+from workers.sampling.choice import SamplerChoice
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result, write_jsonl, write_result
@@ -152,7 +154,8 @@ def test_a_killed_stage_samples_only_what_it_lacks(sample, monkeypatch):
 
 def test_vllm_is_handed_all_episodes_whatever_the_batch_size(sample, monkeypatch):
     asked, real = [], TransformersSampler.sample
-    monkeypatch.setattr("workers.evaluation.evaluator.sampler_used", lambda *_: "vllm")
+    monkeypatch.setattr("workers.sampling.choice.sampler_name", lambda *_: "vllm")
+    monkeypatch.setattr(SamplerChoice, "_open_vllm", lambda self, *_: nullcontext(TransformersSampler(self._policy)))
     monkeypatch.setattr(TransformersSampler, "sample", lambda self, r, t: asked.append(len(r)) or real(self, r, t))
     sample(samples=100, sample_batch_size=64, max_tokens=2)
     assert asked == [1000, 200]

@@ -123,12 +123,12 @@ def test_auto_goes_on_without_an_engine_that_fails_and_records_it(
 def test_auto_goes_on_without_an_engine_that_samples_another_model(broken_vllm, make_policy, monkeypatch, tmp_path):
     engine = Mock(sample=lambda prompts, _: [([1, 2], [-0.1, -0.1])] * len(prompts))
     monkeypatch.setattr(choice, "LocalEngine", lambda *_: engine)
-    policy = make_policy()
-    assert choice.sampler_used(EngineSettings(), policy) == "vllm"
-    with choice.open_sampler(policy, EngineSettings(), tmp_path, None) as sampler:
+    chosen = choice.SamplerChoice(make_policy(), EngineSettings())
+    assert chosen.name == "vllm"
+    with chosen.open(tmp_path, None) as sampler:
         engine.close.assert_called_once()
         assert isinstance(sampler, TransformersSampler)
-    assert choice.sampler_used(EngineSettings(), policy) == "transformers"
+    assert chosen.name == "transformers"
 
 
 @pytest.mark.parametrize(
@@ -171,5 +171,6 @@ def test_a_server_that_is_not_there_is_named(make_policy, tmp_path):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         settings = EngineSettings(vllm_url=f"http://127.0.0.1:{unheard.getsockname()[1]}")
-        with pytest.raises(StageError, match="vllm serve"), choice.open_sampler(make_policy(), settings, tmp_path, 1):
+        chosen = choice.SamplerChoice(make_policy(), settings)
+        with pytest.raises(StageError, match="vllm serve"), chosen.open(tmp_path, 1):
             pass

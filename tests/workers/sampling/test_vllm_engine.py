@@ -17,7 +17,7 @@ import torch
 from workers import baselines, evaluate, rl, sft
 from workers.models.adapters import set_weights, snapshot
 from workers.models.miniature import build_miniature
-from workers.sampling.choice import open_sampler
+from workers.sampling.choice import SamplerChoice
 from workers.sampling.sampler import Request
 from workers.sampling.settings import EngineSettings, Placement, has_vllm
 from workers.sampling.transformers_sampler import TransformersSampler
@@ -212,7 +212,7 @@ def test_replies_are_those_of_transformers_and_a_cached_prefix_is_never_stale(se
     policy = make_policy(model=model, max_length=512)
     # Long enough to fill blocks of the prefix cache.
     requests = [Request([*range(200), *range(100), last], 6, seed=last) for last in range(4)]
-    with open_sampler(policy, EngineSettings(vllm_url=server), tmp_path, None) as sampler:
+    with SamplerChoice(policy, EngineSettings(vllm_url=server)).open(tmp_path, None) as sampler:
         for _ in range(2):
             expected = TransformersSampler(policy).sample(requests, 0)
             for reply, wanted in zip(sampler.sample(requests, 0), expected, strict=True):
@@ -227,7 +227,7 @@ def test_replies_are_those_of_transformers_and_a_cached_prefix_is_never_stale(se
 
 def test_an_engine_that_does_not_sample_the_policy_is_refused(server, model, make_policy, tmp_path, monkeypatch):
     def opened(policy):
-        with open_sampler(policy, EngineSettings(vllm_url=server), tmp_path, None):
+        with SamplerChoice(policy, EngineSettings(vllm_url=server)).open(tmp_path, None):
             pass
 
     with pytest.raises(StageError, match="takes 512 tokens"):

@@ -16,7 +16,7 @@ from workers.envs.registry import Resources
 from workers.methods.rl.settings import RlSettings
 from workers.models.adapters import AdapterWeights, snapshot
 from workers.models.policy import Policy
-from workers.sampling.choice import open_sampler, sampler_used
+from workers.sampling.choice import SamplerChoice
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.settings import Placement
 from workers.training.ranks import Ranks
@@ -43,7 +43,8 @@ class Actor:
         self._settings, self._policy, self.resources = settings, policy, resources
         self._max_inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // ranks.world_size
         first = settings.processes + ranks.rank * (each := settings.vllm_gpus // settings.processes)
-        self._placement = Placement(tuple(range(first, first + each)), min(1.0, settings.gpus or 1.0))
+        placement = Placement(tuple(range(first, first + each)), policy.gpu_share)
+        self.choice = SamplerChoice(policy, settings, placement)
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
         self._lock = threading.Lock()
         self._waiting: queue.SimpleQueue[tuple[RolloutRequest, Future[Groups]] | None] = queue.SimpleQueue()
@@ -51,22 +52,13 @@ class Actor:
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._stopped = False
 
-    def sampler_name(self) -> str:
-        return sampler_used(self._settings, self._policy, self._placement)
-
     @contextmanager
     def running(self, version: int) -> Iterator[None]:
         """Opens the sampler with the policy's weights, which are those of `version`."""
         settings, self._loaded = self._settings, version
         self._newest: tuple[int, AdapterWeights] = version, {}
-        opening = open_sampler(
-            self._policy,
-            settings,
-            settings.output_dir,
-            settings.sample_batch_size,
-            placement=self._placement,
-            beside_training=settings.max_async_level > 0,
-        )
+        runs_ahead = settings.max_async_level > 0
+        opening = self.choice.open(settings.output_dir, settings.sample_batch_size, beside_training=runs_ahead)
         try:
             with opening as self._sampler:
                 try:

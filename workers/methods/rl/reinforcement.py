@@ -58,7 +58,7 @@ class Reinforcement(Method):
             "method": settings.method,
             "rows": self._rollouts.rows,
             "rows_too_long": len(problems) - self._rollouts.rows,
-            "sampler": self._actor.sampler_name(),
+            "sampler": self._actor.choice.name,
             "trained_splits": sorted({options.split for options in settings.environments.values()}),
             "teacher": teacher.source.id if teacher else None,
         }
@@ -72,7 +72,7 @@ class Reinforcement(Method):
         if self._ranks.is_main and (done or not self.evaluates_at(0)):
             self._resources.amend_metrics()  # The rows after the checkpoint are gone, but what they used stays used.
         with self._actor.running(done):
-            self.summary["sampler"] = self._actor.sampler_name()  # vLLM may have failed to start.
+            self.summary["sampler"] = self._actor.choice.name  # vLLM may have failed to start.
             self._record.amend({"sampler": self.summary["sampler"]})
             try:
                 yield
