@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import httpx2
+
 from workers.sampling.sampler import Generation
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
@@ -21,8 +23,6 @@ _ADMINISTRATION_SECONDS = 120
 class Server:
     def __init__(self, url: str, owner: str, max_length: int, batch_size: int | None) -> None:
         """The names of this client's adapters start with `owner`."""
-        import httpx2
-
         key = os.environ.get("VLLM_API_KEY")
         self._client = httpx2.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -77,8 +77,6 @@ class Server:
         self._request("unload_lora_adapter", {"lora_name": name})
 
     def _request(self, route: str, body: JsonObject | None = None, seconds: float = _ADMINISTRATION_SECONDS) -> Any:
-        import httpx2
-
         try:
             method = "GET" if body is None else "POST"
             response = self._client.request(method, f"{self._url}/v1/{route}", json=body, timeout=seconds)
