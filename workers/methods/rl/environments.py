@@ -28,14 +28,11 @@ class EvalTask:
     prefix: str
     """Of its metrics."""
     environment: Environment
-    interval: int
-    at_start: bool
-    num_examples: int
-    group_size: int
-    sampling: Sampling
+    options: Evaluation
+    """The environment's own, over those of `rl.eval` or `rl.validation`."""
 
     def is_due(self, step: int, total_steps: int) -> bool:
-        return self.at_start if step == 0 else step % self.interval == 0 or step == total_steps
+        return self.options.eval_base_model if step == 0 else step % self.options.interval == 0 or step == total_steps
 
 
 def load_training(settings: RlSettings, resources: Resources) -> list[Environment]:
@@ -48,18 +45,12 @@ def load_eval_tasks(settings: RlSettings, resources: Resources) -> list[EvalTask
     wanted = [(f"eval/{name}", name, own, settings.eval) for name, own in settings.eval.environments.items()]
     if settings.validation.interval:
         wanted.append((VALIDATION, "validation", EvalEnvironment(), Evaluation(**settings.validation.model_dump())))
-    return [
-        EvalTask(
-            prefix,
-            _load(name, own, settings, resources),
-            own.interval or common.interval,
-            common.eval_base_model,
-            own.num_examples or common.num_examples,
-            own.rollouts_per_example or common.rollouts_per_example,
-            own.sampling.over(common.sampling.over(greedy)),
-        )
-        for prefix, name, own, common in wanted
-    ]
+    tasks = []
+    for prefix, name, own, common in wanted:
+        changes = own.model_dump(include={"interval", "num_examples", "rollouts_per_example"}, exclude_none=True)
+        changes["sampling"] = own.sampling.over(common.sampling.over(greedy))
+        tasks.append(EvalTask(prefix, _load(name, own, settings, resources), common.model_copy(update=changes)))
+    return tasks
 
 
 def _load(name: str, options: EnvironmentOptions, settings: RlSettings, resources: Resources) -> Environment:

@@ -45,7 +45,7 @@ class Evaluator:
             groups = self._ranks.all_gather(actor.generate(replace(request, epoch=epoch))) if due else []
             # The episodes that ended before the budget did are no fair sample.
             due &= not any(actor.resources.aborted(episode.reward.error) for group in groups for episode in group)
-            own = evaluation_metrics(groups, task.group_size)
+            own = evaluation_metrics(groups, request.group_size)
             metrics |= {f"{task.prefix}/{name}": value if due else None for name, value in own.items()}
             if due:
                 evaluated = True
@@ -79,8 +79,8 @@ class Evaluator:
 
     def _request(self, task: EvalTask) -> RolloutRequest:
         """The same problems and draws each time, so that a change in a metric is a change in the policy."""
-        settings, policy, sampling = self._settings, self._policy, task.sampling
-        problems = self._ranks.shard(task.environment.problems[: task.num_examples][: settings.problem_cap])
+        settings, policy, sampling = self._settings, self._policy, task.options.sampling
+        problems = self._ranks.shard(task.environment.problems[: task.options.num_examples][: settings.problem_cap])
         max_tokens = sampling.max_tokens or settings.max_tokens
         return RolloutRequest(
             problems,
@@ -88,6 +88,6 @@ class Evaluator:
             task.environment.env,
             Renderer(policy.renderer.tokenizer, sampling.chat_template_kwargs, policy.renderer.stop_ids),
             Limits(min(max_tokens, settings.token_cap or max_tokens), policy.max_length),
-            task.group_size,
+            task.options.rollouts_per_example,
             sampling.temperature or 0.0,
         )
