@@ -158,27 +158,19 @@ def _estimate(
     held += model.optimizer if isinstance(settings, TrainingSettings) else 0
     room = available_bytes(card * share, held) if card else 0
 
-    passes = [(0, 0)]
+    length, least, most = settings.max_length, [0], [0]
     if isinstance(settings, TrainingSettings):
-        passes.append(_training_passes(settings, model, room))
+        asked = settings.gradient_checkpointing
+        tokens, checkpointing = model.micro_batch(room, length, settings.micro_batch_tokens, asked)
+        least.append(model.training_pass(length, asked is not False))
+        most.append(model.training_pass(max(tokens, length), checkpointing))
     if isinstance(settings, SamplingSettings) and sampler == "transformers":
-        passes.append(_sampling_passes(settings, model, room))
+        rows = settings.sample_batch_size or model.sampled_rows(room, length)
+        rows = min(rows, getattr(settings, "prompts", rows))  # Some stages write only a few replies.
+        prefill = min(rows * length, settings.micro_batch_tokens or MAX_PREFILL_TOKENS)
+        least.append(model.sampling_pass(1, length, length))
+        most.append(model.sampling_pass(rows, length, prefill))
     at_once = isinstance(settings, RlSettings) and settings.max_async_level > 0
-    minimum, peak = (sum(sizes) if at_once else max(sizes) for sizes in zip(*passes, strict=True))
+    minimum, peak = (sum(passes) if at_once else max(passes) for passes in (least, most))
     minimum, peak = (int(CONTEXT_BYTES + held + size / USABLE_SHARE) for size in (minimum, max(minimum, peak)))
     return Estimate(minimum, peak, vllm, shortfall)
-
-
-def _training_passes(settings: TrainingSettings, model: Footprint, room: int) -> tuple[int, int]:
-    longest, asked = settings.max_length, settings.gradient_checkpointing
-    tokens, checkpointing = model.micro_batch(room, longest, settings.micro_batch_tokens, asked)
-    return model.training_pass(longest, asked is not False), model.training_pass(max(tokens, longest), checkpointing)
-
-
-def _sampling_passes(settings: SamplingSettings, model: Footprint, room: int) -> tuple[int, int]:
-    assert isinstance(settings, ModelStageSettings)
-    length = settings.max_length
-    rows = settings.sample_batch_size or model.sampled_rows(room, length)
-    rows = min(rows, getattr(settings, "prompts", rows))  # Some stages write only a few replies.
-    prefill = min(rows * length, settings.micro_batch_tokens or MAX_PREFILL_TOKENS)
-    return model.sampling_pass(1, length, length), model.sampling_pass(rows, length, prefill)
