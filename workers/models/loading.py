@@ -16,7 +16,6 @@ from workers.stage.errors import StageError
 
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
 LLAMA_LIKE = {"llama", "qwen2", "qwen3"}
-LINEAR_HEAD = {*LLAMA_LIKE, "qwen3_5_text"}
 # Newer Transformers name their recurrent state as they name a key-value cache.
 _RECURRENT = {"falcon_mamba", "mamba", "mamba2", "xlstm"}
 

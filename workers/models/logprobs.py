@@ -7,12 +7,15 @@ from torch.utils.checkpoint import checkpoint
 
 from workers.models import cpu
 from workers.models.devices import to_device
+from workers.models.loading import LLAMA_LIKE
 from workers.models.memory import GPU_CHUNK_LOGITS
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 
 # The most logits that exist at once on a CPU: 128 MB in fp32.
 CHUNK_LOGITS = 2**25
+# The architectures whose logits are just the head's output, neither scaled nor capped.
+_LINEAR_HEAD = {*LLAMA_LIKE, "qwen3_5_text"}
 
 
 def target_logprobs(
@@ -29,7 +32,7 @@ def target_logprobs(
         tokens = [sample.tokens[target] for sample in members for target in sample.targets]
         nodes_t, tokens_t = to_device([nodes, tokens], device)
         inputs = batch.inputs(device, policy.dtype)
-        if policy.has_linear_head:
+        if model.config.model_type in _LINEAR_HEAD:
             states, head = model.model(**inputs, use_cache=False).last_hidden_state, model.lm_head
         else:
             states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
@@ -82,7 +85,7 @@ def _checkpointed_logprobs(
 def _fused_logprobs(
     head_vh: torch.Tensor, states_th: torch.Tensor, tokens_t: torch.Tensor, temperature: float, chunk: int
 ) -> torch.Tensor:
-    """Neither saves logits nor recomputes them. The head has no bias, as in all models with `has_linear_head`.
+    """Neither saves logits nor recomputes them. The head has no bias, as in all of `_LINEAR_HEAD`.
 
     The gradient of a token's log-probability is its row of the head, less the mean row under the distribution.
     """

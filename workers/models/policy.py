@@ -23,7 +23,7 @@ from workers.models import cpu, gpu_layers
 from workers.models.adapters import is_text_part, named_as_in_checkpoint
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
 from workers.models.devices import choose_device, free_memory, limit_memory
-from workers.models.loading import LINEAR_HEAD, LLAMA_LIKE, load_model
+from workers.models.loading import LLAMA_LIKE, load_model
 from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
 from workers.stage.errors import StageError
@@ -65,11 +65,6 @@ class Policy:
         """Whether an attention mask alone decides what a token sees: no recurrent layers, no sliding windows."""
         kinds = set(getattr(self.model.config, "layer_types", None) or ["full_attention"])
         return self.model.config.model_type in LLAMA_LIKE and kinds == {"full_attention"}
-
-    @property
-    def has_linear_head(self) -> bool:
-        """Whether the logits are just the head's output, neither scaled nor capped."""
-        return self.model.config.model_type in LINEAR_HEAD
 
     @property
     def token_budget(self) -> int:
