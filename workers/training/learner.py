@@ -1,9 +1,9 @@
 """Samples and a loss in, one update out. It knows no algorithm."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -32,7 +32,7 @@ class Learner:
         self.policy = policy
         self.ranks = ranks
         self.parameters = {name: tensor for name, tensor in policy.model.named_parameters() if tensor.requires_grad}
-        self.micro_batching = MicroBatching(policy, gradient_checkpointing)
+        self._micro_batching = MicroBatching(policy, gradient_checkpointing)
         self._max_grad_norm = max_grad_norm
         self._optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=weight_decay, fused=True)
         # Small gradients would vanish in fp16.
@@ -48,9 +48,7 @@ class Learner:
             return {"loss": 0.0, "grad_norm": 0.0}
         own = self.ranks.shard(useful)
         while True:
-            sums = self.micro_batching.run(
-                own, lambda budget: self._accumulate(own, loss, temperature, targets, budget)
-            )
+            sums = self._micro_batching.run(own, functools.partial(self._accumulate, own, loss, temperature, targets))
             total, gap, norm = self._reduce(sums)
             if math.isfinite(norm) or not math.isfinite(total) or self._loss_scale <= 1:
                 break
@@ -123,7 +121,6 @@ class Learner:
         return torch.cat([sums, norm[None]]).tolist()
 
 
-T = TypeVar("T")
 # Above this many parameters, keeping every activation would nearly double the memory of a stage on a CPU.
 LARGE_FOR_A_CPU = 1_000_000_000
 
@@ -142,7 +139,7 @@ class MicroBatching:
         self._room: int | None = None
         self._announced: tuple[int, bool] | None = None
 
-    def run(self, samples: Sequence[Sample], passes: Callable[[int], T]) -> T:
+    def run(self, samples: Sequence[Sample], passes: Callable[[int], torch.Tensor]) -> torch.Tensor:
         """Call `passes` with the tokens of a micro-batch, and again with less for as long as memory runs out."""
         contexts = [sample.context for sample in samples]
         while True:
