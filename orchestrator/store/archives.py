@@ -144,7 +144,7 @@ def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Arch
     ours.add_pins(pins)
     # Results that they have replaced go along too, or they would be left to be reused in place of the newer ones.
     theirs = {*ours.results, *(result for history in histories for result in history.all_results())}
-    leaving = _needs_of_the_rest(root, names).unneeded(theirs - ours.from_results)
+    leaving = Needs.of_root(root, names).unneeded(theirs - ours.from_results)
     results = {*ours.results, *leaving}
     for result in results:
         if is_held(root.result_lock(result)):
@@ -177,7 +177,7 @@ def _remove_originals(root: Root, record: ArchiveRecord) -> list[str]:
     bundle = _bundle_of(root, record)
     present = [sweep for sweep in map(root.sweep, record["sweeps"]) if sweep.segments()]
     copied = [sweep for sweep in present if is_copied(sweep.folder, bundle.sweep(sweep.name).folder, {sweep.lock})]
-    needs = _needs_of_the_rest(root, [sweep.name for sweep in copied])
+    needs = Needs.of_root(root, [sweep.name for sweep in copied])
     results = map(ResultId.parse, record["results"])
     results_copied = [r for r in results if is_copied(root.result_folder(r), bundle.result_folder(r))]
     for sweep in copied:
@@ -185,22 +185,6 @@ def _remove_originals(root: Root, record: ArchiveRecord) -> list[str]:
     for result in needs.unneeded(results_copied):
         discard(root.result_folder(result))
     return [sweep.name for sweep in present if sweep not in copied]
-
-
-def _needs_of_the_rest(root: Root, names: list[str]) -> Needs:
-    needs = Needs(root)
-    histories = [History.load(root, sweep.name) for sweep in root.sweeps() if sweep.name not in names]
-    folders = {root.sweep(name).folder: name for name in names}
-    for history in histories:
-        needs.add_sweep(history)
-        for path in sorted(needs.paths | needs.inputs):
-            if name := next((folders[part] for part in (path, *path.parents) if part in folders), None):
-                raise UsageError(
-                    f"The sweep {history.sweep.name} uses {path}, which would leave with {name}. Archive both, or "
-                    f"launch {history.sweep.name} with a copy of it first."
-                )
-    needs.add_safeguards(histories)
-    return needs
 
 
 def _rewrite_manifests(bundle: Root) -> None:

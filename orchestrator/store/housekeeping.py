@@ -11,7 +11,6 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.store.coordination import Lock
-from orchestrator.store.history import History
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import is_starting
 from orchestrator.store.needs import REFERRED, Needs
@@ -106,11 +105,7 @@ def collect_garbage(root: Root, tell: Tell, *, dropped: bool) -> Garbage:
 
 
 def _survey(root: Root, dropped: bool) -> tuple[list[Path], dict[str, list[Path]]]:
-    needs = Needs(root)
-    histories = [History.load(root, sweep.name) for sweep in root.sweeps()]
-    for history in histories:
-        needs.add_sweep(history)
-    needs.add_safeguards(histories, free_dropped=dropped)
+    needs = Needs.of_root(root, free_dropped=dropped)
     folders = [root.result_folder(result) for result in needs.unneeded(needs.stored)]
     spared = defaultdict(list)
     for result in needs.stored:

@@ -21,7 +21,7 @@ class _Child:
         return owner.folder / self._name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class ResultId:
     stage: str
     key: str

@@ -7,9 +7,10 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from orchestrator.errors import UsageError
 from orchestrator.records import Pin, StageEntry
 from orchestrator.store.catalog import read_pins
 from orchestrator.store.coordination import is_held
@@ -49,6 +50,23 @@ class Needs:
         self._walked: set[Path] = set()
         self._known_spellings: dict[Path, set[Path]] = {}
 
+    @classmethod
+    def of_root(cls, root: Root, leaving: Collection[str] = (), *, free_dropped: bool = False) -> "Needs":
+        """All that must stay once the sweeps in `leaving` have gone."""
+        needs = cls(root)
+        histories = [History.load(root, sweep.name) for sweep in root.sweeps() if sweep.name not in leaving]
+        folders = {root.sweep(name).folder: name for name in leaving}
+        for history in histories:
+            needs.add_sweep(history)
+            for path in sorted(needs.paths | needs.inputs) if leaving else ():
+                if name := next((folders[part] for part in (path, *path.parents) if part in folders), None):
+                    raise UsageError(
+                        f"The sweep {history.sweep.name} uses {path}, which would leave with {name}. Archive both, or "
+                        f"launch {history.sweep.name} with a copy of it first."
+                    )
+        needs._add_safeguards(histories, free_dropped)
+        return needs
+
     def add_sweep(self, history: History) -> None:
         """What its last segment has or can resume from, and every folder that it ever named in `from`."""
         last = history.segments[-1]
@@ -78,7 +96,7 @@ class Needs:
         for path in (path for pin in pins for path in pin["paths"]):
             self.add_path(self.root.folder / path, "they are pinned")
 
-    def add_safeguards(self, histories: list[History], *, free_dropped: bool = False) -> None:
+    def _add_safeguards(self, histories: list[History], free_dropped: bool) -> None:
         """What must stay although no sweep refers to it. Call it last."""
         self.add_pins(read_pins(self.root))
         for history in () if free_dropped else histories:
@@ -182,8 +200,7 @@ class Needs:
 
 
 def _results_named(names: Iterable[str]) -> list[ResultId]:
-    results = (ResultId.parse(name) for name in names if _RESULT_NAME.fullmatch(name))
-    return sorted(results, key=lambda result: (result.stage, result.key, result.generation))
+    return sorted(ResultId.parse(name) for name in names if _RESULT_NAME.fullmatch(name))
 
 
 def _from_folder(root: Root, entry: StageEntry) -> Path | None:
