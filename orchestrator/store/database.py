@@ -116,13 +116,10 @@ def mean_seconds_by_stage(root: Root) -> dict[str, float]:
         return {}
 
 
-@contextmanager
-def _exclusive(root: Root) -> Iterator[None]:
-    lock = Lock.acquire(root.database_lock, patience=_PATIENCE_SECONDS)
-    if lock is None:
-        raise sqlite3.OperationalError("database is locked")
-    with lock:
-        yield
+def _exclusive(root: Root) -> Lock:
+    if lock := Lock.acquire(root.database_lock, patience=_PATIENCE_SECONDS):
+        return lock
+    raise sqlite3.OperationalError("database is locked")
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:

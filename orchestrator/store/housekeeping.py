@@ -19,13 +19,11 @@ from orchestrator.store.trees import discard, empty_trash, space_freed, trash
 Tell = Callable[[str], None]
 
 
-@contextmanager
-def housekeeping(root: Root, tell: Tell) -> Iterator[None]:
-    lock = Lock.acquire(root.housekeeping_lock, patience=0.5)
-    if lock is None:
-        tell("Waiting for another gc, archive or pin in this root.")
-    with lock or _wait_for(root.housekeeping_lock):
-        yield
+def housekeeping(root: Root, tell: Tell) -> Lock:
+    if lock := Lock.acquire(root.housekeeping_lock, patience=0.5):
+        return lock
+    tell("Waiting for another gc, archive or pin in this root.")
+    return _wait_for(root.housekeeping_lock)
 
 
 @contextmanager
