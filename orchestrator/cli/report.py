@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from orchestrator.cli.terminal import Terminal
+from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError
 from orchestrator.records import Manifest
 from orchestrator.report import write_report
@@ -30,7 +30,7 @@ def report(arguments: argparse.Namespace) -> int:
         write_report(subjects, output)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UsageError(f"{output} cannot be written: {error.strerror}. Choose another place with --output.") from None
-    Terminal().line(f"Report: {output.relative_to(Path.cwd()) if output.is_relative_to(Path.cwd()) else output}")
+    Terminal().line(f"Report: {Place(root.folder).path(output)}")
     return 0
 
 

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from orchestrator.errors import UsageError
 from orchestrator.formatting import date
-from orchestrator.records import Manifest
+from orchestrator.records import Json, Manifest
 from orchestrator.report.blocks import Block, Source, tone
 from orchestrator.report.curves import curve_blocks
 from orchestrator.report.files import file_source, read_file
@@ -110,17 +110,15 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def write_report(subjects: list[Manifest | Path], output: Path) -> None:
     """Each subject is a sweep's manifest or a file."""
-    documents = {subject: read_file(subject) for subject in subjects if isinstance(subject, Path)}
-    others = {path: document for path, document in documents.items() if not document.keys() >= _MANIFEST_KEYS}
-    sweep_count = sum(not (isinstance(subject, Path) and subject in others) for subject in subjects)
+    documents = [read_file(subject) if isinstance(subject, Path) else cast(Json, subject) for subject in subjects]
+    sweep_count = sum(document.keys() >= _MANIFEST_KEYS for document in documents)
     sweeps, sources = list[Sweep](), list[Source]()
-    for subject, title in zip(subjects, _titles(subjects), strict=True):
-        if isinstance(subject, Path) and subject in others:
-            sources.append(file_source(others[subject], subject, title))
+    for subject, document, title in zip(subjects, documents, _titles(subjects), strict=True):
+        if isinstance(subject, Path) and not document.keys() >= _MANIFEST_KEYS:
+            sources.append(file_source(document, subject, title))
             continue
-        manifest = cast(Manifest, documents[subject]) if isinstance(subject, Path) else subject
         try:
-            sweeps.append(Sweep(manifest, title, alone=len(subjects) == 1))
+            sweeps.append(Sweep(cast(Manifest, document), title, alone=len(subjects) == 1))
             sources.append(sweeps[-1].source(MOST_METRICS_BYTES // sweep_count))
             if isinstance(subject, Path):
                 ranking_sections(sweeps[-1:])  # Here its faults can still be put down to the file.
