@@ -17,7 +17,9 @@ _MOST_ROWS = 10
 
 def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
     _print_ranking(terminal, manifest, place)
-    _print_overrides(terminal, manifest)
+    for words, ids in overridden_stages(manifest).items():
+        more = f" and {len(ids) - _MOST_ROWS} more" if len(ids) > _MOST_ROWS else ""
+        terminal.line(f"{words} in: {', '.join(ids[:_MOST_ROWS])}{more}")
     _print_sentences(terminal, manifest, "highlights")
     failed = [stage for stage in manifest["stages"] if stage["state"] == "failed"]
     for stage in failed[:_MOST_ROWS]:
@@ -70,12 +72,6 @@ def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None
     elif tie := tie_words([trial["metric"] for trial in ranked]):
         terminal.line(tie, "dim")
     terminal.line()
-
-
-def _print_overrides(terminal: Terminal, manifest: Manifest) -> None:
-    for words, ids in overridden_stages(manifest).items():
-        more = f" and {len(ids) - _MOST_ROWS} more" if len(ids) > _MOST_ROWS else ""
-        terminal.line(f"{words} in: {', '.join(ids[:_MOST_ROWS])}{more}")
 
 
 def _print_sentences(

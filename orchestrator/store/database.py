@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
-from orchestrator.records import CommandRow, Json, Manifest
+from orchestrator.records import Json, Manifest
 from orchestrator.store.coordination import Lock
 from orchestrator.store.documents import SCHEMA_VERSION, refuse_newer
 from orchestrator.store.history import metrics_path
@@ -202,7 +202,8 @@ def _write(database: "Database", manifest: Manifest) -> None:
         "trials": [{**trial, **asdict(spending.of([trial["id"]]))} for trial in manifest["trials"]],
         "stages": [{**stage, "metrics": metrics_path(stage)} for stage in manifest["stages"]],
         "attempts": [
-            {**row, "position": n, "gpu_hours": _gpu_hours(row)} for n, row in enumerate(manifest["commands"], 1)
+            {**row, "position": n, "gpu_hours": None if row["elapsed_seconds"] is None else time_of(row).gpu_hours}
+            for n, row in enumerate(manifest["commands"], 1)
         ],
     }
     for name, columns in SWEEP_TABLES.items():
@@ -223,10 +224,6 @@ def _storable(value: object) -> object:
     if isinstance(value, str):
         return value.encode(errors="replace").decode()
     return float(value) if isinstance(value, int) and value.bit_length() > 63 else value
-
-
-def _gpu_hours(row: CommandRow) -> float | None:
-    return None if row["elapsed_seconds"] is None else time_of(row).gpu_hours
 
 
 def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> None:

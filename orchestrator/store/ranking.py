@@ -203,7 +203,8 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
         results = [stage["result"] for trial in completed or trials for stage in stages[trial["id"]].values()]
         states = Counter(trial["state"] for trial in trials)
         models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
-        overridden = _overridden([[*overrides, *_of_reruns(stages[name])] for name in ids])
+        of_reruns = ([text for stage in stages[name].values() for text in stage["overrides"] or ()] for name in ids)
+        overridden = _overridden([[*overrides, *own] for own in of_reruns])
         others = {"model.id": models or None, **labels, **{k: v for k, v in overridden.items() if k not in axes}}
         yield Row(
             sweep=manifest["sweep"],
@@ -217,10 +218,6 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
             spending=spending.of(ids),
             can_rank=bool(completed and scores),
         )
-
-
-def _of_reruns(stages: dict[str, StageRow]) -> list[str]:
-    return [text for stage in stages.values() for text in stage["overrides"] or ()]
 
 
 def _overridden(overrides_by_trial: list[list[str]]) -> Json:
