@@ -27,6 +27,7 @@ from orchestrator.run.scheduling.placement import Machine
 
 _NODE_POLL_SECONDS = 1.0
 _INSPECTION_SECONDS = 60
+_TOKEN_HINT = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
 
 
 class Nodes:
@@ -199,10 +200,12 @@ def main(driver: Connection) -> None:
         else:
             dashboard = ray.init(connect.settings.address, log_to_driver=False).dashboard_url
     except ray.exceptions.AuthenticationError:
-        hint = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
-        return driver.send(messages.Refused(f"the authentication token is missing or wrong. {hint}"))
+        return driver.send(messages.Refused(f"the authentication token is missing or wrong. {_TOKEN_HINT}"))
     except Exception as error:
-        return driver.send(messages.Refused(" ".join(str(error).split()) or type(error).__name__))
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if connect.settings.address and isinstance(error, ConnectionError):  # Ray 2.58 says no more of a wrong token.
+            cause += f". The authentication token may be missing or wrong. {_TOKEN_HINT}"
+        return driver.send(messages.Refused(cause))
     nodes = Nodes(connect)
     machines, problems = nodes.poll()
     if problems:
