@@ -1,121 +1,149 @@
-"""The only owner of chat templates and loss masks."""
+"""The only owner of chat templates and loss masks, and of parsing a reply."""
 
-import re
+import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from workers.chat.end_tokens import EndTokens
+from workers.chat.markup import ReplyMarkup
+from workers.chat.template import QUESTION, REPLIED, REPLY, ChatTemplate, calling, tools_of
 from workers.data.problem import Message
 from workers.models.sample import Sample
-from workers.stage.errors import StageError
 
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
-# Stands for a reply, to find what a template writes after one.
-_SENTINEL = "7f3a9c-reply-mark"
-_SENTINEL_REPLY = {"role": "assistant", "content": _SENTINEL}
-_GREETING = {"role": "user", "content": "Hello"}
-_OPEN_THINKING = re.compile(r"<think>\s*\Z")
+_LONGEST_OPENING = 64
 
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None, stop_ids: Iterable[int] = ()
+        self,
+        tokenizer: Any,
+        template_kwargs: Mapping[str, Any] | None = None,
+        stop_ids: Iterable[int] = (),
+        untrained: Iterable[int] = (),
     ) -> None:
+        """`stop_ids` are the model's own end tokens, and `untrained` the tokens that it cannot learn to write."""
         if not tokenizer.chat_template:
             print("The model has no chat template: using plain 'User:' and 'Assistant:' turns", flush=True)
             tokenizer.chat_template = _PLAIN_TEMPLATE
-        self.tokenizer = tokenizer
-        self._template_kwargs = dict(template_kwargs or {})
-        self.end_id = self._find_end_id()
-        self._end_text = self._decode([self.end_id])
-        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
-        self._template_closes_thinking = "</think>" in self._decode(self._reply_tokens([_GREETING], _SENTINEL_REPLY))
+        self.tokenizer, self._declared, self._untrained = tokenizer, list(stop_ids), frozenset(untrained)
+        self._template = ChatTemplate(tokenizer, template_kwargs or {})
+        self._markup = ReplyMarkup(self._template)
+        self._ends = EndTokens(tokenizer, self._template, self._markup, self._declared, self._untrained)
+        self.end_id, self.stop_ids = self._ends.taught, self._ends.stops
+        self.notes: Counter[str] = Counter()
+        """What the template changed or left out, and in how many of the chats that became samples."""
+        self._said: set[str] = set()
+
+    def with_kwargs(self, template_kwargs: Mapping[str, Any] | None) -> "Renderer":
+        return Renderer(self.tokenizer, template_kwargs, self._declared, self._untrained)
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The tokens of a chat, ending in the generation prompt."""
-        return self._encode(self._text(messages, as_prompt=True))
+        self._say(self._template.losses(messages))
+        return self._encode(self._template.render(messages, as_prompt=True))
 
-    def reply(self, tokens: list[int], prompt: Sequence[int] = ()) -> Message:
-        """Sampled tokens as a message, with the `<think>` that their prompt may have opened."""
-        ended = tokens[-1] in self.stop_ids
+    def reply(self, tokens: list[int], prompt: Sequence[int] = (), history: Sequence[Message] = ()) -> Message:
+        """Sampled tokens as a message: the content, and apart from it any reasoning and calls."""
+        ended, tools = tokens[-1] in self.stop_ids, tools_of(history)
         text = self._decode(tokens[:-1] if ended else tokens)
-        opened = _OPEN_THINKING.search(self._decode(list(prompt[-16:])))
-        # With some templates SFT teaches the model to answer right after the tag and stop. That is an answer.
-        as_trained = ended and not self._template_closes_thinking and "</think>" not in text
-        return {"role": "assistant", "content": opened[0] + text if opened and not as_trained else text}
+        if prompt and getattr(self.tokenizer, "response_template", None):
+            with suppress(ValueError, KeyError):  # A malformed call stays in the content.
+                return _as_message(self.tokenizer.parse_response(text, prefix=self._decode(prompt), tools=tools))
+        text = text.removesuffix(self._ends.before_end) if ended else text
+        return self._markup.read(text, self._decode(prompt[-_LONGEST_OPENING:]), tools, ended)
 
-    def bridge(self, before: list[Message], reply_tokens: list[int], after: list[Message]) -> list[int]:
-        """The tokens between a sampled reply and the next one. Appending them avoids tokenizing the reply again."""
-        text = self._text([*before, _SENTINEL_REPLY, *after], as_prompt=True).rpartition(_SENTINEL)[2]
-        if text.lstrip().startswith(self._end_text):
-            text = text.lstrip().removeprefix(self._end_text)
-        return ([] if reply_tokens[-1] in self.stop_ids else [self.end_id]) + self._encode(text)
+    def bridge(self, chat: list[Message], reply_tokens: list[int], after: list[Message]) -> list[int]:
+        """The tokens from the end token of the chat's last reply to the start of the next one.
+
+        Appending them avoids tokenizing the reply again. The first is the end token that the template gives a reply
+        which is not the last, and may differ from the one that was sampled.
+        """
+        *before, reply = chat
+        answers_calls = reply.get("tool_calls") and after and after[0]["role"] == "tool"
+        stand_in = _marked_calls(reply) if answers_calls else REPLY
+        self._say(self._template.losses([*before, stand_in, *after]))
+        following = self._template.render([*before, stand_in, *after], as_prompt=True).rpartition(REPLIED)[2]
+        if reply_tokens[-1] not in self.stop_ids and not answers_calls:
+            return self._ends.after_mark(following)
+        # The model has itself written what comes before the end token.
+        as_last = self._template.render([*before, stand_in], as_prompt=False).rpartition(REPLIED)[2]
+        return self._ends.after_mark(following.removeprefix(self._ends.without_end(as_last, bool(answers_calls))))
 
     def supervised_samples(self, prompt: list[Message], demonstration: list[Message]) -> list[Sample]:
         """Samples in which the demonstration's replies and their end tokens, and nothing else, carry loss.
 
-        Each reply follows exactly the prompt that inference would give it. A chat is one sample, unless the
-        template rewrites earlier turns, as those that drop old thinking do.
+        Each reply follows the prompt that inference would give it, and both are encoded as one text. A chat is one
+        sample, unless the template rewrites earlier turns, as those that drop old thinking do.
         """
+        if not prompt:
+            return [self._document(message["content"]) for message in demonstration]
         samples: list[Sample] = []
+        notes: list[str] = []
         for turn, message in enumerate(demonstration):
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or message.get("loss") is False:
                 continue
             history = [*prompt, *demonstration[:turn]]
-            prefix = self.prompt(history)
-            reply = self._reply_tokens(history, message)
-            if message.get("tool_calls") and reply == self._reply_tokens(history, _without_calls(message)):
-                raise StageError(
-                    "a demonstration has tool_calls, which the model's chat template leaves out of the reply. "
-                    "Write the calls into the message's content, or choose a model whose template shows them."
-                )
-            tokens = prefix + reply
-            targets = list(range(len(prefix), len(tokens)))
-            if samples and prefix[: len(samples[-1].tokens)] == samples[-1].tokens:
+            notes += self._template.losses(history) + self._template.losses([*history, message], last_only=True)
+            opening = self._template.render(history, as_prompt=True)
+            reply, changes = self._markup.write(history, message, opening)
+            tokens = self._encode(opening + self._ends.ended(reply, has_calls=bool(message.get("tool_calls"))))
+            prefix = self._encode(opening)
+            start = len(os.path.commonprefix([prefix, tokens]))
+            notes += changes + self._ends.notes
+            if start < len(prefix):
+                notes.append("the prompt's last token joins the reply's first, so inference starts from another token")
+            if not self.stop_ids.isdisjoint(tokens[start:-1]) and any(self._has_stop(message["content"])):
+                notes.append("a reply's text holds an end token, which teaches the model to stop there")
+            targets = list(range(start, len(tokens)))
+            if samples and tokens[: len(samples[-1].tokens)] == samples[-1].tokens:
                 targets = samples.pop().targets + targets
             samples.append(Sample(tokens, targets, [1.0] * len(targets)))
+        self.notes.update(dict.fromkeys(notes, 1))
         return samples
 
-    def _reply_tokens(self, history: list[Message], message: Message) -> list[int]:
-        prefix, whole = self._text(history, as_prompt=True), self._text([*history, message], as_prompt=False)
-        # Some templates open a reply differently in a prompt and in a finished chat. The prompt's wins.
-        text = whole.removeprefix(prefix) if whole.startswith(prefix) else message["content"]
-        if self._end_text in text:
-            text = text.rpartition(self._end_text)[0]
-        return [*self._encode(text), self.end_id]
+    def reply_tokens(self, content: str) -> list[int]:
+        """What a model would write that gives this reply, as SFT teaches it."""
+        opening = self._template.render([QUESTION], as_prompt=True)
+        reply, _ = self._markup.write([QUESTION], {"role": "assistant", "content": content}, opening)
+        return self._encode(self._ends.ended(reply, has_calls=False))
 
-    def _find_end_id(self) -> int:
-        """The token with which the template ends a reply. It need not be the tokenizer's end of text."""
-        chat = self._text([_GREETING, _SENTINEL_REPLY], as_prompt=False)
-        following = self._encode(chat.rpartition(_SENTINEL)[2].lstrip())
-        if following and following[0] in self.tokenizer.added_tokens_decoder:
-            return following[0]
-        if self.tokenizer.eos_token_id is None:
-            raise StageError("the model's tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
-        return int(self.tokenizer.eos_token_id)
+    def _document(self, text: str) -> Sample:
+        """Plain text gets no template, and all of it carries loss."""
+        first = [] if self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
+        tokens = [*first, *self._encode(text), self._ends.of_text]
+        return Sample(tokens, list(range(1, len(tokens))), [1.0] * (len(tokens) - 1))
 
-    def _text(self, messages: list[Message], *, as_prompt: bool) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=as_prompt, **self._template_kwargs
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            roles = ", ".join(message["role"] for message in messages)
-            raise StageError(
-                f"the model's chat template refuses a chat with the roles {roles}: {error}. "
-                "Change the task's messages, or choose another model."
-            ) from None
-        return text
+    def _has_stop(self, text: str) -> Iterable[bool]:
+        return (self._decode([token]) in text for token in self.stop_ids)
+
+    def _say(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                print(f"Note: {note}", flush=True)
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
-def _without_calls(message: Message) -> Message:
-    return {name: value for name, value in message.items() if name != "tool_calls"}
+def _marked_calls(reply: Message) -> Message:
+    """The reply's calls, with a mark in the last, so that what the template writes after them can be found."""
+    *earlier, last = reply["tool_calls"]
+    marked = last | {"function": last["function"] | {"arguments": {REPLIED: 1}}}
+    return calling() | {"tool_calls": [*earlier, marked]}
+
+
+def _as_message(parsed: Message) -> Message:
+    reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning")
+    parts = {"reasoning_content": reasoning, "tool_calls": parsed.get("tool_calls")}
+    return {"role": "assistant", "content": parsed.get("content") or ""} | {k: v for k, v in parts.items() if v}
