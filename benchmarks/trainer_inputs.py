@@ -69,7 +69,7 @@ def write_inputs(folder: Path, source: str, device: str, scale: int) -> None:
     )
     fitting = (problem for problem in problems if len(policy.renderer.prompt(problem.messages)) in PROMPT_TOKENS)
     for split, rows, count in (("sft", problems, 8), ("rl", fitting, 2), ("validation", (), 0), ("test", (), 0)):
-        write_jsonl(folder / f"{split}.jsonl", map(vars, itertools.islice(rows, count * scale)))
+        write_jsonl(folder / f"{split}.jsonl", map(Problem.as_row, itertools.islice(rows, count * scale)))
 
 
 def main() -> None:

@@ -74,7 +74,7 @@ def _store(settings: Settings, split: str, source: Source, file: str) -> SourceS
         nonlocal rows
         for place, problem in reader:
             rows += 1
-            yield {**vars(problem), "id": place}
+            yield {**problem.as_row(), "id": place}
 
     write_jsonl(settings.output_dir / file, lines())
     dropped = "".join(

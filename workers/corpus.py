@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
+from workers.data.problem import Problem
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import result_if_any, write_jsonl, write_result
@@ -65,7 +66,7 @@ def run(settings: Settings) -> None:
                 "need prompts of their own: give each different files, or add rows."
             )
     for split, rows in partition.splits.items():
-        write_jsonl(settings.output_dir / f"{split}.jsonl", map(vars, store.problems(rows)))
+        write_jsonl(settings.output_dir / f"{split}.jsonl", map(Problem.as_row, store.problems(rows)))
     write_result(settings.output_dir, dict(report))
 
 

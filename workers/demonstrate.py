@@ -41,7 +41,7 @@ class Settings(Options):
 def run(settings: Settings) -> None:
     # RL takes SFT's rows last, so these are the ones that it will see least of.
     problems = read_split(settings.corpus, "sft") or read_split(settings.corpus, "rl")[::-1]
-    keyed = {digest(vars(problem)): problem for problem in problems[: settings.rows][: settings.problem_cap]}
+    keyed = {digest(problem.as_row()): problem for problem in problems[: settings.rows][: settings.problem_cap]}
     cache = RowCache[Message](settings.output_dir, settings.model_dump(mode="json", include={"router", "seed"}))
     with open_account(settings.output_dir, settings.api) as account:
         show = functools.partial(_demonstration, Dispatcher(settings.router, account), settings.seed)
@@ -55,7 +55,7 @@ def run(settings: Settings) -> None:
             replace(problem, messages=opening(settings.router, problem), demonstration=cache.rows[key])
             for key, problem in keyed.items()
         ]
-        write_jsonl(settings.output_dir / "sft.jsonl", map(vars, shown))
+        write_jsonl(settings.output_dir / "sft.jsonl", map(Problem.as_row, shown))
         write_result(settings.output_dir, {"rows": len(shown)} | account.result())
     cache.remove()
 

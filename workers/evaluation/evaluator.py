@@ -70,7 +70,7 @@ class Evaluator:
         self._resources.amend_metrics()
         for path, evaluation in evaluations.items():
             name = path.relative_to(folder).as_posix()
-            problems = {digest([name, vars(problem)]): problem for problem in evaluation.problems}
+            problems = {digest([name, problem.as_row()]): problem for problem in evaluation.problems}
             # Prompts of like length need little padding.
             waiting = sorted(problems.keys() - cache.rows, key=lambda key: (_length(problems[key]), key))
             done += len(problems) - len(waiting)

@@ -47,7 +47,7 @@ def sample_demonstrations(settings: RejectionSamplingSettings) -> None:
                 "or else rejected replies. A full run would stop here"
             )
         print(*metrics["highlights"], sep="\n", flush=True)
-        write_jsonl(settings.output_dir / "sft.jsonl", map(vars, rows))
+        write_jsonl(settings.output_dir / "sft.jsonl", map(Problem.as_row, rows))
         evaluator.finish(metrics | {"placeholders": len(rows) - metrics["rows"]})
 
 
