@@ -158,7 +158,9 @@ def _faults(renderer: Renderer, chat: list[Message], at: int, tokens: list[int],
         yield f"two thinking tags: {trained!r}"
 
     prompt = renderer.prompt(chat[:at])
-    sampled = renderer.tokenizer.encode(decode(tokens)[len(decode(prompt)) :]) if tokens[: len(prompt)] != prompt else None
+    sampled = (
+        renderer.tokenizer.encode(decode(tokens)[len(decode(prompt)) :]) if tokens[: len(prompt)] != prompt else None
+    )
     read = renderer.reply(sampled or tokens[start:], prompt, chat[:at])
     wanted = {name: value for name, value in reply.items() if name != "reasoning_content" or "not trained" not in notes}
     if read | {"content": read["content"].strip()} != wanted:
@@ -170,7 +172,7 @@ def _faults(renderer: Renderer, chat: list[Message], at: int, tokens: list[int],
         # A rollout keeps the thinking that a template drops from earlier turns, so compare from the reply's text on.
         last = reply["content"] or "days"
         if decode(joined).rpartition(last)[2] != decode(following).rpartition(last)[2]:
-            yield f"a rollout goes on with {decode(joined)[-120:]!r}, and the template with {decode(following)[-120:]!r}"
+            yield f"a rollout goes on with {decode(joined)[-120:]!r}, the template with {decode(following)[-120:]!r}"
         elif decode(joined) == decode(following) and joined != following:
             yield "a rollout has the template's text in other tokens"
 

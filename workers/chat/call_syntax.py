@@ -61,7 +61,7 @@ class CallSyntax:
             return None
         calls, at = [], first.start()
         while named := self.name.search(text, at):
-            schema = next((tool["function"] for tool in tools if tool["function"]["name"] == named[1]), {})
+            schema: JsonObject = next((tool["function"] for tool in tools if tool["function"]["name"] == named[1]), {})
             try:
                 arguments, at = self._arguments(text, named.end(), (schema.get("parameters") or {}).get("properties"))
             except (ValueError, RecursionError):
@@ -80,23 +80,28 @@ class CallSyntax:
         return arguments, found.end()
 
 
-def _pair_patterns(to_key: str, texts: list[str], raw: list[str]) -> tuple[str, re.Pattern[str]]:
-    """For arguments that are written one by one. `texts` and `raw` are what stands around two strings or numbers."""
-    _, to_value, between, _, last = raw
+def _pair_patterns(to_key: str, texts: list[str], numbers: list[str]) -> tuple[str, re.Pattern[str]]:
+    """For arguments that are written one by one: what follows the name, and an argument or the end of the call.
+
+    `texts` and `numbers` are what the template writes around two keys and their values, if these are of that kind.
+    """
+    _, to_value, between, _, last = numbers
     before_key = _common_suffix(to_key, between)
     before_key = before_key[before_key.rfind("<") :] if "<" in before_key else ""
-    after_value = os.path.commonprefix([between.removesuffix(before_key), last]).rstrip()
+    between = between.removesuffix(before_key)
+    after_value = os.path.commonprefix([between, last])
     after_value = after_value[: after_value.rfind(">") + 1]
-    separator = between.removesuffix(before_key).removeprefix(after_value).strip()
     closer = re.match(r"<[^<>]*>|\S?", last.removeprefix(after_value).strip())
     assert closer
-    end = re.escape(closer[0]) or r"\Z"
-    key = rf"\s*(?:{re.escape(separator)})?\s*{re.escape(before_key)}"
-    ahead = rf"{re.escape(after_value)}(?=\s*{re.escape(separator)}\s*{re.escape(before_key)}{_NAME}{loosely(to_value[:1])}|\s*{end})"
-    quoted = "(?!)" if texts[1] == to_value else loosely(texts[1])
-    value = rf"(?:{quoted}(?P<text>.*?){re.escape(texts[4].removesuffix(last))}|{_exactly_at_the_end(to_value)}(?P<raw>.*?))"
-    to_arguments = loosely(to_key.removesuffix(before_key).strip())
-    return to_arguments, re.compile(rf"\s*(?P<end>{end})|{key}(?P<key>{_NAME}){value}{ahead}", re.DOTALL)
+
+    end = rf"\s*{re.escape(closer[0])}" if closer[0] else r"\s*\Z"
+    separator, opener = re.escape(between.removeprefix(after_value).strip()), re.escape(before_key)
+    to_text = "(?!)" if texts[1] == to_value else loosely(texts[1])
+    text = rf"{to_text}(?P<text>.*?){re.escape(texts[4].removesuffix(last))}"
+    raw = rf"{_exactly_at_the_end(to_value)}(?P<raw>.*?)"
+    another = rf"\s*{separator}\s*{opener}{_NAME}{loosely(to_value[:1])}"
+    pair = rf"\s*(?:{separator})?\s*{opener}(?P<key>{_NAME})(?:{text}|{raw}){re.escape(after_value)}(?={another}|{end})"
+    return loosely(to_key.removesuffix(before_key).strip()), re.compile(rf"(?P<end>{end})|{pair}", re.DOTALL)
 
 
 def _common_suffix(one: str, other: str) -> str:

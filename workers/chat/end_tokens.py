@@ -1,6 +1,7 @@
 """The tokens with which a reply ends. They need not be the tokenizer's end of text, nor the same for every reply."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -9,6 +10,8 @@ from typing import Any
 from workers.chat.markup import ReplyMarkup
 from workers.chat.template import ASKED, QUESTION, QUESTION_WITH_TOOL, REPLIED, REPLY, ChatTemplate, Refusal, calling
 from workers.stage.errors import StageError
+
+_END_OF_TEXT = re.compile(r"<\|?(end_?of_?text|eos|/s)\|?>")
 
 
 class EndTokens:
@@ -27,7 +30,9 @@ class EndTokens:
         last = [token for token in last if self._text(token) not in markup.end_think] or last
         # With nothing after the last reply, the next turn's first token ends it.
         self._by_next_role = not markup.after_last.strip() and bool(earlier)
-        candidates = [token for token in last if token in own and token in earlier] + last + earlier[: self._by_next_role]
+        candidates = (
+            [token for token in last if token in own and token in earlier] + last + earlier[: self._by_next_role]
+        )
         if not candidates and not own:
             raise StageError("the model's tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
         self._of_reply = (candidates or own)[0]
@@ -37,9 +42,12 @@ class EndTokens:
         """What the template writes between a reply's text and its end token."""
         self.stops = frozenset({self._of_reply, self._of_calls, *own})
 
-        usable = [token for token in (*own, tokenizer.pad_token_id) if token is not None and token not in untrained]
+        # Whoever gave the model its template may have replaced its end token in every config.
+        by_name = [token for token in self._added if _END_OF_TEXT.fullmatch(self._text(token))]
+        usable = [token for token in (*own, *by_name) if token not in untrained]
         self.of_text = usable[0] if usable else self._of_reply
-        self.taught, self.notes = self._of_reply, []
+        self.taught = self._of_reply
+        self.notes: list[str] = []
         if self._of_reply in untrained:
             self._replace_untrained(usable)
 

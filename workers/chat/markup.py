@@ -70,7 +70,11 @@ class ReplyMarkup:
         if not whole.startswith(prompt):
             question = QUESTION | ({"tools": tools} if (tools := tools_of(history)) else {})
             alone = self._template.render([question, reply], as_prompt=False).rpartition(ASKED)[2]
-            text = self._after_opening(alone.removeprefix(self._header)) if has_opening else alone.removeprefix(self._header)
+            text = (
+                self._after_opening(alone.removeprefix(self._header))
+                if has_opening
+                else alone.removeprefix(self._header)
+            )
 
         is_open = self._prompt_opens and has_opening
         if reply.get("reasoning_content") and reasoning.strip() not in text:

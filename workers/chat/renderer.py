@@ -8,8 +8,8 @@ from typing import Any
 
 from workers.chat.end_tokens import EndTokens
 from workers.chat.markup import ReplyMarkup
-from workers.chat.template import QUESTION, REPLIED, REPLY, ChatTemplate, calling, tools_of
-from workers.data.problem import Message
+from workers.chat.template import QUESTION, REPLIED, REPLY, ChatTemplate, Refusal, calling, tools_of
+from workers.data.problem import Message, Problem
 from workers.models.sample import Sample
 
 _PLAIN_TEMPLATE = (
@@ -46,6 +46,10 @@ class Renderer:
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The tokens of a chat, ending in the generation prompt."""
+        if not messages:
+            raise Refusal(
+                "a row of plain text has no prompt to reply to. Set task.reward=null training_mode=sft-baseline"
+            )
         self._say(self._template.losses(messages))
         return self._encode(self._template.render(messages, as_prompt=True))
 
@@ -76,14 +80,25 @@ class Renderer:
         as_last = self._template.render([*before, stand_in], as_prompt=False).rpartition(REPLIED)[2]
         return self._ends.after_mark(following.removeprefix(self._ends.without_end(as_last, bool(answers_calls))))
 
+    def samples_of(self, problem: Problem, max_length: int) -> list[Sample]:
+        """What SFT trains on. Only plain text is cut to `max_length`, into windows that leave nothing out."""
+        if not problem.messages:
+            return self._windows(problem.demonstration[0]["content"], max_length)
+        try:
+            return self.supervised_samples(problem.messages, problem.demonstration)
+        except Refusal as refusal:
+            asked = next((message["content"] for message in problem.messages if message["role"] == "user"), "")
+            raise Refusal(f"in the row that asks {asked[:60]!r}, {refusal}") from None
+
+    def counted_notes(self, rows: int) -> list[str]:
+        return [f"In {count:,} of {rows:,} rows, {note}" for note, count in self.notes.items()]
+
     def supervised_samples(self, prompt: list[Message], demonstration: list[Message]) -> list[Sample]:
         """Samples in which the demonstration's replies and their end tokens, and nothing else, carry loss.
 
         Each reply follows the prompt that inference would give it, and both are encoded as one text. A chat is one
         sample, unless the template rewrites earlier turns, as those that drop old thinking do.
         """
-        if not prompt:
-            return [self._document(message["content"]) for message in demonstration]
         samples: list[Sample] = []
         notes: list[str] = []
         for turn, message in enumerate(demonstration):
@@ -97,9 +112,12 @@ class Renderer:
             prefix = self._encode(opening)
             start = len(os.path.commonprefix([prefix, tokens]))
             notes += changes + self._ends.notes
+            unshown = (m.get("reasoning_content", "").strip() for m in history if m.get("loss") is False or m in prompt)
+            if any(reasoning not in opening for reasoning in unshown):
+                notes.append("the chat template leaves out the reasoning of a reply that is only context")
             if start < len(prefix):
                 notes.append("the prompt's last token joins the reply's first, so inference starts from another token")
-            if not self.stop_ids.isdisjoint(tokens[start:-1]) and any(self._has_stop(message["content"])):
+            if not self.stop_ids.isdisjoint(tokens[start:-1]):
                 notes.append("a reply's text holds an end token, which teaches the model to stop there")
             targets = list(range(start, len(tokens)))
             if samples and tokens[: len(samples[-1].tokens)] == samples[-1].tokens:
@@ -114,14 +132,12 @@ class Renderer:
         reply, _ = self._markup.write([QUESTION], {"role": "assistant", "content": content}, opening)
         return self._encode(self._ends.ended(reply, has_calls=False))
 
-    def _document(self, text: str) -> Sample:
-        """Plain text gets no template, and all of it carries loss."""
+    def _windows(self, text: str, size: int) -> list[Sample]:
+        """Plain text gets no template, and all of it carries loss. Windows overlap by one token."""
         first = [] if self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
         tokens = [*first, *self._encode(text), self._ends.of_text]
-        return Sample(tokens, list(range(1, len(tokens))), [1.0] * (len(tokens) - 1))
-
-    def _has_stop(self, text: str) -> Iterable[bool]:
-        return (self._decode([token]) in text for token in self.stop_ids)
+        windows = [tokens[start : start + size] for start in range(0, len(tokens) - 1, max(1, size - 1))]
+        return [Sample(window, list(range(1, len(window))), [1.0] * (len(window) - 1)) for window in windows]
 
     def _say(self, notes: Iterable[str]) -> None:
         for note in notes:

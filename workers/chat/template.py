@@ -18,7 +18,7 @@ QUESTION: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": REPLIED}
 _TOOL = {
     "type": "function",
-    "function": {"name": CALLED, "description": "", "parameters": {"type": "object", "properties": {}}},
+    "function": {"name": CALLED, "description": CALLED, "parameters": {"type": "object", "properties": {}}},
 }
 QUESTION_WITH_TOOL: Message = QUESTION | {"tools": [_TOOL]}
 # A template that reads the clock would give other tokens on another day. Llama 3's own fallback is this date.
@@ -58,7 +58,10 @@ class ChatTemplate:
 
         It refuses where the chat would no longer make sense. Chats of one shape share the answer.
         """
-        shape = last_only, *((m["role"], bool(m["content"]), len(m.get("tool_calls", ())), "tools" in m) for m in messages)
+        shape = (
+            last_only,
+            *((m["role"], bool(m["content"]), len(m.get("tool_calls", ())), "tools" in m) for m in messages),
+        )
         if shape not in self._losses:
             self._losses[shape] = list(dict.fromkeys(self._find_losses(messages, last_only)))
         return self._losses[shape]
@@ -75,11 +78,11 @@ class ChatTemplate:
     @cached_property
     def _call_form(self) -> Callable[[Message], Message]:
         """The first way of writing calls in which the template shows the arguments, and not as Python would."""
-        for form in (dict, _arguments_as_text, lambda reply: _no_content(_arguments_as_text(reply))):
+        for form in (dict, _arguments_as_text, lambda reply: _no_content(_arguments_as_text(reply)), _flattened):
             chat = [QUESTION_WITH_TOOL, form(_with_ids(calling({THOUGHT: 1}), 0))]
             if self._shows(THOUGHT, chat) and not self._shows(f"{{'{THOUGHT}'", chat):
                 return form
-        return dict
+        return dict if self._shows(CALLED, [QUESTION, calling({})]) else _flattened
 
     @cached_property
     def _needs_call_ids(self) -> bool:
@@ -97,9 +100,11 @@ class ChatTemplate:
                 message = dict(message)
                 message[self.reasoning_key] = message.pop("reasoning_content")
             if message.get("tool_calls"):
+                message = message | {"tool_calls": list(map(_typed_call, message["tool_calls"]))}
                 message = _with_ids(message, len(chat)) if self._needs_call_ids else message
                 unanswered, message = list(message["tool_calls"]), self._call_form(message)
-            elif message["role"] == "tool" and unanswered and "function" in (call := unanswered.pop(0)):
+            elif message["role"] == "tool" and unanswered:
+                call = unanswered.pop(0)
                 # Results follow in the order of the calls, unless they say otherwise.
                 known = {"name": call["function"]["name"]} | ({"tool_call_id": call["id"]} if "id" in call else {})
                 message = message if "tool_call_id" in message else known | message
@@ -134,8 +139,8 @@ class ChatTemplate:
         marked = [_marked(message, at) for at, message in enumerate(messages)]
         text = self.render(marked, as_prompt=not last_only)
         for message in marked[-1:] if last_only else marked:
-            calls = [mark for call in message.get("tool_calls", ()) for mark in call["function"]["arguments"]]
-            if missing := sum(mark not in text for mark in calls):
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            if missing := sum(call["name"] not in text for call in calls):
                 raise Refusal(
                     f"a reply has tool_calls, and the model's chat template leaves out {missing} of the {len(calls)}. "
                     "Write the calls into the message's content, or choose a model whose template shows them."
@@ -145,6 +150,8 @@ class ChatTemplate:
                     f"the model's chat template leaves out a {message['role']} message, in a chat with the roles "
                     f"{', '.join(m['role'] for m in marked)}. Change the task's messages, or choose another model."
                 )
+            if any(key not in text for call in calls for key in call["arguments"]):
+                yield "the chat template leaves out the arguments of tool calls"
             if message["content"] not in text:
                 yield "the chat template leaves out the text beside a reply's tool calls"
             if message["role"] == "system" and not self._has_system_role:
@@ -157,9 +164,9 @@ def _marked(message: Message, at: int) -> Message:
     """A message of the same shape, each of whose texts can be found in what the template writes."""
     marked: Message = {"role": message["role"], "content": f"{REPLIED}_{at}_" if message["content"] else ""}
     if calls := message.get("tool_calls"):
-        # A template may show a call's name alone, or its arguments alone.
-        marks = [f"{CALLED}_{at}_{number}_" for number in range(len(calls))]
-        marked["tool_calls"] = [{"type": "function", "function": {"name": m, "arguments": {m: 1}}} for m in marks]
+        marks = [f"_{at}_{number}_" for number in range(len(calls))]
+        marked["tool_calls"] = [{"name": CALLED + mark, "arguments": {THOUGHT + mark: 1}} for mark in marks]
+        marked["tool_calls"] = list(map(_typed_call, marked["tool_calls"]))
     return marked | ({"tools": [_TOOL]} if "tools" in message else {})
 
 
@@ -180,6 +187,22 @@ def _in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
+def _typed_call(call: JsonObject) -> JsonObject:
+    """A corpus of an earlier release has calls as the file had them, and an environment may write its own."""
+    function = dict(call.get("function") or call)
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
+        raise Refusal(f"the arguments of a tool call are not JSON: {arguments[:60]!r}") from None
+    typed = {"type": "function", "function": {"name": function.get("name"), "arguments": arguments}}
+    return ({"id": call["id"]} if call.get("id") else {}) | typed
+
+
+def _flattened(reply: Message) -> Message:
+    return reply | {"tool_calls": [call | call["function"] for call in reply["tool_calls"]]}
+
+
 def _with_ids(reply: Message, at: int) -> Message:
     # Mistral's templates want nine letters or digits.
     return reply | {"tool_calls": [{"id": f"c{at:04}n{n:03}"} | call for n, call in enumerate(reply["tool_calls"])]}
@@ -187,8 +210,7 @@ def _with_ids(reply: Message, at: int) -> Message:
 
 def _arguments_as_text(reply: Message) -> Message:
     def as_text(function: JsonObject) -> JsonObject:
-        given = function["arguments"]
-        return function | {"arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
     return reply | {"tool_calls": [call | {"function": as_text(call["function"])} for call in reply["tool_calls"]]}
 

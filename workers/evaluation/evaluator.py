@@ -183,7 +183,7 @@ def _prediction(episode: Episode) -> Prediction:
 
 def _demonstration_losses(problems: Sequence[Problem], policy: Policy) -> list[Prediction]:
     """For each problem, the mean loss over the tokens of its replies. None for one that is too long or has none."""
-    rendered = [policy.renderer.supervised_samples(problem.messages, problem.demonstration) for problem in problems]
+    rendered = [policy.renderer.samples_of(problem, policy.max_length) for problem in problems]
     too_long = [any(len(sample.tokens) > policy.max_length for sample in samples) for samples in rendered]
     kept = [[] if long else samples for samples, long in zip(rendered, too_long, strict=True)]
     scored = [sample for samples in kept for sample in samples]

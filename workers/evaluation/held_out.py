@@ -77,17 +77,8 @@ class CannedSampler:
         self._replies, self._renderer = replies, renderer
 
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        completions = []
-        for request in requests:
-            reply = random.Random(request.seed).choice(self._replies)
-            tokens = self._tokens(reply)
-            if "</think>" not in reply and self._renderer.reply(tokens, request.prompt) != self._renderer.reply(tokens):
-                tokens = self._tokens("</think>" + reply)  # The prompt opened the thinking.
-            completions.append(Completion(tokens, [0.0] * len(tokens), "stop"))
-        return completions
-
-    def _tokens(self, reply: str) -> list[int]:
-        return [*self._renderer.tokenizer.encode(reply, add_special_tokens=False), self._renderer.end_id]
+        drawn = (self._renderer.reply_tokens(random.Random(request.seed).choice(self._replies)) for request in requests)
+        return [Completion(tokens, [0.0] * len(tokens), "stop") for tokens in drawn]
 
 
 def _naive_baselines(training: Sequence[Problem], env: Env, renderer: Renderer) -> dict[str, Baseline]:

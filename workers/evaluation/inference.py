@@ -22,6 +22,7 @@ from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_jsonl, write_result
 
 _PERCENTILES = (50, 90, 99)
+_TEXT_PROMPT_TOKENS = 16
 
 
 def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -> None:
@@ -29,11 +30,12 @@ def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -
     policy, sampler, requests = _prepare(settings, model, prompts)
     samples = []
     for (problem, request), done in zip(requests.items(), sampler.sample(list(requests.values()), 0.0), strict=True):
-        reply = policy.renderer.reply(done.tokens)["content"]
+        message = policy.renderer.reply(done.tokens, request.prompt)
+        reply = message["content"]
         prompt = policy.renderer.tokenizer.decode(request.prompt)
         samples.append(
             {"id": problem, "prompt": prompt, "reply": reply, "tokens": len(done.tokens)}
-            | {"empty": not reply.strip(), "never_ending": done.stop_reason == "length"}
+            | {"empty": not (reply.strip() or message.get("tool_calls")), "never_ending": done.stop_reason == "length"}
         )
         print(f"{problem}: {reply[:200]!r}")
     faults = {"empty": "are empty", "never_ending": f"did not end within {settings.reply_tokens} tokens"}
@@ -69,7 +71,10 @@ def _prepare(settings: GenerationSettings, model: Artifact, count: int) -> tuple
     requests: dict[str, Request] = {}
     opening = load_opening(settings.env)
     for problem in read_split(settings.corpus, "validation"):
-        prompt = policy.renderer.prompt(opening(problem))
+        if problem.messages:
+            prompt = policy.renderer.prompt(opening(problem))
+        else:  # Plain text is continued from its first words.
+            prompt = policy.renderer.samples_of(problem, policy.max_length)[0].context[:_TEXT_PROMPT_TOKENS]
         if (room := policy.max_length - len(prompt)) > 0:
             requests[problem.id] = Request(prompt, min(settings.reply_tokens, room), seed=0)
         if len(requests) == min(count, settings.problem_cap or count):

@@ -1,10 +1,11 @@
 """Supervised fine-tuning: cross-entropy on demonstrations."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from workers.chat.display import BRACKETS, bracketed, spans
 from workers.data.problem import Problem
 from workers.models.policy import Policy
 from workers.models.sample import Sample
@@ -20,8 +21,7 @@ class Supervised(Method):
     name = "sft"
 
     def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
-        rendered = [policy.renderer.supervised_samples(problem.messages, problem.demonstration) for problem in problems]
-        rendered = [samples for samples in rendered if samples]
+        rendered = list(_rows(policy, problems))
         self._rows = [samples for samples in rendered if _length(samples) <= policy.max_length]
         too_long = len(rendered) - len(self._rows)
         if epochs and not rendered:
@@ -37,15 +37,30 @@ class Supervised(Method):
         self.steps = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
         self.data_digest = data_digest(problems)
         self.summary = {"rows": len(self._rows), "rows_too_long": too_long}
-        if epochs and (bare := sum(not problem.demonstration for problem in problems)):
-            note = f"Left out {bare} rows that have no demonstration. Lower corpus.sft_rows to give them to RL"
-            print(note, flush=True)
-            self.summary["highlights"] = [note]
+        notes = policy.renderer.counted_notes(len(problems))
+        if bare := sum(not problem.demonstration for problem in problems):
+            notes.append(f"Left out {bare} rows that have no demonstration. Lower corpus.sft_rows to give them to RL")
+        if epochs and notes:
+            print(*notes, sep="\n", flush=True)
+            self.summary["highlights"] = notes
+        self._tokenizer = policy.renderer.tokenizer
+
+    def start(self, total_steps: int) -> None:
+        if total_steps:
+            shown = bracketed(spans(self._rows[0][-1], self._tokenizer))
+            print(f"A row as the model gets it. What is in {BRACKETS} carries loss:\n{shown}", flush=True)
 
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
         samples = [sample for row in batch_at(self._rows, self._batch_size, self._seed, step) for sample in row]
         counts = {"samples": len(samples), "tokens": sum(len(sample.tokens) for sample in samples)}
         return Batch(samples, cross_entropy, dict(counts))
+
+
+def _rows(policy: Policy, problems: Sequence[Problem]) -> Iterator[list[Sample]]:
+    """Each window of a plain text is a row of its own, so that a long text makes no large batch."""
+    for problem in problems:
+        if samples := policy.renderer.samples_of(problem, policy.max_length):
+            yield from [samples] if problem.messages else ([sample] for sample in samples)
 
 
 def _length(samples: list[Sample]) -> int:

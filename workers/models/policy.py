@@ -15,7 +15,6 @@ import torch
 from peft import LoraConfig, PeftModel, PeftType, get_peft_model, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from workers.chat.renderer import Renderer
@@ -26,6 +25,7 @@ from workers.models.devices import choose_device, free_memory, limit_memory
 from workers.models.loading import LLAMA_LIKE, load_model
 from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
+from workers.models.tokenizer import load_renderer
 from workers.stage.errors import StageError
 from workers.stage.files import replacing_folder
 from workers.stage.startup import collect_as_usual
@@ -193,12 +193,7 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
         torch.backends.cuda.enable_cudnn_sdp(False)
     model, dtype = load_model(source, device, settings.gpu_dtype)
     collect_as_usual()
-    stop_ids = model.generation_config.eos_token_id
-    renderer = Renderer(
-        AutoTokenizer.from_pretrained(source.folder, local_files_only=True),
-        settings.chat_template_kwargs,
-        [stop_ids] if isinstance(stop_ids, int) else stop_ids or [],
-    )
+    renderer = load_renderer(source.folder, settings.chat_template_kwargs)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
     share = min(1.0, getattr(settings, "gpus", None) or 1.0)
     max_length = min(settings.max_length, context)

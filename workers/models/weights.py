@@ -101,11 +101,16 @@ def download(model_id: str, commit: str, names: list[str]) -> Path:
     return _snapshot(model_id, commit, names)
 
 
-def _snapshot(model_id: str, revision: str | None, names: list[str]) -> Path:
+def download_small_files(model_id: str, revision: str | None) -> Path:
+    """The folder in the Hub cache with the config and the tokenizer. It has the weights only if they were there."""
+    return _snapshot(model_id, revision, ["config.json"], optional=_SMALL_FILES)
+
+
+def _snapshot(model_id: str, revision: str | None, names: list[str], optional: Collection[str] = ()) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(model_id, revision=revision, allow_patterns=names))
+        folder = Path(snapshot_download(model_id, revision=revision, allow_patterns=[*names, *optional]))
         for name in names:
             (folder / name).stat()  # Where the Hub stops answering, the library may return part of a snapshot.
     except Exception as error:

@@ -269,7 +269,7 @@ def _shared_system(standings: Standings) -> str | None:
     stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
     if not (folder := standings.folder(stage)) or not (path := folder / f"{split}.jsonl").is_file():
         return None
-    openings = (row["messages"][0] for row in read_jsonl(path))
+    openings = (row["messages"][0] for row in read_jsonl(path) if row["messages"])
     systems = {opening["content"] if opening["role"] == "system" else None for opening in openings}
     return systems.pop() if len(systems) == 1 else None
 

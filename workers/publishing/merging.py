@@ -87,7 +87,7 @@ class _Merger:
         policy = load_policy(settings)
         self._probes = []
         for problem in problems:
-            samples = policy.renderer.supervised_samples(problem.messages, problem.demonstration)
+            samples = policy.renderer.samples_of(problem, policy.max_length)
             tokens = samples[0].tokens if samples else policy.renderer.prompt(problem.messages)
             self._probes.append(tokens[-min(_PROBE_TOKENS, policy.max_length) :])
         self._base, self._earlier = self._logits(policy.model), None

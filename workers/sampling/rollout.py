@@ -94,7 +94,7 @@ def rollout(
             episode.tokens = episode.tokens + completion.tokens
             episode.logprobs += completion.logprobs
             episode.replies.append(completion)
-            message = renderer.reply(completion.tokens, episode.tokens[: -len(completion.tokens)])
+            message = renderer.reply(completion.tokens, episode.tokens[: -len(completion.tokens)], episode.conversation)
             episode.conversation.append(message | {"token_ids": completion.tokens})
             episode.stop_reason = completion.stop_reason
         outcomes = env.step_all([(episode.problem, episode.conversation) for episode in active])
@@ -153,6 +153,12 @@ def _continues(episode: Episode, outcome: list[Message] | Reward, renderer: Rend
             outcome = dataclasses.replace(outcome, value=None, parts={}, error=f"the reward was {outcome.value}")
         episode.reward = outcome
         return False
-    episode.tokens = episode.tokens + renderer.bridge(episode.conversation[:-1], episode.replies[-1].tokens, outcome)
+    bridge = renderer.bridge(episode.conversation, episode.replies[-1].tokens, outcome)
+    if episode.tokens[-1] in renderer.stop_ids:
+        if bridge[:1] != episode.tokens[-1:]:
+            # The template ends an earlier reply with another token, which the policy did not draw.
+            del episode.sampled[-1], episode.logprobs[-1]
+        episode.tokens = episode.tokens[:-1]
+    episode.tokens = episode.tokens + bridge
     episode.conversation += outcome
     return True

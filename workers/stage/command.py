@@ -67,7 +67,9 @@ def _parser(settings_type: type[Options], description: str | None) -> argparse.A
     for name, field in settings_type.model_fields.items():
         default = "required" if field.is_required() else f"default: {field.get_default(call_default_factory=True)}"
         text = f"{field.description or ''} ({default})".replace("%", "%%")
-        parser.add_argument("--" + name.replace("_", "-"), help=text, **_reading_of(field.annotation))
+        # A trailing _ keeps a name such as json_ apart from pydantic's own.
+        flag = "--" + name.rstrip("_").replace("_", "-")
+        parser.add_argument(flag, dest=name, help=text, **_reading_of(field.annotation))
     # Only a word with two dashes is a flag. argparse alone takes values such as -1e-06 for flags.
     parser._negative_number_matcher = re.compile(r"-[^-]")
     return parser

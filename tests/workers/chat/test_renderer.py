@@ -54,7 +54,7 @@ def test_replies_inside_the_prompt_carry_no_loss(tokenizer):
 
 @pytest.mark.parametrize(
     ("template", "thinking", "last_reply"),
-    [(THINKING, False, "Dos"), (THINKING, True, "\n</think>\n\nDos"), (PROMPT_ONLY, True, "Dos")],
+    [(THINKING, False, "Dos"), (THINKING, True, "\n</think>\n\nDos"), (PROMPT_ONLY, True, "\n</think>\n\nDos")],
 )
 def test_each_reply_is_trained_after_exactly_its_inference_prompt(tokenizer, template, thinking, last_reply):
     tokenizer.chat_template = template
@@ -80,10 +80,10 @@ def test_a_model_with_no_template_gets_plain_turns_and_says_so(tokenizer, capsys
 
 
 def test_a_template_that_refuses_a_role_is_a_clear_error(tokenizer):
-    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    refusal = "{% if messages[-1].role == 'tool' %}{{ raise_exception('No tool role') }}{% endif %}"
     tokenizer.chat_template = refusal + tokenizer.chat_template
-    with pytest.raises(StageError, match="roles system, user: No system role"):
-        Renderer(tokenizer).prompt(PROMPT)
+    with pytest.raises(StageError, match="roles system, user, tool: No tool role"):
+        Renderer(tokenizer).prompt([*PROMPT, {"role": "tool", "content": "7"}])
 
 
 def test_a_template_that_fails_in_python_is_a_clear_error(tokenizer):
@@ -104,22 +104,23 @@ def test_tool_calls_are_trained_or_refused_but_never_dropped(tokenizer):
 @pytest.mark.parametrize(
     ("template", "thinking", "written", "seen", "correct"),
     [
-        (THINKING, True, "maybe 18", "<think>\nmaybe 18", False),
-        (THINKING, True, "18<|im_end|>", "<think>\n18", False),
-        (THINKING, True, "9</think>18<|im_end|>", "<think>\n9</think>18", True),
-        (THINKING, False, "18<|im_end|>", "18", True),
-        (PROMPT_ONLY, True, "maybe 18", "<think>maybe 18", False),
-        (PROMPT_ONLY, True, "18<|im_end|>", "18", True),  # Just what SFT trains with this template.
+        (THINKING, True, "maybe 18", ("maybe 18", ""), False),
+        (THINKING, True, "18<|im_end|>", ("18", ""), False),
+        (THINKING, True, "9</think>18<|im_end|>", ("9", "18"), True),
+        (THINKING, False, "18<|im_end|>", (None, "18"), True),
+        (PROMPT_ONLY, True, "maybe 18", ("maybe 18", ""), False),
+        (PROMPT_ONLY, True, "18<|im_end|>", (None, "18"), True),  # As the whole chats of this template have it.
     ],
 )
-def test_rewards_see_the_thinking_that_a_prompt_opened(tokenizer, template, thinking, written, seen, correct):
+def test_rewards_see_no_thinking_that_a_prompt_opened(tokenizer, template, thinking, written, seen, correct):
     tokenizer.chat_template = template
     renderer, tokens = Renderer(tokenizer, {"enable_thinking": thinking}), tokenizer.encode(written)
     ending = "stop" if tokens[-1] in renderer.stop_ids else "length"
     sampler = SimpleNamespace(sample=lambda *_: [Completion(tokens, [0.0] * len(tokens), ending)])
     env = load_env(EnvSettings(reward="numeric"))
     ((episode,),) = rollout([Problem("p", PROMPT, "18")], env, sampler, renderer, Limits(50, 500), seeds=["0"])
-    assert (episode.conversation[-1]["content"], episode.reward.correct) == (seen, correct)
+    reply = episode.conversation[-1]
+    assert ((reply.get("reasoning_content"), reply["content"]), episode.reward.correct) == (seen, correct)
     assert episode.tokens == renderer.prompt(PROMPT) + tokens
 
     canned = CannedSampler(["18"], renderer)

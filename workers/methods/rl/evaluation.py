@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypedDict
 
-from workers.chat.renderer import Renderer
 from workers.methods.rl.actor import Actor, Groups, RolloutRequest
 from workers.methods.rl.environments import VALIDATION, EvalTask
 from workers.methods.rl.metrics import evaluation_metrics, mean_reward
@@ -86,7 +85,7 @@ class Evaluator:
             problems,
             [f"{task.prefix}/{problem.id}" for problem in problems],
             task.environment.env,
-            Renderer(policy.renderer.tokenizer, sampling.chat_template_kwargs, policy.renderer.stop_ids),
+            policy.renderer.with_kwargs(sampling.chat_template_kwargs),
             Limits(min(max_tokens, settings.token_cap or max_tokens), policy.max_length),
             task.options.rollouts_per_example,
             sampling.temperature or 0.0,

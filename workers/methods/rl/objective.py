@@ -77,7 +77,8 @@ class Objective(ABC):
             gibberish, repetition = is_gibberish(episode, self._vocabulary), is_repetition(episode, self._run)
             # A masked episode's reward still counts in its group's mean.
             masked = (
-                (episode.is_truncated and settings.mask_truncated)
+                not episode.sampled
+                or (episode.is_truncated and settings.mask_truncated)
                 or (gibberish and settings.filters.gibberish == "drop")
                 or (repetition and settings.filters.repetition == "drop")
             )
