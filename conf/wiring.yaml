@@ -24,7 +24,6 @@ names:
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
   smoke: ${eq:${budget.name},smoke}
   real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
-  whole_demonstrations: ${eq:${stages.bootstrap.args.demonstration_remove},null}
   evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
 
 # A stage gets each of these arguments that its Settings class has. STAGE is its name.
@@ -70,7 +69,7 @@ stages:
       api: ${router.api}
 
   bootstrap:
-    version: ${if:${wiring.whole_demonstrations},1,2}   # other tasks keep their results
+    version: 3
     needs: ${wiring.early_checks}
     args:
       train: ${task.train}
@@ -100,7 +99,7 @@ stages:
     inputs: ["${local_paths:${model.id}}"]
 
   corpus:
-    version: 1
+    version: 2
     args: {data: "${out:bootstrap}", system: "${task.system}"}
 
   demonstrate:
@@ -117,7 +116,7 @@ stages:
   # No setting of SFT or RL is in its key, so trials that differ in those share it.
   own_demonstrations:
     enabled: ${wiring.own_demonstrations}
-    version: 1
+    version: 2
     follows: evaluate
     own: [samples, temperature, max_tokens, max_length, seed]
     section:
@@ -128,7 +127,7 @@ stages:
       max_cost_usd: null
 
   sft:
-    version: 1
+    version: 2
     config:
       defaults: [own_demonstrations, _self_]   # a saved launch's pipeline file may not list that stage
       sweep: {choices: {sft.demonstrations: [given, own]}}
@@ -152,7 +151,7 @@ stages:
 
   rl:
     enabled: ${wiring.full_training}
-    version: 2
+    version: 3
     section:
       teacher: {default: null, help: "A model to distil from, with the policy's vocabulary: a Hub id or a local folder."}
     args: {adapter: "${out:sft}", teacher: "${first_out:fetch_teacher}"}
@@ -160,33 +159,33 @@ stages:
     grace: 60s
 
   merge:
-    version: 1
+    version: 2
     args: {earlier_adapter: "${wiring.earlier_model}"}
     resources:   # always on a CPU
       memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
 
   check_sft:
     command: check
-    version: 2
+    version: 3
     follows: evaluate
     args: {adapter: "${out:sft}"}
 
   check_rl:
     command: check
     enabled: ${stages.rl.enabled}
-    version: 2
+    version: 3
     follows: evaluate
     args: {adapter: "${out:rl}"}
 
   baselines:
-    version: 2
+    version: 3
     follows: evaluate   # so that the two can be compared
 
   # A stage of its own, so that all trials with one SFT adapter share it, in both training modes.
   evaluate_sft:
     command: evaluate
     enabled: ${stages.evaluate.enabled}
-    version: 2
+    version: 3
     settings: ${evaluate}
     section:
       micro_batch_tokens: {default: "${evaluate.micro_batch_tokens}"}
@@ -197,7 +196,7 @@ stages:
       sample_batch_size: ${evaluate_sft.sample_batch_size}
 
   evaluate:
-    version: 2
+    version: 3
     args:
       # Without RL the final model is SFT's, which is measured already. The stage then loads no model.
       reuse: "${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}"
@@ -215,13 +214,13 @@ stages:
     args: {training: "${first_out:rl}"}
 
   benchmark:
-    version: 2
+    version: 3
     follows: evaluate
     unkeyed: []   # the device and the batch sizes decide a timing
 
   robustness:
     enabled: ${stages.evaluate.enabled}
-    version: 1
+    version: 2
     follows: evaluate
     own: [seed]
     args:

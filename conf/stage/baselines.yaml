@@ -40,7 +40,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 2
+    version: 3
 baselines:
   max_length: ${evaluate.max_length}
   micro_batch_tokens: ${evaluate.micro_batch_tokens}

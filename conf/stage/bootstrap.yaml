@@ -24,7 +24,7 @@ stages:
       answer_pattern: ${task.answer_pattern}
       demonstration_remove: ${if:${wiring.real_data},${oc.select:task.demonstration_remove,null},null}
       rehearsal: ${if:${budget.rehearsal},${task.rehearsal},null}
-    version: ${if:${wiring.whole_demonstrations},1,2}
+    version: 3
     needs: ${wiring.early_checks}
     inputs:
     - ${local_paths:${task.train}}
@@ -37,4 +37,3 @@ bootstrap:
 wiring:
   early_checks: ${if:${router.enabled},[check_workers],[]}
   real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
-  whole_demonstrations: ${eq:${stages.bootstrap.args.demonstration_remove},null}

@@ -32,7 +32,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 2
+    version: 3
 check_rl:
   max_length: ${evaluate.max_length}
   micro_batch_tokens: ${evaluate.micro_batch_tokens}

@@ -16,7 +16,7 @@ stages:
       output_dir: ${out:}
       data: ${out:bootstrap}
       system: ${task.system}
-    version: 1
+    version: 2
 corpus:
   size: all
   sft_rows: null

@@ -42,7 +42,7 @@ stages:
     resources:
       gpus: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.gpus},0}
       memory: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.memory},null}
-    version: 2
+    version: 3
 evaluate:
   max_length: 2048
   micro_batch_tokens: null

@@ -43,7 +43,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 2
+    version: 3
 evaluate_sft:
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
   sample_batch_size: ${evaluate.sample_batch_size}

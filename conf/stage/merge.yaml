@@ -21,7 +21,7 @@ stages:
       earlier_adapter: ${wiring.earlier_model}
     unkeyed:
     - threads
-    version: 1
+    version: 2
     resources:
       memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
 merge:

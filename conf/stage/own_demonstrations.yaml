@@ -42,7 +42,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 1
+    version: 2
 own_demonstrations:
   max_length: 2048
   micro_batch_tokens: ${evaluate.micro_batch_tokens}

@@ -73,7 +73,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 2
+    version: 3
     grace: 60s
 rl:
   max_length: 2048

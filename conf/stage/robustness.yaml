@@ -44,7 +44,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 1
+    version: 2
 robustness:
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
   sample_batch_size: ${evaluate.sample_batch_size}

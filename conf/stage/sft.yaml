@@ -45,7 +45,7 @@ stages:
     resources:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
-    version: 1
+    version: 2
     grace: 60s
 sft:
   max_length: 2048
