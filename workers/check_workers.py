@@ -23,8 +23,10 @@ def run(settings: Settings) -> None:
     with open_account(settings.output_dir, settings.api) as account:
         for tag, client in account.clients(settings.router.endpoints).items():
             worker = client.worker
-            if error := client.ask([{"role": "user", "content": "Reply with one word: ready"}]).error:
-                raise StageError(f"{tag} ({worker.base_url}) does not answer: {error}. Check it, and run this again.")
+            if error := client.ask([{"role": "user", "content": "Reply with one word: ready"}]).why:
+                raise StageError(
+                    f"{tag} ({worker.base_url}) does not answer: {error.rstrip('.')}. Check it, and run this again."
+                )
             print(f"{tag} answers: {worker.model} at {worker.provider}", flush=True)
         write_result(settings.output_dir, account.result())
 

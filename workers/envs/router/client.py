@@ -8,17 +8,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from workers.data.problem import Message
+from workers.envs.router.faults import SHORTEST_SECRET, fatal_error, refuses_max_tokens, server_message
 from workers.envs.router.ledger import Ledger
 from workers.envs.router.settings import ApiOptions, Worker
 from workers.stage.errors import StageError
 
 _CHARACTERS_IN_A_TOKEN = 4
-_SHORTEST_SECRET = 6
 
 
 class OutOfMoney(Exception):
@@ -29,7 +29,13 @@ class OutOfMoney(Exception):
 class Reply:
     text: str = ""
     error: str | None = None
-    """Why the call failed, in our own words: a server's may quote the key."""
+    """Why the call failed, in a few words of our own. The policy sees them."""
+    cause: str = field(default="", compare=False)
+    """For the user: the server's own words, without the key."""
+
+    @property
+    def why(self) -> str | None:
+        return f"{self.error}: {self.cause}" if self.cause else self.error
 
 
 class Client:
@@ -42,6 +48,8 @@ class Client:
         self._slots = threading.Semaphore(options.concurrency)
         self._has_answered = False
         self._fatal: str | None = None
+        self._limit_name = "max_tokens"  # Many servers ignore its newer name, and then have no limit.
+        self._said: set[str] = set()
 
         import openai
 
@@ -63,11 +71,15 @@ class Client:
             if self._exhausted():
                 raise OutOfMoney
             body = self._post(messages)
-            if isinstance(body, str):
-                self._ledger.add(self.tag, self.worker, 0, 0, error=body)
-                return Reply(error=body)
-            self._has_answered = True
-            return self._read(messages, body)
+            if isinstance(body, Reply):
+                reply = body
+                self._ledger.add(self.tag, self.worker, 0, 0, error=reply.why)
+            else:
+                self._has_answered = True
+                reply = self._read(messages, body)
+            if reply.error:
+                self._say_once(reply.error, f"failed: {reply.why}")
+            return reply
 
     def wait_for_calls(self, deadline: float | None) -> None:
         with ExitStack() as held:
@@ -75,13 +87,13 @@ class Client:
                 if self._slots.acquire(timeout=deadline and max(0, deadline - time.monotonic())):
                     held.callback(self._slots.release)
 
-    def _post(self, messages: list[Message]) -> bytes | str:
+    def _post(self, messages: list[Message]) -> bytes | Reply:
         """The reply's body, or why there is none."""
         import httpx2
         import openai
 
-        worker = self.worker
-        limit = {} if "max_completion_tokens" in worker.request else {"max_tokens": worker.max_tokens}
+        worker, limit_name = self.worker, self._limit_name
+        limit = {} if "max_completion_tokens" in worker.request else {limit_name: worker.max_tokens}
         plain: Any = [{"role": message["role"], "content": message["content"]} for message in messages]
         create = self._client.chat.completions.with_streaming_response.create
         try:
@@ -91,36 +103,28 @@ class Client:
                 for chunk in response.iter_bytes():
                     body += chunk
                     if time.monotonic() > deadline:
-                        return "timed out"
+                        return Reply(error="timed out")
                 return bytes(body)
         except openai.APIStatusError as error:
-            self._fatal = self._fatal or self._fatal_error(error.status_code, str(error.body))
+            if "max_tokens" in limit and error.status_code in (400, 422) and refuses_max_tokens(error.body):
+                self._limit_name = "max_completion_tokens"
+                self._say_once("limit", "refuses max_tokens, so its limit is sent as max_completion_tokens")
+                return self._post(messages)
+            said = server_message(error.body, self._key)
+            if fatal := fatal_error(self.tag, worker, error.status_code, str(error.body), self._has_answered):
+                self._fatal = self._fatal or fatal + f" The server says: {said}" * bool(said)
             if self._fatal:
                 raise StageError(self._fatal) from None
-            return f"HTTP {error.status_code}"
+            return Reply(error=f"HTTP {error.status_code}", cause=said)
         except (openai.APITimeoutError, httpx2.TimeoutException):
-            return "timed out"
-        except (openai.APIError, httpx2.HTTPError):
-            return "no connection"
+            return Reply(error="timed out")
+        except (openai.APIError, httpx2.HTTPError) as error:
+            return Reply(error="no connection", cause=server_message(str(error.__cause__ or error), self._key))
 
-    def _fatal_error(self, status: int, body: str) -> str | None:
-        who, name = f"{self.tag} ({self.worker.base_url})", self.worker.api_key_env
-        # Once it has answered, a 400, 403 or 404 is about one request.
-        first = not self._has_answered
-        if status == 401 or (first and (status == 403 or (status == 400 and re.search(r"(?i)api.key", body)))):
-            advice = f"Export the right one as {name}." if name else "Name its variable in the worker's api_key_env."
-            return f"{who} refused the key (HTTP {status}). {advice}"
-        if status == 402 or (status == 429 and "insufficient_quota" in body):
-            return f"{who} says that the account has no credit left (HTTP {status}). Add some, and run it again."
-        # Together's codes for a model that it does not serve. It may withdraw one in the middle of a run.
-        if status == 400 and (code := re.search("model_not_available|dedicated_endpoint_not_running", body)):
-            return (
-                f"{who} does not serve the model {self.worker.model} (HTTP 400, {code[0]}). It may have been "
-                "withdrawn, or need a dedicated endpoint. Set the worker's model and prices from the provider's list."
-            )
-        if status == 404 and first:
-            return f"{who} has no model {self.worker.model} (HTTP 404). Check the worker's model and base_url."
-        return None
+    def _say_once(self, kind: str, words: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            print(f"{self.tag} {words}", flush=True)
 
     def _read(self, messages: list[Message], body: bytes) -> Reply:
         try:
@@ -130,12 +134,26 @@ class Client:
         text = _at(answer, "choices", 0, "message", "content")
         if isinstance(text, list):
             text = "".join(part for part in (_at(part, "text") for part in text) if isinstance(part, str))
-        if not isinstance(text, str):
-            reply = Reply(error="malformed reply")
-        else:
-            text = text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
+        finish = _at(answer, "choices", 0, "finish_reason")
+        if isinstance(text, str) and text.strip():
+            text = text.replace(self._key, "[key]") if len(self._key) >= SHORTEST_SECRET else text
             # JSON can hold half of a surrogate pair, which no tokenizer or file takes.
-            reply = Reply(text.encode(errors="replace").decode()) if text.strip() else Reply(error="empty reply")
+            reply = Reply(text.encode(errors="replace").decode())
+            if finish == "length":
+                self._say_once("length", f"was cut off in a reply. {self._limit_advice()}")
+            elif finish == "content_filter":
+                self._say_once("filter", "was cut off in a reply by the provider's content filter")
+        elif finish == "length":
+            reply = Reply(error="empty reply", cause=f"it was cut off before any text. {self._limit_advice()}")
+        elif (refusal := _at(answer, "choices", 0, "message", "refusal")) or finish == "content_filter":
+            reply = Reply(
+                error="refused", cause=server_message(refusal or "finish_reason is content_filter", self._key)
+            )
+        elif isinstance(text, str):
+            reply = Reply(error="empty reply", cause=server_message(finish and f"finish_reason is {finish}", self._key))
+        else:  # Some gateways report a failure with HTTP 200.
+            fault = _at(answer, "choices", 0, "error") or answer or body.decode(errors="replace")
+            reply = Reply(error="malformed reply", cause=server_message(fault, self._key))
 
         in_tok, out_tok = _reported_usage(_at(answer, "usage"), reply.text)
         estimated = in_tok is None or out_tok is None
@@ -143,8 +161,18 @@ class Client:
             in_tok = _estimated_tokens("".join(message["content"] for message in messages))
         if out_tok is None:
             out_tok = _estimated_tokens(reply.text)
-        self._ledger.add(self.tag, self.worker, in_tok, out_tok, error=reply.error, estimated=estimated)
+        self._ledger.add(
+            self.tag, self.worker, in_tok, out_tok, error=reply.why, estimated=estimated, cut_off=finish == "length"
+        )
         return reply
+
+    def _limit_advice(self) -> str:
+        own = self.worker.request.get("max_completion_tokens")
+        setting = "request.max_completion_tokens" if own else "max_tokens"
+        return (
+            f"Its finish_reason is length: raise router.workers.{self.tag.removeprefix('@')}.{setting} "
+            f"({own or self.worker.max_tokens}), which a reasoning model also spends on thinking."
+        )
 
 
 def _reported_usage(usage: Any, text: str) -> tuple[int | None, int | None]:

@@ -25,11 +25,19 @@ class Ledger:
         self._workers: dict[str, dict[str, str]] = {}
 
     def add(
-        self, tag: str, worker: Worker, in_tok: int, out_tok: int, *, error: str | None = None, estimated: bool = False
+        self,
+        tag: str,
+        worker: Worker,
+        in_tok: int,
+        out_tok: int,
+        *,
+        error: str | None = None,
+        estimated: bool = False,
+        cut_off: bool = False,
     ) -> None:
         call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self.epoch}
         usage = {"in_tok": in_tok, "out_tok": out_tok, "cost_usd": worker.cost_usd(in_tok, out_tok)}
-        rest = {"estimated": estimated, "error": error, "schema_version": FORMAT_VERSION}
+        rest = {"estimated": estimated, "error": error, "cut_off": cut_off, "schema_version": FORMAT_VERSION}
         line = json.dumps(call | usage | rest).encode() + b"\n"
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab", buffering=0) as file:
