@@ -2,41 +2,26 @@
 
 import json
 import re
+import sys
 from collections.abc import Sequence
-from fractions import Fraction
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from workers.data.generators.gym import library
-from workers.data.problem import Problem
+from workers.data.problem import Message, Problem
 from workers.data.settings import Pattern
 from workers.envs.env import Reward, Turn
+from workers.envs.math_client import compare_formulas
+from workers.envs.reading.choices import as_choice, chosen_letter
+from workers.envs.reading.formulas import final_formula, gold_formula, is_formula
+from workers.envs.reading.markers import HASHED, marked, marked_answers, unwrapped
+from workers.envs.reading.numbers import NUMBER, final_number
 from workers.envs.user_code import explain
 from workers.stage.errors import StageError
 from workers.stage.settings import Options
-
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212]\\?[$€£]?)?"
-    r"(?:\\[dt]?frac\{(?P<over>\d{1,99})\}\{(?P<under>\d{1,99})\}"
-    r"|(?P<digits>(?:\d{1,3}(?:,\d{3}){1,33}(?!\d)|\d{1,99})(?:\.\d{1,99})?|(?<![\w.])\.\d{1,99})"
-    r"(?:[eE](?P<power>[-+]?\d{1,2})\b)?(?:/(?P<divisor>\d{1,99}))?)"
-)
-LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
-# Strongest first. The last use of the strongest marker in a reply points at its answer.
-ANSWER_MARKERS = [
-    re.compile(marker, re.IGNORECASE | re.MULTILINE)
-    for marker in (
-        r"<answer>([^<]*)</answer>",
-        r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
-        # Not a Markdown heading, such as "#### 2. Add the costs", with text below it.
-        r"####(?![ \t]*\d+[.)][ \t]+\S.*\n\s*\S)[ \t]*([-\u2212$€£\\ ]{0,4}\.?\d.*)",
-        # Not before a numbered list: a "1." that opens the next line, or that has a "2." below it.
-        r"(?:^A:|\banswer(?: is\b:?|\**:))"
-        r"(?![ \t]*\n\s*1[.)][ \t]+\S|[ \t*]*1[.)][ \t](?:.*\n){1,20}?[ \t]*2[.)][ \t])\s*(.+)",
-    )
-]
 
 
 class Rule(Options):
@@ -50,11 +35,14 @@ class Rule(Options):
     def score(self, problem: Problem, reply: str) -> Reward:
         raise NotImplementedError
 
+    def score_message(self, problem: Problem, reply: Message) -> Reward:
+        return self.score(problem, reply["content"])
+
     def __call__(self, turns: Sequence[Turn]) -> list[Reward]:
         rewards = []
         for problem, conversation in turns:
             try:
-                rewards.append(self.score(problem, conversation[-1]["content"]))
+                rewards.append(self.score_message(problem, conversation[-1]))
             except StageError:
                 raise
             except Exception as error:
@@ -65,8 +53,13 @@ class Rule(Options):
 class Exact(Rule):
     ignore_case: bool = False
 
+    def score_message(self, problem: Problem, reply: Message) -> Reward:
+        return _by_calls(problem, reply) or self.score(problem, reply["content"])
+
     def score(self, problem: Problem, reply: str) -> Reward:
         given, wanted = visible(reply), reference(problem)
+        if (letter := as_choice(wanted)) and (chosen := chosen_letter(given)):
+            given, wanted = chosen, letter
         same = given.casefold() == wanted.casefold() if self.ignore_case else given == wanted
         return _verdict(same, valid=bool(given) and given.count("\n") <= wanted.count("\n"))
 
@@ -76,10 +69,29 @@ class Numeric(Rule):
     """Absolute."""
 
     def score(self, problem: Problem, reply: str) -> Reward:
-        given, wanted = final_number(visible(reply)), final_number(reference(problem))
+        given, wanted = final_number(visible(reply)), final_number(reference(problem), gold=True)
         if wanted is None:
-            raise ValueError(f"the answer {reference(problem)[-60:]!r} holds no number")
+            raise ValueError(
+                f"the answer {reference(problem)[-60:]!r} is not one number. For formulas, set task.reward=math"
+            )
         return _verdict(given is not None and abs(given - wanted) <= self.tolerance, valid=given is not None)
+
+
+class Math(Rule):
+    timeout: PositiveFloat = 5
+    """Seconds of processor time for one reply. One that takes longer is wrong."""
+
+    def score(self, problem: Problem, reply: str) -> Reward:
+        answer, given = reference(problem), final_formula(visible(reply))
+        wanted = gold_formula(answer)
+        verdict = compare_formulas(wanted, given, self.timeout) if wanted else "bad_gold"
+        if verdict == "timeout":
+            if wanted is None or compare_formulas(wanted, "0", self.timeout) == "timeout":
+                raise ValueError(f"the answer {answer[-60:]!r} takes over {self.timeout:g} s to work out")
+            print(f"math: {given!r:.60} counts as wrong after {self.timeout:g} s", file=sys.stderr, flush=True)
+        if verdict == "bad_gold":
+            raise ValueError(f"the answer {answer[-60:]!r} cannot be read as mathematics. Write it as LaTeX")
+        return _verdict(verdict == "equal", valid=verdict in ("equal", "different"))
 
 
 class Regex(Rule):
@@ -119,15 +131,25 @@ class JsonFields(Rule):
 class ByAnswerKind(Rule):
     """The check behind a reward of the user's own: the answer's form decides how it is compared."""
 
+    def score_message(self, problem: Problem, reply: Message) -> Reward:
+        return _by_calls(problem, reply) or self.score(problem, reply["content"])
+
     def score(self, problem: Problem, reply: str) -> Reward:
-        answer = reference(problem)
+        answer, text = reference(problem), visible(reply)
         if answer.startswith("{") and json_object(answer) is not None:
             return JsonFields().score(problem, reply)
         is_code = re.match(r"0\d", answer)  # 007 is a label, not seven
-        if (NUMBER.fullmatch(answer) and not is_code) or ANSWER_MARKERS[2].search(answer):
-            return Numeric().score(problem, reply)
-        candidates = [visible(reply), *marked_answers(visible(reply))[:1]]
-        return _verdict(_loose(answer) in map(_loose, candidates), valid=bool(visible(reply)))
+        is_number = (NUMBER.fullmatch(answer) and not is_code) or HASHED in dict(marked(answer))
+        if is_number and final_number(answer, gold=True) is not None:
+            verdict = Numeric().score(problem, reply)
+            return verdict if verdict.valid or "\\boxed" not in text else Math().score(problem, reply)
+        if (letter := as_choice(answer)) and (chosen := chosen_letter(text)):
+            return _verdict(chosen.casefold() == letter.casefold(), valid=True)
+        if not letter and _loose(answer) != _loose(text) and is_formula(answer):
+            with suppress(ValueError):  # It only looked like mathematics.
+                return _verdict(bool(Math().score(problem, reply).correct), valid=bool(text))
+        claims = [] if letter else marked_answers(text)[:1]
+        return _verdict(_loose(answer) in map(_loose, [text, *claims, *map(unwrapped, claims)]), valid=bool(text))
 
 
 class ReasoningGym(Rule):
@@ -158,7 +180,9 @@ def reference(problem: Problem) -> str:
         return problem.answer.strip()
     if not problem.demonstration:
         raise ValueError("the row has no answer to compare with. Name its column: task.answer=COLUMN")
-    return visible(problem.demonstration[0]["content"])
+    if not (shown := visible(problem.demonstration[0]["content"])):
+        raise ValueError("the demonstrated reply has no text, so there is no answer to compare with")
+    return shown
 
 
 def visible(reply: str) -> str:
@@ -166,18 +190,24 @@ def visible(reply: str) -> str:
     return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
-def marked_answers(text: str) -> list[str]:
-    return [found[-1] for marker in ANSWER_MARKERS if (found := marker.findall(text))]
+def is_empty(reply: Message) -> bool:
+    return not (visible(reply["content"]) or reply.get("tool_calls"))
 
 
-def final_number(text: str) -> Fraction | None:
-    """The first number after an answer marker (and after any `=` there), or else the last number of all."""
-    text = re.sub(r"\\[dt]?frac\{-", r"-\\frac{", LATEX_THOUSANDS.sub(",", text))
-    for marked in marked_answers(text):
-        if match := NUMBER.search(re.split(r"\.\s", marked)[0].rpartition("=")[2]):
-            return _number(match)
-    matches = list(NUMBER.finditer(text))
-    return _number(matches[-1]) if matches else None
+def _by_calls(problem: Problem, reply: Message) -> Reward | None:
+    """The verdict where the right reply calls tools, or this one does nothing else. None leaves it to the text."""
+    given = [call["function"] for call in reply.get("tool_calls", ())]
+    if problem.answer is None and problem.demonstration and "tool_calls" in problem.demonstration[0]:
+        wanted = [call["function"] for call in problem.demonstration[0]["tool_calls"]]
+    elif given and not visible(reply["content"]):
+        try:
+            wanted = json.loads(reference(problem))
+        except json.JSONDecodeError:
+            return _verdict(False, valid=True)
+    else:
+        return None
+    wanted = wanted if isinstance(wanted, list) else [wanted]
+    return _verdict(len(given) == len(wanted) and all(call in given for call in wanted), valid=not is_empty(reply))
 
 
 def json_object(text: str) -> dict[str, Any] | None:
@@ -187,14 +217,6 @@ def json_object(text: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return found
-
-
-def _number(match: re.Match[str]) -> Fraction | None:
-    divisor = int(match["under"] or match["divisor"] or 1)
-    if divisor == 0:
-        return None
-    size = Fraction(match["over"] or match["digits"].replace(",", "")) * Fraction(10) ** int(match["power"] or 0)
-    return (-size if match["sign"] else size) / divisor
 
 
 def _same(given: Any, wanted: Any) -> bool:

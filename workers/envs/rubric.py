@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from workers.data.problem import Message
-from workers.envs.answers import ByAnswerKind, visible
+from workers.envs.answers import ByAnswerKind, is_empty
 from workers.envs.env import BatchEnv, Reward, Scorer, Turn
 
 Check = Callable[[Sequence[Turn], Sequence[Reward]], list[Reward]]
@@ -34,7 +34,7 @@ class RubricEnv(BatchEnv):
             replace(
                 reward,
                 correct=verdict.correct,
-                valid=reward.valid and verdict.valid and bool(visible(conversation[-1]["content"])),
+                valid=reward.valid and verdict.valid and not is_empty(conversation[-1]),
             )
             for (_, conversation), reward, verdict in zip(turns, rewards, self._check(turns, rewards), strict=True)
         ]

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from workers.envs import rewriting
-from workers.envs.answers import Exact, JsonFields, Numeric, ReasoningGym, Regex, Rule
+from workers.envs.answers import Exact, JsonFields, Math, Numeric, ReasoningGym, Regex, Rule
 from workers.envs.registry import PLUGINS, Plugin, PluginSettings
 from workers.envs.user_code import check_reference
 from workers.stage.errors import near_match
@@ -16,6 +16,7 @@ from workers.stage.settings import Options
 RULES: dict[str, type[Rule]] = {
     "exact": Exact,
     "numeric": Numeric,
+    "math": Math,
     "regex": Regex,
     "json": JsonFields,
     "reasoning_gym": ReasoningGym,

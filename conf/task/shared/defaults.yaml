@@ -16,7 +16,7 @@ task:
   answer_pattern: null   # cuts the answer out of a worked solution
   demonstration_remove: null   # a regular expression for text that SFT must not imitate
   system: null
-  reward: null           # exact, numeric, regex, json, my_rewards.py:score, or a rubric; null for chat data
+  reward: null           # exact, numeric, math, regex, json, my_rewards.py:score, or a rubric; null for chat data
   reward_args: null
   reward_files: null     # what your reward imports or reads, so that it is in the key too
   reward_modes: null

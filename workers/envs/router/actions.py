@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from workers.data.problem import Message, Problem
-from workers.envs.answers import marked_answers, visible
+from workers.envs.answers import visible
+from workers.envs.reading.markers import marked_answers
 from workers.envs.router.settings import TAG, ProtocolSettings
 from workers.envs.router.stand_ins import SPECIALISTS
 

@@ -1,0 +1,83 @@
+"""The letter that a reply to a multiple-choice question picks."""
+
+import re
+
+from workers.envs.reading.markers import unwrapped
+
+_OPTION = r"(?:(?i:option|choice|letter) +)?"
+_PICK = re.compile(
+    rf"[\s:]*{_OPTION}(?:[(\[] *(?P<enclosed>[A-Ja-j]) *[)\]]|(?P<bare>[A-Ja-j])(?![\w+#'\u2019]|[-.]\w))"
+)
+# Strongest first, as with any answer. Each ends where the letter begins.
+_MARKERS = [
+    re.compile(marker, re.IGNORECASE)
+    for marker in (
+        r"<answer>",
+        "\u25a1",  # stands for \boxed
+        r"\b(?:answer|(?:correct|best|right) (?:option|choice))(?: (?:is|would be|must be)\b| ?:)"
+        r"|####(?= *\S{1,3}\s*\Z)",
+    )
+]
+_LABEL = r"[(\[]?([A-J])(?:[)\]]|[.:] )"
+_OTHER = rf"{_OPTION}[(\[]?\b([A-J])\b(?!['\u2019]|(?<=[AI]) (?!or\b|and\b)[a-z])"
+_HEDGE_AFTER = re.compile(
+    rf"\A[ ).\]]*(?:[,/&;+]|and\b)?[ \u25a1]*{_OTHER}(?! +(?:is|are|was|does|and [A-J] are)\b)"
+    rf"|\b(?i:or|maybe|perhaps|possibly|(?:could|might|may)(?: also)? be)\b[^.]{{0,25}}?{_OTHER}|\s\(?([A-J])\) "
+)
+_HEDGE_BEFORE = re.compile(r"\b([A-J])\b[ ).\],]*(?:or|and|/)\b[^.,]{0,15}\Z|\u25a1 *\(?([A-J])\)?[ ,/]*\u25a1\Z")
+# What follows these explains the pick, and may name the other options.
+_EXPLANATION = re.compile(
+    r"\b(?:not|neither|because|since|as|than|unlike|while|whereas)\b|(?<=.)[.!](?= +(?!Or\b|Maybe|Perhaps|It (?:c|m)))"
+)
+_AFTER_AN_ARTICLE = re.compile(r" +(?!(?:because|since|as|is|or|and)\b)\w")
+
+
+def as_choice(answer: str) -> str | None:
+    """The letter of a gold answer such as `C` or `(C)`."""
+    match = re.fullmatch(r"\(?([A-Ja-j])[.)]?", _plain(answer).strip("\u25a1 "))
+    return match[1] if match else None
+
+
+def chosen_letter(reply: str) -> str | None:
+    """None if the reply picks no option, or several."""
+    text = _plain(reply)
+    for marker in _MARKERS:
+        if uses := list(marker.finditer(text)):
+            if pick := _pick_at(text, uses[-1].end()):
+                # "Answer:" above a list of all the options picks none.
+                is_list = re.match(rf"[.)]? \S.*\n *{_LABEL}", text[pick.end() :]) and _letter(pick) == "A"
+                return None if is_list else _unhedged(pick)
+            if marker is not _MARKERS[0]:
+                return None
+    if len(set(re.findall(rf"(?m)^[ -]*{_LABEL}", text))) > 1:
+        return None
+    for start in (0, text.rfind("\n") + 1):
+        pick = _pick_at(text, start)
+        ending = r" *(?:\n|\Z|[.):,(] ?|[-\u2013\u2014] |is (?:the )?(?:correct|right|best|answer)|because\b)"
+        if pick and (pick["enclosed"] or re.match(ending, text[pick.end() :])):
+            # A small letter alone is as likely a word or a variable.
+            return _unhedged(pick) if _letter(pick).isupper() or ")" in text[start : pick.end() + 1] else None
+    return None
+
+
+def _plain(text: str) -> str:
+    text = unwrapped(re.sub(r"\\boxed(?= ?\{)", "\u25a1\\\\boxed", text))
+    return re.sub(r"[ \t]+", " ", re.sub(r"[*$`\"]|\\[()\[\]]|</answer>", "", text)).strip()
+
+
+def _pick_at(text: str, start: int) -> re.Match[str] | None:
+    pick = _PICK.match(text, start)
+    return None if pick and pick["bare"] in ("A", "a", "I", "i") and _AFTER_AN_ARTICLE.match(text, pick.end()) else pick
+
+
+def _letter(pick: re.Match[str]) -> str:
+    return pick["enclosed"] or pick["bare"]
+
+
+def _unhedged(pick: re.Match[str]) -> str | None:
+    before = pick.string[: pick.start()].rpartition("\n")[2][-80:]
+    after = _EXPLANATION.split(re.split(r"\n(?!\s*[Oo]r\b)", pick.string[pick.end() :][:400])[0])[0]
+    if _letter(pick).islower():
+        after = re.sub(r"\b[a-j]\b(?! [a-z]{3})", lambda letter: letter[0].upper(), after)
+    hedges = [*_HEDGE_BEFORE.findall(before), *_HEDGE_AFTER.findall(after)]
+    return None if {*"".join(map("".join, hedges))} - {_letter(pick).upper()} else _letter(pick)
