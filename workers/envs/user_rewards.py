@@ -4,38 +4,34 @@ import asyncio
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 from workers.data.problem import Message, Problem
-from workers.data.records import plain_name
+from workers.envs.binding import Binder, reply_fields, verl_fields
 from workers.envs.env import BatchEnv, Env, Limit, Reward, Turn, concurrently
 from workers.envs.rubric import Check
 from workers.envs.user_code import explain
 from workers.stage.errors import StageError
 
-REPLY_NAMES = ("reply", "completion", "response")
+BATCH_NAMES = {"completions", "prompts", "completion_ids", "solution_strs"}
 # What TRL's trainer passes about itself. Parts are logged here anyway.
 TRAINER_ARGUMENTS = {"trainer_state": None, "log_extra": lambda *_, **__: None, "log_metric": lambda *_, **__: None}
 
 
 class FunctionScorer:
-    """Calls a function with one reply at a time, or with a batch as TRL does."""
+    """Calls a function with one reply at a time, or with a batch as TRL and verl do."""
 
     def __init__(self, name: str, function: Callable[..., Any], args: Mapping[str, Any], conversational: bool) -> None:
-        self._name, self._function, self._args, self._conversational = name, function, args, conversational
-        parameters = inspect.signature(function).parameters.values()
-        self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        names = [p.name for p in self._named]
-        self._batched = bool({"completions", "prompts", "completion_ids"} & {*names}) or (self._takes_any and not names)
-        if not self._takes_any and (unknown := [arg for arg in args if arg not in names]):
-            raise StageError(f"{name} has no parameter {unknown[0]!r}, which the reward's args give it")
+        self._function, self._conversational = function, conversational
+        self._binder = binder = Binder(name, function, args)
+        self._batched = bool(BATCH_NAMES.intersection(binder.names)) or (binder.takes_any and not binder.names)
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reward]:
         if not self._batched and len(turns) > 1:
             return [self([turn])[0] for turn in turns]
-        positional, named = self._bind(self._batch(turns) if self._batched else _single(*turns[0]))
+        positional, named = self._binder.bind(self._batch(turns)) if self._batched else self._binder.bind_one(*turns[0])
         try:
             result = self._function(*positional, **named)
             if inspect.isawaitable(result):
@@ -57,7 +53,11 @@ class FunctionScorer:
         problems = [problem for problem, _ in turns]
         columns = dict.fromkeys(name for problem in problems for name in problem.info)
         shape = (lambda chat: [dict(turn) for turn in chat]) if self._conversational else TextOrChat.of
+        own = [reply_fields(chat[-1]) for _, chat in turns]
+        verl = [verl_fields(problem) | {"solution_str": chat[-1]["content"]} for problem, chat in turns]
         return {
+            **{name: [fields[name] for fields in own] for name in own[0]},
+            **{f"{name}s": [fields[name] for fields in verl] for name in verl[0]},
             "answer": [problem.answer for problem in problems],
             **{name: [problem.info.get(name) for problem in problems] for name in columns},
             "prompts": [shape(problem.messages) for problem in problems],
@@ -65,36 +65,6 @@ class FunctionScorer:
             "completion_ids": [chat[-1].get("token_ids") for _, chat in turns],
             **TRAINER_ARGUMENTS,
         }
-
-    def _bind(self, offered: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        offered |= self._args
-        by_plain_name = {plain_name(name): value for name, value in offered.items()}
-        positional, named = [], dict(offered) if self._takes_any else {}
-        # In `score(text, expected)` the names mean nothing to us, and the order does.
-        by_order = [] if self._batched else [offered["reply"], offered["answer"]]
-        names_the_reply = any(p.name in REPLY_NAMES for p in self._named)
-        # In `score(prompt, output)` that order starts after the prompt.
-        names = [p.name for p in self._named]
-        prompt_first = names[:1] in (["prompt"], ["problem"]) and not names_the_reply and "conversation" not in names
-        for index, parameter in enumerate(self._named, -1 if prompt_first else 0):
-            if index == 0 and by_order and not names_the_reply and parameter.name not in ("problem", "conversation"):
-                value = by_order[0]
-            elif parameter.name in offered or plain_name(parameter.name) in by_plain_name:
-                value = offered.get(parameter.name, by_plain_name[plain_name(parameter.name)])
-            elif parameter.default is not parameter.empty:
-                continue
-            elif index == 1 and by_order and by_order[1] is not None:
-                value = by_order[1]
-            else:
-                raise StageError(
-                    f"{self._name} asks for {parameter.name!r}, which is neither a column of the data nor in its args. "
-                    f"It can have: {', '.join(offered)}. To rehearse on your own columns, set task.rehearsal=null."
-                )
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                positional.append(value)
-            else:
-                named[parameter.name] = value
-        return positional, named
 
 
 class TextOrChat(str):
@@ -131,6 +101,8 @@ class _CharacterOrMessage(str):
 
 def as_reward(result: Any) -> Reward:
     """Whatever the user's code returned, as a reward whose numbers are all finite."""
+    if isinstance(result, Mapping):
+        return _from_mapping(result)
     reward = result if isinstance(result, Reward) else Reward(result)
     if reward.value is None:
         return reward
@@ -144,21 +116,21 @@ def as_reward(result: Any) -> Reward:
     return Reward(value, correct, bool(reward.valid), parts, answer=answer, diversity=diversity)
 
 
+def _from_mapping(result: Mapping[Any, Any]) -> Reward:
+    """As in verl: `score` is the reward, and the other numbers are logged."""
+    if "score" not in result or isinstance(result["score"], Mapping):
+        return Reward(None, error=f"returned a mapping with no number under 'score': {result!r:.80}")
+    parts: dict[str, float] = {}
+    for name, value in result.items():
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            parts |= {} if name == "score" else {str(name): _finite(value)}
+    return as_reward(Reward(result["score"], parts=parts))
+
+
 def _finite(value: Any) -> float:
     if isinstance(value, str) or not math.isfinite(value):
         raise ValueError(value)
     return float(value)
-
-
-def _single(problem: Problem, conversation: list[Message]) -> dict[str, Any]:
-    return {
-        **problem.info,
-        **dict.fromkeys(REPLY_NAMES, conversation[-1]["content"]),
-        "answer": problem.answer,
-        "prompt": problem.messages[-1]["content"],
-        "problem": problem,
-        "conversation": conversation,
-    }
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
