@@ -1,5 +1,6 @@
 """Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter."""
 
+from workers.methods.rl.alerts import RewardAlerts
 from workers.methods.rl.environments import load_eval_tasks, load_training
 from workers.methods.rl.records import RunRecord
 from workers.methods.rl.settings import RlSettings
@@ -16,6 +17,7 @@ def run(settings: Settings) -> None:
     with RunRecord(settings) as record, opening as resources:
         # Before the model, so that a mistake in them shows at once.
         training, tasks = load_training(settings, resources), load_eval_tasks(settings, resources)
+        alerts = RewardAlerts(settings, training)
 
         from workers.methods.grpo import Grpo
         from workers.methods.rft import Rft
@@ -28,7 +30,7 @@ def run(settings: Settings) -> None:
 
         def build(policy: Policy, ranks: Ranks) -> Reinforcement:
             policy.load_adapter(settings.adapter, trainable=True)
-            return Reinforcement(settings, policy, ranks, objective, training, tasks, resources, record)
+            return Reinforcement(settings, policy, ranks, objective, training, tasks, resources, record, alerts)
 
         train(settings, build)
 

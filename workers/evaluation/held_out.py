@@ -8,6 +8,7 @@ from pathlib import Path
 from workers.chat.renderer import Renderer
 from workers.data.problem import Problem, read_split
 from workers.envs.env import Env, ScriptedEnv
+from workers.envs.probe import reward_alerts
 from workers.evaluation.evaluator import Baseline, Evaluation, Evaluator, open_evaluator
 from workers.evaluation.formatting import metrics_line
 from workers.evaluation.metrics import sampled_metrics, split_metrics, truncation_note
@@ -21,11 +22,13 @@ from workers.stage.files import JsonObject, result_if_any, write_jsonl
 def evaluate_held_out(settings: EvaluationSettings, model: Artifact | None) -> None:
     """With no trained `model`, evaluate the base model and the naive baselines."""
     splits = {name: read_split(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
+    # The base model's evaluation is the first stage that has the reward, and needs no SFT.
+    alerts = reward_alerts(settings.env, splits["validation"]) if model is None else []
     with open_evaluator(settings, model) as evaluator:
         baselines = {}
         if evaluator.env and model is None:
             baselines = _naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
-        evaluator.finish(_evaluate(settings, evaluator, splits, baselines))
+        evaluator.finish(_evaluate(settings, evaluator, splits, baselines) | ({"alerts": alerts} if alerts else {}))
 
 
 def _evaluate(

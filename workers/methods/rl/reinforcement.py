@@ -9,6 +9,7 @@ import torch
 
 from workers.envs.registry import Resources
 from workers.methods.rl.actor import Actor
+from workers.methods.rl.alerts import RewardAlerts
 from workers.methods.rl.environments import Environment, EvalTask
 from workers.methods.rl.evaluation import Evaluator
 from workers.methods.rl.metrics import batch_metrics, write_transcripts
@@ -37,9 +38,10 @@ class Reinforcement(Method):
         tasks: Sequence[EvalTask],
         resources: Resources,
         record: RunRecord,
+        alerts: RewardAlerts,
     ) -> None:
         self._settings, self._policy, self._ranks = settings, policy, ranks
-        self._resources, self._record = resources, record
+        self._resources, self._record, self._alerts = resources, record, alerts
         self._rollouts = Rollouts(settings, policy, ranks, training)
         self._objective = objective_type(settings, policy, ranks)
         self._evaluator = Evaluator(tasks, settings, policy, ranks)
@@ -93,6 +95,7 @@ class Reinforcement(Method):
             write_transcripts(settings.output_dir, step, by_environment)
 
         self._stopping.observe(chosen, step, self._total_steps, totals)
+        self._alerts.observe([(group.environment, group.rewards) for group in chosen.batch], step, self._total_steps)
         metrics |= {"epoch": self._rollouts.epoch_at(step), "temperature": temperature}
         metrics = batch_metrics(by_environment) | metrics | chosen.metrics
         samples = [each.sample for members in graded for each in members if each.sample]
@@ -114,11 +117,13 @@ class Reinforcement(Method):
         return metrics | self._resources.metrics() if step or metrics else metrics
 
     def state_dict(self) -> State:
-        return self._rollouts.state_dict() | self._stopping.state_dict() | {"best": self._evaluator.best}
+        state = self._rollouts.state_dict() | self._stopping.state_dict() | self._alerts.state_dict()
+        return state | {"best": self._evaluator.best}
 
     def load_state_dict(self, state: State) -> None:
         self._rollouts.load_state_dict(state)
         self._stopping.load_state_dict(state)
+        self._alerts.load_state_dict(state)
         self._evaluator.best = state["best"]
 
     def finish(self) -> JsonObject:
@@ -130,7 +135,8 @@ class Reinforcement(Method):
         epochs = settings.epochs if self.steps == self._total_steps else None
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         write_report(settings, self._resources, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
-        return self._resources.result() | {"stopped_early": reason is not None, "stop_reason": reason} | kept
+        said = self._alerts.result(self._policy.source.miniature)
+        return self._resources.result() | {"stopped_early": reason is not None, "stop_reason": reason} | kept | said
 
     def _last_step(self, step: int) -> int:
         """The step after which the final evaluation is due, as far as is known at `step`."""
