@@ -29,6 +29,14 @@ NUMBERS = r"""
 3 || <answer>3x</answer> || 0
 3 || \boxed{3 x} || 0
 3 || \boxed{3ab} || 0
+3 || \boxed{3 k} || 0
+3 || \boxed{3 e^{x}} || 0
+3 || \boxed{3/m} || 0
+3 || \boxed{P(3)} || 0
+3 || \boxed{\sqrt[3]{x}} || 0
+3 || The answer is (3, \infty) || 0
+3 m/s || \boxed{3 \text{ m}/s} || 1
+$3 a day || \boxed{\textbf{(B) } 3} || 1
 3 || \boxed{3m^2 + n} || 0
 1 || We get x + 1 || 0
 1 || We get $2x-1$ || 0
@@ -112,7 +120,19 @@ def test_numeric_reads_a_whole_number_and_never_a_piece_of_an_expression(answer,
 
 @pytest.mark.parametrize(
     "answer",
-    [r"3\sqrt{2}", r"\frac{\pi}{8}", "[1,4)", "1, 4", "3-5", "2x", "x^2+y^2=1", "3:4", "5!", r"So $\boxed{2\pi}$."],
+    [
+        r"3\sqrt{2}",
+        r"\frac{\pi}{8}",
+        "[1,4)",
+        "1, 4",
+        "3-5",
+        "3-",
+        "2x",
+        "x^2+y^2=1",
+        "3:4",
+        "5!",
+        r"So $\boxed{2\pi}$.",
+    ],
 )
 def test_numeric_refuses_an_answer_that_is_an_expression_and_points_to_math(answer):
     reward = judge(Numeric(), answer, answer)
@@ -231,6 +251,15 @@ B || \boxed{D} or \boxed{B} || 0
 B || \boxed{B, D} || 0
 B || \boxed{B \text{ or } D} || 0
 b || (b) or (d) || 0
+e || \boxed{e^2} || 0
+B || Answer: 'B' || 1
+B || Lead is soft. I choose B. || 1
+B || The answer is copper (B). || 1
+B || So B is the correct option. || 1
+B || It cannot be (B). || 0
+B || It is (B) or (D). || 0
+B || It is one of (B), (D). || 0
+B || Q: Which?⏎A: B || 1
 A || A) lead⏎B) copper⏎C) zinc || 0
 A || Answer:⏎A) lead⏎B) copper || 0
 A || A) lead B) copper C) zinc || 0

@@ -6,7 +6,8 @@ from workers.envs.reading.markers import unwrapped
 
 _OPTION = r"(?:(?i:option|choice|letter) +)?"
 _PICK = re.compile(
-    rf"[\s:]*{_OPTION}(?:[(\[] *(?P<enclosed>[A-Ja-j]) *[)\]]|(?P<bare>[A-Ja-j])(?![\w+#'\u2019]|[-.]\w))"
+    rf"[\s:]*{_OPTION}(?:[(\[] *(?P<enclosed>[A-Ja-j]) *[)\]]"
+    r"|(?P<bare>[A-Ja-j])(?![\w+#'\u2019]|[-.]\w| ?[\^/\\]| [-+] \w\b))"
 )
 # Strongest first, as with any answer. Each ends where the letter begins.
 _MARKERS = [
@@ -15,7 +16,7 @@ _MARKERS = [
         r"<answer>",
         "\u25a1",  # stands for \boxed
         r"\b(?:answer|(?:correct|best|right) (?:option|choice))(?: (?:is|would be|must be)\b| ?:)"
-        r"|####(?= *\S{1,3}\s*\Z)",
+        r"|(?:####|(?<!.)A:)(?= *\(?[A-J][.)]?\Z)",
     )
 ]
 _LABEL = r"[(\[]?([A-J])(?:[)\]]|[.:] )"
@@ -29,6 +30,10 @@ _HEDGE_BEFORE = re.compile(r"\b([A-J])\b[ ).\],]*(?:or|and|/)\b[^.,]{0,15}\Z|\u2
 _EXPLANATION = re.compile(
     r"\b(?:not|neither|because|since|as|than|unlike|while|whereas)\b|(?<=.)[.!](?= +(?!Or\b|Maybe|Perhaps|It (?:c|m)))"
 )
+_NAMED = re.compile(
+    r"(?<!\w)\(([A-J])\)|\b(?i:option|choice|choose|pick|select) ([A-J])\b|\b([A-J]) is (?:the )?(?:correct|right|best)"
+)
+_DENIAL = re.compile(r"(?i)\b(?:not|no|cannot|wrong|incorrect|false|except|out|eliminat\w+|or)\b|n['\u2019]t\b|\?")
 _AFTER_AN_ARTICLE = re.compile(r" +(?!(?:because|since|as|is|or|and)\b)\w")
 
 
@@ -47,7 +52,7 @@ def chosen_letter(reply: str) -> str | None:
                 # "Answer:" above a list of all the options picks none.
                 is_list = re.match(rf"[.)]? \S.*\n *{_LABEL}", text[pick.end() :]) and _letter(pick) == "A"
                 return None if is_list else _unhedged(pick)
-            if marker is not _MARKERS[0]:
+            if marker is _MARKERS[1]:
                 return None
     if len(set(re.findall(rf"(?m)^[ -]*{_LABEL}", text))) > 1:
         return None
@@ -57,12 +62,20 @@ def chosen_letter(reply: str) -> str | None:
         if pick and (pick["enclosed"] or re.match(ending, text[pick.end() :])):
             # A small letter alone is as likely a word or a variable.
             return _unhedged(pick) if _letter(pick).isupper() or ")" in text[start : pick.end() + 1] else None
-    return None
+    return _named_in(re.split(r"\n|(?<=[.!?]) ", text)[-1])
+
+
+def _named_in(sentence: str) -> str | None:
+    """The letter in a closing sentence such as "It is tin (C).", if it has no other and denies nothing."""
+    named = _NAMED.search(sentence)
+    if not named or len(set(re.findall(_OTHER, sentence))) > 1 or _DENIAL.search(sentence):
+        return None
+    return "".join(named.groups(""))
 
 
 def _plain(text: str) -> str:
     text = unwrapped(re.sub(r"\\boxed(?= ?\{)", "\u25a1\\\\boxed", text))
-    return re.sub(r"[ \t]+", " ", re.sub(r"[*$`\"]|\\[()\[\]]|</answer>", "", text)).strip()
+    return re.sub(r"[ \t]+", " ", re.sub(r"[*$`\"]|\\[()\[\]]|</answer>|(?<!\w)'|'(?!\w)", "", text)).strip()
 
 
 def _pick_at(text: str, start: int) -> re.Match[str] | None:

@@ -46,17 +46,21 @@ _SYMBOL = rf"(?:{_COMMAND}|{_FUNCTION}|(?<![a-zA-Z])pi\b|[π√∞±])"
 _OPERATOR = r"(?:[-+*/<>\u2212\u00d7\u00f7\u00b7\u2264\u2265\u2260]|[<>!]=)"
 _JOINED_AFTER = re.compile(
     rf"\)? *(?:\^|{_SYMBOL}|(?:{_OPERATOR}|x(?= ?\d)) *(?:[-$]?\.?\d|\(|{_SYMBOL}|(?![smhdgLl]\b){_LETTER}))"
-    rf"|[(|]\S|_\{{?\d|:(?!00\b)\d|\.\d|\.{_COMMAND}"
+    rf"|[(|]\S|_\{{?\d|:(?!00\b)\d|\.\d|\.{_COMMAND}|, *(?:-?\\[a-z]+|[a-z]) *[)\]]| [a-z]\^"
     r"|(?:[abd-fijknoq-ru-z]|[abxyz]{2,3}|[a-z](?=\^| ?[+*] ?\w))(?![a-zA-Z])| [inxyz](?![\w.'-]\w|\w)"
 )
 _JOINED_BEFORE = re.compile(
-    rf"(?:\^|\w_|\}}\{{|\]\{{|\\\{{|{_SYMBOL}(?:\}}|_\w)?|(?<![a-zA-Z])[fgh]\(|\d[:.](?! )|\d x|[a-z]\+"
+    rf"(?:\^|\w_|\}}\{{|\]\{{|sqrt\[|\\\{{|{_SYMBOL}(?:\}}|_\w)?|(?<![a-zA-Z])[fgh]\(|\d[:.](?! )|\d x|[a-z]\+"
     rf"|(?:[\d)}}]|{_LETTER}|\d[a-z]{{1,2}}|{_SYMBOL}) *{_OPERATOR}"
     r"|[(\[] *(?:(?:[-+\d./ ]+|-?\\[a-z]+ *|[a-z]),)+)[ {($]*\Z"
 )
 _RANGE = re.compile(r"\d[-\u2013]\Z")
 _ALTERNATIVE = re.compile(r"[ $*]*(?:(?:[,;] *)?(?:or|and)\b|[,;])[ $*]*")
 _SEVERAL_UNKNOWNS = re.compile(r"=[^=]{1,40}(?:[,;]|\bor|\band)[ $]*[a-z]\w?\w? *=[^=]*\Z")
+_NO_UNIT = re.compile(
+    rf"{_SYMBOL}|[|^]|0 ?!|0 *[-+*/] *(?:[a-z]\b|\Z)"
+    r"|(?<![a-zA-Z\\'.°])(?:(?![mgshlLCFKNJWV]|[aAI] [a-z]{2}|[ap]\.m)[a-zA-Z]|(?!by)[abxyz]{2,3})(?![a-zA-Z])"
+)
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 _TEXT = re.compile(r"\\text\w* ?\{[^{}]*\}")
 _CONTEXT = 60
@@ -105,8 +109,9 @@ def _is_compound(formula: str, gold: bool) -> bool:
     """Whether a text that is all answer, such as a box, is more than a number with its unit."""
     left, _, right = formula.rpartition("=")
     is_equation = re.search(_LETTER, left := _TEXT.sub("", left)) and re.search(r"[-+^]|\d[a-z]", left)
-    right = re.sub(r"(?<=\d) (?=\d{3}\b)", ",", _TEXT.sub(" ", right).partition("\\approx")[0])
-    return bool(gold and is_equation) or len(NUMBER.findall(right)) > 1 or bool(re.search(r"\d ?!|\|", right))
+    right = re.sub(r"(?<=\d) (?=\d{3}\b)", ",", _TEXT.sub(" unit ", right).partition("\\approx")[0])
+    rest, numbers = NUMBER.subn("0", re.sub(r"\([A-J]\) ", "", unwrapped(right)))
+    return bool((gold and is_equation) or numbers > 1 or _NO_UNIT.search(rest))
 
 
 def _stands_alone(match: re.Match[str]) -> bool:
