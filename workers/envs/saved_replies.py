@@ -15,7 +15,8 @@ from workers.stage.errors import StageError, near_match
 def read_replies(source: Source) -> list[tuple[Problem, Message]]:
     """A problem's id is its place in the file."""
     rows, dropped = [], DroppedRows()
-    for place, row in read_files(source, {"reply", "prompt", "answer"}):
+    for record in read_files(source, {"reply", "prompt", "answer"}):
+        place, row = record.place, record.row
         try:
             if isinstance(row, UnusableRow):
                 raise row
