@@ -57,16 +57,18 @@ class Settings(Columns):
 
 
 def run(settings: Settings) -> None:
+    alerts: list[str] = []
     stored = [
-        _store(settings, split, source, f"{split}-{index}.jsonl")
+        _store(settings, split, source, f"{split}-{index}.jsonl", alerts)
         for split, sources in settings.sources().items()
         for index, source in enumerate(sources)
     ]
     rows = sum(source["rows"] for source in stored)
-    write_result(settings.output_dir, {"rows": rows, "rehearsal": settings.rehearsal is not None, "sources": stored})
+    result = {"rows": rows, "rehearsal": settings.rehearsal is not None, "sources": stored}
+    write_result(settings.output_dir, result | ({"alerts": alerts} if alerts else {}))
 
 
-def _store(settings: Settings, split: str, source: Source, file: str) -> SourceSummary:
+def _store(settings: Settings, split: str, source: Source, file: str, alerts: list[str]) -> SourceSummary:
     reader = SourceReader(source, split, settings, settings.seed, settings.skip_bad_rows)
     rows = 0
 
@@ -81,10 +83,18 @@ def _store(settings: Settings, split: str, source: Source, file: str) -> SourceS
         f"\n  {count:,} left out as {reason}, first at {reader.dropped.places[reason][0]}"
         for reason, count in reader.dropped.counts.items()
     )
+    findings = reader.findings
+    said = "".join(f"\n  {line}" for line in findings.describe())
     if not rows:
-        raise StageError(f"{source.label} has no usable rows{dropped}")
-    print(f"{split}: {rows:,} rows from {source.label}{dropped}")
-    return {
+        raise StageError(f"{source.label} has no usable rows{dropped}{said}")
+    print(f"{split}: {rows:,} rows from {source.label}{dropped}{said}")
+    if reader.guesses_prompt and (long := findings.long_columns()):
+        alerts.append(
+            f"The model never sees the text in {', '.join(long)} of {source.label}. "
+            "Say what belongs in the prompt with task.prompt, and in the reply with task.demonstration"
+        )
+        print(f"  {alerts[-1]}")
+    summary: SourceSummary = {
         "split": split,
         "source": source.label,
         "revision": reader.revision,
@@ -94,6 +104,9 @@ def _store(settings: Settings, split: str, source: Source, file: str) -> SourceS
         "dropped": reader.dropped.counts,
         "dropped_at": reader.dropped.places,
     }
+    if layouts := findings.layouts():
+        summary |= {"layouts": layouts, "unused_columns": findings.unused_columns(), "notes": findings.notes()}
+    return summary
 
 
 if __name__ == "__main__":

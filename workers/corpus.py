@@ -60,7 +60,8 @@ def run(settings: Settings) -> None:
         report["disjoint"] = True
     print(describe(report))
     for split, rows in partition.splits.items():
-        if not len(rows) and split != "sft":
+        # Plain text gives RL no prompts.
+        if not len(rows) and split != "sft" and not (split == "rl" and len(partition.splits["sft"])):
             raise StageError(
                 f"no rows are left for {'training' if split == 'rl' else split}. Training, validation and test each "
                 "need prompts of their own: give each different files, or add rows."

@@ -219,3 +219,49 @@ def test_checking_the_settings_imports_nothing_heavy():
     code = "import json, sys, workers.bootstrap, workers.corpus, workers.envs.load; print(json.dumps([*sys.modules]))"
     loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
     assert not {"torch", "datasets", "pyarrow", "numpy", "huggingface_hub", "reasoning_gym"} & {*loaded}
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path.name
+
+
+def test_rows_that_differ_only_in_tools_calls_marks_or_rejected_replies_are_all_kept(build, table, tmp_path):
+    ask, reply = {"role": "user", "content": "Go"}, {"role": "assistant", "content": "Done"}
+    calls = [reply | {"tool_calls": [{"name": "walk", "arguments": {"steps": steps}}]} for steps in (1, 2)]
+    rows = [
+        *({"messages": [ask, reply], "tools": [{"name": name}]} for name in ("walk", "run")),
+        *({"messages": [ask, call]} for call in calls),
+        *({"messages": [ask, call, ask, reply], "answer": "Done"} for call in calls),
+        *({"messages": [ask, reply, ask, reply | {"weight": weight}]} for weight in (0, 1)),
+        *({"prompt": "Go", "chosen": "Done", "rejected": text} for text in ("No", "Later")),
+    ]
+    given = {split: [table(f"{split}.csv", numbered(split, 2))] for split in ("validation", "test")}
+    folder = build(given | {"train": [jsonl(tmp_path / "train.jsonl", rows + rows[:1])]})
+    assert read_result(folder)["dropped"] == {"duplicate": 1}
+    assert sorted(turn["content"] for row in read_split(folder, "sft") for turn in row.rejected) == ["Later", "No"]
+    assert "rejected" not in (folder / "test.jsonl").read_text()
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+@pytest.mark.parametrize("prompted", [0, 8])
+def test_plain_text_is_deduplicated_and_split_and_never_goes_to_rl(build, table, tmp_path, disjoint, prompted):
+    train = [jsonl(tmp_path / "train.jsonl", [{"text": f"Page {number}"} for number in (0, *range(21))])]
+    train += [table("train.csv", numbered("a", prompted))] * bool(prompted)
+    test = [jsonl(tmp_path / "test.jsonl", [{"text": "PAGE  20"}])]
+    folder = build({"train": train, "test": test}, system="Be brief.", disjoint=disjoint)
+    assert read_result(folder)["dropped"] == {"duplicate": 1, "matches_test": 1}
+    assert sum(not row.messages for split in ("sft", "validation") for row in read_split(folder, split)) == 20
+    assert {bool(row.messages) for row in read_split(folder, "rl")} == ({True} if prompted else set())
+
+
+def test_a_guessed_layout_says_what_it_took_and_what_it_left(build, tmp_path, capsys):
+    row = {"Setting": "Three gulls sit on a wall and one leaves.", "Answer": 2, "id": 7, "note": ""}
+    folder = build({"train": [jsonl(tmp_path / "a.jsonl", [{"Question": f"Left {n}?"} | row for n in range(9)])]})
+    said, result = capsys.readouterr().out, read_result(folder / "raw")
+    assert "9 rows with prompt: Question; answer: Answer; demonstration: Answer" in said
+    assert "Setting (long text), id\n" in said
+    taken = {"prompt": "Question", "answer": "Answer", "demonstration": "Answer"}
+    assert result["sources"][0]["layouts"] == [{"rows": 9, "columns": taken}]
+    assert result["sources"][0]["unused_columns"] == ["Setting", "id"]
+    assert "never sees the text in Setting" in result["alerts"][0]

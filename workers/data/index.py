@@ -20,10 +20,11 @@ ROW = np.dtype(
         ("source", "u4"),
         ("offset", "u8"),
         ("prompt", "u8"),  # a seeded hash: equal for matching prompts, and the order of the shuffle
-        ("bare", "u8"),  # what `prompt` would be if the row had no system message of its own
+        ("bare", "u8"),  # what `prompt` would be if the row had no system message or tools of its own
         ("content", "u8"),  # equal for duplicates
         ("answer", "u8"),  # 0 without an answer
         ("demonstrated", "?"),
+        ("prompted", "?"),  # false for plain text
     ]
 )
 
@@ -53,36 +54,49 @@ class ProblemStore:
         for problem, content in zip(self.read(rows), rows["content"], strict=True):
             yield replace(problem, id=f"{int(content):016x}")
 
-    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool]]:
+    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool, bool]]:
         for source, path in enumerate(self.files):
             offset = 0
             with path.open("rb") as file:
                 for line in file:
                     problem = json.loads(line.decode())
                     messages, answer, demonstration = problem["messages"], problem["answer"], problem["demonstration"]
-                    prompt = bare = _normalized(self._with_system(messages))
-                    if messages[0]["role"] == "system":
-                        bare = _normalized(self._with_system(messages[1:]))
+                    prompt, bare = self._prompts(messages) if messages else [f"\1{_normalized(demonstration)}"] * 2
+                    rejected = f"\0{json.dumps(problem['rejected'])}" if problem.get("rejected") else ""
                     yield (
                         source,
                         offset,
                         _hash(f"{self.seed}\0{prompt}"),
                         _hash(f"{self.seed}\0{bare}"),
-                        _hash(f"{prompt}\0{answer}\0{json.dumps(demonstration)}"),
+                        _hash(f"{prompt}\0{answer}\0{json.dumps(demonstration)}{rejected}"),
                         0 if answer is None else _hash(answer),
                         any(turn["role"] == "assistant" for turn in demonstration),
+                        bool(messages),
                     )
                     offset += len(line)
 
+    def _prompts(self, messages: list[Message]) -> tuple[str, str]:
+        """What a prompt is matched by: as it is, and without its own system message and tools."""
+        prompt = bare = _normalized(self._with_system(messages))
+        if messages[0]["role"] == "system":
+            bare = _normalized(self._with_system(messages[1:]))
+        if tools := [turn["tools"] for turn in messages if "tools" in turn]:
+            prompt += f"\0{json.dumps(tools, sort_keys=True)}"
+        return prompt, bare
+
     def _with_system(self, messages: list[Message]) -> list[Message]:
-        if self.system and messages[0]["role"] != "system":
+        if self.system and messages and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.system}, *messages]
         return messages
 
 
 def _normalized(messages: list[Message]) -> str:
     """Prompts match whatever their letter case, spacing and Unicode form."""
-    return "\0".join(" ".join(unicodedata.normalize("NFKC", turn["content"]).casefold().split()) for turn in messages)
+    return "\0".join(
+        " ".join(unicodedata.normalize("NFKC", turn["content"]).casefold().split())
+        + "".join(json.dumps(call.get("function", call), sort_keys=True) for call in turn.get("tool_calls", ()))
+        for turn in messages
+    )
 
 
 def _hash(text: str) -> int:

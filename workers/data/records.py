@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 MAX_ROW_CHARACTERS = 8_000_000
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
@@ -27,6 +27,8 @@ class Record(NamedTuple):
     place: str
     """Such as 'train.csv, line 12'."""
     row: Row | UnusableRow
+    padded: bool = False
+    """Whether it comes from Arrow, which gives each object the keys of all the others, as nulls."""
 
 
 @dataclass
@@ -41,6 +43,12 @@ class DroppedRows:
             self.places.setdefault(reason, []).append(place)
 
 
+class Layout(TypedDict):
+    rows: int
+    columns: dict[str, str]
+    """Where the prompt, the answer, the demonstration and any other part came from."""
+
+
 class SourceSummary(TypedDict):
     """An entry of `sources` in the result of the bootstrap stage."""
 
@@ -52,6 +60,9 @@ class SourceSummary(TypedDict):
     rows: int
     dropped: dict[str, int]
     dropped_at: dict[str, list[str]]
+    layouts: NotRequired[list[Layout]]
+    unused_columns: NotRequired[list[str]]
+    notes: NotRequired[list[str]]
 
 
 @lru_cache(maxsize=4096)

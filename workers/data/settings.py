@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from workers.data.generators import GeneratorName, Role
-from workers.stage.settings import Options
+from workers.stage.settings import ADDED, Options
 
 KINDS = ("path", "hub", "generator", "reasoning_gym")
 _RESERVED_SPLITS = ("train", "sft", "rl", "validation", "test", "metrics")
@@ -59,6 +59,9 @@ class Columns(Options):
     demonstration_remove: Pattern | None = None
     """A regular expression whose matches are removed from the replies that SFT imitates."""
 
+    def specs(self) -> list[str]:
+        return [spec for spec in (self.prompt, self.answer, self.demonstration) if spec is not None]
+
 
 class Source(Columns):
     """One of `path`, `hub`, `generator` and `reasoning_gym`. Its column settings win over the task's."""
@@ -75,6 +78,13 @@ class Source(Columns):
     revision: str | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    sheet: Annotated[str | None, ADDED] = None
+    text_column: Annotated[str | None, ADDED] = None
+    """The column or template that is plain text, for continued pretraining."""
+    label_column: Annotated[Literal[False] | str | None, ADDED] = None
+    """The column that says whether the row's reply is good. False if none does."""
+    max_characters: Annotated[PositiveInt | None, ADDED] = None
+    """The longest row that is cut from a document."""
     args: dict[str, Any] = Field(default_factory=dict)
     """The settings of a reasoning-gym task."""
 
@@ -94,11 +104,17 @@ class Source(Columns):
             "revision": ("hub",),
             "encoding": ("path",),
             "delimiter": ("path",),
+            "sheet": ("path",),
+            "max_characters": ("path",),
+            "text_column": ("path", "hub"),
+            "label_column": ("path", "hub"),
             "args": ("reasoning_gym",),
         }
         for setting, allowed in owners.items():
             if getattr(self, setting) and kinds[0] not in allowed:
                 raise ValueError(f"{setting} belongs to a {' or '.join(allowed)} source, not to a {kinds[0]} source")
+        if self.text_column and (self.specs() or self.label_column):
+            raise ValueError("a source with text_column is plain text, and has no prompt, answer, reply or label")
         if self.generator and self.split not in (None, "train", "validation", "test"):
             raise ValueError(f"a generator's split is train, validation or test, not {self.split!r}")
         return self

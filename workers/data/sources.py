@@ -1,28 +1,28 @@
 """Reads one source as problems: local files of any format, a data set of the Hub, or a generator."""
 
-import difflib
-import glob
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
 
 from workers.data import generators
-from workers.data.formats import header_names, to_problem
+from workers.data.cells import Cells
+from workers.data.files import find_files, read_files
+from workers.data.findings import Findings
+from workers.data.formats import Hints, header_names, read_row
 from workers.data.generators import gym
 from workers.data.hub import HubDataset
-from workers.data.json_files import read_json
+from workers.data.labels import LABEL_COLUMNS, are_verdicts
+from workers.data.messages import is_trained
 from workers.data.problem import Problem
 from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, DroppedRows, Record, UnusableRow
 from workers.data.settings import Columns, Source
-from workers.data.tables import read_table
-from workers.data.text_files import TextFile
 from workers.stage.errors import StageError
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 SKIP_HINT = " (bootstrap.skip_bad_rows=true counts and skips such rows)"
 GENERATED_ROWS = {"train": 4096, "validation": 256, "test": 512}
+LABELS_SAMPLED = 1000
 
 
 def check_available(source: Source) -> None:
@@ -34,14 +34,19 @@ def check_available(source: Source) -> None:
 
 
 class SourceReader:
-    """Iterate once. `dropped` and `revision` are complete afterwards."""
+    """Iterate once. `dropped`, `findings` and `revision` are complete afterwards."""
 
     def __init__(self, source: Source, split: str, columns: Columns, seed: int, skip_bad_rows: bool) -> None:
         self._source, self._split, self._seed, self._skip_bad_rows = source, split, seed, skip_bad_rows
         self._columns = source.columns_over(columns)
         self._any_row_fits = False
         self.dropped = DroppedRows()
+        self.findings = Findings()
         self.revision: str | None = None
+
+    @property
+    def guesses_prompt(self) -> bool:
+        return self._columns.prompt is None and self._source.text_column is None
 
     def __iter__(self) -> Iterator[tuple[str, Problem]]:
         """Each problem with the place that it came from."""
@@ -51,7 +56,7 @@ class SourceReader:
     def _without(self, pattern: re.Pattern[str], read: Iterable[tuple[str, Problem]]) -> Iterator[tuple[str, Problem]]:
         for place, problem in read:
             shown = [
-                turn | {"content": pattern.sub("", turn["content"]).strip()} if turn["role"] == "assistant" else turn
+                turn | {"content": pattern.sub("", turn["content"]).strip()} if is_trained(turn) else turn
                 for turn in problem.demonstration
             ]
             emptied = any(t["role"] == "assistant" and not (t["content"] or "tool_calls" in t) for t in shown)
@@ -61,7 +66,7 @@ class SourceReader:
                 yield place, replace(problem, demonstration=[] if emptied else shown)
 
     def _read(self) -> Iterator[tuple[str, Problem]]:
-        source, role = self._source, self._source.role_in(self._split)
+        source, role, columns = self._source, self._source.role_in(self._split), self._columns
         rows = source.rows or GENERATED_ROWS[role]
         if source.generator is not None:
             return self._numbered(generators.generate(source.generator, role, rows, self._seed))
@@ -69,25 +74,56 @@ class SourceReader:
             return self._numbered(gym.generate(source.reasoning_gym, source.args, role, rows, self._seed))
         if source.hub is not None:
             data = HubDataset(source, self._split)
-            self.revision = data.revision
-            return islice(self._converted(data.records()), source.rows)
-        return islice(self._converted(read_files(source, header_names(self._columns))), source.rows)
+            self.revision, records = data.revision, data.records()
+        else:
+            named = bool(columns.specs()) and source.text_column is None
+            wanted = header_names(columns, source.text_column)
+            records = read_files(source, wanted, named, self.findings.about_files.append)
+        return islice(self._converted(records), source.rows)
 
     def _numbered(self, problems: Iterable[Problem]) -> Iterator[tuple[str, Problem]]:
         label = self._source.label
         return ((f"{label}, row {number}", problem) for number, problem in enumerate(problems, 1))
 
-    def _converted(self, records: Iterable[Record]) -> Iterator[tuple[str, Problem]]:
-        for place, row in records:
+    def _converted(self, records: Iterator[Record]) -> Iterator[tuple[str, Problem]]:
+        for (place, row, padded), hints in self._with_hints(records):
             try:
                 if isinstance(row, UnusableRow):
                     raise row
-                yield place, _within_limit(to_problem(row, self._columns))
+                problem, cells = read_row(row, self._columns, hints, padded)
+                _check_size(problem)
+                self.findings.add(problem, cells, place)
+                yield place, problem
                 self._any_row_fits = True
             except RecursionError:
                 self._leave_out(place, UnusableRow("bad_json", "the row is nested too deeply"))
             except UnusableRow as fault:
                 self._leave_out(place, fault)
+
+    def _with_hints(self, records: Iterator[Record]) -> Iterator[tuple[Record, Hints]]:
+        """At the first row with a label, it looks ahead: one 0 or 1 does not show what the column means."""
+        hints = Hints(self._source.text_column, self._source.label_column)
+        for record in records:
+            if isinstance(record.row, dict) and Cells(record.row).find(*LABEL_COLUMNS):
+                sample, fault = [record], None
+                try:
+                    sample.extend(islice(records, min(self._source.rows or LABELS_SAMPLED, LABELS_SAMPLED) - 1))
+                except StageError as error:
+                    fault = error  # It waits for its turn, after the faults of earlier rows.
+                hints = replace(hints, verdicts=are_verdicts(list(self._labelled(sample))))
+                yield from ((later, hints) for later in chain(sample, records))
+                if fault:
+                    raise fault
+            else:
+                yield record, hints
+
+    def _labelled(self, records: Iterable[Record]) -> Iterator[tuple[object, str]]:
+        for _, row, _ in records:
+            if isinstance(row, dict):
+                with suppress(UnusableRow, RecursionError):
+                    problem, cells = read_row(row, self._columns, Hints(label_column=False))
+                    for reply in list(filter(is_trained, problem.demonstration))[-1:]:
+                        yield cells.peek(cells.find(*LABEL_COLUMNS)), reply["content"]
 
     def _leave_out(self, place: str, fault: UnusableRow) -> None:
         if fault.broken and not self._skip_bad_rows:
@@ -96,68 +132,6 @@ class SourceReader:
         self.dropped.add(fault.reason, f"{place}: {fault}" if fault.broken else place)
 
 
-def _within_limit(problem: Problem) -> Problem:
+def _check_size(problem: Problem) -> None:
     if sum(len(turn["content"]) for turn in (*problem.messages, *problem.demonstration)) > MAX_ROW_CHARACTERS:
         raise UnusableRow("too_large", TOO_LARGE)
-    return problem
-
-
-def find_files(pattern: str) -> list[Path]:
-    """A file, the matches of a glob, or the data files in a folder."""
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        files = [path]
-    elif path.is_dir():
-        # Hidden folders hold stale copies, such as Jupyter's checkpoints.
-        shown = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-        files = sorted(file for file in shown if file.is_file() and _format(file) in FORMATS)
-    else:
-        files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
-    if not files:
-        raise StageError(f"{pattern} names no data file{_hint(path)}")
-    for file in files:
-        # Excel gives its "Unicode text", which is TSV, the name .txt.
-        if _format(file) not in (*FORMATS, ".txt"):
-            raise StageError(f"{file} is not of a known format. Save it as one of {', '.join(FORMATS)}")
-    return files
-
-
-def read_files(source: Source, wanted: set[str]) -> Iterator[Record]:
-    for path in find_files(str(source.path)):
-        kind = _format(path)
-        try:
-            if kind == ".parquet":
-                yield from _read_parquet(path)
-            elif "json" in kind:
-                yield from read_json(TextFile(path, source.encoding), wanted, named_as_lines=kind != ".json")
-            else:
-                usual = "," if kind == ".csv" else "\t"
-                yield from read_table(TextFile(path, source.encoding), wanted, source.delimiter, usual)
-        except OSError as error:
-            raise StageError(f"cannot read {path}: {error.strerror or error}") from None
-
-
-def _read_parquet(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(batch_size=1024) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(f"{path}, row {number}", row)
-    except pyarrow.ArrowException as error:
-        raise StageError(f"{path} is not a readable Parquet file: {error}") from None
-
-
-def _format(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _hint(path: Path) -> str:
-    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    if near := difflib.get_close_matches(path.name, neighbours, n=1):
-        return f". Did you mean {path.with_name(near[0])}?"
-    if len(path.parts) == 2 and not path.suffix:
-        return f". A data set of the Hub is written '{{hub: {path}}}'"
-    return ""

@@ -101,7 +101,8 @@ def _overlapping(train: Rows, sizes: Mapping[str, int | None], partition: Partit
     unseen = np.ones(len(train), dtype=bool)
     unseen[sft] = False
     # RL learns most from prompts whose replies SFT has not memorised, so those come first.
-    rl = np.concatenate([np.flatnonzero(unseen), sft])[: sizes["rl"]]
+    rl = np.concatenate([np.flatnonzero(unseen), sft])
+    rl = rl[train["prompted"][rl]][: sizes["rl"]]
     unseen[rl] = False
     partition.without(train, unseen, "beyond_size")
     return train[sft], train[rl]
@@ -109,11 +110,13 @@ def _overlapping(train: Rows, sizes: Mapping[str, int | None], partition: Partit
 
 def _disjoint(train: Rows, sizes: Mapping[str, int | None], partition: Partition) -> tuple[Rows, Rows]:
     """Where the rows are too few for both, RL keeps half, or its size if that is less."""
-    room = max(len(train) // 2, len(train) - (sizes["rl"] or len(train)))
-    # Rows without a demonstration come last. The model can write its own for them.
-    chosen = np.argsort(~train["demonstrated"], kind="stable")[:room][: sizes["sft"]]
+    prompts = int(train["prompted"].sum())
+    room = len(train) - min(prompts - prompts // 2, sizes["rl"] or prompts)
+    # Plain text serves only SFT. Rows without a demonstration come last: the model can write its own for them.
+    chosen = np.lexsort((train["prompted"], ~train["demonstrated"]))[:room][: sizes["sft"]]
     sft, rest = train[chosen], np.delete(train, chosen)
     rest = partition.without(rest, _matching(rest, sft), "matches_sft")
+    rest = partition.without(rest, ~rest["prompted"], "beyond_size")
     return sft, partition.first(rest, sizes["rl"], "beyond_size")
 
 

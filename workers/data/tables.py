@@ -31,9 +31,7 @@ def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: s
     header = _find_header(head, wanted, delimiter or usual + DELIMITERS)
     if header is None:
         return
-    for name, count in Counter(header.names).items():
-        if count > 1 and name in wanted:
-            raise StageError(f"{file.path}, line {header.line}: {count} columns are named {name}. Rename all but one")
+    check_names(header, wanted, f"{file.path}, line {header.line}")
     for line, text in enumerate(islice(file.lines(), header.line - 1), 1):
         yield Record(
             f"{file.path}, line {line}", UnusableRow("above_header" if text.strip(f"{DELIMITERS} \n") else "blank")
@@ -51,23 +49,52 @@ def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: s
         elif not needed <= len(cells) <= most or any(cells[width:]):
             cause = f"the row has {len(cells)} cell(s), but the header on line {header.line} has {width}. {QUOTING}"
             yield Record(place, UnusableRow("wrong_cell_count", cause))
-        elif len(cells[0]) < 200 and cells[0][:1].casefold() == names[0][:1] and _names(cells) == names:
+        elif len(cells[0]) < 200 and cells[0][:1].casefold() == names[0][:1] and names_in(cells) == names:
             yield Record(place, UnusableRow("repeated_header"))
         else:
             cells += [""] * (width - len(cells))
             yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
+def table_header(file: TextFile, wanted: set[str], delimiter: str | None) -> Header | None:
+    """The header of a file that may be a table or prose. None for prose."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    head = list(islice(file.lines(), HEADER_WITHIN_LINES))
+    if (header := _find_header(head, wanted, delimiter or "\t" + DELIMITERS)) is None:
+        return None
+    known, is_first = len(wanted.intersection(header.names)), not "".join(head[: header.line - 1]).strip()
+    rows = [row for row in csv.reader(head[header.line :], delimiter=header.delimiter) if any(row)]
+    width = len(_first_row(head[header.line - 1 :], header.delimiter))
+    alike = sum(len(row) in (width, len(header.names)) for row in rows)
+    is_regular = len(header.names) > 1 and alike > 0.8 * len(rows)
+    # Lines of prose may all have one comma, but they are no column names.
+    are_names = all(re.fullmatch(r"[^\W_]*(_[^\W_]+){0,2}", name) for name in header.names) and is_first
+    is_table = is_regular and (known or are_names or (header.delimiter == "\t" and header.names[0]))
+    # In prose, a heading such as 'Problem' starts with a capital.
+    is_lone_name = known == len(header.names) and head[header.line - 1].islower() and header.line < 10
+    return header if is_table or known > 1 or (known and are_names) or is_lone_name else None
+
+
+def check_names(header: Header, wanted: set[str], place: str) -> None:
+    for name, count in Counter(header.names).items():
+        if count > 1 and name in wanted:
+            raise StageError(f"{place}: {count} columns are named {name}. Rename all but one")
+
+
 def _find_header(head: list[str], wanted: set[str], delimiters: str) -> Header | None:
-    """The first line that holds the most wanted names. If none holds any, the first of the commonest width."""
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):  # Excel's own note
         delimiters = declared[1]
     candidates = [
         Header(line, delimiter, names)
         for delimiter in dict.fromkeys(delimiters)
         for line, text in enumerate(head, 1)
-        if len(text) < 100_000 and any(names := _names(_first_row(head[line - 1 : line + 3], delimiter)))
+        if len(text) < 100_000 and any(names := names_in(_first_row(head[line - 1 : line + 3], delimiter)))
     ]
+    return choose_header(candidates, wanted)
+
+
+def choose_header(candidates: list[Header], wanted: set[str]) -> Header | None:
+    """The first line that holds the most wanted names. If none holds any, the first of the commonest width."""
     if not candidates:
         return None
     best = max(candidates, key=lambda header: (len(wanted.intersection(header.names)), -header.line))
@@ -87,7 +114,7 @@ def _first_row(lines: list[str], delimiter: str) -> list[str]:
         return []
 
 
-def _names(cells: Iterable[str]) -> list[str]:
+def names_in(cells: Iterable[str]) -> list[str]:
     names = [plain_name(cell[:200]) for cell in cells]
     while names and not names[-1]:
         names.pop()

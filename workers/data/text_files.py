@@ -23,13 +23,14 @@ NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x82][\x80-\xbf]|\xf
 
 
 class TextFile:
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Path, encoding: str | None, quiet: bool = False) -> None:
         self.path = path
         self.encoding = encoding or self._detect_encoding()
         if not encoding and self.encoding == "cp1252" and (line := self._first_bad_line("utf-8")):
             if any(map(NOT_WESTERN.search, self._blocks(BLOCK))):
                 raise self._undecodable(line, "it is not valid UTF-8, and the file does not look like Windows-1252")
-            print(f"{path}: read as Windows-1252, because line {line} is not UTF-8")
+            if not quiet:
+                print(f"{path}: read as Windows-1252, because line {line} is not UTF-8")
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -66,7 +67,7 @@ class TextFile:
         blocks = self._blocks(4096)
         head = next(blocks, b"")
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise StageError(f"{self.path} is a spreadsheet or a zip archive. Save the table as CSV")
+            raise StageError(f"{self.path} is a spreadsheet or a zip archive. Save the table as CSV, or name it .xlsx")
         # chardet mistakes the byte order of UTF-16 that has no byte-order mark and few letters, such as sums.
         if (encoding := json.detect_encoding(head)) != "utf-8":
             return encoding

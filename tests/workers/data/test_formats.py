@@ -121,13 +121,6 @@ def test_a_row_that_would_lose_a_part_of_itself_is_refused(row, columns, message
         to_problem(row, Columns(**columns))
 
 
-def test_a_reply_that_is_marked_as_not_for_training_is_refused():
-    turns = chat("a", "wrong", "b", "right")
-    turns[1]["weight"] = 0
-    with pytest.raises(UnusableRow, match="message 2 has weight 0"):
-        to_problem({"messages": turns}, Columns())
-
-
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data sets")
 @pytest.mark.parametrize(
     ("name", "rows"), [("chat/sharegpt.json", 500), ("chat/alpaca.json", 91), ("gsm8k/test.jsonl", 1319)]

@@ -35,20 +35,22 @@ assert "torch" not in sys.modules
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, body = urlsplit(self.path).path, None
+        path, body, commit = urlsplit(self.path).path, None, self.server.commit
         listing = [{"type": "file", "path": name, "size": len(text), "oid": "0" * 40} for name, text in FILES.items()]
-        if self.server.refusing:
-            pass
-        elif path.startswith(f"/datasets/acme/sums/resolve/{COMMIT}/"):
+        status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+        if self.server.refusal and self.server.refused in path:
+            status, headers = self.server.refusal
+        elif path.startswith(f"/datasets/acme/sums/resolve/{commit}/"):
             body = FILES.get(path.rpartition("/")[2])
-        elif path == f"/api/datasets/acme/sums/tree/{COMMIT}":
+        elif path == f"/api/datasets/acme/sums/tree/{commit}":
             body = json.dumps(listing)
-        elif path in (f"/api/datasets/acme/sums{end}" for end in ("", "/revision/v1", f"/revision/{COMMIT}")):
-            body = json.dumps({"id": "acme/sums", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]})
-        self.send_response(403 if self.server.refusing else 404 if body is None else 200)
-        self.send_header(*(("X-Error-Code", "EntryNotFound") if body is None else ("ETag", f'"{len(body)}"')))
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("Content-Length", str(len(body or "")))
+        elif path in (f"/api/datasets/acme/sums{end}" for end in ("", "/revision/v1", f"/revision/{commit}")):
+            body = json.dumps({"id": "acme/sums", "sha": commit, "siblings": [{"rfilename": name} for name in FILES]})
+        if body is not None:
+            status, headers = 200, {"ETag": f'"{len(body)}"'}
+        self.send_response(status)
+        for name, value in (headers | {"X-Repo-Commit": commit, "Content-Length": str(len(body or ""))}).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write((body or "").encode())
@@ -62,7 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.refusing = False
+        server.commit, server.refusal, server.refused = COMMIT, None, "/"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -91,14 +93,44 @@ def test_a_data_set_is_read_at_its_revision_and_later_from_the_cache(bootstrap, 
     assert answers(tmp_path) == ["1", "2", "3", "4", "5"]
     assert read_result(tmp_path / "out")["sources"][0]["revision"] == COMMIT
 
-    hub.refusing = True
+    hub.refusal = 403, {}
     done = bootstrap({**source, "rows": 2})
     assert "reading the copy in the local cache" in done.stdout
     assert answers(tmp_path) == ["1", "2"]
+    assert read_result(tmp_path / "out")["sources"][0]["revision"] == COMMIT
+
+
+def test_a_cached_copy_of_another_commit_never_stands_in(bootstrap, hub):
+    source = {"hub": "acme/sums", "config": "main", "split": "extra"}
+    assert bootstrap(source).returncode == 0
+    hub.commit, hub.refused = "d" * 40, "/resolve/"
+    hub.refusal = 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Accept the terms first"}
+    done = bootstrap(source)
+    assert (done.returncode, "Accept the terms first" in done.stderr) == (1, True)
+
+    hub.refusal, hub.refused = (503, {}), "/"
+    done = bootstrap(source | {"revision": hub.commit})
+    assert (done.returncode, "503" in done.stderr, f"not of the commit {hub.commit}" in done.stderr) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said", "advice"),
+    [
+        (401, "", "Invalid username or password.", "does not exist on the Hub, or it is private"),
+        (404, "RepoNotFound", "No such repository", "does not exist on the Hub, or it is private"),
+        (404, "RevisionNotFound", "Invalid rev id", "no branch, tag or commit v9"),
+        (401, "", "Invalid credentials in Authorization header", "does not accept the token"),
+    ],
+)
+def test_a_refusal_gives_its_own_cause_and_is_not_called_an_outage(bootstrap, hub, status, code, said, advice):
+    hub.refusal = status, {"X-Error-Code": code, "X-Error-Message": said}
+    done = bootstrap({"hub": "acme/sums", "revision": "v9"})
+    assert (done.returncode, advice in done.stderr, said in done.stderr) == (1, True, True), done.stderr
+    assert "Ways out" not in done.stderr
 
 
 def test_a_refused_download_names_the_ways_out(bootstrap, hub):
-    hub.refusing = True
+    hub.refusal = 403, {}
     done = bootstrap({"hub": "acme/sums"})
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
