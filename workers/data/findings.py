@@ -40,7 +40,8 @@ class Findings:
         return list(self._unused)
 
     def long_columns(self) -> list[str]:
-        return [name for name, is_long in self._unused.items() if is_long]
+        """verl's `extra_info` is meant for the reward alone."""
+        return [name for name, is_long in self._unused.items() if is_long and name != "extra_info"]
 
     def notes(self) -> list[str]:
         counted = [f"{rows:,} rows {note} (first at {self._first_places[note]})" for note, rows in self._notes.items()]

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from workers.data.cells import Cells, columns_in, parsed, required
 from workers.data.labels import read_verdict
-from workers.data.messages import is_trained
-from workers.data.pairs import read_pair
+from workers.data.messages import chat_in, is_trained
+from workers.data.pairs import REJECTED_COLUMNS, read_pair
 from workers.data.problem import Message, Problem
 from workers.data.prompts import CHAT_COLUMNS, PROMPT_COLUMNS, read_prompt
 from workers.data.records import Row, UnusableRow, plain_name
@@ -84,7 +84,9 @@ def _exchange(cells: Cells, columns: Columns, hints: Hints) -> Problem:
     is_good, worse = None, []
     if replies := [turn for turn in (*(turns if is_chat or has_reply else ()), *reply) if turn["role"] == "assistant"]:
         is_good = read_verdict(cells, columns, replies[-1]["content"], hints.label_column, hints.verdicts)
-        if column := cells.find("rejected_response"):  # ms-swift's pair is an ordinary row with one column more
+        # ms-swift's pair is an ordinary row with one column more. Text in a lone `rejected` may mean anything.
+        column = cells.find(*REJECTED_COLUMNS)
+        if column and (plain_name(column) == "rejected_response" or chat_in(cells.row[column])):
             cells.taken["rejected"], worse = column, reply_in(cells.take(column), cells, turns)
     is_judged = is_good is not None or bool(worse)
     while is_judged and not reply and turns[-1]["role"] != "assistant":

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class HubDataset:
             self._data = self._cached() if outage else self._load()
         except Exception as error:
             cause = f"{outage}\nNo cached copy serves: {_cause(error)}" if outage else _cause(error)
+            cause = f"{advice}\n{cause}" if (advice := _refusal(error, source)) else cause
             raise StageError(f"cannot get the data set {self.id}: {cause}\n{ALTERNATIVES}") from None
         if outage:
             commit = f" (commit {self.revision})" if self.revision else ""
@@ -60,17 +61,27 @@ class HubDataset:
         # When a request fails, `datasets` hides the error and takes its newest cached copy, of whatever commit.
         try:
             builder = self._builder()
-        except ValueError as error:
-            if "cache" not in str(error):
-                raise
-            builder = None
-        if builder is None or (self.revision is not None and builder.hash != self.revision):
+        except Exception:
+            self._ask_again()
+            raise
+        if self.revision is not None and builder.hash != self.revision:
+            self._ask_again()
             with tempfile.TemporaryDirectory() as empty:
                 self._builder(cache_dir=empty)  # With no copy to take, it raises the error.
             if (builder := self._builder()).hash != self.revision:
                 raise LookupError(f"the Hub fails now and then, and the commit {self.revision} is not cached")
         # A few rows of a large data set are streamed; a whole one is downloaded, and so cached for the next sweep.
         return builder.as_streaming_dataset(self.split) if self._source.rows else self._whole(builder)
+
+    def _ask_again(self) -> None:
+        """Repeats the first requests of `datasets`, and raises the error that it would report as missing files."""
+        from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url
+
+        if self.revision is not None:
+            with suppress(errors.RemoteEntryNotFoundError):
+                card = hf_hub_url(self.id, "README.md", repo_type="dataset", revision=self.revision)
+                get_hf_file_metadata(card, timeout=TIMEOUT_SECONDS)
+            next(iter(HfApi().list_repo_tree(self.id, revision=self.revision, repo_type="dataset")), None)
 
     def _cached(self) -> Any:
         wanted = self._source.revision
@@ -152,12 +163,21 @@ def _refusal(error: Exception, source: Source) -> str | None:
 
 
 def _cause(error: BaseException) -> str:
-    """The whole explanation. The libraries wrap an error in one that blames the connection, or names nothing."""
-    causes: list[str] = []
-    link: BaseException | None = error
-    while link is not None:
-        said = " ".join(str(link).split()) or type(link).__name__
-        causes += [said] * all(said not in cause for cause in causes)
-        # Below the Hub's own answer there is only its status again.
-        link = None if hasattr(link, "server_message") else link.__cause__
-    return " Cause: ".join(causes)
+    """The whole explanation. The libraries wrap a failed request in errors that blame the id or the connection."""
+    from huggingface_hub import errors
+
+    chain = [error]
+    while (inner := chain[-1].__cause__ or chain[-1].__context__) and inner not in chain:
+        chain.append(inner)
+    for link in chain:
+        if isinstance(link, errors.RemoteEntryNotFoundError):
+            break  # `datasets` asks for files that need not exist, and goes on while it handles the answer.
+        if isinstance(link, errors.HfHubHTTPError):
+            return _said(link)
+        if isinstance(link, errors.LocalEntryNotFoundError) and link.__cause__:
+            return _said(link.__cause__)
+    return " Cause: ".join(dict.fromkeys(map(_said, filter(None, (error, error.__cause__)))))
+
+
+def _said(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

@@ -9,7 +9,7 @@ from workers.data.records import UnusableRow, plain_name
 from workers.data.replies import REPLY_COLUMNS
 from workers.data.settings import Columns
 
-LABEL_COLUMNS = ("kto_tag", "label")
+LABEL_COLUMNS = ("kto_tag", "label", "thumbs_up", "chosen")
 _WORDS = {
     **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "correct", "up", "thumbs_up"), True),
     **dict.fromkeys(("no", "bad", "undesirable", "rejected", "incorrect", "wrong", "down", "thumbs_down", "-1"), False),

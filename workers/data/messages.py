@@ -100,6 +100,9 @@ def _add(turns: list[Message], turn: Any, where: str, cells: Cells) -> None:
     elif is_call:
         [message] = lift_calls([message], cells)
     if role == "assistant":
+        if fields.get("channel") in ("analysis", "commentary", "final") and fields.pop("channel") == "analysis":
+            parts["reasoning"].append(message["content"])
+            message["content"] = ""
         parts["calls"] += [fields.pop(name) for name in ("tool_calls", "function_call") if name in fields]
         parts["reasoning"] += [fields.pop(name) for name in REASONING_KEYS if isinstance(fields.get(name), str)]
     if calls := [call for written in parts["calls"] for call in read_calls(written, where, cells)]:
@@ -115,12 +118,17 @@ def _add(turns: list[Message], turn: Any, where: str, cells: Cells) -> None:
     cells.notes.update(f"have the key {name!r} in a message, which is left out" for name in fields)
 
     turns += parts["results"]
-    if is_call and turns and turns[-1]["role"] == "assistant" and turns[-1].get("loss") == message.get("loss"):
-        # ShareGPT gives each call a turn of its own, but a model says its words and makes its calls in one.
-        for name, separator in (("content", "\n\n"), ("reasoning_content", "\n\n")):
+    last = turns[-1] if turns else {}
+    is_same_speaker = role == last.get("role") == "assistant" and last.get("loss") == message.get("loss")
+    # Some files give reasoning and each call a turn of their own, but a model makes them in one reply.
+    if is_same_speaker and (
+        is_call or ("reasoning_content" in last and not last["content"] and "tool_calls" not in last)
+    ):
+        for name in ("content", "reasoning_content"):
             if message.get(name):
-                turns[-1][name] = separator.join(filter(None, (turns[-1].get(name), message[name])))
-        turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + message.get("tool_calls", [])
+                last[name] = "\n\n".join(filter(None, (last.get(name), message[name])))
+        if "tool_calls" in message:
+            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
     elif message["content"] or not parts["results"]:
         turns.append(message)
 
@@ -156,9 +164,8 @@ def _parts(content: Any, role: str, where: str) -> dict[str, list[Any]]:
 def _are_parts(content: list[Any]) -> bool:
     """A tool may also return a list of its own."""
     kinds = ("text", "input_text", "output_text", "tool_result", "image", "image_url", "audio", "video")
-    return all(
-        isinstance(part, dict) and (part.get("type") in kinds or part.keys() == {"text"}) for part in content
-    ) or (len(content) == 1 and isinstance(content[0], str))
+    typed = [isinstance(part, dict) and (part.get("type") in kinds or part.keys() == {"text"}) for part in content]
+    return any(typed) or (len(content) == 1 and isinstance(content[0], str))
 
 
 def _carries_loss(fields: Row, role: str, where: str, cells: Cells) -> bool:

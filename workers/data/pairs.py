@@ -6,7 +6,7 @@ from typing import Any
 
 from workers.data.cells import Cells, is_empty, is_long_text, text_of
 from workers.data.markup import transcript
-from workers.data.messages import chat_in, read_chat
+from workers.data.messages import BODY_KEYS, chat_in, read_chat
 from workers.data.problem import Message, Problem
 from workers.data.prompts import CHAT_COLUMNS, PROMPT_COLUMNS, opened, prompt_column, read_prompt
 from workers.data.records import UnusableRow
@@ -25,7 +25,7 @@ def read_pair(cells: Cells, columns: Columns) -> Problem | None:
     chosen, rejected = cells.find(*CHOSEN_COLUMNS), cells.find(*REJECTED_COLUMNS)
     if chosen is None or not _is_pair(cells, columns, chosen, rejected):
         return None
-    good, bad = cells.take(chosen), cells.take(rejected)
+    good, bad = _as_reply(cells.take(chosen)), _as_reply(cells.take(rejected))
     if is_empty(good):
         raise UnusableRow("empty_answer")
     if pair := _from_whole_chats(good, bad, cells, columns):
@@ -56,6 +56,19 @@ def _is_pair(cells: Cells, columns: Columns, chosen: str, rejected: str | None) 
     # Half a pair counts where the row has no other reply.
     has_chat = rejected is None and not chat_in(good) and cells.find(*CHAT_COLUMNS)
     return not (columns.answer or cells.find(*REPLY_COLUMNS) or has_chat)
+
+
+def _as_reply(cell: Any) -> Any:
+    """A message without its role, or a message's parts alone, is given one. No object is trained as JSON by chance."""
+    if is_empty(cell) or not isinstance(cell, list | dict) or chat_in(cell):
+        return cell
+    if isinstance(cell, list) and all(isinstance(part, dict) and "type" in part for part in cell):
+        return {"role": "assistant", "content": cell}
+    if isinstance(cell, dict) and cell.keys() & BODY_KEYS and not cell.keys() & {"role", "from"}:
+        return {"role": "assistant", **cell}
+    raise UnusableRow(
+        "bad_chat", f"a reply of the pair is neither text nor messages of known roles: {text_of(cell)[:60]}"
+    )
 
 
 def _after_prompt(good: Any, bad: Any, cells: Cells, columns: Columns) -> Pair:

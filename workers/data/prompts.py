@@ -79,6 +79,7 @@ def _guessed(cells: Cells, column: str) -> Any:
 def _preamble(cells: Cells) -> list[Message]:
     """The `system` column, and the earlier exchanges in an Alpaca row's `history`."""
     system = text_of(cells.take(cells.find(*SYSTEM_COLUMNS)))
+    system = system.removeprefix("SYSTEM: ") if cells.taken.get("prompt") == "chat" else system  # Glaive's
     opening = [{"role": "system", "content": system}] if system else []
     if not (pairs := "instruction" in cells.names and parsed(cells.take(cells.find("history")))):
         return opening

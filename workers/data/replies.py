@@ -26,6 +26,10 @@ def answer_and_reply(cells: Cells, columns: Columns, prompt: list[Message]) -> t
             reply = _typed(read_chat(chat_in(shown) or shown, cells, whole=False), cells, prompt)
         else:
             reply = reply_in(required(shown, "empty_answer"), cells, prompt)
+            if isinstance(shown, list | dict):
+                cells.notes.add(f"have a {type(shown).__name__} in {column}, which is imitated as JSON text")
+            if reasoning := text_of(cells.take(cells.find("reasoning_content"))):
+                reply = [turn | {"reasoning_content": reasoning} for turn in reply]
             if answer is None and "instruction" not in cells.names:
                 answer, cells.taken["answer"] = text_of(shown), column
     return _cut(answer, columns), reply

@@ -15,6 +15,7 @@ from workers.stage.errors import StageError, near_match
 
 # Such as 00000, #,##0.00, 0.0% and "$"#,##0. Any other format shows the number in full.
 NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?".,])*)([#,]*0[0,]*)(?:\.(0*)(#*))?((?:"[^"]*"|[^#0?"Ee/])*)')
+TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 def read_workbook(path: Path, wanted: set[str], sheet: str | None, say: Callable[[str], None]) -> Iterator[Record]:
@@ -83,6 +84,8 @@ def _records(
             yield Record(place, UnusableRow("blank"))
         elif names_in(texts) == names:
             yield Record(place, UnusableRow("repeated_header"))
+        elif line == page.max_row and _is_total(cells):
+            yield Record(place, UnusableRow("total_row"))
         else:
             hidden += line in page.row_dimensions and bool(page.row_dimensions[line].hidden)
             unnamed |= {
@@ -102,6 +105,11 @@ def _fault(cell: Any, formulas: Callable[[], Any]) -> str | None:
     if cell.value is None and cell.data_type == "n" and formulas()[cell.parent.title][cell.coordinate].data_type == "f":
         return f"the formula in {cell.coordinate} was never calculated. Open the file in a spreadsheet and save it"
     return None
+
+
+def _is_total(cells: list[Any]) -> bool:
+    label, *figures = (cell.value for cell in cells if cell.value is not None)
+    return bool(TOTAL.fullmatch(str(label).strip()) and figures and all(isinstance(n, int | float) for n in figures))
 
 
 def shown(cell: Any) -> str:

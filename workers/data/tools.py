@@ -59,6 +59,8 @@ def _tool(tool: Row, number: int, cells: Cells) -> Tool:
         if not isinstance(schema, dict):
             raise UnusableRow("bad_chat", f"the parameters of the tool {function['name']} are not a JSON object")
         function["parameters"] = _without_nulls(schema, keep=None if cells.padded else "default")
+    # A template prints the keys in their order, and models know this one.
+    function = {name: function[name] for name in ("name", "description", "parameters") if name in function} | function
     return cast(Tool, _storable({"type": "function", "function": function}, f"tool {number}"))
 
 

@@ -73,7 +73,7 @@ def test_a_title_merged_cells_and_side_notes_do_not_change_the_rows(load, tmp_pa
 
 
 def test_a_formula_gives_its_value_and_is_refused_without_one(load, tmp_path):
-    path = workbook(tmp_path / "a.xlsx", A=[HEADER, ["q", "=2+3"]])
+    path = workbook(tmp_path / "a.xlsx", A=[HEADER, ["q", "=2+3"], ["Total", "=SUM(B2:B2)"]])
     with pytest.raises(StageError, match="row 2: the formula in B2 was never calculated"):
         load(path)
     with zipfile.ZipFile(path) as made, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as saved:

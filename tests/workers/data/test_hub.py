@@ -104,9 +104,9 @@ def test_a_cached_copy_of_another_commit_never_stands_in(bootstrap, hub):
     source = {"hub": "acme/sums", "config": "main", "split": "extra"}
     assert bootstrap(source).returncode == 0
     hub.commit, hub.refused = "d" * 40, "/resolve/"
-    hub.refusal = 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Accept the terms first"}
+    hub.refusal = 403, {"X-Error-Message": "The storage quota is used up"}
     done = bootstrap(source)
-    assert (done.returncode, "Accept the terms first" in done.stderr) == (1, True)
+    assert (done.returncode, "quota is used up" in done.stderr) == (1, True), done.stderr
 
     hub.refusal, hub.refused = (503, {}), "/"
     done = bootstrap(source | {"revision": hub.commit})
@@ -117,7 +117,7 @@ def test_a_cached_copy_of_another_commit_never_stands_in(bootstrap, hub):
     ("status", "code", "said", "advice"),
     [
         (401, "", "Invalid username or password.", "does not exist on the Hub, or it is private"),
-        (404, "RepoNotFound", "No such repository", "does not exist on the Hub, or it is private"),
+        (403, "GatedRepo", "Accept the terms first", "it is gated"),
         (404, "RevisionNotFound", "Invalid rev id", "no branch, tag or commit v9"),
         (401, "", "Invalid credentials in Authorization header", "does not accept the token"),
     ],

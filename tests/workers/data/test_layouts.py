@@ -28,6 +28,12 @@ PAIRS = {
     "alpaca": {"instruction": "The ferry is", "input": "", **TEXTS},
     "objects": {"conversations": [ASK], "chosen": {"from": "gpt", "value": "late today."}, "rejected": json.dumps(BAD)},
     "openai": {"input": {"messages": [ASK], "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+    "no roles": {
+        "prompt": [ASK],
+        "chosen": {"content": "late today."},
+        "rejected": [{"type": "text", "text": BAD["content"]}],
+    },
+    "only rejected": {"messages": [ASK, GOOD], "rejected": BAD},
     "one column more": {"messages": [ASK, GOOD], "rejected_response": "lost, sorry."},
 }
 
@@ -150,6 +156,7 @@ def test_plain_text_has_no_prompt(load, row, settings):
         (EXAMPLES, {"answer": "examples.2.output"}, r"has 2 item\(s\)"),
         ({"query": "Is it late?", "chosen": "It is.", "rejected": "It was."}, {}, "task.prompt=query"),
         (WHOLE | {"rejected": [user("Other"), BAD]}, {}, "do not reply to the same prompt"),
+        (PAIRS["text"] | {"chosen": {"from": "robot", "value": "Beep"}}, {}, "neither text nor messages"),
         ({"messages": [ASK, GOOD], "kto_tag": "maybe"}, {}, "kto_tag is 'maybe'"),
     ],
 )

@@ -138,6 +138,12 @@ def test_reasoning_in_any_spelling_is_apart_from_the_content(load, reply):
     assert problem.demonstration == [END | {"reasoning_content": "Add."}]
 
 
+def test_reasoning_in_a_column_or_a_turn_of_its_own_joins_the_reply(load):
+    thought = {"role": "assistant", "channel": "analysis", "content": "Add."}
+    rows = [{"prompt": "When?", "response": "At six.", "reasoning_content": "Add."}, {"messages": [ASK, thought, END]}]
+    assert [problem.demonstration for problem in load(rows)[0]] == [[END | {"reasoning_content": "Add."}]] * 2
+
+
 @pytest.mark.parametrize(
     "mark", [{"loss": False}, {"train": "False"}, {"weight": 0}, {"loss_weight": 0.0}, {"masked": True}]
 )
