@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from contextlib import redirect_stdout
 from statistics import fmean
 from typing import Any
@@ -19,44 +18,44 @@ from workers.stage.command import BadSettings, Complaint, main
 from workers.stage.errors import StageError
 from workers.stage.settings import Options
 
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", 'Field name "json"')  # pydantic has a deprecated method of that name
 
-    class Settings(Options):
-        replies: str
-        """A file, folder or glob, in any format that a task's data may have."""
-        reward: Any
-        """As task.reward: a rule, file.py:name, or a rubric in YAML or JSON."""
-        reward_args: Any = Field(default_factory=dict)
-        """As task.reward_args, such as '{ignore_case: true}'."""
-        check: Any = None
-        """As task.check: what decides `correct`."""
-        encoding: str | None = None
-        """The file's encoding, if it is guessed wrongly."""
-        delimiter: str | None = None
-        """A table's delimiter, if it is guessed wrongly."""
-        json: bool = False  # type: ignore[assignment]
-        """Print a JSON line for each row."""
+class Settings(Options):
+    replies: str
+    """A file, folder or glob, in any format that a task's data may have."""
+    reward: Any
+    """As task.reward: a rule, file.py:name, or a rubric in YAML or JSON."""
+    reward_args: Any = Field(default_factory=dict)
+    """As task.reward_args, such as '{ignore_case: true}'."""
+    check: Any = None
+    """As task.check: what decides `correct`."""
+    encoding: str | None = None
+    """The file's encoding, if it is guessed wrongly."""
+    delimiter: str | None = None
+    """A table's delimiter, if it is guessed wrongly."""
+    sheet: str | None = None
+    """The sheet of a workbook."""
+    json_: bool = False
+    """Print a JSON line for each row."""
 
-        @field_validator("reward", "reward_args", "check")
-        @classmethod
-        def _as_in_a_config(cls, value: Any) -> Any:
-            if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
-                return value
-            try:
-                return json.loads(value)  # first, since YAML takes 1e-3 for text
-            except ValueError:
-                pass
-            try:
-                return yaml.safe_load(value)
-            except yaml.YAMLError as error:
-                raise ValueError(f"is neither JSON nor YAML: {' '.join(str(error).split())}") from None
+    @field_validator("reward", "reward_args", "check")
+    @classmethod
+    def _as_in_a_config(cls, value: Any) -> Any:
+        if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
+            return value
+        try:
+            return json.loads(value)  # first, since YAML takes 1e-3 for text
+        except ValueError:
+            pass
+        try:
+            return yaml.safe_load(value)
+        except yaml.YAMLError as error:
+            raise ValueError(f"is neither JSON nor YAML: {' '.join(str(error).split())}") from None
 
 
 def run(settings: Settings) -> None:
     try:
         scoring = EnvSettings(**settings.model_dump(include={"reward", "reward_args", "check"}))
-        source = Source(path=settings.replies, encoding=settings.encoding, delimiter=settings.delimiter)
+        source = Source(path=settings.replies, **settings.model_dump(include={"encoding", "delimiter", "sheet"}))
     except ValidationError as error:
         faults = [(".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")) for e in error.errors()]
         raise BadSettings([Complaint(*fault) for fault in faults]) from None
@@ -68,7 +67,7 @@ def run(settings: Settings) -> None:
     rewards = [outcome if isinstance(outcome, Reward) else unfinished for outcome in outcomes]
 
     for number, ((_, reply), reward) in enumerate(zip(rows, rewards, strict=True), 1):
-        if settings.json:
+        if settings.json_:
             fields = {name: getattr(reward, name) for name in ("correct", "valid", "parts", "error")}
             print(json.dumps({"reward": reward.value, **fields}))
         else:
@@ -79,7 +78,7 @@ def run(settings: Settings) -> None:
     verdicts = [reward.correct for reward in rewards if reward.correct is not None]
     summary = f"{len(rows)} replies: mean reward {fmean(values):.4g}, {len(rows) - len(values)} unscored"
     summary += f", {sum(verdicts)} of {len(verdicts)} correct" if verdicts else ""
-    print(summary, file=sys.stderr if settings.json else sys.stdout)
+    print(summary, file=sys.stderr if settings.json_ else sys.stdout)
 
 
 def _line(number: int, reply: str, reward: Reward) -> str:

@@ -60,7 +60,7 @@ class ChatTemplate:
         """
         shape = (
             last_only,
-            *((m["role"], bool(m["content"]), len(m.get("tool_calls", ())), "tools" in m) for m in messages),
+            *((m["role"], bool(m.get("content")), len(m.get("tool_calls", ())), "tools" in m) for m in messages),
         )
         if shape not in self._losses:
             self._losses[shape] = list(dict.fromkeys(self._find_losses(messages, last_only)))
@@ -162,7 +162,7 @@ class ChatTemplate:
 
 def _marked(message: Message, at: int) -> Message:
     """A message of the same shape, each of whose texts can be found in what the template writes."""
-    marked: Message = {"role": message["role"], "content": f"{REPLIED}_{at}_" if message["content"] else ""}
+    marked: Message = {"role": message["role"], "content": f"{REPLIED}_{at}_" if message.get("content") else ""}
     if calls := message.get("tool_calls"):
         marks = [f"_{at}_{number}_" for number in range(len(calls))]
         marked["tool_calls"] = [{"name": CALLED + mark, "arguments": {THOUGHT + mark: 1}} for mark in marks]

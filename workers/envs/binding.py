@@ -1,13 +1,12 @@
 """Decides what each parameter of a user's reward function gets: by its name first, and then by its position."""
 
 import inspect
-import json
 import re
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
+from workers.data.cells import parsed
 from workers.data.problem import Message, Problem
 from workers.data.records import Row, plain_name
 from workers.stage.errors import StageError
@@ -49,21 +48,14 @@ def verl_fields(problem: Problem) -> dict[str, Any]:
     return {
         "data_source": row.get("data_source") or "",
         "ground_truth": problem.answer if truth is None else truth,
-        "extra_info": parsed_cell(row.get("extra_info")) or {},
+        "extra_info": parsed(row.get("extra_info")) or {},
     }
 
 
 def ground_truth(row: Row) -> Any:
     """As the file has it: verl's functions also take lists and objects."""
-    nested = parsed_cell(row.get("reward_model"))
+    nested = parsed(row.get("reward_model"))
     return row.get("ground_truth", nested.get("ground_truth") if isinstance(nested, dict) else None)
-
-
-def parsed_cell(cell: Any) -> Any:
-    """A table holds an object as JSON text."""
-    with suppress(TypeError, ValueError):
-        return json.loads(cell)
-    return cell
 
 
 class Binder:

@@ -76,7 +76,7 @@ def _right_replies(problem: Problem) -> list[Message]:
 
 
 def _faults_in_a_process(task: EnvSettings, problems: Sequence[Problem], name: str) -> list[str]:
-    request = json.dumps([task.model_dump(mode="json"), [vars(problem) for problem in problems]])
+    request = json.dumps([task.model_dump(mode="json"), [problem.as_row() for problem in problems]])
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             done = subprocess.run(

@@ -3,19 +3,20 @@
 import json
 from typing import Any
 
+from workers.data.cells import parsed
+from workers.data.files import read_files
 from workers.data.formats import json_safe, to_problem
 from workers.data.problem import Message, Problem
 from workers.data.records import DroppedRows, Row, UnusableRow, plain_name
 from workers.data.settings import Columns, Source
-from workers.data.sources import read_files
-from workers.envs.binding import ground_truth, parsed_cell
+from workers.envs.binding import ground_truth
 from workers.stage.errors import StageError, near_match
 
 
 def read_replies(source: Source) -> list[tuple[Problem, Message]]:
     """A problem's id is its place in the file."""
     rows, dropped = [], DroppedRows()
-    for record in read_files(source, {"reply", "prompt", "answer"}):
+    for record in read_files(source, {"reply", "prompt", "answer"}, named=True, say=print):
         place, row = record.place, record.row
         try:
             if isinstance(row, UnusableRow):
@@ -60,14 +61,14 @@ def _reply(cells: Row) -> Message:
     reply: Message = {"role": "assistant", "content": _text(content)}
     if reasoning := given.get("reasoning_content") or given.get("reasoning") or cells.get("reasoning"):
         reply["reasoning_content"] = _text(reasoning)
-    if calls := parsed_cell(given.get("tool_calls") or cells.get("tool_calls")):
+    if calls := parsed(given.get("tool_calls") or cells.get("tool_calls")):
         reply["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return reply
 
 
 def _call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
-    arguments = parsed_cell(function.get("arguments") or {}) if isinstance(function, dict) else None
+    arguments = parsed(function.get("arguments") or {}) if isinstance(function, dict) else None
     if not isinstance(function, dict) or "name" not in function or not isinstance(arguments, dict):
         raise UnusableRow("bad_chat", f"a tool call has a name and an object of arguments, unlike {call!r:.80}")
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

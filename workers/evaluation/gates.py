@@ -146,9 +146,11 @@ def find_exploits(rows: Sequence[Prediction], high_reward: float) -> list[Exploi
     for row, text in zip(rows, texts, strict=True):
         collapsed = len(rows) >= _COLLAPSE_PROBLEMS and counts[text] >= _COLLAPSE_SHARE * len(rows)
         paid = row["reward"] is not None and row["reward"] >= high_reward
+        empty = not any(map(str.isalnum, text))
+        calls = any(turn.get("tool_calls") for turn in row.get("conversation", ())[-1:])
         found = {
             "rewarded_but_wrong": row["correct"] is False and paid,
-            "degenerate": not row["correct"] and (collapsed or not any(map(str.isalnum, text))),
+            "degenerate": not row["correct"] and not calls and (collapsed or empty),
             "repeated": _repeats(row["reply"] or "") and not _repeats(row["answer"] or ""),
             "truncated": row["truncated"],
         }

@@ -14,6 +14,7 @@ def row(reply, correct=False, reward=0.0, truncated=False, answer="7"):
         (row("8", correct=None, reward=0.9), []),
         (row("8", reward=None), []),
         (row(" \n"), ["degenerate"]),
+        (row("") | {"conversation": [{"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}]}, []),
         (row("<think>hm"), ["degenerate"]),
         (row("+", correct=True, reward=1), []),
         (row("yes yes yes yes yes yes"), ["repeated"]),

@@ -1,5 +1,6 @@
 """What RL reports about the episodes of a step or an evaluation: metrics, and a few transcripts."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -59,7 +60,7 @@ def evaluation_metrics(groups: Groups, group_size: int) -> Metrics:
         **_spread("completion_len", [len(episode.sampled) for episode in played]),
         **_spread("num_turns", [len(episode.replies) for episode in played]),
         "is_truncated/mean": _mean(episode.is_truncated for episode in played),
-        "no_response/mean": _mean(not _last_reply(episode).strip() for episode in played),
+        "no_response/mean": _mean(not _has_responded(episode) for episode in played),
         "errored_count": sum(episode.reward.value is None for episode in played),
         "cancelled_count": len(episodes) - len(played),
         "policy_version": min((episode.policy_version for episode in episodes), default=None),
@@ -103,8 +104,9 @@ def _scope_metrics(scope: str, graded: Sequence[Sequence[Graded]]) -> Metrics:
     return metrics
 
 
-def _last_reply(episode: Episode) -> str:
-    return next(str(m["content"]) for m in reversed(episode.conversation) if m["role"] == "assistant")
+def _has_responded(episode: Episode) -> bool:
+    reply = next(message for message in reversed(episode.conversation) if message["role"] == "assistant")
+    return bool(reply["content"].strip() or reply.get("tool_calls"))
 
 
 def _measured(groups: Groups, measure: Measure) -> list[list[float]]:
@@ -154,5 +156,9 @@ def _text(environment: str, graded: Graded) -> str:
     lines = [f"=== {environment}, problem {episode.problem.id}: {', '.join(facts)}"]
     if reward.parts:
         lines.append(", ".join(f"{name} {value:.4g}" for name, value in reward.parts.items()))
-    lines += [f"--- {message['role']}\n{message.get('content')}" for message in episode.conversation]
+    for message in episode.conversation:
+        if reasoning := message.get("reasoning_content"):
+            lines.append(f"--- reasoning\n{reasoning}")
+        lines.append(f"--- {message['role']}\n{message.get('content')}")
+        lines += [f"--- call\n{json.dumps(call, ensure_ascii=False)}" for call in message.get("tool_calls", ())]
     return ("\n".join(lines) + "\n\n").encode(errors="replace").decode()
