@@ -53,7 +53,9 @@ class ReplyMarkup:
         it is what the model will be given.
         """
         reply, notes = dict(reply), []
-        if self.thinks and (inline := _INLINE_THINKING.fullmatch(reply["content"])):
+        # A lone closing tag is that of a prompt's thinking only in a template that has such tags.
+        tagged = "</think>" in self.end_think or reply["content"].lstrip().startswith("<think>")
+        if self.thinks and tagged and (inline := _INLINE_THINKING.fullmatch(reply["content"])):
             reasoning = "\n\n".join(filter(None, (reply.get("reasoning_content"), inline[1].strip())))
             reply |= {"content": inline[2], "reasoning_content": reasoning}
         reasoning = reply.pop("reasoning_content", "")

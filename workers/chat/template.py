@@ -143,7 +143,8 @@ class ChatTemplate:
             if missing := sum(call["name"] not in text for call in calls):
                 raise Refusal(
                     f"a reply has tool_calls, and the model's chat template leaves out {missing} of the {len(calls)}. "
-                    "Write the calls into the message's content, or choose a model whose template shows them."
+                    "Choose a model whose template shows them. Or write the calls into the text, and give the source "
+                    "'tool_markup: keep'."
                 )
             if message["content"] not in text and not calls:
                 raise Refusal(

@@ -18,8 +18,9 @@ _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 
 
 class Cells:
-    def __init__(self, row: Row, padded: bool = False) -> None:
+    def __init__(self, row: Row, padded: bool = False, keeps_markup: bool = False) -> None:
         self.row = row
+        self.keeps_markup = keeps_markup
         self.padded = padded
         self.names = _plain_names(tuple(row))
         self.info = dict(row)

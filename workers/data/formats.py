@@ -34,6 +34,7 @@ class Hints:
 
     text_column: str | None = None
     label_column: str | Literal[False] | None = None
+    keeps_markup: bool = False
     verdicts: bool = False
     """Whether labels such as 0 and 1 judge the replies."""
 
@@ -44,7 +45,7 @@ def to_problem(row: Row, columns: Columns) -> Problem:
 
 def read_row(row: Row, columns: Columns, hints: Hints, padded: bool = False) -> tuple[Problem, Cells]:
     """The problem has no id yet: the corpus derives one from its content. The cells tell how they were read."""
-    cells = Cells(json_safe(row), padded)
+    cells = Cells(json_safe(row), padded, hints.keeps_markup)
     problem = _plain_text(cells, columns, hints) or read_pair(cells, columns) or _exchange(cells, columns, hints)
     cells.notes.update(f"have more items in {path} than the paths read" for path in cells.lists_read_in_part())
     return problem, cells

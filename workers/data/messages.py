@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from workers.data.cells import Cells, is_empty, parsed, text_of, truth_of
-from workers.data.markup import lift_calls, lift_tools
+from workers.data.markup import CALL, LISTED_TOOLS, lift_calls, lift_tools
 from workers.data.problem import Message, Tool
 from workers.data.records import Row, UnusableRow, plain_name
 from workers.data.tools import holds_tools, read_calls, read_tools
@@ -60,6 +60,10 @@ def read_chat(value: Any, cells: Cells, whole: bool = True) -> list[Message]:
 
 def with_tools(turns: list[Message], given: list[Tool], cells: Cells) -> list[Message]:
     """A whole chat with its tools on the first user message, wherever the row had them, and its calls typed."""
+    if cells.keeps_markup and any(
+        LISTED_TOOLS.search(turn["content"]) or CALL.search(turn["content"]) for turn in turns
+    ):
+        return turns
     turns, listed = lift_tools(turns, cells)
     tools = [*given, *(tool for turn in turns for tool in turn.get("tools", ())), *listed]
     if not tools and all(turn["role"] != "tool" for turn in turns):

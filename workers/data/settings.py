@@ -83,6 +83,8 @@ class Source(Columns):
     """The column or template that is plain text, for continued pretraining."""
     label_column: Annotated[Literal[False] | str | None, ADDED] = None
     """The column that says whether the row's reply is good. False if none does."""
+    tool_markup: Annotated[Literal["parse", "keep"] | None, ADDED] = None
+    """With keep, tools and calls that a chat writes into its text stay text, for a template that knows no tools."""
     max_characters: Annotated[PositiveInt | None, ADDED] = None
     """The longest row that is cut from a document."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -108,6 +110,7 @@ class Source(Columns):
             "max_characters": ("path",),
             "text_column": ("path", "hub"),
             "label_column": ("path", "hub"),
+            "tool_markup": ("path", "hub"),
             "args": ("reasoning_gym",),
         }
         for setting, allowed in owners.items():

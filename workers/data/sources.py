@@ -102,7 +102,7 @@ class SourceReader:
 
     def _with_hints(self, records: Iterator[Record]) -> Iterator[tuple[Record, Hints]]:
         """At the first row with a label, it looks ahead: one 0 or 1 does not show what the column means."""
-        hints = Hints(self._source.text_column, self._source.label_column)
+        hints = Hints(self._source.text_column, self._source.label_column, self._source.tool_markup == "keep")
         for record in records:
             if isinstance(record.row, dict) and Cells(record.row).find(*LABEL_COLUMNS):
                 sample, fault = [record], None

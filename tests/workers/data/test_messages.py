@@ -81,6 +81,14 @@ def test_a_tool_chat_in_any_spelling_is_the_same_messages(load, name):
     assert [turn["content"] for turn in system] == kept.get(name[:6], [])
 
 
+def test_tool_markup_stays_as_typed_on_request(load):
+    row = TOOL_CHATS["hermes with a column"]
+    [problem], _ = load([row], tool_markup="keep")
+    turns = [*problem.messages, *problem.demonstration]
+    assert [turn["content"] for turn in turns] == [turn["value"] for turn in row["conversations"]]
+    assert {name for turn in turns for name in turn} == {"role", "content"}
+
+
 def test_ids_tie_a_result_to_its_call(load):
     result = RESULT | {"tool_call_id": "7", "name": "tide"}
     [problem], _ = load([{"messages": [ASK, {"role": "assistant", "tool_calls": [{"id": 7, **CALL}]}, result]}])
