@@ -16,6 +16,9 @@ REPLY_FIELDS = ("reasoning", "tool_calls")
 # Either may also be a column, such as the `text` of a classifier's prompt or the `output` of an instruction.
 _LIKE_A_REPLY = re.compile(r"text|content|message|result|solution|output|generat\w+|pred(?:ict\w*)?|model_\w+")
 _LIKE_AN_ANSWER = re.compile(r"(?:^|_)(?:answer|gold|expect|target|label|ref|correct|tru|gt|want|solution)")
+_SURELY_AN_ANSWER = re.compile(
+    r"(?:y_)?(?:gold|expected|reference|ref|correct|true|truth|gt|target|label)(?:_(?:answer|output|text|label))?"
+)
 _BY_NAME_ONLY = ("problem", "conversation", *REPLY_FIELDS, *(f"reply_{name}" for name in REPLY_FIELDS))
 
 
@@ -93,6 +96,11 @@ class Binder:
         second = self.names[self._first_place() + 1 :][:1]
         if rest and problem.answer is not None and (rest[:1] == second or _LIKE_AN_ANSWER.search(rest[0])):
             offered[rest[0]] = problem.answer
+        elif problem.answer is not None and not {"answer", "ground_truth"}.intersection(self.names):
+            # In `score(reply, expected="")` the default only stands in for a missing answer.
+            blank = [p.name for p in self._named if p.default is None or (isinstance(p.default, str) and not p.default)]
+            for name in {*second}.intersection(blank) - known - {reply}:
+                offered |= {name: problem.answer} if _SURELY_AN_ANSWER.fullmatch(name) else {}
         return self.bind(offered)
 
     def bind(self, offered: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -131,6 +139,9 @@ class Binder:
         if _LIKE_A_REPLY.fullmatch(first):
             return like_a_reply[0] if is_known and like_a_reply else first
         if not is_known:
+            # As in `score(reference, hypothesis)`. A classifier's reply may well be called `label`.
+            if _SURELY_AN_ANSWER.fullmatch(first) and first != "label":
+                like_a_reply += [name for name in spare if not _LIKE_AN_ANSWER.search(name.removesuffix("_answer"))]
             return like_a_reply[0] if _LIKE_AN_ANSWER.search(first) and like_a_reply else first
         has_answer = {"answer", "ground_truth"}.intersection(self.names) - {first}
         unclaimed = like_a_reply or [name for name in spare if has_answer or not _LIKE_AN_ANSWER.search(name)]

@@ -22,6 +22,8 @@ _MOST_BYTES = 4 << 30
 _READING = LatexExtractionConfig(
     normalization_config=LatexNormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 )
+# It reads a word or an ordering as a product, so that "east" equals "seat", and a time of day as a ratio.
+_AS_TYPED = re.compile(r"[a-zA-Z]{4,}|[A-Z]{3}|[1-9]\d?:[0-5]\d")
 
 
 def _parsed(formula: str) -> Any:
@@ -39,10 +41,15 @@ def _compare(gold: str, given: str | None) -> str:
     bases = [re.findall(r"\d_\{?(\d+)", formula) for formula in (gold, given)]
     if all(bases) and bases[0] != bases[1]:  # It drops the base of 52_8.
         return "different"
+    if gold.casefold() != given.casefold() and _AS_TYPED.fullmatch(gold) and _AS_TYPED.fullmatch(given):
+        return "different"
     # Decimals are rounded to six places, which would make all small numbers equal.
     places = 6
     with suppress(TypeError, ValueError, OverflowError):
         places += max(0, -math.floor(math.log10(abs(float(wanted)))) - 1)
+        # It also takes any tiny difference for none.
+        if places > 12 and not math.isclose(float(wanted), float(got), rel_tol=1e-4):
+            return "different"
     return "equal" if verify(wanted, got, float_rounding=places, timeout_seconds=0) else "different"
 
 

@@ -58,6 +58,7 @@ class FunctionScorer:
         return {
             **{name: [fields[name] for fields in own] for name in own[0]},
             **{f"{name}s": [fields[name] for fields in verl] for name in verl[0]},
+            "ground_truth": [fields["ground_truth"] for fields in verl],
             "answer": [problem.answer for problem in problems],
             **{name: [problem.info.get(name) for problem in problems] for name in columns},
             "prompts": [shape(problem.messages) for problem in problems],

@@ -43,6 +43,13 @@ def received(signature, *turns):
         ("answer, guess", "GOLD REPLY"),
         ("expected, prediction", "GOLD REPLY"),
         ("expected, reply", "GOLD REPLY"),
+        ("reference, hypothesis", "GOLD REPLY"),
+        ("y_true, y_pred", "GOLD REPLY"),
+        ("correct_answer, student_answer", "GOLD REPLY"),
+        ("target, gold_target", "REPLY GOLD"),
+        ("completion, target=''", "REPLY GOLD"),
+        ("prediction, reference=None", "REPLY GOLD"),
+        ("completion, target='short'", "REPLY short"),
         ("ground_truth, said", "GOLD REPLY"),
         ("label, said, expected", "column REPLY GOLD"),
         ("data_source='any', solution_str='', ground_truth=None, **kwargs", "any REPLY GOLD"),
@@ -102,3 +109,7 @@ def test_a_demonstrated_call_is_matched_by_the_same_call_and_not_by_silence(rule
     replies = [{"tool_calls": [CALL | {"id": "1"}]}, {"tool_calls": [other]}, {}]
     rewards = rule([(problem, [{"role": "assistant", "content": ""} | reply]) for reply in replies])
     assert [reward.value for reward in rewards] == [1, 0, 0]
+
+
+def test_a_batch_has_the_ground_truth_without_a_column_of_that_name():
+    assert received("completions, ground_truth=None", turn())[1] == ["GOLD"]

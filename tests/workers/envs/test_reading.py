@@ -275,3 +275,30 @@ def test_a_letter_is_right_if_it_is_the_one_pick(rule, answer, reply, value):
 def test_only_the_default_check_and_ignore_case_take_a_letter_in_the_other_case():
     rules = (Exact(), Exact(ignore_case=True), ByAnswerKind())
     assert [judge(rule, "B", "The answer is (b)").value for rule in rules] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rule", "answer", "reply", "value"),
+    [
+        (Exact(), "A", "(A) is wrong, so (C).", 0),
+        (Exact(), "A", "A) Oak is too heavy, so it must be pine (C).", 0),
+        (Exact(), "A", "A) Oak is not light.", 1),
+        (Exact(), "A", "A) Oak. So it is not (C).", 1),
+        (Exact(), "A", "A) Oak is heavy, so it must be (A).", 1),
+        (Numeric(), "7", "The answer is not 7, it is 9", 0),
+        (Numeric(), "9", "The answer is not 7, it is 9", 1),
+        (ByAnswerKind(), "not spam", "The answer is not spam", 1),
+        (Numeric(), "7", "So __7__", 1),
+        (Numeric(), "7", "The tram is 7x faster", 1),
+        (Math(), "east", r"\boxed{seat}", 0),
+        (Math(), "east", r"\boxed{\text{East}}", 1),
+        (Math(), "BCA", r"\boxed{ABC}", 0),
+        (Math(), "xyz", r"\boxed{zyx}", 1),
+        (Math(), "4:30", r"\boxed{2:15}", 0),
+        (Math(), "1:2", r"\boxed{2:4}", 1),
+        (Math(), r"\frac{1}{2^{99}}", r"\boxed{\frac{1}{2^{98}}}", 0),
+        (Math(), r"\frac{1}{2^{99}}", r"\boxed{2^{-99}}", 1),
+    ],
+)
+def test_what_only_looks_like_the_answer_is_told_from_it(rule, answer, reply, value):
+    assert judge(rule, answer, reply).value == value

@@ -34,6 +34,11 @@ _NAMED = re.compile(
     r"(?<!\w)\(([A-J])\)|\b(?i:option|choice|choose|pick|select) ([A-J])\b|\b([A-J]) is (?:the )?(?:correct|right|best)"
 )
 _DENIAL = re.compile(r"(?i)\b(?:not|no|cannot|wrong|incorrect|false|except|out|eliminat\w+|or)\b|n['\u2019]t\b|\?")
+# A reply may open with an option only to rule it out: "(A) is wrong", or "A) tin melts, so it must be (C)."
+_RULED_OUT = re.compile(r"[) ]*(?:is (?:wrong|incorrect|false|not (?:the )?(?:correct|right|answer))|cannot be)\b")
+_CONCLUSION = re.compile(
+    r"\b(?i:so|therefore|thus|hence|must be|leaves)\b([^.\n]{0,60}?)(?:\(([A-J])\)|(?:be|is|option) ([A-J]))[. ]*\Z"
+)
 _AFTER_AN_ARTICLE = re.compile(r" +(?!(?:because|since|as|is|or|and)\b)\w")
 
 
@@ -60,9 +65,17 @@ def chosen_letter(reply: str) -> str | None:
         pick = _pick_at(text, start)
         ending = r" *(?:\n|\Z|[.):,(] ?|[-\u2013\u2014] |is (?:the )?(?:correct|right|best|answer)|because\b)"
         if pick and (pick["enclosed"] or re.match(ending, text[pick.end() :])):
+            if _is_taken_back(pick):
+                return None
             # A small letter alone is as likely a word or a variable.
             return _unhedged(pick) if _letter(pick).isupper() or ")" in text[start : pick.end() + 1] else None
     return _named_in(re.split(r"\n|(?<=[.!?]) ", text)[-1])
+
+
+def _is_taken_back(pick: re.Match[str]) -> bool:
+    end = _CONCLUSION.search(pick.string[pick.end() :][-100:])
+    ends_on_another = end and (end[2] or end[3]) != _letter(pick).upper() and not _DENIAL.search(end[1])
+    return bool(ends_on_another or _RULED_OUT.match(pick.string, pick.end()))
 
 
 def _named_in(sentence: str) -> str | None:

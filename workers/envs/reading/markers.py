@@ -6,9 +6,9 @@ _FLAGS = re.IGNORECASE | re.MULTILINE
 TAGGED = re.compile(r"<answer>((?:(?!</?answer>)[\s\S])*)</answer>", _FLAGS)
 BOXED = re.compile(r"\\boxed ?\{((?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*)\}", _FLAGS)
 HASHED = re.compile(r"####[ \t]*([-\u2212$€£\\ ]{0,4}(?:\.?\d|(?<=\\)(?:[dt]?frac|sqrt|pi)).*)", _FLAGS)
-# Not before a numbered list: a "1." that opens the next line, or that has a "2." below it.
+# Not in "is not 5", nor before a numbered list: a "1." that opens the next line, or that has a "2." below it.
 WORDED = re.compile(
-    r"(?:^A:|\banswer(?: is\b:?|\**:))"
+    r"(?:^A:|\banswer(?: is\b(?! not [-$*]*\d):?|\**:))"
     r"(?![ \t]*\n\s*1[.)][ \t]+\S|[ \t*]*1[.)][ \t](?:.*\n){1,20}?[ \t]*2[.)][ \t])\s*(.+)",
     _FLAGS,
 )

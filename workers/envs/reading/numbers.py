@@ -31,6 +31,7 @@ _RESPELLINGS = [
         (r"(?:\^|(?<=\d)\*\*(?=\d))(-?\d+)", r"^{\1}"),
         (r"[\u00bc-\u00be\u2150-\u215e]", lambda m: " " + unicodedata.normalize("NFKC", m[0]).replace("\u2044", "/")),
         (r"\\[cdt]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?([\d.,]+) ?\}|(\d))", r"\\frac{\1\2}{\3\4}"),
+        (r"(?<=\d) ?x(?= (?:more|less|fewer|as m(?:any|uch)|(?:fast|slow|larg|bigg|small|high|long)er)\b)", " times"),
         (r"\\frac\{-", r"-\\frac{"),
         (r"(?<![\d.,/])(\d{1,99}) +(\d{1,2})/(\d{1,2})(?![\d/]|\.\d)", r"\1\\frac{\2}{\3}"),
     )
@@ -50,7 +51,7 @@ _JOINED_AFTER = re.compile(
     r"|(?:[abd-fijknoq-ru-z]|[abxyz]{2,3}|[a-z](?=\^| ?[+*] ?\w))(?![a-zA-Z])| [inxyz](?![\w.'-]\w|\w)"
 )
 _JOINED_BEFORE = re.compile(
-    rf"(?:\^|\w_|\}}\{{|\]\{{|sqrt\[|\\\{{|{_SYMBOL}(?:\}}|_\w)?|(?<![a-zA-Z])[fgh]\(|\d[:.](?! )|\d x|[a-z]\+"
+    rf"(?:\^|[^\W_]_|\}}\{{|\]\{{|sqrt\[|\\\{{|{_SYMBOL}(?:\}}|_\w)?|(?<![a-zA-Z])[fgh]\(|\d[:.](?! )|\d x|[a-z]\+"
     rf"|(?:[\d)}}]|{_LETTER}|\d[a-z]{{1,2}}|{_SYMBOL}) *{_OPERATOR}"
     r"|[(\[] *(?:(?:[-+\d./ ]+|-?\\[a-z]+ *|[a-z]),)+)[ {($]*\Z"
 )
