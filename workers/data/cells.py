@@ -117,6 +117,9 @@ def parsed(cell: Any) -> Any:
         if re.match(r"[\[\s]*\{\s*['\"]", cell):
             with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
                 return _storable(ast.literal_eval(cell.strip()))
+            # NumPy, and so `datasets.to_csv`, puts line ends between items in place of commas.
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                return _storable(ast.literal_eval(re.sub(r"\}\r?\n *\{(?=['\"])", "}, {", cell.strip())))
     return cell
 
 

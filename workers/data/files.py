@@ -91,12 +91,18 @@ def _chosen(source: Source, wanted: set[str], named: bool, say: Callable[[str], 
         kinds = {path: kind for path, kind in kinds.items() if kind not in DOCUMENTS}
     if left_out:
         say(f"{source.path}: files left out, as they hold no data of its kind: {_listed(left_out)}")
-    if in_folder and len(set(map(_format, kinds))) > 1:
+    if in_folder and (len(set(map(_format, kinds))) > 1 or _are_splits(list(kinds))):
         say(f"{source.path}: files read: {_listed(list(kinds))}")
     for setting, formats in (("sheet", WORKBOOKS), ("max_characters", DOCUMENTS)):
         if getattr(source, setting) and not any(kind in formats for kind in kinds.values()):
             raise StageError(f"{setting} is for {' and '.join(formats[:2])} files, and {source.path} has none")
     return kinds
+
+
+def _are_splits(files: list[Path]) -> bool:
+    """Whether a folder seems to hold a whole data set, whose held-out rows the user may not mean to read."""
+    words = {word for file in files for word in re.split(r"[^a-z]", f"{file.parent.name}/{file.name}".lower())}
+    return "train" in words and not words.isdisjoint(("test", "validation", "valid", "val", "dev", "eval"))
 
 
 def _format_of_text(path: Path, source: Source, wanted: set[str], must_fit: bool) -> str:

@@ -10,6 +10,8 @@ from workers.data.replies import REPLY_COLUMNS
 from workers.data.settings import Columns
 
 LABEL_COLUMNS = ("kto_tag", "label", "thumbs_up", "chosen")
+# These may as well judge a reply in another column.
+PERHAPS_LABELS = ("is_correct", "correct", "is_good", "desirable", "is_desirable", "accepted", "approved", "passed")
 _WORDS = {
     **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "correct", "up", "thumbs_up"), True),
     **dict.fromkeys(("no", "bad", "undesirable", "rejected", "incorrect", "wrong", "down", "thumbs_down", "-1"), False),
@@ -45,6 +47,11 @@ def read_verdict(
 
 def _label_column(cells: Cells, columns: Columns, reply: str, verdicts: bool) -> str | None:
     if (column := cells.find(*LABEL_COLUMNS)) is None or column in cells.used:
+        if (other := cells.find(*PERHAPS_LABELS)) in cells.unused() and truth_of(cells.peek(other)) is False:
+            cells.notes.add(
+                f"have a false {other}, and are imitated. "
+                f"If it marks bad replies, give the source 'label_column: {other}'"
+            )
         return None
     label = cells.row[column]
     # Where the user names an answer such as `category`, the row is no judged reply.

@@ -1,8 +1,9 @@
 """A row's prompt: the user's text or a whole chat, with its system message and tools."""
 
+import re
 from typing import Any, NamedTuple
 
-from workers.data.cells import Cells, columns_in, parsed, required, text_of
+from workers.data.cells import Cells, columns_in, is_empty, parsed, required, text_of
 from workers.data.markup import transcript
 from workers.data.messages import TOOL_KEYS, chat_in, read_chat, with_tools
 from workers.data.problem import Message, Tool
@@ -15,6 +16,8 @@ PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "input")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 # A question cannot be answered without these, and no layout says how to join them to it.
 MATERIAL_COLUMNS = ("context", "passage", "input", "choices", "options", "body", "story", "article", "paragraph")
+OPTION_COLUMN = re.compile(r"(?:(?:option|choice)_?[a-j\d]|(?:op|answer_)?[a-j])")
+MEDIA = ("image", "video", "audio")
 
 
 class Prompt(NamedTuple):
@@ -56,6 +59,10 @@ def prompt_column(cells: Cells) -> str | None:
 
 def opened(turns: list[Message], cells: Cells, columns: Columns, request: Row | None = None) -> list[Message]:
     """The turns with what other columns add to them. `request` is the object that held them, if any."""
+    for kind in MEDIA:
+        column = cells.find(kind, f"{kind}s")
+        if not is_empty(cells.peek(column)) and any(f"<{kind}>" in turn["content"] for turn in turns):
+            raise UnusableRow("bad_chat", f"<{kind}> stands for what the column {column} holds, but only text is read")
     # Among columns that the user names, one called `system` may mean anything.
     opening = _preamble(cells) if columns.prompt is None and turns[0]["role"] != "system" else []
     return with_tools([*opening, *turns], _tools(cells, columns, request or {}), cells)
@@ -69,6 +76,8 @@ def _guessed(cells: Cells, column: str) -> Any:
             f"the column {cells.find(beside[0])} may belong in the prompt. Say what does: "
             f"\"task.prompt='{{{beside[0]}}} {{{name}}}'\", or task.prompt={name}",
         )
+    if name == "question":
+        _refuse_unseen_options(cells, column)
     if name != "instruction":
         return cells.take(column)
     if (context := cells.find("input", "context")) is not None:
@@ -76,9 +85,24 @@ def _guessed(cells: Cells, column: str) -> Any:
     return "\n\n".join(filter(None, (text_of(cells.take(column)), text_of(cells.take(context)))))
 
 
+def _refuse_unseen_options(cells: Cells, column: str) -> None:
+    options = [name for name in cells.row if OPTION_COLUMN.fullmatch(plain_name(name))]
+    # `a` and `b` may be a sum's operands, and a question may list its options itself.
+    if len(options) > 2 and sum(text_of(cells.row[name]) not in text_of(cells.row[column]) for name in options) > 1:
+        listed = " ".join(f"{letter}) {{{name}}}" for letter, name in zip("ABCDEFGHIJ", options, strict=False))
+        raise UnusableRow(
+            "missing_column",
+            f"the columns {', '.join(options)} may be the question's options. Say what the prompt is: "
+            f"\"task.prompt='{{{column}}} {listed}'\", or task.prompt={column}",
+        )
+
+
 def _preamble(cells: Cells) -> list[Message]:
     """The `system` column, and the earlier exchanges in an Alpaca row's `history`."""
-    system = text_of(cells.take(cells.find(*SYSTEM_COLUMNS)))
+    given = cells.take(cells.find(*SYSTEM_COLUMNS))
+    if isinstance(given, list | dict) and (turns := chat_in(given) or _as_parts(given)):
+        given = "\n\n".join(turn["content"] for turn in read_chat(turns, cells, whole=False))
+    system = text_of(given)
     system = system.removeprefix("SYSTEM: ") if cells.taken.get("prompt") == "chat" else system  # Glaive's
     opening = [{"role": "system", "content": system}] if system else []
     if not (pairs := "instruction" in cells.names and parsed(cells.take(cells.find("history")))):
@@ -88,6 +112,12 @@ def _preamble(cells: Cells) -> list[Message]:
     return opening + [
         {"role": r, "content": text_of(t)} for pair in pairs for r, t in zip(("user", "assistant"), pair, strict=True)
     ]
+
+
+def _as_parts(given: Any) -> list[Row]:
+    """Anthropic's system prompt is a list of typed parts."""
+    is_typed = isinstance(given, list) and all(isinstance(part, dict) and "type" in part for part in given)
+    return [{"role": "system", "content": [part]} for part in given] if is_typed else []
 
 
 def _tools(cells: Cells, columns: Columns, request: Row) -> list[Tool]:

@@ -82,6 +82,11 @@ def _whole_answer(cells: Cells, columns: Columns) -> str | None:
     cells.taken["answer"], value = spec, cells.value(spec, "task.answer")
     if chat := chat_in(value):
         return next((turn["content"] for turn in reversed(read_chat(chat, cells, whole=False))), "") or None
+    if isinstance(value, list | dict) and value and spec.endswith("ground_truth"):
+        cells.notes.add(
+            f"have a {type(value).__name__} in {spec}, which built-in rules and the default check take for one answer "
+            "in JSON. If it lists right answers, set task.check"
+        )
     return required(value, "empty_answer") if columns.answer else text_of(value) or None
 
 

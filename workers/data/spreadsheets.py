@@ -14,7 +14,7 @@ from workers.data.tables import HEADER_WITHIN_LINES, Header, check_names, choose
 from workers.stage.errors import StageError, near_match
 
 # Such as 00000, #,##0.00, 0.0% and "$"#,##0. Any other format shows the number in full.
-NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?".,])*)([#,]*0[0,]*)(?:\.(0*)(#*))?((?:"[^"]*"|[^#0?"Ee/])*)')
+NUMBER_FORMAT = re.compile(r'((?:"[^"]*"|[^#0?".,])*)([#,]*0[0,]*)(?:\.(0*)(#*))?((?:"[^"]*"|[^#0?"Ee/,])*)')
 TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 

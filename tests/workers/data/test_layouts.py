@@ -163,3 +163,47 @@ def test_plain_text_has_no_prompt(load, row, settings):
 def test_a_row_that_could_be_read_wrongly_is_refused(load, row, settings, message):
     with pytest.raises(StageError, match=message):
         load([row], **settings)
+
+
+def test_a_system_column_of_typed_parts_is_text(load):
+    parts = [{"type": "text", "text": "Be brief."}, {"type": "text", "text": "Be kind.", "cache_control": {}}]
+    [problem], _ = load([{"system": parts, "messages": [ASK, GOOD]}])
+    assert problem.messages == [{"role": "system", "content": "Be brief.\n\nBe kind."}, ASK]
+
+
+def test_a_chat_as_numpy_prints_it_is_a_chat(load):
+    [problem], _ = load([{name: f"[{ASK}\n {turns[1]}]" for name, turns in WHOLE.items()}])
+    assert (problem.messages, problem.demonstration, problem.rejected) == ([ASK], [GOOD], [BAD])
+
+
+def test_a_tag_is_refused_only_beside_the_image_that_it_stands_for(load):
+    row = {"messages": [user("<image>Which ferry?"), GOOD]}
+    assert load([row | {"images": []}])[0]
+    with pytest.raises(StageError, match="the column images"):
+        load([row | {"images": ["ferry.png"]}])
+
+
+@pytest.mark.parametrize("names", ["A B C", "opa opb opc", "option_1 option_2 option_3"])
+def test_a_question_is_not_asked_without_its_options(load, names):
+    options = dict(zip(names.split(), ("oak", "elm", "fir"), strict=True)) | {"answer": "C"}
+    assert load([{"question": "Which is green: oak, elm or fir?"} | options])[0]
+    with pytest.raises(StageError, match=rf"A\) \{{{names.split()[0]}\}} B\)"):
+        load([{"question": "Which is green?"} | options])
+
+
+@pytest.mark.parametrize(
+    ("more", "note"),
+    [
+        ({"completion": "lost, sorry.", "is_correct": False}, "label_column: is_correct"),
+        ({"reward_model": {"ground_truth": ["late", "delayed"]}}, "set task.check"),
+    ],
+)
+def test_a_cell_that_may_mean_something_else_is_pointed_out(load, more, note):
+    _, reader = load([{"prompt": "The ferry is"} | more])
+    assert note in reader.findings.notes()[0]
+
+
+def test_a_folder_with_held_out_files_names_what_it_read(load, tmp_path):
+    for name in ("train.csv", "test.csv"):
+        (tmp_path / name).write_text("prompt,answer\nq,a\n")
+    assert "test.csv" in load(tmp_path)[1].findings.notes()[0]
