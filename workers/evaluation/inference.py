@@ -40,7 +40,11 @@ def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -
         print(f"{problem}: {reply[:200]!r}")
     faults = {"empty": "are empty", "never_ending": f"did not end within {settings.reply_tokens} tokens"}
     counts = {fault: sum(sample[fault] for sample in samples) for fault in faults}
-    warnings = [f"{count} of {len(samples)} replies {faults[fault]}" for fault, count in counts.items() if count]
+    if not any(problem.messages for problem in read_split(settings.corpus, "validation")):
+        del faults["never_ending"]  # Plain text goes on.
+    warnings = [
+        f"{counts[fault]} of {len(samples)} replies {words}" for fault, words in faults.items() if counts[fault]
+    ]
     for warning in warnings:
         print(f"Warning: {warning}")
     write_jsonl(settings.output_dir / "samples.jsonl", samples)
