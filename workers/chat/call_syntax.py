@@ -1,11 +1,12 @@
 """Reads tool calls out of a reply. Their syntax is learned from how the template writes a few."""
 
+import ast
 import json
 import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from workers.chat.template import CALLED, QUESTION_WITH_TOOL, Refusal, calling
@@ -32,6 +33,10 @@ class CallSyntax:
     name: re.Pattern[str]
     pair: re.Pattern[str] | None
     """One argument. None where the arguments are a JSON object."""
+    quote: str
+    """What ends a text, where arguments are written one by one and other values have no such mark."""
+    closings: Sequence[re.Pattern[str]] = ()
+    """What may follow a call's arguments."""
 
     @classmethod
     def learn(cls, written: Callable[[Message, Message], str]) -> Self | None:
@@ -41,42 +46,61 @@ class CallSyntax:
         opener, found, to_key = pieces[0].rpartition(CALLED)
         if not found or len(pieces) != 5 or len(raw) != 5:
             return None
-        anchor = opener.rpartition(CALLED)[2]
+        anchor, two = opener.rpartition(CALLED)[2], ""
         with suppress(Refusal):  # Some templates take one call at a time.
-            before_second = written(QUESTION_WITH_TOOL, calling(_NUMBERS, _NUMBERS)).rpartition(CALLED)[0]
-            anchor = re.sub(r"\A[^<]*>", "", _common_suffix(anchor, before_second))
+            two = written(QUESTION_WITH_TOOL, calling(_NUMBERS, _NUMBERS))
+            anchor = re.sub(r"\A[^<]*>", "", _common_suffix(anchor, two.rpartition(CALLED)[0]))
         pair = None
         if to_key.endswith('{"'):
             to_arguments = loosely(to_key.removesuffix('{"').rstrip()) + r"\s*(?=\{)"
         else:
             to_arguments, pair = _pair_patterns(to_key, pieces, raw)
         first = re.compile(r"\s*" + _NAME.join(map(loosely, opener.lstrip().split(CALLED))))
-        syntax = cls(first, re.compile(rf"{loosely(anchor.lstrip())}({_NAME}){to_arguments}"), pair)
+        name = re.compile(rf"{loosely(anchor.lstrip())}({_NAME}){to_arguments}")
+        syntax = cls(first, name, pair, quote=pieces[4].removesuffix(raw[4]))
+        gaps = [gap for text in (numbers, two) for gap in (syntax._split(text, []) or ("", [], []))[2]]
+        syntax = replace(syntax, closings=list(map(_any_start_of, gaps)))
         return syntax if syntax.read(numbers, []) == ("", calling(_NUMBERS)["tool_calls"]) else None
 
     def read(self, text: str, tools: Sequence[JsonObject]) -> tuple[str, list[JsonObject]] | None:
-        """The text before the calls, and the calls. None if there are none, or one is malformed."""
-        text = _RECIPIENT_LAST.sub(r" \1<|channel|>commentary json", text)
+        """The text beside the calls, and the calls. None if there are none, or one's arguments are malformed."""
+        # Llama 3 opens a call with a tag that its template does not write.
+        text = _RECIPIENT_LAST.sub(r" \1<|channel|>commentary json", text).removeprefix("<|python_tag|>")
+        if not (found := self._split(text, tools)):
+            return None
+        before, calls, gaps = found
+        beside = (min((each.sub("", gap, count=1).strip() for each in self.closings), key=len) for gap in gaps)
+        return "\n".join(filter(None, (before, *beside))), calls
+
+    def _split(self, text: str, tools: Sequence[JsonObject]) -> tuple[str, list[JsonObject], list[str]] | None:
+        """What comes before the calls, the calls, and what comes after each."""
         if not (first := self.first.search(text)):
             return None
-        calls, at = [], first.start()
+        calls, gaps, at = [], [], first.start()
         while named := self.name.search(text, at):
+            gaps.append(text[at : named.start()])
             schema: JsonObject = next((tool["function"] for tool in tools if tool["function"]["name"] == named[1]), {})
             try:
                 arguments, at = self._arguments(text, named.end(), (schema.get("parameters") or {}).get("properties"))
             except (ValueError, RecursionError):
                 return None
             calls.append({"type": "function", "function": {"name": named[1], "arguments": arguments}})
-        return (text[: first.start()], calls) if calls else None
+        return (text[: first.start()], calls, [*gaps[1:], text[at:]]) if calls else None
 
     def _arguments(self, text: str, at: int, properties: JsonObject | None) -> tuple[JsonObject, int]:
         if self.pair is None:
             return json.JSONDecoder().raw_decode(text, at)
         arguments = {}
         while not (found := _matched(self.pair, text, at))["end"]:
-            is_text = (properties or {}).get(found["key"], {}).get("type") == "string"
-            value = found["raw"] if found["text"] is None else found["text"]
-            arguments[found["key"]], at = value if is_text or found["text"] is not None else _typed(value), found.end()
+            key, raw, at = found["key"], found["raw"], found.end()
+            if raw is None:
+                arguments[key] = found["text"]
+            elif not self.quote:
+                arguments[key] = _as_declared(raw, (properties or {}).get(key))
+            elif raw.startswith(("[", "{")) and found.end("raw") == at:  # Only its own bracket ends it.
+                arguments[key], at = _nested(text, found.start("raw"), self.quote)
+            else:
+                arguments[key] = _typed(raw)
         return arguments, found.end()
 
 
@@ -104,6 +128,12 @@ def _pair_patterns(to_key: str, texts: list[str], numbers: list[str]) -> tuple[s
     return loosely(to_key.removesuffix(before_key).strip()), re.compile(rf"(?P<end>{end})|{pair}", re.DOTALL)
 
 
+def _any_start_of(markup: str) -> re.Pattern[str]:
+    """The markup up to any of its tags, as in a reply that was cut off."""
+    tags = [re.escape(tag).replace(CALLED, _NAME) for tag in re.findall(rf"<[^<>]*>|{CALLED}|\S", markup)]
+    return re.compile("".join(rf"(?:\s*{tag}" for tag in tags) + ")?" * len(tags))
+
+
 def _common_suffix(one: str, other: str) -> str:
     return os.path.commonprefix([one[::-1], other[::-1]])[::-1]
 
@@ -117,6 +147,32 @@ def _matched(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
     if found := pattern.match(text, at):
         return found
     raise ValueError(text[at:])
+
+
+def _nested(text: str, start: int, quote: str) -> tuple[Any, int]:
+    """A list or an object, as JSON, as Python or with bare keys and the template's own quotes, and where it ends."""
+    own = rf"{re.escape(quote)}(?P<text>.*?){re.escape(quote)}|" if len(quote) > 1 else ""
+    quoted = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+    parts, depth = [], 0
+    for token in re.compile(rf"{own}{quoted}|(?P<word>[\w.+-]+)|.", re.DOTALL).finditer(text, start):
+        if token.lastgroup:
+            parts.append(repr(token["text"] if token.lastgroup == "text" else _typed(token[0])))
+        else:
+            parts.append(token[0])
+            depth += (token[0] in "[{") - (token[0] in "]}")
+        if not depth:
+            with suppress(SyntaxError, TypeError):
+                return json.loads(json.dumps(ast.literal_eval("".join(parts)))), token.end()
+            break
+    raise ValueError(text[start:])
+
+
+def _as_declared(text: str, schema: Any) -> Any:
+    """Where texts have no quotes, only the tool's schema tells the text 7 from the number."""
+    declared = [each.get("type") for each in (schema, *schema.get("anyOf", ()))] if isinstance(schema, dict) else []
+    types = [name for each in declared for name in (each if isinstance(each, list) else [each])]
+    value = _typed(text)
+    return text if "string" in types and not (value is None and "null" in types) else value
 
 
 def _typed(text: str) -> Any:

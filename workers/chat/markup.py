@@ -7,12 +7,15 @@ from contextlib import suppress
 from functools import cached_property
 
 from workers.chat.call_syntax import CallSyntax, loosely
-from workers.chat.template import ASKED, QUESTION, REPLIED, REPLY, THOUGHT, ChatTemplate, Refusal, tools_of
+from workers.chat.template import ASKED, QUESTION, REPLIED, REPLY, THOUGHT, ChatTemplate, Refusal, calling, tools_of
 from workers.data.problem import Message
 from workers.stage.files import JsonObject
 
 _THINK, _END_THINK = "<think>\n", "\n</think>\n\n"
-_INLINE_THINKING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+_INLINE_THINKING = re.compile(r"\s*(?:<think>|(?!.*<think>))(.*?)</think>\s*(.*)", re.DOTALL)
+_TAG, _HIDDEN_TAG = re.compile(r"(</?)think>"), re.compile(r"(</?)hidden7f3a9c>")
+# gpt-oss may name its answer's format, and writes the text before a call in a channel that its template lacks.
+_OTHER_CHANNEL = re.compile(r"\A<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>\w+)?<\|message\|>")
 # What a prompt and a finished reply have in common may end inside a tag, or with one that belongs to the reply.
 _NOT_HEADER = re.compile(r"(?:</?think>\s*)*(?:<[^<>]*|\[[^\[\]]*)?\Z")
 
@@ -24,6 +27,8 @@ class ReplyMarkup:
         if REPLIED not in plain:
             raise Refusal("the model's chat template does not write the assistant's replies. Choose another model.")
         thinking = self._after_question([REPLY | {"reasoning_content": THOUGHT}])
+        if THOUGHT not in thinking:
+            thinking = self._with_thinking_of_calls(plain)
         self._header = _NOT_HEADER.sub("", os.path.commonprefix([prompt, plain, thinking]), count=1)
         if thinking.startswith(self._header + THOUGHT):  # Every reply opens its thinking, with the header's last tag.
             self._header = self._header.rpartition("<")[0]
@@ -58,6 +63,10 @@ class ReplyMarkup:
         if self.thinks and tagged and (inline := _INLINE_THINKING.fullmatch(reply["content"])):
             reasoning = "\n\n".join(filter(None, (reply.get("reasoning_content"), inline[1].strip())))
             reply |= {"content": inline[2], "reasoning_content": reasoning}
+        if self.thinks and "</think>" in self.end_think and _TAG.search(reply["content"]):
+            notes.append("a reply has a <think> or </think> that is not of a block at its start. It is trained as text")
+            # The template would cut the reply at such a tag.
+            reply["content"] = _TAG.sub(r"\1hidden7f3a9c>", reply["content"])
         reasoning = reply.pop("reasoning_content", "")
         has_opening = prompt.endswith(self.opening)
         if reasoning and not self.thinks:
@@ -85,8 +94,9 @@ class ReplyMarkup:
             text = ("" if is_open else self._think) + reasoning + self.end_think + rest
         elif is_open and not self._closed.search(text):
             notes.append("the prompt opens the thinking and the reply has none, so it is taught to close it at once")
-            text = self.end_think + text
-        return text, notes
+            # A second line end would join the prompt's in one token, which no prompt ends with.
+            text = (self.end_think.lstrip() if prompt[-1].isspace() else self.end_think) + text
+        return _HIDDEN_TAG.sub(r"\1think>", text), notes
 
     def read(self, text: str, prompt: str, tools: list[JsonObject] | None, ended: bool) -> Message:
         """A sampled reply, without its end token, as a message. `prompt` need only be the prompt's end."""
@@ -96,20 +106,26 @@ class ReplyMarkup:
         text = text.removeprefix(next(filter(text.startswith, tails), ""))
         is_open = self._prompt_opens and prompt.rstrip().endswith(self.opening.strip())
         opened = None if is_open or not self.thinks else self._opened.match(text)
+        thoughts = []
         if is_open or opened:
             thought, *rest = self._closed.split(text[opened.end() if opened else 0 :], maxsplit=1)
             # An adapter that was trained on such a template's whole chats answers right after the tag, and stops.
             if rest or not (is_open and ended and self._never_closes):
-                message |= {"reasoning_content": thought.strip()} if thought.strip() else {}
-                text = "".join(rest)
+                thoughts, text = [thought], "".join(rest)
         elif self.thinks and (closed := self._closed.match(text.lstrip())):
             text = text.lstrip()[closed.end() :]
+        while thoughts and (again := self._opened.match(text)):
+            thought, *rest = self._closed.split(text[again.end() :], maxsplit=1)
+            thoughts, text = [*thoughts, thought], "".join(rest)
+        if reasoning := "\n\n".join(filter(None, map(str.strip, thoughts))):
+            message["reasoning_content"] = reasoning
 
         if self._calls and (found := self._calls.read(text, tools or [])):
             # Whoever offers no tools may have a protocol of their own, and reads the calls from the text.
             text, message["tool_calls"] = found[0] if tools else text, found[1]
         if self._before:
-            text = re.sub(rf"\A\s*{loosely(self._before)}", "", text)
+            text = re.sub(rf"\A\s*{loosely(self._before)}", "", _OTHER_CHANNEL.sub("", text))
+            text = text.removesuffix(self._header)
         return message | {"content": text}
 
     @cached_property
@@ -123,6 +139,16 @@ class ReplyMarkup:
         with suppress(Refusal):
             return CallSyntax.learn(written)
         return None
+
+    def _with_thinking_of_calls(self, plain: str) -> str:
+        """Some templates show reasoning only in a reply that has calls, although their model writes it in any."""
+        with suppress(Refusal):
+            before, *rest = plain.partition(REPLIED)
+            call = self._after_question([calling({})]).removeprefix(before)
+            text = self._after_question([calling({}) | {"reasoning_content": THOUGHT}])
+            if THOUGHT in text and text.endswith(call):
+                return text.removesuffix(call) + "".join(rest)
+        return plain
 
     def _after_opening(self, text: str) -> str:
         """A finished reply, less what the prompt has already written of it."""

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 from workers.chat.end_tokens import EndTokens
@@ -57,11 +58,17 @@ class Renderer:
         """Sampled tokens as a message: the content, and apart from it any reasoning and calls."""
         ended, tools = tokens[-1] in self.stop_ids, tools_of(history)
         text = self._decode(tokens[:-1] if ended else tokens)
-        if prompt and getattr(self.tokenizer, "response_template", None):
+        bare = text.removesuffix(self._ends.before_end) if ended else text
+        learned = self._markup.read(bare, self._decode(prompt[-_LONGEST_OPENING:]), tools, ended)
+        only_thinks = not learned["content"] and "tool_calls" not in learned
+        if prompt and getattr(self.tokenizer, "response_template", None) and not only_thinks:
             with suppress(ValueError, KeyError):  # A malformed call stays in the content.
-                return _as_message(self.tokenizer.parse_response(text, prefix=self._decode(prompt), tools=tools))
-        text = text.removesuffix(self._ends.before_end) if ended else text
-        return self._markup.read(text, self._decode(prompt[-_LONGEST_OPENING:]), tools, ended)
+                parsed = _as_message(self.tokenizer.parse_response(text, prefix=self._decode(prompt), tools=tools))
+                calls = parsed.get("tool_calls", ())
+                # It completes a call that was cut off, and takes any JSON for one.
+                if (tools and ended and all(map(_is_call, calls))) if calls else "tool_calls" not in learned:
+                    return parsed
+        return learned
 
     def bridge(self, chat: list[Message], reply_tokens: list[int], after: list[Message]) -> list[int]:
         """The tokens from the end token of the chat's last reply to the start of the next one.
@@ -69,16 +76,21 @@ class Renderer:
         Appending them avoids tokenizing the reply again. The first is the end token that the template gives a reply
         which is not the last, and may differ from the one that was sampled.
         """
-        *before, reply = chat
-        answers_calls = reply.get("tool_calls") and after and after[0]["role"] == "tool"
-        stand_in = _marked_calls(reply) if answers_calls else REPLY
+        # What was sampled is not rendered again, since a template may refuse it.
+        *before, stand_in = (self._stand_in(*pair) for pair in zip_longest(chat, [*chat[1:], *after[:1]]))
+        answers_calls = "tool_calls" in stand_in
         self._say(self._template.losses([*before, stand_in, *after]))
         following = self._template.render([*before, stand_in, *after], as_prompt=True).rpartition(REPLIED)[2]
+        if any(message["role"] == "system" and message["content"].strip() not in following for message in after):
+            raise Refusal(
+                "the environment sent a system message, which the model's chat template moves to the chat's start. "
+                "Send it as the user's, or choose another model."
+            )
         if reply_tokens[-1] not in self.stop_ids and not answers_calls:
             return self._ends.after_mark(following)
         # The model has itself written what comes before the end token.
         as_last = self._template.render([*before, stand_in], as_prompt=False).rpartition(REPLIED)[2]
-        return self._ends.after_mark(following.removeprefix(self._ends.without_end(as_last, bool(answers_calls))))
+        return self._ends.after_mark(following.removeprefix(self._ends.without_end(as_last, answers_calls)))
 
     def samples_of(self, problem: Problem, max_length: int) -> list[Sample]:
         """What SFT trains on. Only plain text is cut to `max_length`, into windows that leave nothing out."""
@@ -132,6 +144,17 @@ class Renderer:
         reply, _ = self._markup.write([QUESTION], {"role": "assistant", "content": content}, opening)
         return self._encode(self._ends.ended(reply, has_calls=False))
 
+    def _stand_in(self, message: Message, following: Message | None) -> Message:
+        """For a reply, one of the same shape with a mark, so that what the template writes after it can be found."""
+        if message["role"] != "assistant":
+            return message
+        if not (message.get("tool_calls") and following and following["role"] == "tool"):
+            return REPLY
+        calls = message["tool_calls"][0 if self._template.takes_several_calls else -1 :]
+        named = ((call, (call.get("function") or call)["name"]) for call in calls)
+        marked = [call | {"function": {"name": name, "arguments": {REPLIED: 1}}} for call, name in named]
+        return calling() | {"tool_calls": marked}
+
     def _windows(self, text: str, size: int) -> list[Sample]:
         """Plain text gets no template, and all of it carries loss. Windows overlap by one token."""
         first = [] if self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
@@ -152,11 +175,11 @@ class Renderer:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
-def _marked_calls(reply: Message) -> Message:
-    """The reply's calls, with a mark in the last, so that what the template writes after them can be found."""
-    *earlier, last = reply["tool_calls"]
-    marked = last | {"function": last["function"] | {"arguments": {REPLIED: 1}}}
-    return calling() | {"tool_calls": [*earlier, marked]}
+def _is_call(call: Any) -> bool:
+    match call:
+        case {"function": {"name": str(), "arguments": dict()}}:
+            return True
+    return False
 
 
 def _as_message(parsed: Message) -> Message:

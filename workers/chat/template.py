@@ -72,6 +72,10 @@ class ChatTemplate:
         return next((key for key in _REASONING_KEYS if self._shows(THOUGHT, [QUESTION, REPLY | {key: THOUGHT}])), None)
 
     @cached_property
+    def takes_several_calls(self) -> bool:
+        return self._shows(THOUGHT, self._in_dialect([QUESTION_WITH_TOOL, calling({CALLED: 1}, {THOUGHT: 1})]))
+
+    @cached_property
     def _has_system_role(self) -> bool:
         return self._shows(THOUGHT, [{"role": "system", "content": THOUGHT}, QUESTION], as_prompt=True)
 
@@ -104,10 +108,11 @@ class ChatTemplate:
                 message = _with_ids(message, len(chat)) if self._needs_call_ids else message
                 unanswered, message = list(message["tool_calls"]), self._call_form(message)
             elif message["role"] == "tool" and unanswered:
-                call = unanswered.pop(0)
                 # Results follow in the order of the calls, unless they say otherwise.
+                ids, answered = [call.get("id") for call in unanswered], message.get("tool_call_id", "")
+                call = unanswered.pop(ids.index(answered) if answered in ids else 0)
                 known = {"name": call["function"]["name"]} | ({"tool_call_id": call["id"]} if "id" in call else {})
-                message = message if "tool_call_id" in message else known | message
+                message = known | message
             chat.append(message)
         return chat
 
