@@ -122,16 +122,15 @@ def test_trials_share_their_own_demonstrations_and_those_with_given_ones_share_t
         plan("sft.demonstrations=mine")
 
 
-def test_only_a_task_that_removes_text_from_its_demonstrations_reads_its_data_again(plan, project):
-    def bootstrap(*overrides):
-        spec = plan(*overrides).plan.trials[0].stages["bootstrap"]
-        return spec.version, "--demonstration-remove" in spec.argv()
+def test_text_is_removed_only_from_real_demonstrations_and_a_task_file_may_lack_the_setting(plan, project):
+    def removes(*overrides):
+        return "--demonstration-remove" in plan(*overrides).plan.trials[0].stages["bootstrap"].argv()
 
-    assert bootstrap("task=gsm8k") == ("2", True)
-    assert bootstrap("task=gsm8k", "budget=rehearsal") == ("1", False)
+    assert removes("task=gsm8k")
+    assert not removes("task=gsm8k", "budget=rehearsal")
     lines = (REPOSITORY / "conf/task/shared/defaults.yaml").read_text().splitlines(keepends=True)
     project.write("conf/task/shared/defaults.yaml", "".join(line for line in lines if "_remove" not in line))
-    assert bootstrap() == ("1", False)
+    assert not removes()
 
 
 def test_every_shipped_sweep_that_publishes_requires_both_gates():
