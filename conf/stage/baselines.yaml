@@ -60,3 +60,11 @@ wiring:
   gpus: ${if:${wiring.on_gpu},1,0}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  may_be_null:
+  - baselines.micro_batch_tokens
+  - baselines.sample_batch_size
+  - baselines.vllm_url
+  - baselines.vllm_memory
+  - baselines.vllm_args
+  - baselines.max_cost_usd
+  - baselines.sampled_problems

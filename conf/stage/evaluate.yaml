@@ -60,3 +60,5 @@ evaluate:
 wiring:
   final_model: ${first_out:rl,sft}
   evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
+  may_be_null:
+  - evaluate.sampled_problems

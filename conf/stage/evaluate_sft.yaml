@@ -52,3 +52,6 @@ wiring:
   gpus: ${if:${wiring.on_gpu},1,0}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  may_be_null:
+  - evaluate_sft.micro_batch_tokens
+  - evaluate_sft.sample_batch_size

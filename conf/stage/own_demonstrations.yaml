@@ -67,3 +67,10 @@ wiring:
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
   smoke: ${eq:${budget.name},smoke}
+  may_be_null:
+  - own_demonstrations.micro_batch_tokens
+  - own_demonstrations.sample_batch_size
+  - own_demonstrations.vllm_url
+  - own_demonstrations.vllm_memory
+  - own_demonstrations.vllm_args
+  - own_demonstrations.problems

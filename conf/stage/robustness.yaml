@@ -66,3 +66,10 @@ wiring:
   gpus: ${if:${wiring.on_gpu},1,0}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  may_be_null:
+  - robustness.micro_batch_tokens
+  - robustness.sample_batch_size
+  - robustness.vllm_url
+  - robustness.vllm_memory
+  - robustness.vllm_args
+  - robustness.max_cost_usd

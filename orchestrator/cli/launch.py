@@ -19,9 +19,9 @@ from orchestrator.formatting import counted, duration, stage_name
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.plan import Invocation
 from orchestrator.plan.resources import describe_amounts
-from orchestrator.plan.symbols import secret_values
 from orchestrator.records import FinalStatus, Manifest, StageEntry
-from orchestrator.run.guard.diagnosis import last_lines, redacted
+from orchestrator.redaction import secret_values
+from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.launch import Launch, finding_lines, findings_of
 from orchestrator.run.recording.recorder import Transition
@@ -73,8 +73,8 @@ class LaunchDisplay:
 
     def _explain(self, entry: StageEntry) -> None:
         if log := entry.get("log"):
-            for line in last_lines(self._place.root / log)[-_LOG_LINES:]:
-                self.terminal.line(f"    | {redacted(line, self._secrets)[:400]}", "dim")
+            for line in last_lines(self._place.root / log, self._secrets)[-_LOG_LINES:]:
+                self.terminal.line(f"    | {line[:400]}", "dim")
             self.terminal.line(f"    Log:   {self._place.path(log)}")
         self.terminal.line(f"    Cause: {entry.get('failure_analysis')}")
         self.terminal.line(f"    Next:  {self._place.command('rerun')}")

@@ -3,11 +3,13 @@
 import argparse
 import errno
 import importlib
+import io
 import os
 import signal
 import sys
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.redaction import redacted
 
 PROGRAM = "python -m orchestrator"
 # Each verb's module, which has a function of the verb's name, and what the verb does.
@@ -78,6 +80,9 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     verb = argv[0] if argv and argv[0] in VERBS else "run"
     module, _ = VERBS.get(verb, _RUN)
+    # A locale that lacks a letter is no reason to stop.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parse(verb, argv)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -85,7 +90,7 @@ def main(argv: list[str]) -> int:
         exit_code: int = getattr(importlib.import_module(f"orchestrator.cli.{module}"), verb)(arguments)
         sys.stdout.flush()
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redacted(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

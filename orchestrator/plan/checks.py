@@ -17,6 +17,7 @@ from orchestrator.plan.plan import Finding, FindingKind, Findings, Trial
 from orchestrator.plan.resolution import origin
 from orchestrator.plan.trials import trial_words
 from orchestrator.records import Json
+from orchestrator.redaction import redacted, secret_values
 
 CONTEXT_VARIABLE = "ORCHESTRATOR_CHECK_CONTEXT"
 _TIMEOUT_SECONDS = 300
@@ -48,7 +49,8 @@ def run_checks(trials: Iterable[Trial], gpus: Sequence[Mapping[str, object]] = (
                 for complaint in complaints:
                     _collect(complaint, list(uses.values()), errors, findings)
         except subprocess.CalledProcessError as error:
-            raise UsageError(f"{failed}: {(error.stderr.strip().splitlines() or [error])[-1]}") from None
+            cause = redacted(error.stderr, secret_values()).strip().splitlines() or [error]
+            raise UsageError(f"{failed}: {cause[-1]}") from None
         except (OSError, subprocess.TimeoutExpired) as error:
             raise UsageError(f"{failed}: {error}") from None
         except (ValueError, TypeError, LookupError, AttributeError):

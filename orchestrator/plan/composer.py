@@ -46,12 +46,14 @@ class Composer:
         self._compositions: dict[tuple[tuple[str, str | None], ...], Composition] = {}
         self._groups: dict[str, bool] = {}
         self._plain = self.composition([])
+        if not saved_files:
+            self._refuse_options_as_values()
         register_resolvers()
 
     def composition(self, overrides: list[Override]) -> Composition:
         groups = {}
         for override in overrides:
-            if self._chooses_group(override):
+            if self.chooses_group(override):
                 groups[override.key] = None if override.deletes or override.value is None else str(override.value)
                 self.refuse_unknown_options(override.source, override.key, groups[override.key])
         key = tuple(sorted(groups.items()))
@@ -62,7 +64,7 @@ class Composer:
     def with_overrides(self, overrides: list[Override]) -> Config:
         config = self.composition(overrides).config
         for override in overrides:
-            if not self._chooses_group(override):
+            if not self.chooses_group(override):
                 config = assigned(config, override)
         return config
 
@@ -70,7 +72,7 @@ class Composer:
         """Those that sweep-wide settings may depend on, and that hold before any axis has a value."""
         single = [override for override in overrides if not override.is_axis]
         config = self.composition(single).config
-        return [o for o in single if self._chooses_group(o) or is_sweep_wide(o.key) or o.adds or has(config, o.key)]
+        return [o for o in single if self.chooses_group(o) or is_sweep_wide(o.key) or o.adds or has(config, o.key)]
 
     def differing_keys(self, trials: list[list[Override]]) -> set[str]:
         first = dict(dotted(self.with_overrides(trials[0])))
@@ -88,7 +90,7 @@ class Composer:
                     hint += " For any Hub id or local folder, set model.id."
                 raise UsageError(f"{place}: there is no {group} config {option!r}.{hint}")
 
-    def _chooses_group(self, override: Override) -> bool:
+    def chooses_group(self, override: Override) -> bool:
         key = override.key
         if key not in self._groups:
             # A sweep's own plain `model: resnet` is a value, although a group of that name is shipped.
@@ -96,6 +98,19 @@ class Composer:
             is_own_value = is_value and key not in self._plain.choices
             self._groups[key] = key != "sweep" and "." not in key and not is_own_value and self.files.is_group(key)
         return self._groups[key] and not isinstance(override.value, dict)
+
+    def _refuse_options_as_values(self) -> None:
+        """`budget: smoke` would replace the section with a word, or be replaced by it."""
+        for name, (config, _) in self.files.loaded.items():
+            for key, value in config.items() if name.startswith("sweep/") else ():
+                is_word = isinstance(value, str) and "${" not in value and value != "???"
+                if is_word and self.files.is_group(key) and f"${{{key}." in repr(self._plain.config):
+                    place = f"{self.files.describe(name)}: {key}"
+                    self.refuse_unknown_options(place, key, value)
+                    raise UsageError(
+                        f"{place} is a config group. Choose it in the file's defaults list, as `- /{key}: {value}`, "
+                        f"or on the command line, as {key}={value}."
+                    )
 
     def _compose(self, groups: dict[str, str | None]) -> Composition:
         """`groups` are chosen in place of, or beside, those of the sweep's defaults list."""

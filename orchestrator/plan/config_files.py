@@ -1,6 +1,7 @@
 """Finds and reads the YAML files that a sweep is composed from."""
 
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.spellings import Spelling, spellings_in_file
 from orchestrator.records import Json
 
 Config = Json
@@ -20,6 +22,7 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 BASE = "_base_"
 """Our config.yaml. The name keeps it apart from the config.yaml of a user's own Hydra project."""
 SUFFIXES = (".yaml", ".yml")
+_GENERATED = "Written by `make generate`"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
 MAX_BYTES = 1 << 20
@@ -35,6 +38,7 @@ class ConfigFiles:
         """The text of each file read, for a rerun to start from."""
         self._saved = saved
         self.loaded: dict[str, tuple[Config, str]] = {}
+        self._spellings: dict[str, list[Spelling]] = {}
 
     def exists(self, name: str) -> bool:
         return name in self._saved or self._find(name) is not None
@@ -59,6 +63,35 @@ class ConfigFiles:
             if path is None or not path.is_relative_to(SHIPPED / "conf" / "stage"):
                 self.used[name] = text
         return self.loaded[name]
+
+    def is_shipped(self, name: str) -> bool:
+        path = self._find(name)
+        return path is not None and path.is_relative_to(SHIPPED / "conf")
+
+    def built_in(self) -> list[Config]:
+        """The files read so far that declare the built-in stages and their settings."""
+        return [config for name, (config, text) in self.loaded.items() if _GENERATED in text and self.is_shipped(name)]
+
+    def package(self, name: str) -> str:
+        """What Hydra usually puts before a file's keys, such as `model.`."""
+        header = re.search(r"^#\s*@package\s+(\S+)", self.load(name)[1][:512], re.MULTILINE)
+        package = header[1] if header and header[1] != "_group_" else name.rpartition("/")[0].replace("/", ".")
+        return "" if name == BASE or name.startswith("sweep/") or package == "_global_" else f"{package}."
+
+    def spellings(self, name: str) -> list[Spelling]:
+        if name not in self._spellings:
+            config, text = self.load(name)
+            is_own = name != BASE and not self.is_shipped(name)
+            self._spellings[name] = spellings_in_file(text, config, self.describe(name)) if is_own else []
+        return self._spellings[name]
+
+    def anchored(self, name: str) -> list[str]:
+        """The top-level keys that hold a YAML anchor, and so may be there only to be copied."""
+        text = self.load(name)[1]
+        if "&" not in text or not isinstance(root := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            return []
+        starts = [token.start_mark.index for token in yaml.scan(text) if isinstance(token, yaml.AnchorToken)]
+        return [k.value for k, v in root.value if any(k.start_mark.index <= at < v.end_mark.index for at in starts)]
 
     def edited_since_saved(self) -> list[str]:
         def is_edited(name: str) -> bool:

@@ -14,10 +14,19 @@ from hydra.errors import HydraException
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import Config
+from orchestrator.plan.references import leaves, overlaps, read_keys, section_of
+from orchestrator.plan.spellings import Spelling, spellings_in_override
 from orchestrator.plan.stage import RESOURCE_FIELDS, STAGE_FIELDS
 
 MOST_TRIALS = 100_000
 ABSENT: Any = object()
+_FOR_HYDRAS = {
+    "launcher": "Stages run on Ray: set cluster.address=HOST:PORT for a cluster, and stages.NAME.resources.",
+    "sweeper": "Write the axes as KEY=A,B or in sweep.params, and a search as sweep.search.method=tpe.",
+    "dir": "To choose where the results go, write root=FOLDER.",
+    "env_set": "Write stages.NAME.env.VARIABLE=VALUE.",
+    "name": "Write sweep.name=NAME.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Override:
     deletes: bool = False
     spacing: Literal["listed", "ordered", "linear", "log"] = "listed"
     """A range is ordered, and an interval linear or log."""
+    spellings: tuple[Spelling, ...] = ()
 
     @property
     def value(self) -> Any:
@@ -64,6 +74,8 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
             f"{source}: this reads as several values, split at the commas. For one text, write \"{key}='...'\"; "
             "for an axis, leave out the spaces after the commas."
         )
+    if parsed.package:
+        raise UsageError(f"{source}: nothing reads @{parsed.package}. Write that in the sweep file's defaults list.")
     override = Override(
         parsed.key_or_group,
         _sweep_values(parsed, options, source) if parsed.is_sweep_override() else (parsed.value(),),
@@ -74,7 +86,10 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
     )
     if isinstance(sweep := parsed.value(), IntervalSweep):
         return replace(override, spacing="log" if "log" in sweep.tags else "linear")
-    return replace(override, spacing="ordered") if parsed.is_range_sweep() else override
+    if parsed.is_range_sweep():
+        return replace(override, spacing="ordered")
+    values = [leaf for value in override.values for leaf in leaves(value, override.key)]
+    return replace(override, spellings=spellings_in_override(text, values, source))
 
 
 def _is_sentence(value: str) -> bool:
@@ -186,7 +201,43 @@ def _refuse_unknown(config: Config, override: Override, path: list[str], sibling
     if override.deletes or not (documented or override.adds or mentions(config, override.key)):
         prefix = "".join(f"{part}." for part in path[:-1])
         hint = near_match(path[-1], siblings, list_all=False).replace("mean ", f"mean {prefix}")
-        raise UsageError(
-            f"{override.source}: there is no setting {'.'.join(path)!r}."
-            + (hint or f" To add it, write +{override.key}.")
-        )
+        if not hint and (path[0] in ("sweep", "cluster") or (path[0] == "stages" and len(path) == 3)):
+            hint = near_match(path[-1], siblings)
+        elif not hint and not override.deletes and _could_be_added(config, override):
+            hint = f" To add it, write +{override.key}."
+        hint = hint or in_its_place(config, override.key)
+        raise UsageError(f"{override.source}: there is no setting {'.'.join(path)!r}.{hint}")
+
+
+def _could_be_added(config: Config, override: Override) -> bool:
+    """Whether it would have an effect. A stage with a `check` knows its own settings, and they are all listed."""
+    parent = override.key.rpartition(".")[0]
+    if any(section_of(stage) == parent and stage.get("check") for stage in config["stages"].values()):
+        return False
+    read = read_keys(assigned(config, replace(override, adds=True)))
+    is_axis = "," in override.source or override.source.startswith("sweep.params")
+    return override.key.startswith("stages.") or overlaps(override.key, read) or (is_axis and "trial.id" in read)
+
+
+def in_its_place(config: Config, key: str) -> str:
+    """A sentence on what to type in place of a setting that nothing reads."""
+    parts = re.split(r"[./]", key)
+    if parts[0] == "hydra":
+        hints = [_FOR_HYDRAS[part] for part in parts if part in _FOR_HYDRAS]
+        return f" {hints[0]}" if hints else " Take it out: Hydra's own settings do not apply."
+    parent, _, name = key.rpartition(".")
+    stages = {label: stage for label, stage in config["stages"].items() if isinstance(stage, dict)}
+    for label, stage in stages.items():
+        if section_of(stage) == parent and has(stage, f"args.{name}"):
+            return f" The stage takes it from stages.{label}.args.{name}, which is {stage['args'][name]}."
+    read = {k for k in read_keys(config) if not k.startswith(("stages.", "wiring."))}
+    known = [k for k, _ in dotted(config) if k != key and overlaps(k, read)]
+    if same := [k for k in known if k.rpartition(".")[2] == name and not is_sweep_wide(k)]:
+        return f" Did you mean {' or '.join(same[:4])}?"
+    beside = [k for k in known if parent and k.rpartition(".")[0] == parent]
+    names = [k.rpartition(".")[2] for k in beside] or [k for k in known if "." not in k]
+    if hint := near_match(name, names, list_all=False):
+        return hint.replace("mean ", f"mean {parent}." if beside else "mean ")
+    if beside:
+        return f" Take it out, or choose from: {', '.join(beside[:24])}{', ...' * (len(beside) > 24)}."
+    return f' Take it out, or pass it to a stage: args: {{{name}: "${{{key}}}"}}.'

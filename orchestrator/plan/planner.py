@@ -12,8 +12,12 @@ from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
+from orchestrator.plan.rewritten import file_spellings, refuse_nulls, review_spellings, with_words_as_typed
 from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
+from orchestrator.plan.secrets import refuse_secrets
 from orchestrator.plan.settings import read_cluster, read_settings
+from orchestrator.plan.spellings import Spelling
+from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import (
     Case,
     combinations,
@@ -25,7 +29,9 @@ from orchestrator.plan.trials import (
     trial_ids,
     trial_words,
 )
+from orchestrator.plan.unread import Readers
 from orchestrator.plan.wiring import refuse_colliding_outputs, refuse_unprunable, wire, with_overlaps
+from orchestrator.records import Json
 
 _LABELS = {
     "model_id": "model.id",
@@ -52,6 +58,10 @@ class Planner:
         self._invocation = invocation
         self._composer = Composer(invocation.sweep, invocation.files)
         given = [parse_override(text, self._composer.files.options) for text in invocation.overrides]
+        # A rerun finishes a launch that was accepted, so only its own overrides are judged.
+        self._is_saved = bool(invocation.files)
+        if not self._is_saved:
+            _refuse_secrets_in(given)
         wide = self._composer.with_overrides(self._composer.sweep_wide(given))
         resolved = Resolved(wide)
         self.settings = read_settings(resolved, invocation.sweep)
@@ -67,6 +77,7 @@ class Planner:
         self._has_gpus: Callable[[], bool] = lambda: False
         self._gpus: Callable[[], Sequence[Mapping[str, object]]] = list
         self._ids: dict[str, str] = {}
+        self._spellings: dict[Spelling, None] = {}
         self._resolved = Resolved({})
         declared = read_axes(wide["sweep"].get("params"), [], self._composer.files.options)
         for case in self._cases:
@@ -101,6 +112,8 @@ class Planner:
         everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
         trials = list(self._trials(everything, suggested=len(chosen)))
         self._check(trials, everything)
+        if not self._is_saved:
+            self._review_launch(trials)
         wants_gpus = any(stage.check and stage.resources.gpus for trial in trials for stage in trial.stages.values())
         findings = run_checks(trials, self._gpus() if wants_gpus else ())
         invocation = replace(
@@ -127,6 +140,33 @@ class Planner:
         added = {trial.id: amendments for trial in trials if amendments}
         invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
         return replace(plan, invocation=invocation, trials=trials)
+
+    def review_rerun(self, trials: list[Trial], overrides: list[Override]) -> list[str]:
+        """Raises for an override that a launch would refuse, and returns notices."""
+        _refuse_secrets_in(overrides)
+        refuse_nulls(trials, self._composer.files, only={override.key for override in overrides})
+        spellings = [spelling for override in overrides for spelling in override.spellings]
+        notices = review_spellings(trials, spellings, self._composer.files)
+        return [*notices, *self._readers(trials).review_overrides(overrides)]
+
+    def _review_launch(self, trials: list[Trial]) -> None:
+        files = self._composer.files
+        for name in files.used:
+            refuse_secrets(f"{files.describe(name)}: ", files.loaded[name][0].items())
+        passed = {repr(own): own for trial in trials for own in map(_passed_values, trial.stages.values())}
+        refuse_secrets("", passed.values())
+        refuse_nulls(trials, files)
+        readers = self._readers(trials)
+        notices = [
+            *review_spellings(trials, self._spellings, files),
+            *readers.review_overrides([*self._command_line, *self.axes]),
+            *readers.review_files(override for case in self._cases for override in case.overrides),
+        ]
+        self._notices.update(dict.fromkeys(notices))
+
+    def _readers(self, trials: list[Trial]) -> Readers:
+        conditions = [key for case in self._cases for key in case.when]
+        return Readers(self._composer, trials, conditions, _LABELS.values(), [axis.key for axis in self.axes])
 
     def skips(self, params: Params) -> bool:
         return self._point(params) is None
@@ -203,7 +243,11 @@ class Planner:
             config["device"] = "cuda" if self._has_gpus() else "cpu"
             reason = "the cluster has GPUs" if self._has_gpus() else "the cluster has no GPU"
             self._notices[f"device=auto chose {config['device']}: {reason}."] = None
-        config = with_commands_split(config)
+        spellings = [*file_spellings(self._composer.files, config), *(s for o in overrides for s in o.spellings)]
+        self._spellings.update(dict.fromkeys(spellings))
+        keyed = with_words_as_typed(config, spellings, for_key=True)
+        typed = with_words_as_typed(keyed, spellings, for_key=False)
+        config = with_commands_split(keyed)
         resolved = self._resolved
         resolved.update(config)
         for key, given in entries(read_mapping("sweep.choices", config["sweep"].get("choices"))).items():
@@ -211,7 +255,11 @@ class Planner:
             if (value := _label(resolved, key)) not in (None, *choices):
                 raise not_a_choice(key, value, choices)
         enabled = resolved.enabled_stages()
-        stages = wire({name: resolved.stage(name, enabled) for name in enabled if enabled[name]}, enabled)
+        stages = {name: resolved.stage(name, enabled) for name in enabled if enabled[name]}
+        if respelt := [name for name in stages if typed["stages"][name] is not keyed["stages"][name]]:
+            resolved.update(with_commands_split(typed))
+            stages |= {name: replace(stages[name], typed_cmd=resolved.stage(name, enabled).cmd) for name in respelt}
+        stages = wire(stages, enabled)
         labels = {label: _label(resolved, key) for label, key in _LABELS.items()}
         return Trial(trial_id, params, stages, config, labels)
 
@@ -232,6 +280,14 @@ class Planner:
         if self.settings.prune:
             refuse_unprunable(self.settings.prune, trials)
         refuse_colliding_outputs(trials)
+
+
+def _refuse_secrets_in(overrides: list[Override]) -> None:
+    refuse_secrets("", [(override.key, value) for override in overrides for value in override.values])
+
+
+def _passed_values(stage: StageSpec) -> tuple[str, Json]:
+    return f"stages.{stage.name}", {"cmd": list(stage.cmd), "args": stage.args, "env": stage.env}
 
 
 def _label(resolved: Resolved, key: str) -> str | None:

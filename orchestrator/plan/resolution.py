@@ -21,7 +21,8 @@ from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import Override, assigned, dotted, has, lookup
 from orchestrator.plan.schema import Flag, entries, read, read_mapping
 from orchestrator.plan.stage import STAGE_FIELDS, StageSpec, parse_stage
-from orchestrator.plan.symbols import dereference, looks_secret, reference, symbol
+from orchestrator.plan.symbols import dereference, reference, symbol
+from orchestrator.redaction import looks_secret
 
 _REFERENCE = re.compile(r"\$\{\s*([\w.-]+)\s*\}")
 _in_env: ContextVar[bool] = ContextVar("in_env", default=False)

@@ -106,9 +106,11 @@ class StageSpec:
     """The code that `cmd` names, unless `version` stands in for it."""
     written_by_stages: tuple[str, ...] = ()
     """Outputs that overlap its inputs. They count through `needs`, not by content."""
+    typed_cmd: tuple[str, ...] = ()
+    """What runs, where `cmd` has an ordinary number in another spelling than was typed."""
 
     def argv(self, fill: Filler = as_written) -> list[str]:
-        return [*filled(self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
+        return [*filled(self.typed_cmd or self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
 
     def identity(self) -> Json:
         """The part of the key that the config decides."""
@@ -142,7 +144,7 @@ class StageSpec:
         return argument_words(name, filled(self.args[name], fill), self.arg_format)
 
 
-_NOT_KEYS = ("name", "from_folder", "scripts", "written_by_stages")
+_NOT_KEYS = ("name", "from_folder", "scripts", "written_by_stages", "typed_cmd")
 STAGE_FIELDS = (*(f.name for f in fields(StageSpec) if f.name not in _NOT_KEYS), "from", "settings", "enabled")
 RESOURCE_FIELDS = tuple(_Resources.model_fields)
 

@@ -6,13 +6,10 @@ NUL marks them, because no argument or variable can contain it.
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _SYMBOL = re.compile("\0([^\0:]+):([^\0]*)\0")
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API_?|ACCESS_|PRIVATE_)KEY)($|_)|_KEY$")
-# Anything shorter would blank out ordinary words.
-_SHORTEST_SECRET = 6
 Filler = Callable[[str, str], str]
 """From a symbol's kind and name to its value."""
 
@@ -39,16 +36,6 @@ def filled(value: Any, fill: Filler = as_written) -> Any:
     if isinstance(value, dict):
         return {key: filled(item, fill) for key, item in value.items()}
     return [filled(item, fill) for item in value] if isinstance(value, list | tuple) else value
-
-
-def looks_secret(name: str) -> bool:
-    return _SECRET_NAME.search(name.upper()) is not None and not name.upper().endswith(("_PATH", "_FILE"))
-
-
-def secret_values(also: Collection[str] = ()) -> list[str]:
-    """What to blank out of anything quoted from a log."""
-    values = [value for name, value in os.environ.items() if name in also or looks_secret(name)]
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
 
 
 def reference(name: str, *default: object) -> str:

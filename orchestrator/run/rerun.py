@@ -45,6 +45,7 @@ class RerunRequest:
 
     def graph(self, launch: Launch) -> Graph:
         plan = launch.plan(suggest=self._suggests)
+        reviewed = launch.planner.review_rerun(plan.trials, list(self._overrides.values()))
         stages = list(dict.fromkeys(name for trial in plan.trials for name in trial.stages))
         for name in self._force:
             if name not in stages:
@@ -54,7 +55,7 @@ class RerunRequest:
         reached = {text: self._trials_changed_by(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
         invocation = replace(plan.invocation, amendments=self._amended(trials).amendments)
-        notices = [*graph.plan.notices, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
+        notices = [*graph.plan.notices, *reviewed, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
         if edited := ConfigFiles(self._invocation.files).edited_since_saved():
             notices.append(
                 f"{', '.join(edited)} has changed, but a rerun uses the saved config. To use the file as it is now:"

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,6 +15,12 @@ from orchestrator.store.documents import read_document, replace_document
 
 # These change without anyone editing the code or data beside them.
 _NEVER_CONTENT = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+# Swap, lock and backup files of vim, Emacs, nano, Kate, gedit, JetBrains' editors, LibreOffice and Microsoft Office.
+_EDITORS = re.compile(
+    r"\.(.+\.)?(sw[a-px]|kate-swp)|.+~|#.+#|\.#.+|\.~lock\..+#|~\$.+|.+___jb_\w+___|\.goutputstream-\w+|.+\.(swp|crswap)"
+)
+# These endings may also be data's, so they count only beside the file that they are a copy of.
+_COPY = re.compile(r"(.+)\.(bak|orig|save(\.\d+)?)")
 _WORTH_REMEMBERING_BYTES = 1 << 16
 # File times are coarse, so a file written this recently may change again and keep its times.
 _SETTLED_SECONDS = 2.0
@@ -46,13 +53,20 @@ def matching_files(pattern: str, excluded: Collection[Path]) -> list[tuple[str, 
     """The files of a file, folder or glob, each with a name that stays the same when the project moves."""
     if os.path.lexists(pattern):
         base = Path(os.path.normpath(Path.cwd() / pattern))
-        return [(str(file.relative_to(base)), file) for file in files_under(base, excluded)]
+        files = files_under(base, excluded)
+        return [(str(file.relative_to(base)), file) for file in files if file == base or not _is_editors(file)]
     found = []
     for match in sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207 - Path.glob refuses absolute patterns
         path = Path(os.path.normpath(Path.cwd() / match))
         if _NEVER_CONTENT.isdisjoint(path.parts) and not any(parent in excluded for parent in path.parents):
             found += [(os.path.relpath(file), file) for file in files_under(path, excluded)]
-    return sorted(set(found))
+    asks_for_them = _EDITORS.fullmatch(Path(pattern).name) or _COPY.fullmatch(Path(pattern).name)
+    return sorted({(name, file) for name, file in found if asks_for_them or not _is_editors(file)})
+
+
+def _is_editors(file: Path) -> bool:
+    copy = _COPY.fullmatch(file.name)
+    return bool(_EDITORS.fullmatch(file.name) or (copy and (file.parent / copy[1]).is_file()))
 
 
 def stamp_of(files: list[tuple[str, Path]]) -> str:

@@ -34,6 +34,8 @@ class Setting:
     default: object
     help: str
     keyed: bool
+    means_null: bool = False
+    """Without its flag the stage gets null, and not some default."""
 
 
 def generated_files(repository: Path) -> dict[Path, str]:
@@ -111,7 +113,8 @@ def _settings(
     if not field.description:
         raise SystemExit(f"{key} has no help. Write a docstring under it in {cls.__module__}.")
     unset = f" Unset, {_flow(usual)}." if default is None and isinstance(usual, str | int | float) else ""
-    yield Setting(key, _type_name(field.annotation), default, " ".join(field.description.split()) + unset, keyed)
+    text = " ".join(field.description.split()) + unset
+    yield Setting(key, _type_name(field.annotation), default, text, keyed, means_null=usual is None)
 
 
 def _type_name(annotation: Any) -> str:
@@ -142,6 +145,9 @@ def _config_file(config: Yaml, settings: list[Setting], names: Yaml) -> str:
     # Each file holds the names that it reads, so that it works in any pipeline and beside any saved launch's files.
     while missing := set(re.findall(r"\$\{wiring\.(\w+)", repr(config))) - set(config.get("wiring", ())):
         config["wiring"] = {n: value for n, value in names.items() if n in missing or n in config.get("wiring", ())}
+    # The planner refuses null for any other setting that has a default.
+    if nullable := [setting.key for setting in settings if setting.means_null and setting.default is not None]:
+        config["wiring"] = {**config.get("wiring", {}), "may_be_null": nullable}
     return f"# @package _global_\n# {_NOTICE}\n" + yaml.safe_dump(config, sort_keys=False, width=math.inf)
 
 

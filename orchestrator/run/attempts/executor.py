@@ -10,7 +10,8 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.stage import DEFAULT_RESULT
-from orchestrator.plan.symbols import dereference, filled, secret_values
+from orchestrator.plan.symbols import dereference, filled
+from orchestrator.redaction import secret_values
 from orchestrator.run.attempts.running import ResultLocks, RunningAttempts
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import GpuClaims

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator.records import LockNote
 from orchestrator.run.guard.command import Command, Outcome, command_environment, reserved_port
-from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines, redacted
+from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.keys.inputs import EditWatch
 from orchestrator.store.coordination import Lock, read_note
@@ -129,7 +129,7 @@ class _AttemptRunner:
             return process.returncode, stop
         return process.returncode, diagnose_exit(
             process.returncode,
-            [redacted(line, command.secrets) for line in last_lines(command.log)],
+            last_lines(command.log, command.secrets),
             oom_killed=_count_oom_kills() > oom_kills,
             disk_full=shutil.disk_usage(command.root.folder).free < _FULL_BELOW_BYTES,
         )

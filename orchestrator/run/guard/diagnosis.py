@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.records import Reason
+from orchestrator.redaction import redacted, secret_values
 from orchestrator.store.metrics import read_tail
 
 _TAIL_BYTES = 1 << 14
@@ -78,11 +79,11 @@ class Diagnosis:
         return replace(self, failure_analysis=self.failure_analysis.replace("{stage}", stage))
 
 
-def last_lines(log: Path) -> list[str]:
-    """Safe to print: no control characters, and of a progress bar only its last state."""
+def last_lines(log: Path, secrets: Iterable[str] = ()) -> list[str]:
+    """Safe to print: no secrets, no control characters, and of a progress bar only its last state."""
     text = read_tail(log, _TAIL_BYTES).decode(errors="replace")
     lines = (_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2]).rstrip() for line in text.split("\n"))
-    return [line for line in lines if line]
+    return [line for line in redacted("\n".join(lines), [*secrets, *secret_values()]).split("\n") if line]
 
 
 def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_full: bool) -> Diagnosis:
@@ -101,12 +102,6 @@ def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_f
                 return Diagnosis(reason, _quoting(ending, line), analysis)
     message = _quoting(ending, (errors or lines or [""])[-1])
     return Diagnosis("exit", message, DISK_FULL if disk_full else "The command itself failed. See its log.")
-
-
-def redacted(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
 
 
 def _quoting(ending: str, line: str) -> str:

@@ -1,0 +1,45 @@
+"""Recognises secrets, by their names and by their shapes, and blanks them."""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from urllib.parse import unquote
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API_?|ACCESS_|PRIVATE_)KEY)($|_)|_KEY$"
+    r"|(PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY|(AUTH|ACCESS|API)TOKEN|(DB|SSH|SMTP|MAIL|REDIS|PROXY)_?PASS|_PWD)$"
+)
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/?#]+)(?=@[\w\[])")
+_ISSUED = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{0,12}[A-Za-z0-9]{20}[\w-]*|gh[pousr]_\w{30,}|AKIA[A-Z0-9]{16})")
+_LABELLED = re.compile(
+    r"((?:password|passwd|secret|api[_-]?key|(?:access|auth|hf|api)[_-]token|[?&]token)(?:=['\"]?|['\"]: ?['\"])"
+    r"|authorization['\"]?: ?['\"]?(?:bearer|basic) )[^\s'\"&]+",
+    re.IGNORECASE,
+)
+# Anything shorter would blank out ordinary words.
+_SHORTEST_SECRET = 6
+
+
+def looks_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name.upper()) is not None and not name.upper().endswith(("_PATH", "_FILE"))
+
+
+def secret_values(also: Collection[str] = ()) -> list[str]:
+    """What to blank out of anything quoted from a log."""
+    values = [value for name, value in os.environ.items() if name in also or looks_secret(name)]
+    passwords = [password for value in os.environ.values() for password in url_passwords(value)]
+    return [value for value in (*values, *passwords, *map(unquote, passwords)) if len(value) >= _SHORTEST_SECRET]
+
+
+def url_passwords(text: str) -> list[str]:
+    return [password for _, password in _URL_PASSWORD.findall(text)]
+
+
+def has_issued_token(text: str) -> bool:
+    return _ISSUED.search(text) is not None
+
+
+def redacted(text: str, secrets: Iterable[str] = ()) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return _LABELLED.sub(r"\1***", _ISSUED.sub("***", _URL_PASSWORD.sub(r"\1***", text)))
