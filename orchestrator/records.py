@@ -57,6 +57,8 @@ class SegmentHeader(SweepHeader):
     """The config's `sweep.search`."""
     recipe: Json
     """The config's files and overrides, from which a rerun plans."""
+    journal_events: NotRequired[dict[str, int]]
+    """How long its own journal was by then, and the one before, by segment. A shorter one has been cut."""
 
 
 class Progress(TypedDict):

@@ -38,7 +38,9 @@ def results(arguments: argparse.Namespace) -> int:
         raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
     manifests, overrides = [], {}
     for sweep in dict.fromkeys(sweeps):
-        header, manifest = History.load(root, sweep.name).segments[-1].header, current_manifest(root, sweep)
+        history = History.load(root, sweep.name)
+        header, manifest = history.segments[-1].header, current_manifest(root, sweep)
+        sys.stderr.writelines(f"Warning: {text}\n" for text in history.damage)
         manifest["average_over"] = header["average_over"]  # An earlier release's manifest lacks it.
         manifests.append(manifest)
         overrides[manifest["sweep"]] = header["recipe"]["overrides"]

@@ -85,7 +85,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     def graph(self, plan: Plan, rerun: RerunScope | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
         recall_verdicts(graph, rerun)
-        notices = list(plan.notices)
+        notices = [*plan.notices, *graph.history.damage]
         if duplicates := graph.duplicate_trials():
             both = " and ".join(duplicates)
             notices.append(f"Trials {both} have the same stages: what differs between them changes no key.")

@@ -94,7 +94,7 @@ def _experiments(root: Root, manifest: Manifest) -> Iterator[_Experiment]:
 
 
 def read_pins(root: Root) -> list[Pin]:
-    return read_list(root.pins, "pins")
+    return read_list(root.pins, "pins", {"experiment_id": str, "sweep": str, "trial": str, "paths": list})
 
 
 def write_pins(root: Root, pins: list[Pin]) -> None:

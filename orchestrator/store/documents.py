@@ -48,20 +48,24 @@ def read_document(path: Path) -> Json | None:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    if not isinstance(document, dict):
+    if not isinstance(document, dict) or not isinstance(document.get("schema_version", SCHEMA_VERSION), int):
         return None
     refuse_newer(document.get("schema_version", SCHEMA_VERSION), path)
     return document
 
 
-def read_list(path: Path, name: str) -> list[Any]:
+def read_list(path: Path, name: str, types: Mapping[str, type]) -> list[Any]:
     """For a list of records that nothing can rebuild: a damaged file must not pass for an empty one."""
-    if not path.exists():
+    if not os.path.lexists(path):
         return []
     items = (read_document(path) or {}).get(name)
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+    if not isinstance(items, list) or not all(_has_types(item, types) for item in items):
         raise UsageError(f"{path} is damaged. Restore it, or delete it to forget its {name}.")
     return items
+
+
+def _has_types(item: object, types: Mapping[str, type]) -> bool:
+    return isinstance(item, dict) and all(key in item and isinstance(item[key], kind) for key, kind in types.items())
 
 
 def refuse_newer(version: int, path: Path) -> None:

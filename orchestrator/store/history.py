@@ -1,5 +1,6 @@
 """A sweep's record: for each segment, a header written once and a journal that the driver appends to."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Literal, TypedDict, cast
 
 from orchestrator.errors import UsageError
 from orchestrator.records import (
+    UNSETTLED,
     FinalStatus,
     PlannedTrial,
     PruningVerdict,
@@ -20,7 +22,8 @@ from orchestrator.records import (
 from orchestrator.store.documents import read_document
 from orchestrator.store.layout import ResultId, Root, SegmentPaths, SweepPaths
 from orchestrator.store.metrics import is_number, latest_metrics
-from orchestrator.store.receipts import Attempt, Receipt, read_verdict
+from orchestrator.store.receipts import Attempt, Receipt, read_attempt, read_verdict, receipt_damage
+from orchestrator.store.salvage import journal_damage, salvage
 
 REUSE = "reuse_artifact"
 _encode = json.JSONEncoder(default=vars).encode
@@ -101,6 +104,12 @@ class Segment:
     dashboard: str | None = None
     status: SweepStatus = "running"
     finished_at: float | None = None
+    events: int = 0
+    launched: set[str] = field(default_factory=set)
+    """The id of every attempt that the journal knows of."""
+    garbled_lines: list[int] = field(default_factory=list)
+    damage: str | None = None
+    """What is wrong with its journal. Its stages are then as their receipts show them."""
 
     def apply(self, event: Event) -> None:
         match event["event"]:
@@ -108,11 +117,13 @@ class Segment:
                 self.stages.setdefault(event["id"], {}).update(event["entry"])
             case "launched":
                 self.open_attempts[event["attempt"].id] = (event["id"], event["attempt"])
+                self.launched.add(event["attempt"].id)
             case "withdrawn":
                 self.open_attempts.pop(event["attempt_id"], None)
             case "ended":
                 self.open_attempts.pop(event["attempt"].id, None)
                 self.ended.append(event["attempt"])
+                self.launched.add(event["attempt"].id)
             case "suggested":
                 self.header["trials"] += event["trials"]
                 self.header["recipe"]["amendments"].update(event["amendments"])
@@ -126,6 +137,7 @@ class Segment:
                 self.dashboard = event["address"]
             case "finished":
                 self.status, self.finished_at = event["status"], event["at"]
+        self.events += 1
 
 
 class Journal:
@@ -156,7 +168,27 @@ class History:
     @classmethod
     def load(cls, root: Root, name: str) -> "History":
         sweep = root.sweep(name)
-        return cls(root, sweep, [_load_segment(root, paths) for paths in sweep.segments()])
+        segments: list[Segment] = []
+        for paths in reversed(sweep.segments()):
+            segments.append(_load_segment(root, sweep, paths, segments[-1].header if segments else None))
+        return cls(root, sweep, segments[::-1])
+
+    @functools.cached_property
+    def damage(self) -> list[str]:
+        """A sentence on each damaged journal, and on each damaged receipt of a result that it has."""
+        journals = [
+            f"{segment.paths.journal} {segment.damage}, so that launch is known only from its receipts. Restore it. Or "
+            f"launch the sweep again, which reuses its results, and then move {segment.paths.folder} away."
+            for segment in self.segments
+            if segment.damage
+        ]
+        finished = {
+            entry["result"]: None
+            for segment in self.segments
+            for entry in segment.stages.values()
+            if entry["state"] == "ok" and entry.get("result") and entry.get("path") == f"stages/{entry['result']}"
+        }
+        return [*journals, *filter(None, (receipt_damage(self.root, ResultId.parse(name)) for name in finished))]
 
     def attempts(self, *, last_is_live: bool = False) -> list[Attempt]:
         """Every ended attempt, in order. One whose driver died is looked up in what its guard wrote."""
@@ -192,17 +224,19 @@ def places_of(entry: StageEntry) -> list[tuple[str | None, str]]:
 def earlier_trials(root: Root, sweep: SweepPaths) -> list[PlannedTrial]:
     """Of all segments, in order. Only a search adds any after its header is written."""
     headers = [(paths, header) for paths in sweep.segments() if (header := read_header(paths))]
-    whole = (_load_segment(root, paths).header if header.get("search") else header for paths, header in headers)
+    whole = (_load_segment(root, sweep, p).header if header.get("search") else header for p, header in headers)
     return [trial for header in whole for trial in header.get("trials", ())]
 
 
 def read_header(paths: SegmentPaths) -> SegmentHeader | None:
-    return cast(SegmentHeader | None, read_document(paths.header))
+    """None if it is missing or damaged."""
+    header = read_document(paths.header) or {}
+    return cast(SegmentHeader, header) if header.keys() >= SegmentHeader.__required_keys__ else None
 
 
 def recorded_end(root: Root, segment: SegmentPaths, launched: Attempt) -> Attempt | None:
-    if document := read_document(segment.attempt(launched.id)):
-        return Attempt.from_json(document)
+    if attempt := read_attempt(segment.attempt(launched.id)):
+        return attempt
     verdict = read_verdict(root, ResultId.parse(launched.result))
     if isinstance(verdict, Receipt) and _names(verdict.attempt) == _names(launched):
         return verdict.attempt
@@ -219,18 +253,40 @@ def _vanished(root: Root, launched: Attempt) -> Attempt | None:
     return replace(launched, reason="worker_lost", error_message="The driver died while it ran.")
 
 
-def _load_segment(root: Root, paths: SegmentPaths) -> Segment:
+def _load_segment(
+    root: Root, sweep: SweepPaths, paths: SegmentPaths, following: SegmentHeader | None = None
+) -> Segment:
     header = read_header(paths)
     if header is None:
-        raise UsageError(f"{paths.header} is damaged. Restore it, or move {paths.folder} away: no result is in it.")
+        fault = "damaged" if paths.header.exists() else "missing"
+        raise UsageError(f"{paths.header} is {fault}. Restore it, or move {paths.folder} away: no result is in it.")
     segment = Segment(paths, header)
-    for event in _events(paths.journal):
-        segment.apply(event)
+    size = _size(paths.journal)
+    _replay(segment)
+    at_start, at_next = ((h or {}).get("journal_events", {}).get(str(paths.number), 0) for h in (header, following))
+    # The last line may go. A journal that grew meanwhile is being written, and has only been read too early.
+    if (damage := journal_damage(sweep, segment, max(at_start, at_next - 1))) and _size(paths.journal) == size:
+        segment.damage = damage
+        salvage(root, sweep, segment)
+    _believe_receipts(root, segment)
+    return segment
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _believe_receipts(root: Root, segment: Segment) -> None:
+    """A stage may have finished although the journal does not say so."""
+    paths, succeeded = segment.paths, {attempt.result for attempt in segment.ended if attempt.reason is None}
+    for entry in segment.stages.values():
+        if entry["state"] in UNSETTLED and (name := entry.get("result")) and (segment.damage or name in succeeded):
+            verdict = read_verdict(root, ResultId.parse(name))
+            entry.update(finished_entry(root, verdict) if isinstance(verdict, Receipt) else {})
     for stage_id, launched in segment.open_attempts.values():
         ended = recorded_end(root, paths, launched)
         if ended and isinstance(receipt := read_verdict(root, ResultId.parse(ended.result)), Receipt):
             segment.stages[stage_id].update(finished_entry(root, receipt))
-    return segment
 
 
 def finished_entry(root: Root, receipt: Receipt) -> StageEntry:
@@ -271,15 +327,17 @@ def attempt_entry(attempt: Attempt) -> StageEntry:
     }
 
 
-def _events(journal: Path) -> Iterator[Event]:
-    if not journal.exists():
+def _replay(segment: Segment) -> None:
+    if not segment.paths.journal.is_file():
         return
-    with journal.open("rb") as file:
-        for line in file:
+    with segment.paths.journal.open("rb") as file:
+        for number, line in enumerate(file, 1):
             try:
                 event = json.loads(line)
-            except ValueError:
-                return  # A crash or a full disk cut the journal here. Receipts make up for the rest.
-            if "attempt" in event:
-                event["attempt"] = Attempt.from_json(event["attempt"])
-            yield event
+                if "attempt" in event:
+                    event["attempt"] = Attempt.from_json(event["attempt"])
+                segment.apply(event)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                # A line that a crash or a full disk tore has no end.
+                if line.endswith(b"\n") and line.strip():
+                    segment.garbled_lines.append(number)

@@ -56,6 +56,12 @@ class SegmentPaths:
     def number(self) -> int:
         return int(self.folder.name)
 
+    def was_opened(self) -> bool:
+        """A launch that died before it wrote its header ran nothing. One that did more has lost its header."""
+        if self.header.exists() or any(self.attempts.glob("*")):
+            return True
+        return self.journal.is_file() and b'{"event": "finished"' in self.journal.read_bytes()
+
     def log(self, attempt_id: str) -> Path:
         return self.attempts / f"{attempt_id}.log"
 
@@ -82,8 +88,8 @@ class SweepPaths:
         return SegmentPaths(self.folder / "segments" / str(number))
 
     def segments(self) -> list[SegmentPaths]:
-        headers = self.folder.glob("segments/*/segment.json")
-        return [self.segment(n) for n in sorted(int(h.parent.name) for h in headers if h.parent.name.isdigit())]
+        numbers = sorted(int(folder.name) for folder in self.folder.glob("segments/*") if folder.name.isdecimal())
+        return [segment for segment in map(self.segment, numbers) if segment.was_opened()]
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,8 @@ class Root:
         return [sweep for path in sorted(self.folder.glob("sweeps/[!.]*")) if (sweep := SweepPaths(path)).segments()]
 
     def read_archives(self) -> list[ArchiveRecord]:
-        return read_list(self.archives, "archives")
+        types = {"id": str, "bundle": str, "sweeps": list, "results": list, "finished_at": object}
+        return read_list(self.archives, "archives", types)
 
     def launched_sweep(self, name: str) -> SweepPaths:
         if "/" in name.rstrip("/"):

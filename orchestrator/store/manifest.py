@@ -6,6 +6,7 @@ from typing import Literal, TypeVar, cast
 
 from orchestrator.records import UNSETTLED, CommandRow, Manifest, Pruning, SearchProgress, StageEntry, StageRow
 from orchestrator.store.coordination import is_held, read_note
+from orchestrator.store.damage import damage_since
 from orchestrator.store.documents import SCHEMA_VERSION, read_document, replace_document
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
@@ -93,9 +94,10 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
     # In this order, a driver that ends between the two reads is not taken for dead.
     alive = _is_driven(sweep)
     manifest = cast(Manifest | None, read_document(sweep.manifest))
-    fresh = manifest and manifest["root"] == str(root.folder) and manifest["segment"] == sweep.segments()[-1].number
+    here = (str(root.folder), sweep.segments()[-1].number)
+    fresh = manifest and (manifest.get("root"), manifest.get("segment")) == here
     if manifest and fresh and (alive or manifest["status"] != "running"):
-        return manifest
+        return manifest if alive else _with_notices(manifest, damage_since(root, sweep, manifest))
     history = History.load(root, sweep.name)
     segment = history.segments[-1]
     if segment.status == "running" and _is_driven(sweep):
@@ -105,7 +107,11 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
         for entry in segment.stages.values():
             if entry["state"] in UNSETTLED:
                 entry.update({"state": "pending", "cost_usd": spent_so_far(root, entry)})
-    return project(history)
+    return _with_notices(project(history), history.damage)
+
+
+def _with_notices(manifest: Manifest, more: list[str]) -> Manifest:
+    return {**manifest, "notices": list(dict.fromkeys([*manifest["notices"], *more]))}
 
 
 def _is_driven(sweep: SweepPaths) -> bool:

@@ -16,7 +16,7 @@ from orchestrator.store.catalog import read_pins
 from orchestrator.store.coordination import is_held
 from orchestrator.store.history import History, places_of, read_header
 from orchestrator.store.layout import ResultId, Root
-from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.receipts import Receipt, read_verdict, receipt_damage
 from orchestrator.store.spending import DRY_RUN_BUDGETS
 from orchestrator.store.trees import link_target, walk
 
@@ -69,6 +69,7 @@ class Needs:
 
     def add_sweep(self, history: History) -> None:
         """What its last segment has or can resume from, and every folder that it ever named in `from`."""
+        _refuse_damage(history.damage)
         last = history.segments[-1]
         places = {place for entry in last.stages.values() for place in places_of(entry)}
         for place, result in history.results().items():
@@ -105,6 +106,8 @@ class Needs:
             if isinstance(receipt := read_verdict(self.root, result), Receipt):
                 for path in self._outputs(receipt):
                     self.add_path(path, "a stage's outputs lie in them", in_use=False)
+            elif damage := receipt_damage(self.root, result):
+                _refuse_damage([damage])
         for history in histories:
             # A running sweep learns its keys as it goes, and finds a result before it writes that down.
             stages = {entry["stage"] for entry in history.segments[-1].stages.values()}
@@ -197,6 +200,11 @@ class Needs:
 
     def _is_finished(self, result: ResultId) -> bool:
         return self.root.result_folder(result).exists() and isinstance(read_verdict(self.root, result), Receipt)
+
+
+def _refuse_damage(damage: list[str]) -> None:
+    if damage:
+        raise UsageError("\n".join(["Nothing is removed while a damaged record hides what is needed.", *damage]))
 
 
 def _results_named(names: Iterable[str]) -> list[ResultId]:

@@ -77,9 +77,29 @@ def read_verdict(root: Root, result: ResultId) -> Verdict:
         return "fenced"
     try:
         values = {item.name: document[item.name] for item in fields(Receipt)}
-        return Receipt(**{**values, "attempt": Attempt.from_json(values["attempt"])})
+        receipt = Receipt(**{**values, "attempt": Attempt.from_json(values["attempt"])})
     except (KeyError, TypeError):
         return "unreadable"
+    is_whole = all(isinstance(part, dict) for part in (receipt.identity, receipt.files, receipt.outputs))
+    return receipt if is_whole and receipt.attempt.result == str(result) else "unreadable"
+
+
+def receipt_damage(root: Root, result: ResultId) -> str | None:
+    """For a result that is known to have finished. Nothing is left to know of one whose folder is gone."""
+    folder, verdict = root.result_folder(result), read_verdict(root, result)
+    if verdict not in (None, "unreadable") or not folder.exists():
+        return None
+    return (
+        f"{root.receipt(result)} is {'damaged' if verdict else 'missing'}, so its result cannot be reused. "
+        f"Restore it, or delete {folder} to give the result up."
+    )
+
+
+def read_attempt(path: Path) -> Attempt | None:
+    try:
+        return Attempt.from_json(read_document(path) or {})
+    except TypeError:
+        return None
 
 
 def write_receipt(root: Root, receipt: Receipt) -> bool:

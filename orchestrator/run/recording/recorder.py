@@ -76,6 +76,7 @@ class Recorder:
         # The header makes the segment exist, so it comes last: a rerun must find every finished stage entered.
         self.segment.paths.journal.unlink(missing_ok=True)
         self._journal.flush(durable=True)
+        self.segment.header["journal_events"] = {str(s.paths.number): s.events for s in self.history.segments[-2:]}
         replace_document(self.segment.paths.header, self.segment.header, durable=True, indent=2)
 
     def suggested(self, more: Plan, nodes: list[Node]) -> None:
