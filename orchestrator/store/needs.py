@@ -14,6 +14,7 @@ from orchestrator.errors import UsageError
 from orchestrator.records import Pin, StageEntry
 from orchestrator.store.catalog import read_pins
 from orchestrator.store.coordination import is_held
+from orchestrator.store.departures import departures
 from orchestrator.store.history import History, places_of, read_header
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import Receipt, read_verdict, receipt_damage
@@ -85,9 +86,15 @@ class Needs:
         self._add_links(history.sweep.folder, REFERRED)
 
     def add_dropped(self, history: History) -> None:
-        """What no later segment has replaced: it lacked the trial or stage, did not finish it, or was a dry run."""
-        real_runs = [segment for segment in history.segments if segment.header["budget"] not in DRY_RUN_BUDGETS]
-        for segments in (history.segments, real_runs):
+        """What no later segment has replaced.
+
+        One replaces nothing if it lacked the trial or stage, did not finish it, was a dry run, or overrode a setting
+        that the earlier one took from the sweep file.
+        """
+        departed = [(segment, departures(segment.header)) for segment in history.segments]
+        alike = [[segment for segment, own in departed if own <= most] for most in {own for _, own in departed}]
+        real_runs = [[s for s in segments if s.header["budget"] not in DRY_RUN_BUDGETS] for segments in alike]
+        for segments in (*alike, *real_runs):
             bound = [entry for segment in segments for entry in segment.stages.values() if entry.get("result")]
             for entries in (bound, [entry for entry in bound if entry["state"] == "ok"]):
                 for result in {place: entry["result"] for entry in entries for place in places_of(entry)}.values():

@@ -81,6 +81,31 @@ def test_a_real_result_is_not_given_up_for_that_of_a_smoke_run(used, replaced):
     assert replaced in collected(used, "--dropped")
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later", "kept"),
+    [
+        ([], ["epochs=0"], True),
+        (["cluster.cpus=1"], ["+epochs=0"], True),
+        (["size=big"], ["size=big", "epochs=0"], True),
+        (["epochs=3"], ["epochs=0"], True),
+        ([], {"lr-1_seed-1": ["epochs=0"]}, True),
+        ([], ["cluster.cpus=1", "root=outputs", "epochs=3"], False),
+        (["epochs=0"], [], False),
+        (["epochs=0"], ["epochs=1"], False),
+    ],
+)
+def test_a_launch_with_more_overrides_replaces_nothing(used, replaced, earlier, later, kept):
+    for number, overrides in enumerate([earlier, later], 1):
+        path = used.root.sweep("wide").segment(number).header
+        header = json.loads(path.read_text())
+        header["recipe"]["amendments" if isinstance(overrides, dict) else "overrides"] = overrides
+        header["recipe"]["files"]["sweep/wide"] += "\nepochs: 3\n"
+        path.write_text(json.dumps(header))
+    assert (replaced not in collected(used)) == kept
+    collected(used, "--dropped")
+    assert not replaced.exists()
+
+
 @pytest.mark.parametrize("mishap", ["unmounted", "tidied away", "half copied"])
 def test_a_sweep_that_cannot_be_read_stops_gc_and_archive(used, mishap):
     before, wide = used.results(), used.root.sweep("wide").folder
