@@ -15,6 +15,7 @@ from orchestrator.plan.trials import params_text, trial_words
 from orchestrator.records import FinalStatus, Manifest
 from orchestrator.run.adaptive.pruning import recall_verdicts
 from orchestrator.run.adaptive.search import Search
+from orchestrator.run.archived import archive_notices
 from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import describe_gpus
@@ -85,7 +86,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     def graph(self, plan: Plan, rerun: RerunScope | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
         recall_verdicts(graph, rerun)
-        notices = [*plan.notices, *graph.history.damage]
+        notices = [*plan.notices, *graph.history.damage, *archive_notices(graph)]
         if duplicates := graph.duplicate_trials():
             both = " and ".join(duplicates)
             notices.append(f"Trials {both} have the same stages: what differs between them changes no key.")
@@ -150,6 +151,8 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     def _open_segment(self, graph: Graph, command_line: list[str]) -> None:
         numbers = [segment.paths.number for segment in graph.history.segments]
         paths = self.sweep.segment(max(numbers, default=0) + 1)
+        while any(paths.attempts.glob("*")):  # In a bundle, these are logs of another root's sweep of this name.
+            paths = self.sweep.segment(paths.number + 1)
         for folder in (paths.attempts, paths.stop_requests, paths.cancel_requests):
             folder.mkdir(parents=True, exist_ok=True)
         replace_text(paths.config, graph.plan.config_yaml)

@@ -1,10 +1,12 @@
 """Moves sweeps into a bundle, in steps that can each be done again.
 
 The move is entered in `archives.json`; the bundle is built under another name and then renamed; and only what the
-bundle is seen to hold is removed from the root.
+bundle is seen to hold is removed from the root. If the root's disk is too full for the entry, the bundle holds it
+until there is room.
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import platform
@@ -17,6 +19,7 @@ from orchestrator.errors import UsageError
 from orchestrator.records import ArchiveRecord, Pin
 from orchestrator.store.catalog import read_pins, write_pins
 from orchestrator.store.coordination import Lock, is_held
+from orchestrator.store.digests import digest_of
 from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.history import History
 from orchestrator.store.housekeeping import Tell, housekeeping, launches_held_back, refuse_blind_removal
@@ -93,12 +96,12 @@ class BundleContents:
 
 def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) -> Archived:
     names = sorted({name.rstrip("/") for name in names})
-    if _earlier_record(root, names) is None:
+    if _earlier_record(root, names, to) is None:
         for name in names:
             root.launched_sweep(name)
     refuse_blind_removal(root, *(root.sweep(name).folder for name in names))
     with housekeeping(root, tell), _sweeps_locked(root, names):
-        record = _earlier_record(root, names)
+        record = _earlier_record(root, names, to)
         if record is None or not _has_bundle(root, record):
             record = _build_bundle(root, names, to, abandoned=record)
         bundle, changed = _bundle_of(root, record), []
@@ -106,14 +109,20 @@ def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) ->
             with launches_held_back(root, tell, ours=names):
                 changed = _remove_originals(root, record)
             _rewrite_manifests(bundle)
-            _save_record(root, {**record, "finished_at": time.time()})
+            record = {**record, "finished_at": time.time()}
+            if not _saved_if_room(root, record):
+                empty_trash(root)
+                _save_record(root, record)
         empty_trash(root)
     return Archived(bundle, len(set(stored_results(bundle)) & set(stored_results(root))), changed)
 
 
-def _earlier_record(root: Root, names: list[str]) -> ArchiveRecord | None:
+def _earlier_record(root: Root, names: list[str], to: Path | None) -> ArchiveRecord | None:
     """Of this same command, if it was interrupted or has nothing left to do."""
-    record = next((record for record in reversed(root.read_archives()) if record["sweeps"] == names), None)
+    records, origin = root.read_archives(), (to and read_document(Root.at(to).origin)) or {}
+    if "record" in origin and origin["root"] == str(root.folder) and all(r["id"] != origin["id"] for r in records):
+        records.append(origin["record"])
+    record = next((record for record in reversed(records) if record["sweeps"] == names), None)
     if record and record["finished_at"] and any(root.sweep(name).segments() for name in names):
         return None
     return record
@@ -126,7 +135,9 @@ def _sweeps_locked(root: Root, names: list[str]) -> Iterator[None]:
             if (lock := Lock.acquire(sweep.lock, patience=1)) is None:
                 raise UsageError(f"The sweep {sweep.name} is running. Let it end, or `cancel {sweep.name}`.")
             # As starting, so that an interrupted sweep is not taken for a running one.
-            held.enter_context(lock).write_note({"pid": os.getpid(), "host": platform.node(), "starting": True})
+            held.enter_context(lock)
+            with _unless_full():
+                lock.write_note({"pid": os.getpid(), "host": platform.node(), "starting": True})
         yield
 
 
@@ -158,16 +169,21 @@ def _build_bundle(root: Root, names: list[str], to: Path | None, abandoned: Arch
         "results": sorted(map(str, results - ours.from_results)),
         "finished_at": None,
     }
-    _save_record(root, record)
+    origin: dict[str, object] = {"root": str(root.folder), "sweeps": names}
+    if not _saved_if_room(root, record):
+        # The same command must come to the same id, to find what an interrupted one left.
+        record["id"] = abandoned["id"] if abandoned else digest_of([origin, str(folder), len(root.read_archives())])
+        origin["record"] = record
+        delete_tree(_partial(root, record))
     finished = {root.result_folder(result) for result in leaving if isinstance(read_verdict(root, result), Receipt)}
     try:
-        origin = {"id": record["id"], "root": str(root.folder), "sweeps": names}
-        contents.copy_to(Root(_partial(root, record)), finished, pins, origin)
+        contents.copy_to(Root(_partial(root, record)), finished, pins, {"id": record["id"], **origin})
         _partial(root, record).rename(folder)
     except BaseException:
         if not _has_bundle(root, record):
             delete_tree(_partial(root, record))
-            _save_record(root, record, forget=True)
+            with _unless_full():
+                _save_record(root, record, forget=True)
         raise
     flush_folder(folder.parent)
     return record
@@ -219,6 +235,22 @@ def _partial(root: Root, record: ArchiveRecord) -> Path:
 
 def _has_bundle(root: Root, record: ArchiveRecord) -> bool:
     return bool((read_document(_bundle_of(root, record).origin) or {}).get("id") == record["id"])
+
+
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+
+
+def _saved_if_room(root: Root, record: ArchiveRecord) -> bool:
+    with _unless_full():
+        _save_record(root, record)
+        return True
+    return False
 
 
 def _save_record(root: Root, record: ArchiveRecord, *, forget: bool = False) -> None:

@@ -58,7 +58,8 @@ class SegmentPaths:
 
     def was_opened(self) -> bool:
         """A launch that died before it wrote its header ran nothing. One that did more has lost its header."""
-        if self.header.exists() or any(self.attempts.glob("*")):
+        # A bundle also has logs of sweeps that it does not hold, with no config beside them.
+        if self.header.exists() or (self.config.exists() and any(self.attempts.glob("*"))):
             return True
         return self.journal.is_file() and b'{"event": "finished"' in self.journal.read_bytes()
 

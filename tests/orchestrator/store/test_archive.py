@@ -12,9 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from orchestrator.store import archives
 from orchestrator.store.coordination import Lock, is_held
 from orchestrator.store.layout import ResultId, Root
-from tests.orchestrator.harness import until
+from tests.orchestrator.harness import needs_namespaces, until
 
 ARCHIVE = ("archive", "wide", "--to", "bundle")
 KILL_EVERY = 23
@@ -83,6 +84,8 @@ def test_a_bundle_has_the_checkpoints_and_the_logs_of_reused_results(used):
     assert "were archived" in used.run("results", code=2)
     assert used.run("logs", "deep", "prepare", "--root", bundle) == "prepared\n"
     assert [sweep.name for sweep in Root.at(bundle).sweeps()] == ["deep"]
+    used.run("+sweep=deep", "lr=2", "sweep.name=wide", "--root", bundle)
+    used.run("gc", "--root", bundle)
 
 
 def test_no_replaced_result_is_left_to_be_reused_after_an_archive(used, graph_of):
@@ -142,6 +145,43 @@ def test_a_full_disk_leaves_the_root_as_it_was(used, monkeypatch):
     assert "The disk is full" in used.errors
     assert (contents(used.root.folder), list(used.folder.glob(".*.partial"))) == (before, [])
     assert "archive" not in used.run("gc").replace(str(used.folder), "")
+
+
+ON_A_FULL_DISK = """
+mv outputs before && mkdir outputs && mount -t tmpfs -o size=4m full outputs && cp -a before/. outputs || exit 9
+: > outputs/sweeps/wide/.lock
+cat /dev/zero > "$0/large"
+"$@" && head -c 1000000 /dev/zero > outputs/room && cp -a outputs after
+"""
+
+
+def test_an_archive_to_another_disk_frees_a_full_one(used, project):
+    needs_namespaces("-rm")
+    own = used.train("wide", lr=2, seed=0)
+    project.start(*ARCHIVE, wrapper=["unshare", "-rm", "bash", "-c", ON_A_FULL_DISK, own]).expect(0)
+    assert (used.folder / "bundle/stages" / own.name / "large").stat().st_size > 1_000_000
+    assert str(used.folder / "bundle") in used.run("status", "wide", "--root", "after", code=2)
+
+
+@pytest.mark.parametrize("moment", [".*.partial/stages", "bundle", "outputs/sweeps/.wide*"])
+def test_an_archive_that_had_no_room_for_its_record_finishes_after_a_kill(used, monkeypatch, moment):
+    before = contents(used.root.folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(archives, "_saved_if_room", lambda *_: False)
+        assert used.run_killed(*ARCHIVE, before=lambda _: any(used.folder.glob(moment)))
+        used.run(*ARCHIVE)
+    assert contents(used.root.folder) | contents(used.folder / "bundle") == before
+    assert [*used.folder.glob(".*.partial"), *used.root.sweeps_folder.glob("*wide*")] == []
+    assert used.catalog()["archive_bundle"] == str(used.folder / "bundle")
+
+
+def test_a_launch_is_told_of_the_bundle_that_has_what_it_would_make(used, graph_of):
+    used.run(*ARCHIVE)
+    bundle = used.folder / "bundle"
+    assert f"The sweep wide was archived in {bundle}." in used.run("plan", "+sweep=wide")
+    (notice,) = graph_of(None, "lr=2", "seed=0", name="deep").plan.notices
+    assert notice.startswith(f"Results of train were archived in {bundle}.")
+    assert graph_of(None, name="deep").plan.notices == []
 
 
 @pytest.mark.parametrize(
