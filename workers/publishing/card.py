@@ -23,6 +23,7 @@ from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels
 from workers.models.artifact import METHODS
 from workers.publishing.standings import Standings
 from workers.stage.files import read_jsonl
+from workers.stage.markdown import code, one_line, text
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
 _SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env"}
@@ -34,7 +35,7 @@ _MEASURED_ON_TEST = re.compile(
 def model_card(standings: Standings, name: str, license_id: str | None) -> str:
     sections = (_summary, _results, _plugins, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
     paragraphs = [paragraph for section in sections for paragraph in section(standings)]
-    return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {name}", *paragraphs]) + "\n"
+    return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {text(name)}", *paragraphs]) + "\n"
 
 
 def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
@@ -64,7 +65,7 @@ def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
         pipeline_tag="text-generation",
         license=license_id,
         tags=["lora", *(stage for stage in standings.lineage if stage in standings.best["stages"])],
-        model_name=name if scores else None,
+        model_name=one_line(name) if scores else None,
         eval_results=scores or None,
     )
     return str(data.to_yaml())
@@ -78,9 +79,12 @@ def _hub_id(source: str) -> str | None:
 
 def _summary(standings: Standings) -> Iterator[str]:
     fetched = standings.result("fetch")
-    base = f"`{_model_name(standings)}`" + (f" at revision `{fetched['revision']}`" if fetched.get("revision") else "")
+    base = code(_model_name(standings)) + (
+        f" at revision {code(fetched['revision'])}" if fetched.get("revision") else ""
+    )
     method = " and then ".join(METHODS[stage] for stage in standings.lineage)
-    yield f"A LoRA adapter for {base}, trained by {method}: trial `{standings.best['id']}` of `{standings.sweep}`."
+    trial = f"trial {code(standings.best['id'])} of {code(standings.sweep)}"
+    yield f"A LoRA adapter for {base}, trained by {method}: {trial}."
     if fetched.get("source") == "miniature":
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in standings.lineage):
@@ -88,19 +92,19 @@ def _summary(standings: Standings) -> Iterator[str]:
     yield from (f"> {note}" for plugin in PLUGINS for note in plugin.card_notes(standings.result))
     for stage in standings.lineage:
         if reason := standings.result(stage).get("stop_reason"):
-            yield f"> **{stage.upper()} stopped early.** {reason}"
+            yield f"> **{stage.upper()} stopped early.** {text(reason)}"
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
-        yield f"> **Chosen on the test split,** by `{standings.metric}`, so the test figures flatter this trial."
+        yield f"> **Chosen on the test split,** by {code(standings.metric)}, so the test figures flatter this trial."
     for alert in standings.result("compare").get("alerts", []):
-        yield f"> **{alert}.**"
+        yield f"> **{text(alert)}.**"
     for stage in ("own_demonstrations", "compare"):
         for highlight in standings.result(stage).get("highlights", []):
-            yield f"> {highlight}."
+            yield f"> {text(highlight)}."
     for failure in standings.result("compare").get("failures", []):
-        yield f"> **A gate failed:** {failure}."
+        yield f"> **A gate failed:** {text(failure)}."
     for stage in (*(f"check_{method}" for method in METHODS), "merge", "compare"):
         for warning in standings.result(stage).get("warnings", []):
-            yield f"> **Warning from `{stage}`:** {warning}."
+            yield f"> **Warning from `{stage}`:** {text(warning)}."
 
 
 def _results(standings: Standings) -> Iterator[str]:
@@ -126,7 +130,7 @@ def _results(standings: Standings) -> Iterator[str]:
     for split in final["splits"]:
         seen = [stage for stage in standings.lineage if split in standings.result(stage).get("trained_splits", ())]
         caveat = f", which {' and '.join(map(str.upper, seen))} trained on, so it is not held out" if seen else ""
-        yield f"On the split `{split}`{caveat}:"
+        yield f"On the split {code(split)}{caveat}:"
         yield metrics_table({n: f["splits"][split] for n, f in policies.items() if f and split in f.get("splits", {})})
 
 
@@ -167,12 +171,13 @@ def _trials(standings: Standings) -> Iterator[str]:
     if len(standings.trials) == 1:
         return
     yield "## Trials"
-    yield f"Ranked by `{standings.metric}`." if standings.metric else "Not ranked: this is the first that completed."
+    ranked_by = standings.metric
+    yield f"Ranked by {code(ranked_by)}." if ranked_by else "Not ranked: this is the first that completed."
     rows = []
     for trial in sorted(standings.trials, key=lambda trial: (trial["rank"] is None, trial["rank"])):
         gates = (trial["stages"]["compare"].get("result") if "compare" in trial["stages"] else None) or {}
         verdicts, metric = [_VERDICTS[gates.get(gate)] for gate in GATES], format_number(trial["metric"])
-        rows.append([trial["rank"] or "", f"`{trial['id']}`", trial["state"], metric, *verdicts])
+        rows.append([trial["rank"] or "", code(trial["id"]), trial["state"], metric, *verdicts])
     yield markdown_table(["rank", "trial", "state", "metric", *GATES], rows)
 
 
@@ -194,10 +199,11 @@ def _speed(standings: Standings) -> Iterator[str]:
     if not (timed := standings.result("benchmark")):
         return
     yield "## Speed"
+    device = text(timed["device_name"])
     threads = f", threads: {timed['threads']}" * (timed["device"] == "cpu")
     yield (
         f"{timed['prompts']} prompts of about {timed['mean_prompt_tokens']:.0f} tokens, with replies of about "
-        f"{timed['mean_reply_tokens']:.0f}, on {timed['device_name']} ({timed['dtype']}{threads}), adapter unmerged. "
+        f"{timed['mean_reply_tokens']:.0f}, on {device} ({timed['dtype']}{threads}), adapter unmerged. "
         f"{timed['tokens_per_second']:.1f} tokens a second one by one and {timed['batch_tokens_per_second']:.1f} as a "
         f"batch. Peak memory {timed['peak_memory_bytes'] / 1e9:.2f} GB."
     )
@@ -211,10 +217,12 @@ def _data(standings: Standings) -> Iterator[str]:
         return
     yield "## Data"
     rows = [
-        [s["split"], _code(s["source"]), s["revision"] or "", s["rows_read"], s["rows_kept"]] for s in corpus["sources"]
+        [text(s["split"]), _code(s["source"]), text(s["revision"] or ""), s["rows_read"], s["rows_kept"]]
+        for s in corpus["sources"]
     ]
     yield markdown_table(["for", "source", "revision", "rows read", "rows kept"], rows)
-    yield "Rows in each split: " + ", ".join(f"{split} {count:,}" for split, count in corpus["splits"].items()) + "."
+    counts = ", ".join(f"{text(split)} {count:,}" for split, count in corpus["splits"].items())
+    yield f"Rows in each split: {counts}."
     if corpus.get("disjoint"):
         yield "SFT and RL share no prompt."
     if "validation" in corpus.get("carved", ()):
@@ -227,19 +235,19 @@ def _settings(standings: Standings) -> Iterator[str]:
         return
     yield "## Settings"
     names = dict.fromkeys(name for recipe in recipes.values() for name, value in recipe.items() if value is not None)
-    rows = [[f"`{n}`", *(_code(r.get(n)) for r in recipes.values())] for n in names if n not in _SHOWN_ELSEWHERE]
+    rows = [[code(n), *(_code(r.get(n)) for r in recipes.values())] for n in names if n not in _SHOWN_ELSEWHERE]
     rows.append(["steps taken", *(standings.result(stage)["steps"] for stage in recipes)])
     yield markdown_table(["setting", *recipes], rows)
     for env in filter(None, (recipe.get("env") for recipe in recipes.values())):
         weights = env["reward_modes"].get(env["reward_mode"], {})
-        parts = [f"`{part['use']}` x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
+        parts = [f"{code(part['use'])} x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
         judged = "".join(f"the {p.name}'s shaped reward, on final answers judged by " for p in PLUGINS if p.name in env)
         yield f"The reward: {judged}{', '.join(parts)}."
 
 
 def _usage(standings: Standings) -> Iterator[str]:
     revision = standings.result("fetch").get("revision")
-    base = json.dumps(_model_name(standings)) + (f', revision="{revision}"' if revision else "")
+    base = json.dumps(_model_name(standings)) + (f", revision={json.dumps(revision)}" if revision else "")
     system = _shared_system(standings)
     messages = f'{{"role": "system", "content": {system!r}}}, ' * bool(system) + '{"role": "user", "content": PROMPT}'
     recipe = standings.result("evaluate").get("recipe") or standings.result(standings.lineage[0]).get("recipe", {})
@@ -281,4 +289,4 @@ def _model_name(standings: Standings) -> str:
 
 
 def _code(value: object) -> str:
-    return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}`"
+    return "" if value is None else code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -1,5 +1,6 @@
 """Copies a sweep's best model to a stable path, and from there to the Hugging Face Hub."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from workers.evaluation.gates import GATES, Gate
 from workers.models.artifact import WEIGHTS_FOLDERS, Artifact
 from workers.models.weights import link_or_copy
+from workers.publishing.privacy import Scrubber
 from workers.publishing.standings import Standings
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, JsonObject, replacing_folder, write_json
@@ -60,7 +62,8 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
     """Send a promoted folder as one commit, so that a failure leaves the repository as it was."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
-    files, api = _files_to_upload(promoted, manifest), HfApi()
+    scrubber = Scrubber(_read_manifest(manifest))
+    files, api = _files_to_upload(promoted, scrubber), HfApi()
     try:
         # A name with no owner comes back with the user's.
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
@@ -71,7 +74,7 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
                 "artifact_repo_id, or rerun the sweep with publish.private=false."
             )
         operations = [CommitOperationAdd(name, content) for name, content in files.items()]
-        commit = api.create_commit(repo_id, operations, commit_message=message)
+        commit = api.create_commit(repo_id, operations, commit_message=scrubber.text(message))
     except StageError:
         raise
     except Exception as error:  # The client's transport errors share no base class across its releases.
@@ -82,11 +85,27 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
     return {"repo_id": repo_id, "private": is_private, "commit": commit.oid, "url": commit.commit_url}
 
 
-def _files_to_upload(promoted: Path, manifest: Path) -> dict[str, Path | bytes]:
+def _read_manifest(path: Path) -> JsonObject:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise StageError(f"there is no manifest at {path}. Name the sweep's status.json.") from None
+
+
+def _files_to_upload(promoted: Path, scrubber: Scrubber) -> dict[str, Path | bytes]:
     """The adapter goes at the top of the repository, where PEFT looks for it."""
-    if not manifest.is_file():
-        raise StageError(f"there is no manifest at {manifest}. Name the sweep's status.json.")
-    paths = [*(promoted / WEIGHTS_FOLDERS["adapter"]).iterdir(), *filter(Path.is_file, promoted.iterdir())]
-    files: dict[str, Path | bytes] = {"README.md": _NO_CARD, **{path.name: path for path in sorted(paths)}}
-    # Read once, because the running sweep goes on replacing it.
-    return {**files, "status.json": manifest.read_bytes()}
+    adapter, card = promoted / WEIGHTS_FOLDERS["adapter"], promoted / "README.md"
+    config = json.loads((adapter / "adapter_config.json").read_bytes())
+    # The rest is PEFT's own, and its patterns may look like paths.
+    if base := config.get("base_model_name_or_path"):
+        config["base_model_name_or_path"] = scrubber.value(str(Path(base).resolve()) if Path(base).is_dir() else base)
+    documents = {
+        "adapter_config.json": config,
+        "trial.json": scrubber.value(json.loads((promoted / "trial.json").read_bytes())),
+        "status.json": scrubber.manifest(),
+    }
+    return {
+        **{path.name: path for path in sorted(adapter.iterdir())},
+        "README.md": scrubber.text(card.read_text(encoding="utf-8")).encode() if card.is_file() else _NO_CARD,
+        **{name: json.dumps(document, indent=2).encode() + b"\n" for name, document in documents.items()},
+    }

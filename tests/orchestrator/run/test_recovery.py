@@ -45,6 +45,7 @@ def test_a_killed_driver_loses_nothing_and_needs_no_unlock(project):
         ("cut_off", 2, None),
         ("last", 2, None),
     ]
+    assert "journal" not in project.run("gc") + project.run("status", "s")
 
 
 def test_two_sweeps_that_want_one_stage_run_it_once_while_status_reads(project):

@@ -8,10 +8,12 @@ import sys
 
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from tests.hub_stand_in import COMMIT, running_hub
 from workers import publish as publishing
 from workers import report
+from workers.publishing.privacy import Scrubber
 from workers.stage.files import read_result, write_json, write_jsonl, write_result
 
 
@@ -181,3 +183,70 @@ def test_an_upload_without_a_card_leaves_no_older_one(publish, hub):
     hub.files["README.md"] = b"Accuracy 0.99"
     assert publish("--repo-id", "me/model").returncode == 0
     assert b"without a model card" in hub.files["README.md"]
+
+
+def test_an_upload_holds_no_secret_host_or_local_path(publish, hub, trials, echo_sft, tmp_path, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "tulip*Garden")
+    adapter = shutil.copytree(echo_sft, tmp_path / "trained") / "adapter"
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    write_json(adapter / "adapter_config.json", config | {"base_model_name_or_path": "/srv/ingrid/my models/base"})
+    warnings = [
+        "gpu-07 read /srv/ingrid/a.csv with tulip*Garden",
+        "asked http://u:orchid@10.1.2.3:80/v1 and was refused",
+    ]
+    write_result(tmp_path / "merge", {"warnings": warnings})
+    params = {"data": "/srv/ingrid/rows.jsonl", "judge.api_key": "lily", "lr": 0.1}
+    best = json.loads(trials.read_text())["trials"][0] | {"id": "data-srv-ingrid-rows_key-lily", "params": params}
+    best["stages"]["merge"] = {"path": str(tmp_path / "merge")}
+    write_json(trials, {"sweep": "s", "metric": None, "best": best["id"], "trials": [best]})
+    report.run(report.Settings(trials=trials, output_dir=tmp_path))
+    row = {"args": ["x", "--token", "crocus-bulb"], "host": "gpu-07.lab.test", "run_ids": [best["id"]], "returncode": 0}
+    stage = {"path": str(tmp_path), "result": {"said": "crocus-bulb on gpu-07.lab.test", "first_token": 0.5}}
+    trial = {"id": best["id"], "params": params}
+    manifest = {"root": str(tmp_path), "commands": [row], "stages": [stage], "trials": [trial]}
+    write_json(tmp_path / "status.json", manifest)
+
+    done = publish("--repo-id", "me/model", "--card", tmp_path, "--adapter", adapter.parent)
+    assert done.returncode == 0, done.stderr
+    texts = {name: content.decode() for name, content in hub.files.items() if not name.endswith(".safetensors")}
+    private = ["ingrid", "tulip", "orchid", "lily", "crocus", "gpu-07", "lab.test", "10.1.2.3", str(tmp_path)]
+    assert [(name, word) for name, text in texts.items() for word in private if word in text] == []
+    assert json.loads(texts["adapter_config.json"]) == config | {"base_model_name_or_path": "base"}
+    assert json.loads(texts["trial.json"])["params"] == {"data": "rows.jsonl", "judge.api_key": "***", "lr": 0.1}
+    status = json.loads(texts["status.json"])
+    assert status["commands"] == [{"args": None, "host": None, "run_ids": ["trial-1"], "returncode": 0}]
+    assert status["stages"][0]["result"] == {"said": "*** on HOST", "first_token": 0.5}
+    assert "HOST read a.csv with ***" in texts["README.md"]
+    assert json.loads((tmp_path / "best/trial.json").read_text())["params"] == params
+
+
+def test_what_is_not_private_is_uploaded_as_it_is(card_of):
+    kept = ["Be brief. /no_think </think> 1/2/3", "maker/base", "https://huggingface.co/maker/base", "torch 2.13.0"]
+    kept += [str(card_of("evaluate.accuracy")), {"eos_token": "<|im_end|>", "api_key_env": "MY_KEY", "key": "0a1b2c3d"}]
+    kept += [{"answer_key": "solution"}, "The solution has 10 lines"]
+    assert Scrubber({"results": [*kept, {"host": "10.0.0.1"}]}).value(kept) == kept
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ["a`b``c", "`x | y\\", "<img src=x> &amp; ![i](u) **b** _i_ ~~s~~", "one\n\n# two\n```", "red\x1b[31m\x07\x9b"],
+)
+def test_a_users_text_stays_text_in_the_card(card_of, odd):
+    def parsed(word):
+        source = {"split": word, "source": word, "revision": word, "rows_read": 1, "rows_kept": 1}
+        said = {name: [word] for name in ("alerts", "highlights", "failures", "warnings")}
+        card = card_of(
+            word,
+            fetch={"model": word, "revision": word},
+            corpus={"sources": [source], "splits": {word: 1}},
+            sft={"recipe": {"note": word}, "steps": 1, "stop_reason": word},
+            compare=PASSED | {"policy": "rl", "exploit_rate": None} | said,
+        )
+        blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(card.text)
+        return [token for block in blocks for token in block.children or [block]]
+
+    plain, tokens = parsed("WORD"), parsed(odd)
+    assert [token.type for token in tokens] == [token.type for token in plain]
+    shown = " ".join(odd.split()).replace("\x1b", r"\x1b").replace("\x07", r"\x07").replace("\x9b", r"\x9b")
+    wanted = [token.content.replace("WORD", shown) for token in plain if token.type != "fence"]
+    assert [token.content for token in tokens if token.type != "fence"] == wanted

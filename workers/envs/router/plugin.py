@@ -16,6 +16,7 @@ from workers.envs.router.env import ALWAYS, RouterEnv
 from workers.envs.router.ledger import Ledger
 from workers.envs.router.settings import STAND_IN, ApiOptions, RouterSettings
 from workers.stage.files import JsonObject
+from workers.stage.markdown import code
 from workers.stage.settings import UNKEYED, Options
 
 Results = Callable[[str], JsonObject]
@@ -113,7 +114,7 @@ class Router:
             return []
         spent, rows = results("rl").get("api", {}), []
         for tag in sorted(checked.keys() - {"_total"}):
-            names, used = [f"`{checked[tag][key]}`" for key in ("tag", "model", "provider")], spent.get(tag, {})
+            names, used = [code(checked[tag][key]) for key in ("tag", "model", "provider")], spent.get(tag, {})
             rows.append([*names, used.get("calls", 0), f"{used.get('cost_usd', 0):.4f}"])
         text = "This model is a router: it writes one action a turn, and these workers give the answers."
         return [CardSection("Workers", text, ["tag", "model", "provider", "calls in RL", "dollars in RL"], rows)]
