@@ -11,6 +11,7 @@ sweep:
   goal: max
   average_over: []
   require: []
+  require_of: all
   caveat: null
   search: {method: grid, trials: null, seed: 0, startup: null, parallel: null}
   prune: {method: null, stage: null, metric: null, goal: null, min_step: null, factor: null}

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.records import StageEntry, StageRow
@@ -9,6 +10,7 @@ from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending
 
 # Far enough below the largest float that sums and differences stay finite.
 LARGEST = 1e300
+INCOMPLETE_WORDS = "A group is incomplete if a trial did not finish or has no finite metric. It ranks after whole ones."
 
 
 def finite(value: Any) -> float | None:
@@ -80,10 +82,14 @@ def spending_words(spending: Spending) -> str:
     return words + (f", and {counted(spending.untimed, 'lost attempt')} of unknown length" if spending.untimed else "")
 
 
-def tie_words(best_first: list[float | None]) -> str:
-    """Tied trials get different ranks, so a tie for first place has to be said in words."""
-    tied = best_first.count(best_first[0]) if best_first else 0
-    return f"The first {tied} are tied, and ranked in the order of their trials." if tied > 1 else ""
+def tie_words(places: Sequence[int | None]) -> str:
+    tied = places.count(1)
+    return f"The first {tied} are tied. The order of their trials decides which counts as the best." if tied > 1 else ""
+
+
+def missing_words(missing: int, size: int) -> str:
+    """The mark of a group that is ranked without some of its trials."""
+    return f"incomplete: {missing} of {size} missing" if 0 < missing < size else ""
 
 
 def budget_words(budget: str | None) -> str:

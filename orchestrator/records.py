@@ -17,6 +17,7 @@ Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "can
 """Why an attempt made no result."""
 Scope = Literal["trial", "sweep"]
 Goal = Literal["max", "min"]
+RequireOf = Literal["all", "best"]
 
 UNSETTLED: frozenset[StageState] = frozenset({"pending", "queued", "running"})
 
@@ -35,6 +36,7 @@ class SweepHeader(TypedDict):
     goal: Goal
     average_over: list[str]
     require: list[str]
+    require_of: NotRequired[RequireOf]
     budget: str | None
     device: str | None
     training_mode: str | None
@@ -218,6 +220,8 @@ class Manifest(TypedDict):
     cost_usd: NotRequired[float | None]
     best_run_id: str | None
     required_gates: dict[str, bool | None]
+    require_of: NotRequired[RequireOf]
+    deciding_gates: NotRequired[dict[str, bool | None]]
     caveat: NotRequired[str | None]
     notices: list[str]
     search: NotRequired[SearchProgress | None]

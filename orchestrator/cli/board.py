@@ -8,6 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.errors import printable
 from orchestrator.formatting import counted, duration, short_number, stage_name
 from orchestrator.records import Manifest, StageRow, StageState, SweepStatus, TrialState
 from orchestrator.store.ranking import stages_by_trial
@@ -109,7 +110,7 @@ def _activity(stages: list[StageRow]) -> Iterator[Text]:
         waiting.setdefault(stage["queue_reason"] or "is about to start", []).append(stage)
     for reason, (first, *others) in waiting.items():
         more = f" (and {len(others)} more)" if others else ""
-        yield Text.assemble((first["stage"], STYLES["queued"]), f": {reason}{more}", (_whose(first), "dim"))
+        yield Text.assemble((first["stage"], STYLES["queued"]), f": {printable(reason)}{more}", (_whose(first), "dim"))
 
 
 def _doing(stage: StageRow) -> str:
@@ -122,7 +123,7 @@ def _doing(stage: StageRow) -> str:
             parts.append(f"{name.partition('/')[0]} {short_number(progress['metrics'][name])}")
     if stage["host"]:
         parts.append(f"on {stage['host']}" + (f" GPU {','.join(stage['gpus'])}" if stage["gpus"] else ""))
-    return ", ".join(filter(None, parts))
+    return printable(", ".join(filter(None, parts)))
 
 
 def _whose(stage: StageRow) -> str:

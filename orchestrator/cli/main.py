@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-from orchestrator.errors import UsageError, near_match
+from orchestrator.errors import UsageError, near_match, printable
 from orchestrator.redaction import redacted
 
 PROGRAM = "python -m orchestrator"
@@ -90,7 +90,7 @@ def main(argv: list[str]) -> int:
         exit_code: int = getattr(importlib.import_module(f"orchestrator.cli.{module}"), verb)(arguments)
         sys.stdout.flush()
     except UsageError as error:
-        print(f"error: {redacted(str(error))}", file=sys.stderr)
+        print(printable(f"error: {redacted(str(error))}", lines=True), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -12,8 +12,16 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.errors import UsageError
-from orchestrator.formatting import dollars, duration, short_number, spending_words, tie_words
+from orchestrator.errors import UsageError, printable
+from orchestrator.formatting import (
+    INCOMPLETE_WORDS,
+    dollars,
+    duration,
+    missing_words,
+    short_number,
+    spending_words,
+    tie_words,
+)
 from orchestrator.records import Json, Manifest
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root
@@ -46,7 +54,7 @@ def results(arguments: argparse.Namespace) -> int:
         overrides[manifest["sweep"]] = header["recipe"]["overrides"]
     boards = leaderboards(manifests, overrides)
     if len(boards) > 1:
-        measures = "; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards)
+        measures = printable("; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards))
         print(f"These sweeps measure different things, so they are ranked apart: {measures}.", file=sys.stderr)
     records = [_record(board, row) for board in boards for row in board.rows]
     if arguments.format == "json":
@@ -78,6 +86,8 @@ def _record(board: Leaderboard, row: Row) -> Json:
         "seconds": round(row.spending.seconds, 3),
         "gpu_hours": round(row.spending.gpu_hours, 9),
         "cost_usd": row.spending.cost_usd and round(row.spending.cost_usd, 9),
+        "place": row.place,
+        "missing": row.missing,
     }
 
 
@@ -92,6 +102,8 @@ def _print_csv(records: list[Json]) -> None:
     all_quoted = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for row in (header, *rows):
         cells = list(map(_csv_cell, row))
+        if sys.stdout.isatty():  # A file or a pipe gets the values as they are.
+            cells = list(map(printable, cells))
         writer = minimal if _OTHER_SEPARATORS.isdisjoint("".join(cells)) else all_quoted
         writer.writerow(cells)
 
@@ -114,10 +126,12 @@ def _print_tables(boards: list[Leaderboard], manifests: list[Manifest]) -> None:
         elif width > terminal.width and board.differing:  # An id only repeats the values.
             table = _table(board, name_sweeps=len(manifests) > 1, name_trials=False)
         terminal.show(table)
-        if tie := tie_words([row.metric for row in board.rows if row.rank]):
+        if tie := tie_words([row.place for row in board.rows]):
             terminal.line(tie)
         if board.averaged:
             terminal.line(f"Mean and standard deviation of the n completed trials, over {', '.join(board.averaged)}.")
+        if any(row.missing and row.rank for row in board.rows):
+            terminal.line(INCOMPLETE_WORDS)
         terminal.line()
     terminal.line("A row counts its failed attempts, and its shared and reused stages in full.", "dim")
     terminal.line(f"Spent in all, with each attempt counted once: {spending_words(paid_by(manifests))}.")
@@ -130,7 +144,7 @@ def _print_tables(boards: list[Leaderboard], manifests: list[Manifest]) -> None:
 
 def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table:
     rows = board.rows
-    columns: list[tuple[str, Sequence[str | Text]]] = [("rank", [short_number(row.rank) for row in rows])]
+    columns: list[tuple[str, Sequence[str | Text]]] = [("rank", [short_number(row.place) for row in rows])]
     if name_sweeps:
         columns.append(("sweep", [row.sweep for row in rows]))
     if name_trials:
@@ -145,12 +159,16 @@ def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table
         ("time", [duration(row.spending.seconds) + "+" * bool(row.spending.untimed) for row in rows]),
         ("GPU hours", [short_number(row.spending.gpu_hours) for row in rows]),
         ("cost", [dollars(row.spending.cost_usd) for row in rows]),
-        ("state", [row.state for row in rows]),
+        ("state", [_state(row) for row in rows]),
     ]
-    table = Table(*(Column(Text(title), overflow="fold") for title, _ in columns), box=None, pad_edge=False)
+    table = Table(*(Column(Text(printable(title)), overflow="fold") for title, _ in columns), box=None, pad_edge=False)
     for cells in zip(*(cells for _, cells in columns), strict=True):
         table.add_row(*cells)
     return table
+
+
+def _state(row: Row) -> str:
+    return "; ".join(filter(None, (row.state, row.rank and missing_words(row.missing, len(row.trials)))))
 
 
 def _printable(value: object) -> str:

@@ -6,10 +6,22 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Place, Terminal
-from orchestrator.formatting import budget_words, counted, duration, short_number, spending_words, stage_name, tie_words
-from orchestrator.records import Manifest, StageRow
+from orchestrator.cli.verdicts import print_gates
+from orchestrator.errors import printable
+from orchestrator.formatting import (
+    INCOMPLETE_WORDS,
+    budget_words,
+    counted,
+    duration,
+    missing_words,
+    short_number,
+    spending_words,
+    stage_name,
+    tie_words,
+)
+from orchestrator.records import Manifest
 from orchestrator.store.manifest import overridden_stages, said_by_stages
-from orchestrator.store.ranking import BUILT_IN_GATES, as_loss
+from orchestrator.store.ranking import Group, ranked_groups, shared_places
 from orchestrator.store.spending import Spending, paid_by, price_of, time_of
 
 _MOST_ROWS = 10
@@ -22,9 +34,12 @@ def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
         terminal.line(f"{words} in: {', '.join(ids[:_MOST_ROWS])}{more}")
     _print_sentences(terminal, manifest, "highlights")
     failed = [stage for stage in manifest["stages"] if stage["state"] == "failed"]
+    advised: set[str | None] = set()
     for stage in failed[:_MOST_ROWS]:
-        terminal.line(f"Failed: {stage_name(stage)}: {stage['error_message']}", "bold red")
-        terminal.line(f"    {stage['failure_analysis']}")
+        terminal.line(f"Failed: {stage_name(stage)}: {printable(str(stage['error_message']))}", "bold red")
+        if stage["failure_analysis"] not in advised:
+            advised.add(stage["failure_analysis"])
+            terminal.line(f"    {stage['failure_analysis']}")
     if len(failed) > _MOST_ROWS:
         terminal.line(f"Failed: {len(failed) - _MOST_ROWS} more.", "bold red")
     pruned = {trial["id"] for trial in manifest["trials"] if trial["state"] == "pruned"}
@@ -37,7 +52,7 @@ def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
         terminal.line(caveat)
     _print_savings(terminal, manifest)
     terminal.line(f"Results: {place.path(f'sweeps/{place.sweep}')}")
-    _print_gates(terminal, manifest)
+    print_gates(terminal, manifest)
     _print_sentences(terminal, manifest, "alerts", "ALERT: ", "bold red")
     if manifest["status"] == "running":
         terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
@@ -54,24 +69,38 @@ def _has_work_left(manifest: Manifest, pruned: set[str]) -> bool:
 
 
 def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None:
-    ranked = [trial for trial in manifest["trials"] if trial["rank"]]
-    ranked.sort(key=lambda trial: (trial["rank"], as_loss(trial["metric"], manifest["goal"])))
-    if not ranked:
+    if not (groups := ranked_groups(manifest)):
         return
+    places = shared_places((group.missing, group.mean) for group in groups)
+    ranked = [(n, group, trial) for n, group in zip(places, groups, strict=True) for trial in group.scored]
     table = Table("rank", box=None, pad_edge=False)
     table.add_column("trial", overflow="fold")
-    table.add_column(Text(f"{manifest['metric']} ({manifest['goal']})"), overflow="fold")
-    for trial in ranked[:_MOST_ROWS]:
-        table.add_row(str(trial["rank"]), trial["id"], short_number(trial["metric"]))
+    table.add_column(Text(printable(f"{manifest['metric']} ({manifest['goal']})")), overflow="fold")
+    for number, group, trial in ranked[:_MOST_ROWS]:
+        mark = [missing_words(group.missing, group.size)] if group.missing else []
+        table.add_row(str(number), trial["id"], short_number(trial["metric"]), *mark)
+    terminal.line()
+    terminal.line(_winner_words(manifest, groups[0]), "bold")
     terminal.line()
     terminal.show(table)
     if len(ranked) > _MOST_ROWS:
         terminal.line(f"and {len(ranked) - _MOST_ROWS} more: {place.command('results')}", "dim")
     if averaged := manifest.get("average_over"):
         terminal.line(f"Ranks go by the mean over {', '.join(averaged)}, which `results` shows.", "dim")
-    elif tie := tie_words([trial["metric"] for trial in ranked]):
+    if any(group.missing for group in groups):
+        terminal.line(INCOMPLETE_WORDS, "dim")
+    if tie := tie_words(places):
         terminal.line(tie, "dim")
     terminal.line()
+
+
+def _winner_words(manifest: Manifest, group: Group) -> str:
+    best = group.scored[0]
+    so_far = " so far" if manifest["status"] == "running" else ""
+    words = f"Best{so_far}: {best['id']}, with {manifest['metric']} {short_number(best['metric'])}"
+    if len(group.scored) > 1:
+        words += f" and a mean of {short_number(group.mean)} over {len(group.scored)} trials"
+    return words + (f" ({missing_words(group.missing, group.size)})." if group.missing else ".")
 
 
 def _print_sentences(
@@ -79,7 +108,7 @@ def _print_sentences(
 ) -> None:
     said = said_by_stages(manifest, name)
     for stage, sentence in said[:_MOST_ROWS]:
-        terminal.line(f"{prefix}{stage_name(stage)}: {sentence}", style)
+        terminal.line(f"{prefix}{stage_name(stage)}: {printable(sentence)}", style)
     if len(said) > _MOST_ROWS:
         terminal.line(f"{prefix}status.json has {len(said) - _MOST_ROWS} more {name}.", style)
 
@@ -103,23 +132,3 @@ def _print_savings(terminal: Terminal, manifest: Manifest) -> None:
         terminal.line(f"Sharing stages between trials saved {duration(shared)}.")
     if reused:
         terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {spending_words(price_of(reused))}.")
-
-
-def _gate_failure(stage: StageRow) -> str:
-    reasons = (stage["result"] or {}).get("failures")
-    lines = [f"{stage_name(stage)}: {stage['path']}", *(reasons if isinstance(reasons, list) else ())]
-    return "".join(f"\n    {line}" for line in lines)
-
-
-def _print_gates(terminal: Terminal, manifest: Manifest) -> None:
-    built_in: dict[str, bool | None] = {name: manifest[name] for name in BUILT_IN_GATES}
-    required = manifest["required_gates"]
-    for name, value in (built_in | required).items():
-        if value:
-            terminal.line(f"Gate {name}: passed", "green")
-        elif value is False:
-            failing = [stage for stage in manifest["stages"] if (stage["result"] or {}).get(name) is False]
-            where = "".join(_gate_failure(stage) for stage in failing[:_MOST_ROWS])
-            terminal.line(f"GATE FAILED: {name}{' (required)' if name in required else ''}{where}", "bold red")
-        elif name in required and manifest["status"] != "running":
-            terminal.line(f"GATE FAILED: {name} is required, and nothing measured it", "bold red")

@@ -9,18 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console, RenderableType
+from rich.text import Text
 
 from orchestrator.cli.main import PROGRAM
+from orchestrator.errors import printable
 
 
 class Terminal(Console):
-    """Users' text is never markup, lines are not wrapped, and a reader that has gone away stops no sweep."""
+    """Users' text is never markup or an escape, lines are not wrapped, and a reader that has gone stops no sweep."""
 
     def __init__(self) -> None:
         super().__init__(markup=False, emoji=False, highlight=False)
         self._is_plain = not self.is_terminal
         if self._is_plain:
             self.width = shutil.get_terminal_size((160, 0)).columns
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string passes here, a table's cells too."""
+        return super().render_str(printable(text, lines=True), **options)
 
     def line(self, text: Any = "", style: str | None = None) -> None:
         with contextlib.suppress(OSError):

@@ -23,7 +23,7 @@ from orchestrator.plan.schema import (
     read_mapping,
     unexpected,
 )
-from orchestrator.records import Goal
+from orchestrator.records import Goal, RequireOf
 
 _Count = Annotated[StrictInt, at_least(0)]
 _Positive = Annotated[StrictInt, at_least(1)]
@@ -86,6 +86,7 @@ class SweepSettings(Section):
     goal: Goal = "max"
     average_over: Texts = ()
     require: Texts = ()
+    require_of: RequireOf = "all"
     search: SearchSettings | None = None
     prune: PruneSettings | None = None
 
@@ -110,6 +111,8 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
     name = sweep.name or file_name.rpartition("/")[2]
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise UsageError(f"sweep.name: {name!r} names a folder, so it may have only letters, digits, _ . + and -.")
+    if sweep.require_of == "best" and sweep.require and not sweep.metric:
+        raise UsageError("sweep.require_of: best needs sweep.metric, which says what the best trial is.")
     search = sweep.search and sweep.search.completed(sweep.metric)
     prune = sweep.prune and sweep.prune.completed(sweep.metric, sweep.goal)
     return sweep.model_copy(update={"name": name, "search": search, "prune": prune})

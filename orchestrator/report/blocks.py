@@ -109,9 +109,9 @@ def tone(state: str) -> str:
     return _TONES.get(state.lower(), "")
 
 
-def gate_fact(name: str, verdict: bool | None, *, required: bool = False) -> Fact:
+def gate_fact(name: str, verdict: bool | None, *, required: bool = False, whose: str = "all trials") -> Fact:
     words, colour = _VERDICTS[verdict]
-    detail = f"{'required gate' if required else 'gate'}, all trials"
+    detail = f"{'required gate' if required else 'gate'}, {whose}"
     return Fact(name, words, detail, colour or ("bad" if required else ""))
 
 

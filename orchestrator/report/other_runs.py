@@ -23,8 +23,8 @@ from orchestrator.report.blocks import (
     number_cell,
 )
 from orchestrator.report.curves import EVALUATION, flattened, series_of
+from orchestrator.store.gates import BUILT_IN_GATES
 from orchestrator.store.history import REUSE
-from orchestrator.store.ranking import BUILT_IN_GATES
 
 
 def table_of(columns: list[str], rows: list[list[Cell]]) -> list[Block]:

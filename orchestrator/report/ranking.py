@@ -11,7 +11,16 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from orchestrator.formatting import dollars, elapsed, finite, names_in_short, number, setting
+from orchestrator.formatting import (
+    INCOMPLETE_WORDS,
+    dollars,
+    elapsed,
+    finite,
+    missing_words,
+    names_in_short,
+    number,
+    setting,
+)
 from orchestrator.records import Json, StageRow
 from orchestrator.report.blocks import Block, Cell, ChartData, Charts, Note, Table, gate_fact, number_cell, tone
 from orchestrator.report.evaluations import Score, caveat_of, score_cells
@@ -47,7 +56,7 @@ def ranking_sections(sweeps: list[Sweep]) -> dict[str, list[Block]]:
 
 def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
     scores = [_score(row, sweeps[row.sweep]) for row in board.rows]
-    rows, caveats, all_ok = [], [], all(row.state == "ok" for row in board.rows)
+    rows, caveats, all_ok = [], [], all(row.state == "ok" and not _mark(row) for row in board.rows)
     for row, score in zip(board.rows, score_cells(scores), strict=True):
         sweep = sweeps[row.sweep]
         caveat = caveat_of(sweep.result(row.trials[0]), sweep.metric_key) if score.text else ""
@@ -55,7 +64,7 @@ def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
         gates = [gate_fact(name, row.gates[name]) for name in board.gates]
         rows.append(
             [
-                number_cell(row.rank),
+                number_cell(row.place),
                 Cell(_name(row, sweep, board), style="name", runs=[sweep.run(trial) for trial in row.trials]),
                 score._replace(text=f"{score.text}*") if caveat else score,
                 Cell("") if all_ok else _state(row, sweep),
@@ -83,6 +92,8 @@ def _explanation(board: Leaderboard, scores: list[Score | None]) -> str:
         words.append(f"Means over {', '.join(board.averaged)}, ± their standard deviation.")
     elif any(score and score.interval for score in scores):
         words.append("Intervals are as the stage reported them: 95% for the built-in stages.")
+    if any(map(_mark, board.rows)):
+        words.append(INCOMPLETE_WORDS)
     return " ".join([*words, "Time counts shared stages in full."])
 
 
@@ -103,7 +114,13 @@ def _score(row: Row, sweep: Sweep) -> Score | None:
     return Score(value, (value - spread, value + spread), row.n)
 
 
+def _mark(row: Row) -> str:
+    return missing_words(row.missing, len(row.trials)) if row.rank else ""
+
+
 def _state(row: Row, sweep: Sweep) -> Cell:
+    if mark := _mark(row):
+        return Cell(f"{row.state}; {mark}", style="warn")
     step = number(sweep.pruned_at.get(row.trials[0])) if row.state == "pruned" and not row.trials[1:] else ""
     words = f"pruned at step {step}" if step else row.state
     return Cell(words, style=tone(words) or "dim")

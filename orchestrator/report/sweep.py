@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Literal
 
 from orchestrator.errors import UsageError
@@ -16,10 +15,11 @@ from orchestrator.report.blocks import Block, Fact, Fold, Line, Note, Pairs, Sou
 from orchestrator.report.curves import series_of
 from orchestrator.report.evaluations import Score, before_and_after, score_at
 from orchestrator.report.files import file_source, read_file
+from orchestrator.store.gates import BUILT_IN_GATES
 from orchestrator.store.history import metrics_path
 from orchestrator.store.manifest import overridden_stages, said_by_stages
-from orchestrator.store.metrics import metrics_rows, sentences_at
-from orchestrator.store.ranking import BUILT_IN_GATES, stages_by_trial
+from orchestrator.store.metrics import mean_of, metrics_rows, sentences_at
+from orchestrator.store.ranking import deciding_gates_of, ranked_groups, shared_places, stages_by_trial
 from orchestrator.store.spending import paid_by
 
 MOST_METRICS_BYTES = 64_000_000
@@ -55,7 +55,7 @@ class Sweep:
     def source(self, metrics_bytes: int) -> Source:
         manifest = self.manifest
         gates: dict[str, bool | None] = {name: manifest[name] for name in BUILT_IN_GATES if manifest[name] is not None}
-        gates |= manifest["required_gates"]
+        gates |= deciding_gates_of(manifest)
         lines, left_out = self._lines(metrics_bytes)
         sections = {
             "Failures": failure_blocks(manifest, list(dict.fromkeys((*BUILT_IN_GATES, *gates)))),
@@ -73,13 +73,16 @@ class Sweep:
     def _facts(self, gates: dict[str, bool | None]) -> list[Fact]:
         manifest, facts = self.manifest, []
         if leaders := [trial for trial in self._trials if trial["rank"] == 1 and finite(trial["metric"]) is not None]:
-            mean = fmean(trial["metric"] or 0 for trial in leaders)
+            mean = mean_of([trial["metric"] or 0 for trial in leaders])
             whose = f"mean of {leaders[0]['id']} and {len(leaders) - 1} more" if leaders[1:] else leaders[0]["id"]
             facts.append(Fact(f"best {manifest['metric']}", number(mean), whose))
         states = Counter(trial["state"] for trial in self._trials)
         detail = ", ".join(f"{count:,} {state}" for state, count in states.items())
         facts.append(Fact("trials", f"{len(self._trials):,}", detail))
-        facts += [gate_fact(name, held, required=name in manifest["required_gates"]) for name, held in gates.items()]
+        for name, held in gates.items():
+            required = name in manifest["required_gates"]
+            whose = "best trial" if required and manifest.get("require_of") == "best" else "all trials"
+            facts.append(gate_fact(name, held, required=required, whose=whose))
         paid = paid_by([manifest])
         timed = [stage for stage in manifest["stages"] if stage["state"] == "ok" and stage["scope"] == "trial"]
         saved = sum((stage["elapsed_seconds"] or 0) * (len(stage["run_ids"]) - 1 + stage["reused"]) for stage in timed)
@@ -129,9 +132,12 @@ class Sweep:
 
     def _before_and_after(self) -> list[Block]:
         folds: list[Block] = []
+        groups = ranked_groups(self.manifest)
+        places = shared_places((group.missing, group.mean) for group in groups)
+        marks = {t["id"]: f"#{place} " for place, group in zip(places, groups, strict=True) for t in group.scored}
         for trial in [trial for trial in self._trials if trial["state"] == "ok"][:_MOST_COMPARED]:
             if blocks := before_and_after(self.stages[trial["id"]], self.metric_key):
-                folds.append(Fold((f"#{trial['rank']} " if trial["rank"] else "") + trial["id"], blocks, not folds))
+                folds.append(Fold(marks.get(trial["id"], "") + trial["id"], blocks, not folds))
         return folds
 
     def _records(self) -> list[Block]:

@@ -8,10 +8,11 @@ from orchestrator.records import UNSETTLED, CommandRow, Manifest, Pruning, Searc
 from orchestrator.store.coordination import is_held, read_note
 from orchestrator.store.damage import damage_since
 from orchestrator.store.documents import SCHEMA_VERSION, read_document, replace_document
+from orchestrator.store.gates import BUILT_IN_GATES, gate
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.metrics import is_number, sentences_at
-from orchestrator.store.ranking import BUILT_IN_GATES, best_trial, gate, ranked_trials, settings_of
+from orchestrator.store.ranking import best_trial, deciding_gates, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
 
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
@@ -49,6 +50,8 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
         "cost_usd": round(sum(costs), 6) if costs else None,
         "best_run_id": best["id"] if best else None,
         "required_gates": {name: gates[name] for name in header["require"]},
+        "require_of": header.get("require_of", "all"),
+        "deciding_gates": deciding_gates(header, trials, entries),
         "notices": segment.notices,
         "search": _search(segment),
         "pruned": [_shared_keys(Pruning, verdict) for verdict in segment.pruned],

@@ -4,7 +4,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -61,6 +62,22 @@ def sentences_at(result: Json | None, name: str) -> list[str]:
 
 def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def mean_of(values: Sequence[float]) -> float:
+    """Finite for any finite values. A single one stays as it is."""
+    try:
+        return statistics.fmean(values) if len(values) > 1 else values[0]
+    except OverflowError:
+        return float(statistics.mean(values))
+
+
+def spread_of(values: Sequence[float]) -> float | None:
+    """The sample standard deviation. None for one value, or if no float can hold it."""
+    try:
+        return statistics.stdev(values) if len(values) > 1 else None
+    except OverflowError:
+        return None
 
 
 def parsed_rows(lines: Iterable[bytes]) -> Iterator[Json]:

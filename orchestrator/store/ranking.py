@@ -2,10 +2,10 @@
 
 import fnmatch
 import json
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean, stdev
 from typing import Final, TypeVar
 
 from orchestrator.errors import UsageError, near_match
@@ -21,12 +21,13 @@ from orchestrator.records import (
     TrialRow,
     TrialState,
 )
-from orchestrator.store.metrics import is_number, value_at
+from orchestrator.store.gates import BUILT_IN_GATES, gate, holds, unanimous
+from orchestrator.store.metrics import is_number, mean_of, spread_of, value_at
 from orchestrator.store.spending import Spending, TrialSpending
 
-BUILT_IN_GATES: Final = ("improved", "anti_hacking_passed")
 _SWEEP_LABELS: Final = ("budget", "training_mode")
 _NOT_OF_TRIALS = ("sweep", "cluster", "root", "hydra")
+_ROUNDING = 1e-15
 _Stage = TypeVar("_Stage", StageEntry, StageRow)
 
 
@@ -45,26 +46,62 @@ def as_loss(metric: float | None, goal: Goal) -> float:
 
 
 def ranked_trials(header: SweepHeader, entries: Iterable[StageEntry]) -> list[TrialRow]:
-    """The trials in their own order. Only completed trials are ranked."""
+    """The trials in their own order. Only completed trials are ranked, and a group that lacks some comes last."""
     by_trial = stages_by_trial(entries)
     trials: list[TrialRow] = []
-    groups: dict[str, list[TrialRow]] = defaultdict(list)
     for planned in header["trials"]:
         stages = by_trial[planned["id"]]
-        trial = TrialRow(**planned, state=trial_state(stages), metric=trial_metric(header, stages), rank=None)
-        trials.append(trial)
-        if trial["state"] == "ok" and trial["metric"] is not None:
-            groups[settings_of(header, trial)].append(trial)
-    by_mean = sorted(groups.values(), key=lambda group: fmean(as_loss(t["metric"], header["goal"]) for t in group))
-    for rank, group in enumerate(by_mean, 1):
-        for trial in group:
+        trials.append(TrialRow(**planned, state=trial_state(stages), metric=trial_metric(header, stages), rank=None))
+    groups = [group for group in map(Group, groups_of(header["average_over"], trials)) if group.scored]
+    groups.sort(key=lambda group: (bool(group.missing), as_loss(group.mean, header["goal"])))
+    for rank, group in enumerate(groups, 1):
+        for trial in group.scored:
             trial["rank"] = rank
     return trials
 
 
+class Group:
+    """One trial or, under `average_over`, the trials that differ only in those axes."""
+
+    def __init__(self, trials: list[TrialRow]) -> None:
+        self.scored = [trial for trial in trials if trial["state"] == "ok" and trial["metric"] is not None]
+        self.size = len(trials)
+        self.missing = self.size - len(self.scored)
+        self.mean = mean_of([trial["metric"] or 0 for trial in self.scored]) if self.scored else None
+
+
+def groups_of(averaged: Sequence[str], trials: Iterable[TrialRow]) -> list[list[TrialRow]]:
+    groups: dict[str, list[TrialRow]] = defaultdict(list)
+    for trial in trials:
+        groups[_settings(averaged, trial) if averaged else trial["id"]].append(trial)
+    return list(groups.values())
+
+
+def ranked_groups(manifest: Manifest) -> list[Group]:
+    """In the order of the manifest's ranks, and in each the best trial first."""
+    trials = sorted(manifest["trials"], key=lambda trial: as_loss(trial["metric"], manifest["goal"]))
+    groups = map(Group, groups_of(manifest.get("average_over", ()), trials))
+    return sorted((g for g in groups if g.scored and g.scored[0]["rank"]), key=lambda g: g.scored[0]["rank"] or 0)
+
+
+def shared_places(best_first: Iterable[tuple[int, float | None]]) -> list[int]:
+    """1, 1, 3 for a tie, from each row's missing trials and metric. Means that only rounding sets apart are tied."""
+    places: list[int] = []
+    leader = (False, math.nan)
+    for place, (missing, metric) in enumerate(best_first, 1):
+        tied = bool(missing) == leader[0] and math.isclose(metric or 0, leader[1], rel_tol=_ROUNDING)
+        places.append(places[-1] if tied else place)
+        leader = leader if tied else (bool(missing), metric or 0)
+    return places
+
+
+def _settings(averaged: Sequence[str], trial: PlannedTrial) -> str:
+    return _text({name: value for name, value in trial["params"].items() if name not in averaged})
+
+
 def settings_of(header: SweepHeader, trial: PlannedTrial) -> str:
     """The same for trials that differ only in the axes that are averaged over."""
-    return _text({name: value for name, value in trial["params"].items() if name not in header["average_over"]})
+    return _settings(header["average_over"], trial)
 
 
 def best_trial(header: SweepHeader, trials: list[TrialRow]) -> TrialRow | None:
@@ -75,15 +112,34 @@ def best_trial(header: SweepHeader, trials: list[TrialRow]) -> TrialRow | None:
     return completed[0] if len(completed) == 1 or (completed and not header["metric"]) else None
 
 
-def gate(name: str, entries: Iterable[StageEntry], completed: set[str]) -> bool | None:
-    """True only if true wherever a completed trial or a sweep stage measured it."""
-    counted = (e for e in entries if e["scope"] == "sweep" or not completed.isdisjoint(e["run_ids"]))
-    return _holds(name, (entry.get("figures") for entry in counted))
+def winners(trials: list[TrialRow], best: str | None) -> list[TrialRow]:
+    """The best trial, with those that share its rank."""
+    return [trial for trial in trials if trial["rank"] == 1 or trial["id"] == best]
 
 
-def _holds(gate: str, results: Iterable[Json | None]) -> bool | None:
-    measured = [value for result in results if (value := value_at(result, gate)) is not None]
-    return all(value is True for value in measured) if measured else None
+def deciding_gates(header: SweepHeader, trials: list[TrialRow], entries: list[StageEntry]) -> dict[str, bool | None]:
+    """The required gates, in the trials that `require_of` names. One that only some seeds measured does not hold."""
+    if not header["require"]:
+        return {}
+    groups = groups_of(header["average_over"], (trial for trial in trials if trial["state"] in ("ok", "failed")))
+    if header.get("require_of") == "best":
+        best = best_trial(header, trials)
+        groups = [group for group in groups if best in group]
+    stages = stages_by_trial(entries)
+    completed = {trial["id"] for group in groups for trial in group if trial["state"] == "ok"}
+
+    def verdict(name: str) -> bool | None:
+        for group in groups if (held := gate(name, entries, completed)) else ():
+            own = {t["id"]: holds(name, (e.get("figures") for e in stages[t["id"]].values())) for t in group}
+            if None in own.values() and any(own[trial] for trial in completed.intersection(own)):
+                return None
+        return held
+
+    return {name: verdict(name) for name in header["require"]}
+
+
+def deciding_gates_of(manifest: Manifest) -> dict[str, bool | None]:
+    return manifest.get("deciding_gates", manifest["required_gates"])
 
 
 def trial_metric(header: SweepHeader, stages: Mapping[str, StageEntry]) -> float | None:
@@ -134,7 +190,11 @@ class Row:
     spending: Spending
     can_rank: bool
     """A trial has completed, and has the metric."""
+    missing: int
+    """How many of the trials have not."""
     rank: int | None = None
+    place: int | None = None
+    """The rank that is shown, which ties share."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +229,11 @@ def _leaderboard(
     required = [name for manifest in manifests for name in manifest["required_gates"]]
     gates = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
     rows = [row for manifest in manifests for row in _rows(manifest, gates, overrides.get(manifest["sweep"], []))]
-    ranked = sorted((row for row in rows if row.can_rank), key=lambda row: as_loss(row.metric, goal))
+    ranked = sorted(
+        (row for row in rows if row.can_rank), key=lambda row: (bool(row.missing), as_loss(row.metric, goal))
+    )
+    places = shared_places((row.missing, row.metric) for row in ranked)
+    ranked = [replace(row, rank=n + 1, place=places[n]) for n, row in enumerate(ranked)]
     names = dict.fromkeys(name for row in rows for name in row.values)
     differing = [name for name in names if len({_text(row.values.get(name)) for row in rows}) > 1]
     if all("model" in row.values for row in rows) and "model" in differing and "model.id" in differing:
@@ -181,26 +245,23 @@ def _leaderboard(
         averaged=list(dict.fromkeys(axis for manifest in manifests for axis in manifest.get("average_over", ()))),
         differing=differing,
         gates=[name for name in gates if name in required or any(row.gates[name] is not None for row in rows)],
-        rows=[*(replace(row, rank=n) for n, row in enumerate(ranked, 1)), *(r for r in rows if not r.can_rank)],
+        rows=[*ranked, *(row for row in rows if not row.can_rank)],
     )
 
 
 def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterator[Row]:
     averaged = manifest.get("average_over", ())
-    groups: dict[str, list[TrialRow]] = defaultdict(list)
-    for trial in manifest["trials"]:
-        params = {name: value for name, value in trial["params"].items() if name not in averaged}
-        groups[_text(params) if averaged else trial["id"]].append({**trial, "params": params})
     spending = TrialSpending(manifest)
     stages = stages_by_trial(manifest["stages"])
     # A label that is an axis holds all of the axis's values.
     axes = {name for trial in manifest["trials"] for name in trial["params"]}
     labels: Json = {name: manifest[name] for name in _SWEEP_LABELS if name not in axes}
-    for trials in groups.values():
+    for trials in groups_of(averaged, manifest["trials"]):
+        params = {name: value for name, value in trials[0]["params"].items() if name not in averaged}
         ids = [trial["id"] for trial in trials]
         completed = [trial for trial in trials if trial["state"] == "ok"]
         scores = [trial["metric"] for trial in completed or trials if trial["metric"] is not None]
-        results = [stage["result"] for trial in completed or trials for stage in stages[trial["id"]].values()]
+        results = [[stage["result"] for stage in stages[trial].values()] for trial in ids]
         states = Counter(trial["state"] for trial in trials)
         models = ",".join(dict.fromkeys(trial["model_id"] for trial in trials if trial["model_id"]))
         of_reruns = ([text for stage in stages[name].values() for text in stage["overrides"] or ()] for name in ids)
@@ -210,13 +271,14 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
             sweep=manifest["sweep"],
             trials=ids,
             state=", ".join(f"{n} {state}" for state, n in states.items()) if len(states) > 1 else trials[0]["state"],
-            values=trials[0]["params"] | {k: v for k, v in others.items() if k not in trials[0]["params"]},
-            metric=fmean(scores) if len(scores) > 1 else next(iter(scores), None),
-            spread=stdev(scores) if len(scores) > 1 else None,
+            values=params | {k: v for k, v in others.items() if k not in params},
+            metric=mean_of(scores) if scores else None,
+            spread=spread_of(scores),
             n=len(scores),
-            gates={name: _holds(name, results) for name in gates},
+            gates={name: unanimous(holds(name, own) for own in results) for name in gates},
             spending=spending.of(ids),
             can_rank=bool(completed and scores),
+            missing=Group(trials).missing if manifest["metric"] else len(trials) - len(completed),
         )
 
 

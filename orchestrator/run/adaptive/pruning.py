@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from orchestrator.errors import near_match
 from orchestrator.plan.settings import PruneSettings
@@ -12,7 +11,7 @@ from orchestrator.plan.trials import params_text
 from orchestrator.records import Json, PruningVerdict
 from orchestrator.run.keys.graph import Graph, Node, RerunScope
 from orchestrator.store.history import metrics_path
-from orchestrator.store.metrics import is_number, parsed_rows, value_at
+from orchestrator.store.metrics import is_number, mean_of, parsed_rows, value_at
 
 _REMEMBERED_BYTES = 256
 
@@ -157,7 +156,7 @@ class Pruner:
     def _mean(self, group: frozenset[Node], rung: int) -> float | None:
         curves = [self._curves[member] for member in group if member in self._curves]
         values = [curve.at_rung[rung] for curve in curves if rung in curve.at_rung]
-        return fmean(values) if values else None
+        return mean_of(values) if values else None
 
 
 class _SeedGroups:

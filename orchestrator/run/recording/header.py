@@ -35,6 +35,7 @@ def sweep_header(plan: Plan) -> SweepHeader:
         "goal": settings.goal,
         "average_over": list(settings.average_over),
         "require": list(settings.require),
+        "require_of": settings.require_of,
         "budget": label("budget"),
         "device": label("device"),
         "training_mode": label("training_mode"),

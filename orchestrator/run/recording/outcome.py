@@ -6,8 +6,7 @@ from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History
-from orchestrator.store.manifest import project
-from orchestrator.store.ranking import best_trial, ranked_trials, stages_by_trial
+from orchestrator.store.ranking import best_trial, deciding_gates, ranked_trials, stages_by_trial
 
 
 def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -> list[Node]:
@@ -71,4 +70,7 @@ def final_status(history: History, *, cancelled: bool, searching: bool, only: se
         return "failed"
     if states - {"ok", "pruned"} or searching:
         return "cancelled"
-    return "ok" if all(project(history)["required_gates"].values()) else "failed"
+    header = history.segments[-1].header
+    # Any trial that has failed by now lies outside `only`.
+    trials = [trial for trial in ranked_trials(header, entries) if trial["state"] != "failed"]
+    return "ok" if all(deciding_gates(header, trials, list(entries)).values()) else "failed"

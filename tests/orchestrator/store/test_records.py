@@ -4,8 +4,9 @@ import pytest
 
 from orchestrator.errors import UsageError
 from orchestrator.store.documents import read_document
+from orchestrator.store.gates import gate
 from orchestrator.store.layout import ResultId, Root
-from orchestrator.store.ranking import best_trial, gate, ranked_trials
+from orchestrator.store.ranking import best_trial, ranked_trials
 from orchestrator.store.receipts import Attempt, Receipt, fence, read_verdict, write_receipt
 
 RESULT = ResultId("my-stage", "0123abcd", 2)
