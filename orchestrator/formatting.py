@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.records import StageEntry, StageRow
+from orchestrator.records import Lead, Rival, StageEntry, StageRow
 from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending
 
 # Far enough below the largest float that sums and differences stay finite.
@@ -90,6 +90,32 @@ def tie_words(places: Sequence[int | None]) -> str:
 def missing_words(missing: int, size: int) -> str:
     """The mark of a group that is ranked without some of its trials."""
     return f"incomplete: {missing} of {size} missing" if 0 < missing < size else ""
+
+
+def lead_words(lead: Lead) -> list[str]:
+    """How sure the winner is, in a few sentences."""
+    first, *others = lead["rivals"]
+    if first["verdict"] == "unknown":
+        words = [f"Whether the winner is surely ahead of the runner-up is unknown: {first['why']}."]
+    else:
+        low, high = (f"{end:.3g}" for end in first["interval"])
+        seeds = "with the spread over seeds" if max(first["runs"]) > 1 else "one run each, so seeds may differ by more"
+        words = [
+            f"The winner is {'' if first['verdict'] == 'behind' else 'not '}surely ahead of the runner-up, "
+            f"{_rivals([first])}: it leads by {first['lead']:.3g} (95% interval {low} to {high}; "
+            f"paired over {counted(first['problems'], 'problem')}; {seeds})."
+        ]
+    if close := [rival for rival in lead["rivals"] if rival["verdict"] == "close"]:
+        words.append(f"Cannot be told from the winner: {_rivals(close)}.")
+    unknown = [rival for rival in others if rival["verdict"] == "unknown"]
+    if unknown and any(rival["verdict"] != "unknown" for rival in lead["rivals"]):
+        words.append(f"Unknown for {_rivals(unknown)}: {'; '.join(dict.fromkeys(r['why'] for r in unknown))}.")
+    return words
+
+
+def _rivals(rivals: list[Rival], most: int = 10) -> str:
+    names = [first + (f" +{len(rest)}" if rest else "") for first, *rest in (rival["trials"] for rival in rivals)]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def budget_words(budget: str | None) -> str:

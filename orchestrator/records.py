@@ -193,6 +193,27 @@ class SearchProgress(TypedDict):
     failure: str | None
 
 
+class Rival(TypedDict):
+    """A setting beside the winner. It is `close` unless it is surely `behind`."""
+
+    trials: list[str]
+    verdict: Literal["behind", "close", "unknown"]
+    why: NotRequired[str]
+    """Only if it is unknown, and the rest only if it is not."""
+    lead: NotRequired[float]
+    interval: NotRequired[list[float]]
+    problems: NotRequired[int]
+    runs: NotRequired[list[int]]
+    """The winner's and its own."""
+
+
+class Lead(TypedDict):
+    file: str | None
+    field: str | None
+    rivals: list[Rival]
+    """The runner-up first."""
+
+
 class Manifest(TypedDict):
     """`status.json`. Paths are absolute."""
 
@@ -222,6 +243,8 @@ class Manifest(TypedDict):
     required_gates: dict[str, bool | None]
     require_of: NotRequired[RequireOf]
     deciding_gates: NotRequired[dict[str, bool | None]]
+    lead: NotRequired[Lead | None]
+    """Worked out when a launch ends, since it reads the stages' files."""
     caveat: NotRequired[str | None]
     notices: list[str]
     search: NotRequired[SearchProgress | None]

@@ -13,6 +13,7 @@ from orchestrator.formatting import (
     budget_words,
     counted,
     duration,
+    lead_words,
     missing_words,
     short_number,
     spending_words,
@@ -81,6 +82,11 @@ def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None
         table.add_row(str(number), trial["id"], short_number(trial["metric"]), *mark)
     terminal.line()
     terminal.line(_winner_words(manifest, groups[0]), "bold")
+    if lead := manifest.get("lead"):
+        for words in lead_words(lead):
+            terminal.line(words)
+    elif groups[1:] and manifest["status"] != "running":
+        terminal.line(f"Whether the winner is surely ahead is unknown here. See: {place.command('report')}")
     terminal.line()
     terminal.show(table)
     if len(ranked) > _MOST_ROWS:

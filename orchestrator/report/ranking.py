@@ -16,6 +16,7 @@ from orchestrator.formatting import (
     dollars,
     elapsed,
     finite,
+    lead_words,
     missing_words,
     names_in_short,
     number,
@@ -25,6 +26,7 @@ from orchestrator.records import Json, StageRow
 from orchestrator.report.blocks import Block, Cell, ChartData, Charts, Note, Table, gate_fact, number_cell, tone
 from orchestrator.report.evaluations import Score, caveat_of, score_cells
 from orchestrator.report.sweep import Sweep
+from orchestrator.store.lead import lead_of
 from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 
 _MOST_CHARTS = 24
@@ -79,7 +81,17 @@ def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
     metric = f"{board.metric} ({board.goal})".replace(".", ".\u200b", 1)
     columns = ["#", "trial", metric, "state", *board.gates, *board.differing, "time", "GPU hours", "cost"]
     notes = [_explanation(board, scores), *caveats[:3]]
-    return [Table(columns, rows), *map(Note, notes)]
+    return [*_leads([sweeps[name] for name in board.sweeps]), Table(columns, rows), *map(Note, notes)]
+
+
+def _leads(sweeps: list[Sweep]) -> list[Note]:
+    """Each sweep's winner is compared with its own trials."""
+    notes = []
+    for sweep in sweeps:
+        if lead := sweep.manifest.get("lead") or lead_of(sweep.manifest):
+            whose = f"In {sweep.title}: " if sweeps[1:] else ""
+            notes.append(Note(whose + " ".join(lead_words(lead)), "warn" * (lead["rivals"][0]["verdict"] == "close")))
+    return notes
 
 
 def _explanation(board: Leaderboard, scores: list[Score | None]) -> str:

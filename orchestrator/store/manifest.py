@@ -110,7 +110,10 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
         for entry in segment.stages.values():
             if entry["state"] in UNSETTLED:
                 entry.update({"state": "pending", "cost_usd": spent_so_far(root, entry)})
-    return _with_notices(project(history), history.damage)
+    projected = project(history)
+    if manifest and "lead" in manifest and manifest["segment"] == projected["segment"]:
+        projected["lead"] = manifest["lead"]
+    return _with_notices(projected, history.damage)
 
 
 def _with_notices(manifest: Manifest, more: list[str]) -> Manifest:

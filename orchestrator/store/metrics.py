@@ -7,13 +7,14 @@ import os
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import IO, Any, AnyStr, TypeGuard
 
 from orchestrator.records import Json
 
 # A result file is copied into the manifest, which is rewritten often.
 _MOST_BYTES_A_VALUE = 4096
 _METRICS_TAIL_BYTES = 1 << 16
+_LONGEST_LINE = 1 << 23
 
 
 def read_result_file(path: Path) -> Json | None:
@@ -34,7 +35,16 @@ def latest_metrics(path: Path) -> Json | None:
 def metrics_rows(path: Path) -> Iterator[Json]:
     """Every whole row that has a `step`, in the file's order. A stage that resumed may repeat a step."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        yield from parsed_rows(file)
+        yield from parsed_rows(whole_lines(file))
+
+
+def whole_lines(file: IO[AnyStr]) -> Iterator[AnyStr]:
+    """A line too long for any row is cut short, so that it reads as a torn one and is never held in memory."""
+    while line := file.readline(_LONGEST_LINE):
+        rest = line
+        while len(rest) == _LONGEST_LINE and rest[-1:] not in ("\n", b"\n"):
+            rest = file.readline(_LONGEST_LINE)
+        yield line
 
 
 def read_tail(path: Path, size: int) -> bytes:
@@ -84,7 +94,7 @@ def parsed_rows(lines: Iterable[bytes]) -> Iterator[Json]:
     for line in lines:
         try:
             row = _loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         if isinstance(row, dict) and is_number(row.get("step")):
             yield row

@@ -19,6 +19,7 @@ from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import REUSE, Journal, attempt_entry, spent_so_far
 from orchestrator.store.layout import drop_links_except, link_result
+from orchestrator.store.lead import lead_of
 from orchestrator.store.manifest import project, write_manifest
 from orchestrator.store.ranking import stages_by_trial
 from orchestrator.store.receipts import Attempt
@@ -191,6 +192,7 @@ class Recorder:
         self._journal.add({"event": "finished", "status": status, "at": time.time()})
         self._journal.flush()
         manifest = project(self.history)
+        manifest["lead"] = lead_of(manifest)
         write_manifest(self.history.sweep, manifest)
         if not self._index(manifest):
             self._observer.notice(f"{self.history.root.database} is busy or unwritable. The next launch updates it.")

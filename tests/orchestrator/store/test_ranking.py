@@ -5,8 +5,11 @@ import sys
 
 import pytest
 
+from benchmarks.lead_coverage import simulate
 from orchestrator.cli.main import main
 from orchestrator.store.metrics import mean_of, spread_of
+from orchestrator.store.paired import paired_difference
+from orchestrator.store.predictions import figures_behind
 from orchestrator.store.ranking import shared_places
 
 STAGES = "{fit: {from: 'made/${way}${seed}'}}"
@@ -110,3 +113,92 @@ def test_a_users_text_never_steers_the_terminal(launch, run, monkeypatch, colour
     for said in (launch(results), run("status", "s"), run("results", "s"), run("plan", "+sweep=s")):
         assert [part for part in ("\x1b]", "\x07", "\x9b", "\u202e", "\nforged") if part in said] == []
     assert r"\x1b]0;x\x07\x9b2J\r\u202e\ud800\nforged" in run("status", "s")
+
+
+def save(project, name, rows):
+    project.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.fixture
+def examine(project, launch):
+    """Takes, for each setting and seed, how many of 100 problems it gets right: always the easiest."""
+
+    def examine(right, *overrides):
+        for name, seeds in right.items():
+            for seed, count in enumerate(seeds):
+                answers = [{"id": n, "correct": n < count} for n in range(100)]
+                save(project, f"made/{name}{seed}/predictions/validation.jsonl", answers[:: -1 if name == "a" else 1])
+        return launch({name: scores(*(n / 100 for n in seeds)) for name, seeds in right.items()}, *overrides)
+
+    return examine
+
+
+def verdicts(project):
+    return [rival["verdict"] for rival in project.manifest()["lead"]["rivals"]]
+
+
+def test_the_summary_and_the_report_name_the_trials_that_cannot_be_told_from_the_winner(project, examine, run):
+    said = examine({"a": [60], "b": [58], "c": [56], "d": [50]})
+    assert verdicts(project) == ["close", "close", "behind"]
+    for shown in (said, run("status", "s"), page(project)):
+        assert "not surely ahead of the runner-up, way-b_seed-0: it leads by 0.02 " in shown
+        assert "Cannot be told from the winner: way-b_seed-0, way-c_seed-0." in shown
+    moved = (project.folder / "outputs").rename(project.folder / "moved")
+    assert "not surely ahead" in run("status", "s", "--root", str(moved))
+
+
+@pytest.mark.parametrize(
+    ("seeds", "goal", "verdict"),
+    [([60, 61, 59], "max", "behind"), ([60, 61, 59], "min", "behind"), ([45, 60, 75], "max", "close")],
+)
+def test_a_lead_is_sure_only_beyond_the_spread_over_seeds(project, examine, seeds, goal, verdict):
+    said = examine({"a": seeds, "b": [50, 49, 51]}, f"sweep.goal={goal}")
+    assert (verdicts(project), "winner is surely ahead" in said) == ([verdict], verdict == "behind")
+    assert project.manifest()["lead"]["rivals"][0]["lead"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("answers", "why"),
+    [
+        (None, "fit saved no figure for each problem"),
+        ([{"id": n, "correct": False} for n in range(50)], "no figure in the predictions/ of fit has score as its"),
+        ([{"id": f"other {n}", "correct": n % 2} for n in range(50)], "they have too few problems in common"),
+    ],
+)
+def test_without_figures_behind_the_metric_the_lead_is_unknown(project, launch, answers, why):
+    if answers:
+        save(project, "made/a0/predictions/test.jsonl", [{"id": n, "correct": True} for n in range(50)])
+        save(project, "made/b0/predictions/test.jsonl", answers)
+    for shown in (launch({"a": scores(1), "b": scores(0.5)}), page(project)):
+        assert f"is unknown: {why}" in shown
+
+
+@pytest.mark.parametrize(
+    ("key", "metric", "found"),
+    [
+        ("validation_accuracy", 2 / 3, ("validation", "correct")),
+        ("validation_accuracy", 66.7, ("validation", "correct")),
+        ("validation_accuracy", 1 / 3, None),
+        ("accuracy", 0.333, ("test", "correct")),
+        ("validation_loss", 2.5, ("validation", "loss")),
+        ("validation_bleu", 1, ("validation", "bleu")),
+        ("validation_sampled_accuracy", 0.25, ("sampled/validation", "correct")),
+    ],
+)
+def test_the_figures_are_those_whose_mean_is_the_metric(project, key, metric, found):
+    own = [{"id": n, "correct": n > 0, "loss": n + 1, "tokens": 4 if n == 2 else 1, "bleu": n} for n in range(3)]
+    save(project, "predictions/validation.jsonl", [*own, [], {"id": 9, "correct": None, "loss": NAN}])
+    save(project, "predictions/test.jsonl", [{"id": n, "correct": n == 0} for n in range(3)])
+    save(project, "predictions/sampled/validation.jsonl", [{"id": n // 2, "correct": n == 0} for n in range(4)])
+    figures = figures_behind(project.folder, key, metric)
+    assert (figures and figures[1:]) == (found and (f"predictions/{found[0]}.jsonl", found[1]))
+
+
+@pytest.mark.parametrize("case", [(40, 1, 0), (40, 2, 0.5)])
+def test_the_interval_covers_the_true_difference(case):
+    assert simulate(*case, gap=0.5, sweeps=400)[0] >= 0.94
+    assert simulate(*case, gap=0, sweeps=400)[1] <= 0.05
+
+
+def test_a_handful_of_problems_makes_nothing_sure():
+    assert [paired_difference([[1] * n], [[0] * n]).is_sure for n in (2, 5, 6)] == [False, False, True]
