@@ -1,19 +1,14 @@
-"""Rows of metrics, turned into the curves that the page overlays."""
+"""Series of metrics, turned into the curves that the page overlays."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Any
 
-from orchestrator.formatting import LARGEST, finite
-from orchestrator.records import Json
 from orchestrator.report.blocks import Block, ChartData, Curves, Line, Note, Series
 
 _MOST_POINTS = 800_000
 _MOST_POINTS_A_CURVE = 2000
 _LEAST_POINTS_A_CURVE = 24
-_MOST_METRICS_A_FILE = 1000
 EVALUATION = re.compile(r"(eval|val)/(.*/)?avg@\d+$")
 _BOOKKEEPING = re.compile(r"(time|timing|progress|batch)/|peak_memory|timestamp|.*(/max|/min|_count|policy_version)")
 # In the order in which they are shown.
@@ -25,22 +20,6 @@ _INTEREST = (
     re.compile(r"[^/]*(/all(/mean)?)?$"),
     re.compile(""),
 )
-
-
-def series_of(rows: Iterable[Json], unit: str = "step") -> dict[str, Series]:
-    """A step that stands twice, as after a resume, keeps its last measured value."""
-    columns: dict[str, dict[float, float | None]] = defaultdict(dict)
-    for row in rows:
-        if (step := finite(row.get(unit))) is None:
-            continue
-        for name, value in flattened(row) if dict in map(type, row.values()) else row.items():
-            # Millions of values pass here, so the commonest kind is spared a call.
-            if (type(value) is float and -LARGEST < value < LARGEST) or finite(value) is not None:
-                columns[name][step] = value
-            elif value is None or isinstance(value, float):
-                columns[name].setdefault(step, None)
-    names = [name for name in columns if name not in (unit, "total_steps")][:_MOST_METRICS_A_FILE]
-    return {name: series for name in names if (series := _in_order(columns[name]))[0]}
 
 
 def curve_blocks(lines: list[Line], ranking_metrics: set[str]) -> list[Block]:
@@ -76,16 +55,6 @@ def curve_blocks(lines: list[Line], ranking_metrics: set[str]) -> list[Block]:
     thinned = any(len(steps) > most for line in lines for steps, _ in line.series.values())
     note = Note(f"Long curves are thinned to about {most:,} points, which keep the ends and the local extremes.")
     return [Curves(data), *([note] if thinned else [])]
-
-
-def _in_order(column: dict[float, float | None]) -> Series:
-    steps = sorted(column)
-    if None in column.values():
-        kept = [step for last, step in pairwise(steps) if column[step] is not None or column[last] is not None]
-        steps = kept if column[steps[0]] is None else [steps[0], *kept]
-        if steps and column[steps[-1]] is None:
-            steps.pop()
-    return steps, [column[step] for step in steps]
 
 
 def _charts(lines: list[Line]) -> dict[tuple[str, str, str], list[int]]:
@@ -126,14 +95,3 @@ def _thinned(series: Series, most: int) -> Series:
         chosen.update(values.index(None, a) for a, b in pairwise(sorted(chosen)) if None in values[a:b])
     kept = sorted(chosen)
     return [steps[index] for index in kept], [values[index] for index in kept]
-
-
-def flattened(document: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested objects, and of lists of objects, under dotted names."""
-    for name, value in document.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            yield from flattened({str(index): item for index, item in enumerate(value)}, f"{prefix}{name}.")
-        elif isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -2,6 +2,8 @@
 
 import io
 import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -10,6 +12,7 @@ from orchestrator.records import Json
 from orchestrator.report import other_runs
 from orchestrator.report.blocks import Source
 from orchestrator.store.documents import refuse_newer
+from orchestrator.store.metrics import whole_lines
 
 # The key and the kind of value that tell each format. `metrics` is tried last: other formats may have it too.
 _FORMATS = (
@@ -17,8 +20,10 @@ _FORMATS = (
     ("run", dict, other_runs.run_record_source),
     ("experiments", list, other_runs.catalog_source),
     ("epochs", list, other_runs.epoch_report_source),
-    ("metrics", list, other_runs.step_metrics_source),
+    ("metrics", list | Iterator, other_runs.step_metrics_source),
 )
+_STREAMED_FROM_BYTES = 1 << 22
+_ROWS_THAT_TELL = 20
 _ACCEPTED = (
     "step metrics (`metrics`, or JSON lines with a `step`), a run record (`run`), a pipeline log (`commands`), "
     "a catalog (`experiments`) or a router report (`epochs`)"
@@ -26,14 +31,18 @@ _ACCEPTED = (
 
 
 def read_file(path: Path) -> Json:
-    """JSON lines, and a bare list of rows, are read as step metrics."""
+    """JSON lines, and a bare list of rows, are read as step metrics. A large file's lines are read as they are used."""
     try:
+        if path.stat().st_size >= _STREAMED_FROM_BYTES:
+            first = list(islice(_streamed(path), _ROWS_THAT_TELL))
+            if len(first) > 2 and _are_rows(first):
+                return {"metrics": _streamed(path)}
         data = path.read_bytes()
         content = data.decode(json.detect_encoding(data), errors="replace")
         try:
             document = json.loads(content)
         except ValueError as error:
-            if not (document := _json_lines(content)):
+            if not _are_rows(document := list(_json_lines(io.StringIO(content, newline=None)))):
                 problem = f"is not JSON: {error}" if content.strip() else "is empty"
                 raise UsageError(f"{path} {problem}. A report takes {_ACCEPTED}.") from None
     except OSError as error:
@@ -50,22 +59,31 @@ def file_source(document: Json, path: Path, title: str) -> Source:
     for key, kind, read in _FORMATS:
         if not isinstance(value := document.get(key), kind):
             continue
-        if key == "metrics" and all(finite(row.get("step")) is None for row in other_runs.as_objects(value)):
-            raise UsageError(f"{path} has no row with a number under `step`. A report takes {_ACCEPTED}.")
         try:
             return read(document, title)
+        except other_runs.NoStepsError:
+            raise UsageError(f"{path} has no row with a number under `step`. A report takes {_ACCEPTED}.") from None
         except RecursionError:
             raise UsageError(f"{path} is nested too deeply to be read.") from None
     raise UsageError(f"{path} is in no format that a report takes: {_ACCEPTED}.")
 
 
-def _json_lines(content: str) -> list[Json | None]:
+def _streamed(path: Path) -> Iterator[object]:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with path.open(encoding=encoding, errors="replace") as file:
+        yield from _json_lines(whole_lines(file))
+
+
+def _json_lines(lines: Iterable[str]) -> Iterator[object]:
     """None stands for a line that cannot be read."""
-    rows: list[Json | None] = []
-    for line in filter(str.strip, io.StringIO(content, newline=None)):
+    for line in filter(str.strip, lines):
         try:
-            rows.append(json.loads(line))
+            yield json.loads(line)
         except ValueError:
-            rows.append(None)
-    # A crash tears a line now and then. If most are no rows, this is a broken document.
-    return rows if 2 * len(other_runs.as_objects(rows)) >= len(rows) else []
+            yield None
+
+
+def _are_rows(lines: list[object]) -> bool:
+    """A crash tears a line now and then. If most are no rows, this is a document, or a broken one."""
+    return 2 * len(other_runs.as_objects(lines)) >= len(lines) > 0

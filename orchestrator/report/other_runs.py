@@ -1,7 +1,9 @@
 """A reader for each format of other runs' files. Any key may be missing, or hold a value of another kind."""
 
 import contextlib
+import math
 import shlex
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import PurePosixPath
 
@@ -22,9 +24,14 @@ from orchestrator.report.blocks import (
     gate_fact,
     number_cell,
 )
-from orchestrator.report.curves import EVALUATION, flattened, series_of
+from orchestrator.report.curves import EVALUATION
+from orchestrator.report.series import flattened, series_by_run, series_of
 from orchestrator.store.gates import BUILT_IN_GATES
 from orchestrator.store.history import REUSE
+
+
+class NoStepsError(Exception):
+    """No row of step metrics has a step."""
 
 
 def table_of(columns: list[str], rows: list[list[Cell]]) -> list[Block]:
@@ -70,11 +77,22 @@ def as_objects(value: object) -> list[Json]:
 
 def step_metrics_source(document: Json, title: str) -> Source:
     """A run's metrics, in a row for each step. A file that holds several runs has a curve for each `run_id`."""
-    by_run: dict[str, list[Json]] = {}
-    for row in as_objects(document["metrics"]):
-        by_run.setdefault(as_text(row.get("run_id")), []).append(row)
+    last_step, skipped = -math.inf, 0
+
+    def with_runs() -> Iterator[tuple[str, Json]]:
+        """The rows may come straight from a file, so they are gone through once."""
+        nonlocal last_step, skipped
+        for row in map(as_object, document["metrics"]):
+            if (step := finite(row.get("step"))) is None:
+                skipped += 1
+            else:
+                last_step = max(last_step, step)
+                yield as_text(row.get("run_id")), row
+
+    if not (by_run := series_by_run(with_runs())):
+        raise NoStepsError
     names = [f"{title}/{run}" if len(by_run) > 1 else title for run in by_run]
-    lines = [Line(name, [name], "", series_of(rows)) for name, rows in zip(names, by_run.values(), strict=True)]
+    lines = [Line(name, [name], "", series) for name, series in zip(names, by_run.values(), strict=True)]
     rows, facts = [], []
     for line in lines:
         for metric in filter(EVALUATION.match, line.series):
@@ -83,14 +101,12 @@ def step_metrics_source(document: Json, title: str) -> Source:
             cells = [Cell(number(value), value, "score", f"at step {step:g}") for value, step in ends]
             rows.append([Cell(line.name if lines[1:] else ""), Cell(metric, style="name"), *cells])
             facts.append(Fact(metric, f"{cells[0].text} → {cells[1].text}", f"steps {ends[0][1]:g} to {ends[1][1]:g}"))
-    steps = [step for row in as_objects(document["metrics"]) if (step := finite(row.get("step"))) is not None]
     facts[1:] = [
-        Fact("last step", f"{max(steps):,.10g}"),
+        Fact("last step", f"{last_step:,.10g}"),
         Fact("metrics", number(len({metric for line in lines for metric in line.series})), "with a value"),
     ]
     sections = {"Evaluations": table_of(["run", "evaluation", "first", "last", "highest"], rows)}
     about = ["step metrics", *(f"run {run}" for run in by_run if run and len(by_run) == 1)]
-    skipped = len(document["metrics"]) - len(steps)
     notes = [Note(f"Left out: {counted(skipped, 'row')} with broken JSON or no step.", "warn")] if skipped else []
     return Source(title, about, facts=facts, notes=notes, sections=sections, lines=lines, runs=names)
 

@@ -12,9 +12,9 @@ from orchestrator.formatting import budget_words, counted, date, dollars, elapse
 from orchestrator.records import Json, Manifest
 from orchestrator.report.attempts import failure_blocks, sweep_timeline
 from orchestrator.report.blocks import Block, Fact, Fold, Line, Note, Pairs, Source, gate_fact
-from orchestrator.report.curves import series_of
 from orchestrator.report.evaluations import Score, before_and_after, score_at
 from orchestrator.report.files import file_source, read_file
+from orchestrator.report.series import series_of
 from orchestrator.store.gates import BUILT_IN_GATES
 from orchestrator.store.history import metrics_path
 from orchestrator.store.manifest import overridden_stages, said_by_stages

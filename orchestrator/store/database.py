@@ -5,10 +5,11 @@ It keeps SQLite's rollback journal, because write-ahead logging corrupts on netw
 
 import json
 import sqlite3
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -233,14 +234,26 @@ def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> 
         return
     if (stamp := f"{status.st_size} {status.st_mtime_ns}") == known_stamp:
         return
-    steps: dict[float, dict[str, float]] = defaultdict(dict)
-    for row in metrics_rows(Path(path)):
-        step = float(row.pop("step"))
-        steps[step].update(_numbers(row))
     _forget_metrics(database, path)
     database.table("metric_files").insert({"path": path, "stamp": stamp})
-    rows = ({"path": path, "step": step, "figures": _storable(steps[step])} for step in sorted(steps))
-    database.table("metric_steps").insert_all(rows)
+    rows = ((float(row.pop("step")), _numbers(row)) for row in metrics_rows(Path(path)))
+    if not _insert_steps(database, path, rows):
+        # A resume repeated steps. SQLite sorts on disk, so a long file is never held in memory.
+        (last,) = database.execute("select max(rowid) from metric_steps").fetchone()
+        query = "select step, figures from metric_steps where path = ? and rowid <= ? order by step, rowid"
+        stored = ((step, json.loads(figures).items()) for step, figures in database.execute(query, [path, last]))
+        _insert_steps(database, path, stored)
+        database.execute("delete from metric_steps where path = ? and rowid <= ?", [path, last])
+
+
+def _insert_steps(database: "Database", path: str, rows: Iterable[tuple[float, Iterable[tuple[str, float]]]]) -> bool:
+    """Neighbours with one step are merged, and the later value wins. Returns whether the steps rose throughout."""
+    before, rising = float("-inf"), True
+    for step, own in groupby(rows, itemgetter(0)):
+        figures = _storable({name: value for _, numbers in own for name, value in numbers})
+        database.execute("insert into metric_steps (path, step, figures) values (?, ?, ?)", [path, step, figures])
+        before, rising = step, rising and step > before
+    return rising
 
 
 def _numbers(row: Json, prefix: str = "") -> Iterator[tuple[str, float]]:

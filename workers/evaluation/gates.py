@@ -172,7 +172,7 @@ def _training_reward(folder: Path | None) -> float | None:
     if folder is None or not (folder / "metrics.jsonl").is_file():
         return None
     kept = result_if_any(folder).get("kept_step", math.inf)  # Later steps are not in the adapter.
-    rows = [row for row in read_jsonl(folder / "metrics.jsonl") if row.get("step", 0) <= kept]
+    rows = (row for row in read_jsonl(folder / "metrics.jsonl") if row.get("step", 0) <= kept)
     rewards = [reward for row in rows if (reward := row.get("reward/all/mean")) is not None]
     return fmean(rewards[-math.ceil(_LAST_SHARE_OF_STEPS * len(rewards)) :]) if rewards else None
 

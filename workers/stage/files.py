@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,6 +67,18 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 def read_jsonl(path: Path) -> Iterator[Any]:
     with path.open(encoding="utf-8") as file:
         yield from map(json.loads, file)
+
+
+def read_log(path: Path) -> Iterator[JsonObject]:
+    """The rows of a file that is appended to, if it exists. What follows the last line end was torn by a crash."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+
+def last_row(path: Path) -> JsonObject:
+    """Of such a file. Empty if it has none."""
+    return next(iter(deque(read_log(path), maxlen=1)), {})
 
 
 def write_result(folder: Path, figures: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from workers.stage.files import JsonObject, replacing, write_jsonl
+from workers.stage.files import JsonObject, last_row, read_log, replacing, write_jsonl
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
@@ -42,11 +42,8 @@ class MetricsLog(AbstractContextManager["MetricsLog"]):
     def __init__(self, settings: "TrainingSettings", last_step: int, config: JsonObject) -> None:
         """The rows up to `last_step` stay."""
         self._path, self._run_id = settings.output_dir / "metrics.jsonl", run_id(settings.output_dir)
-        # What follows the last line end is a row that a crash tore.
-        lines = self._path.read_text(encoding="utf-8").split("\n")[:-1] if self._path.exists() else []
-        kept = [row for row in map(json.loads, lines) if row["step"] <= last_step]
-        write_jsonl(self._path, kept)
-        self.last: JsonObject = kept[-1] if kept else {}
+        write_jsonl(self._path, (row for row in read_log(self._path) if row["step"] <= last_step))
+        self.last = last_row(self._path)
         self._trackers: dict[str, _Wandb | _TensorBoard] = {}
         self._failed: set[str] = set()
         if settings.wandb_project:

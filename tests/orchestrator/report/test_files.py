@@ -6,11 +6,12 @@ import json
 import pytest
 
 from orchestrator.errors import UsageError
-from orchestrator.report import curves
+from orchestrator.report import curves, files, series
 from orchestrator.report.blocks import Line
-from orchestrator.report.curves import curve_blocks, series_of
+from orchestrator.report.curves import curve_blocks
 from orchestrator.report.files import file_source, read_file
 from orchestrator.report.page import render
+from orchestrator.report.series import series_of
 
 USAGE = {"model": "maker/small", "provider": "host", "calls": 1200, "in_tok": 9000, "out_tok": 300, "cost_usd": 1.5}
 API = {"@small": USAGE, "_total": {"calls": 1200, "cost_usd": 1.5}}
@@ -196,3 +197,27 @@ def test_thinning_keeps_the_ends_a_spike_and_a_gap(monkeypatch):
     assert values.items() <= kept.items()
     assert len(kept) <= 103
     assert "thinned" in note.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_long_file_is_streamed_and_keeps_its_ends_spikes_and_gaps(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(files, "_STREAMED_FROM_BYTES", 0)
+    monkeypatch.setattr(series, "_MOST_HELD", 150)
+    rows = [{"step": n, "loss": {77: 50, 1500: None, 2222: -50}.get(n, n % 7)} for n in range(1, 3001)]
+    (tmp_path / "m").write_text("".join(f"{json.dumps(row)}\n" for row in rows) + "{", encoding=encoding)
+    document = read_file(tmp_path / "m")
+    assert not isinstance(document["metrics"], list)
+    source = file_source(document, tmp_path / "m", "m")
+    kept = dict(zip(*source.lines[0].series["loss"], strict=True))
+    assert [kept[step] for step in (1, 77, 1500, 2222, 3000)] == [1, 50, None, -50, 4]
+    assert 40 < sum(step <= 1500 for step in kept) < 60 < len(kept) < 150
+    assert source.notes[0].text.startswith("Left out: 1 row")
+
+
+@pytest.mark.parametrize("text", ['{"metrics": [\nROWS\n]}', "[\nROWS\n]"])
+@pytest.mark.parametrize("count", [1, 2, 50])
+def test_a_document_with_a_row_on_each_line_is_not_taken_for_json_lines(tmp_path, monkeypatch, text, count):
+    monkeypatch.setattr(files, "_STREAMED_FROM_BYTES", 0)
+    rows = [{"step": n} for n in range(count)]
+    (tmp_path / "m").write_text(text.replace("ROWS", ",\n".join(map(json.dumps, rows))))
+    assert read_file(tmp_path / "m") == {"metrics": rows}

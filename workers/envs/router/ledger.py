@@ -5,10 +5,11 @@ import os
 import threading
 from collections import Counter
 from contextlib import suppress
+from itertools import chain, pairwise
 from pathlib import Path
 
 from workers.envs.router.settings import Worker
-from workers.stage.files import FORMAT_VERSION, JsonObject, write_jsonl
+from workers.stage.files import FORMAT_VERSION, JsonObject, last_row, read_log, write_jsonl
 
 _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
 
@@ -68,10 +69,10 @@ class Ledger:
     def amend_metrics(self) -> None:
         """Bring the last row of metrics.jsonl up to date: it tells what a stage that has no result has spent."""
         path = self._path.with_name("metrics.jsonl")
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-        *earlier, last = [*map(json.loads, lines)] or [{"step": 0}]
+        last = last_row(path) or {"step": 0}
         if (spent := self.cost_usd()) > last.get("cost_usd", 0):
-            write_jsonl(path, [*earlier, last | {"cost_usd": spent}])
+            earlier = (row for row, _ in pairwise(read_log(path)))
+            write_jsonl(path, chain(earlier, [last | {"cost_usd": spent}]))
 
     def _current_sums(self) -> list[tuple[int | None, str, Counter[str]]]:
         """The usage of each epoch and tag, with the lines that any writer has added since the last look."""

@@ -130,7 +130,9 @@ def write_report(
     settings: RlSettings, resources: Resources, epochs: float, gpu: str | None, stop_reason: str | None
 ) -> None:
     """report.json: the run's settings, its metrics for each epoch, and why it ended. `epochs` were planned."""
-    rows = [row for row in read_jsonl(settings.output_dir / "metrics.jsonl") if row["step"]]
+    logged = (row for row in read_jsonl(settings.output_dir / "metrics.jsonl") if row["step"])
+    used = ("epoch", "peak_memory_gb", "reward/all/mean", "loss", "grad_norm", "accuracy/all")  # The file may be huge.
+    rows = [{name: row[name] for name in used if name in row} for row in logged]
     plugin, peak = settings.env.plugin, max((row["peak_memory_gb"] for row in rows), default=None)
     config = {
         "group_size": settings.rollouts_per_example,
