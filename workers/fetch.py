@@ -51,7 +51,9 @@ def run(settings: Settings) -> None:
     else:
         raise StageError(f"model.id {settings.id!r} is neither a folder nor a Hub id. {weights.ALTERNATIVES}")
     Artifact(Base(settings.id, revision, bool(settings.miniature))).write(settings.output_dir)
-    write_result(settings.output_dir, {"model": settings.id, "source": source, "revision": revision, "files": files})
+    folder = weights.download(settings.id, revision, files) if revision else target
+    result = {"model": settings.id, "source": source, "revision": revision, "files": files}
+    write_result(settings.output_dir, result | {"parameters": weights.parameter_count(folder, files)})
 
 
 if __name__ == "__main__":

@@ -77,7 +77,17 @@ def before_and_after(stages: dict[str, StageRow], metric_key: str) -> list[Block
     """One trial's scores and replies, in the order of training. A user's stages keep their order in the manifest."""
     order = {"baselines": -2, "evaluate_sft": -1, "check_sft": -1}
     stages = dict(sorted(stages.items(), key=lambda pair: order.get(pair[0], 0)))
+    if _is_copy(stages):
+        del stages["evaluate"]
     return [*_policies(stages, metric_key), *_samples(stages)]
+
+
+def _is_copy(stages: dict[str, StageRow]) -> bool:
+    """Without RL, the final model is SFT's, and `evaluate` holds the same replies as `evaluate_sft`."""
+    if "rl" in stages or not stages.keys() >= {"evaluate", "evaluate_sft"}:
+        return False
+    final, earlier = (stages[name]["result"] or {} for name in ("evaluate", "evaluate_sft"))
+    return final.get("recipe", final) == earlier.get("recipe", earlier)
 
 
 def _label(stage: str) -> str:

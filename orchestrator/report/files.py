@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -23,7 +23,7 @@ _FORMATS = (
     ("metrics", list | Iterator, other_runs.step_metrics_source),
 )
 _STREAMED_FROM_BYTES = 1 << 22
-_ROWS_THAT_TELL = 20
+_FIRST_LINES = 500
 _ACCEPTED = (
     "step metrics (`metrics`, or JSON lines with a `step`), a run record (`run`), a pipeline log (`commands`), "
     "a catalog (`experiments`) or a router report (`epochs`)"
@@ -34,7 +34,7 @@ def read_file(path: Path) -> Json:
     """JSON lines, and a bare list of rows, are read as step metrics. A large file's lines are read as they are used."""
     try:
         if path.stat().st_size >= _STREAMED_FROM_BYTES:
-            first = list(islice(_streamed(path), _ROWS_THAT_TELL))
+            first = [{} if isinstance(row, dict) else None for row in islice(_streamed(path), _FIRST_LINES)]
             if len(first) > 2 and _are_rows(first):
                 return {"metrics": _streamed(path)}
         data = path.read_bytes()
@@ -57,7 +57,7 @@ def read_file(path: Path) -> Json:
 
 def file_source(document: Json, path: Path, title: str) -> Source:
     for key, kind, read in _FORMATS:
-        if not isinstance(value := document.get(key), kind):
+        if not isinstance(document.get(key), kind):
             continue
         try:
             return read(document, title)
@@ -84,6 +84,6 @@ def _json_lines(lines: Iterable[str]) -> Iterator[object]:
             yield None
 
 
-def _are_rows(lines: list[object]) -> bool:
+def _are_rows(lines: Sequence[object]) -> bool:
     """A crash tears a line now and then. If most are no rows, this is a document, or a broken one."""
     return 2 * len(other_runs.as_objects(lines)) >= len(lines) > 0

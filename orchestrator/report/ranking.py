@@ -1,13 +1,11 @@
 """What all of a page's sweeps share: the ranked table, and the metric against each axis and the model's size."""
 
-import functools
-import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -22,9 +20,10 @@ from orchestrator.formatting import (
     number,
     setting,
 )
-from orchestrator.records import Json, StageRow
+from orchestrator.records import Json
 from orchestrator.report.blocks import Block, Cell, ChartData, Charts, Note, Table, gate_fact, number_cell, tone
 from orchestrator.report.evaluations import Score, caveat_of, score_cells
+from orchestrator.report.model_size import parameter_count
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.lead import lead_of
 from orchestrator.store.ranking import Leaderboard, Row, leaderboards
@@ -32,7 +31,7 @@ from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 _MOST_CHARTS = 24
 _LEAST_TICK_GAP = 0.1
 _MOST_NAMED_TICKS = 20
-_MOST_HEADER_BYTES = 16 << 20
+_LONGEST_TICK = 18
 
 
 @dataclass
@@ -189,11 +188,12 @@ def _chart(title: str, metric: str, own: list[tuple[ScoredTrial, Any]], labels: 
         by_x[x].append(trial.value)
     log = numeric and is_logarithmic(list(by_x))
     labelled = _are_apart(sorted(map(math.log, by_x) if log else by_x)) if numeric else len(by_x) <= _MOST_NAMED_TICKS
+    names = labels if numeric else _differing(labels)
     return {
         "title": title,
         "metric": metric,
         "log": log,
-        "ticks": sorted(dict(zip(xs, labels, strict=True)).items()) if labelled else [],
+        "ticks": sorted(dict(zip(xs, names, strict=True)).items()) if labelled else [],
         "means": [(x, fmean(values)) for x, values in by_x.items() if len(by_x) <= _MOST_NAMED_TICKS and values[1:]],
         "points": [
             {"run": trial.run, "x": x, "value": label, "y": trial.value, "interval": trial.interval}
@@ -202,31 +202,17 @@ def _chart(title: str, metric: str, own: list[tuple[ScoredTrial, Any]], labels: 
     }
 
 
-def parameter_count(stages: dict[str, StageRow]) -> float | None:
-    """`parameters` in a stage's result, or else a count of the weights that `fetch` got. Never a guess from a name."""
-    for stage in stages.values():
-        if (count := finite((stage["result"] or {}).get("parameters"))) and count > 0:
-            return count
-    folder = stages["fetch"]["path"] if "fetch" in stages else None
-    return _weights_in(Path(folder, "model")) if folder else None
+def _differing(labels: list[str]) -> list[str]:
+    """Long labels, without the words with which all of them start and end."""
+    words = [re.findall(r"[^/_ -]+[/_ -]*|[/_ -]+", label) for label in labels]
+    if max(map(len, labels)) <= _LONGEST_TICK or len(set(labels)) < 2:
+        return labels
+    spare = min(map(len, words)) - 1
+    start = next((n for n in range(spare) if len({own[n] for own in words}) > 1), max(spare, 0))
+    end = next((n for n in range(spare - start) if len({own[-1 - n] for own in words}) > 1), max(spare - start, 0))
+    return ["…" * bool(start) + "".join(own[start : len(own) - end]) + "…" * bool(end) for own in words]
 
 
 def _short_count(count: float) -> str:
     size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if count >= pair[0]), (1, ""))
     return f"{count / size:.3g}{suffix}"
-
-
-@functools.cache
-def _weights_in(folder: Path) -> float | None:
-    """A safetensors file starts with the length of a JSON header, which holds every tensor's shape."""
-    count = 0
-    try:
-        for path in filter(Path.is_file, folder.glob("*.safetensors")):
-            with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES)))
-            count += sum(
-                math.prod(map(int, tensor["shape"])) for name, tensor in header.items() if name != "__metadata__"
-            )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
-        return None
-    return finite(count) if count > 0 else None

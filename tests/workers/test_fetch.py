@@ -9,7 +9,9 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from workers import fetch
 from workers.models.artifact import find_base
@@ -125,3 +127,12 @@ def test_an_incomplete_folder_is_refused(local, name, tmp_path):
 def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(StageError, match="neither a folder nor a Hub id"):
         fetch.run(fetch.Settings(id="./no/such/folder", output_dir=tmp_path))
+
+
+def test_the_result_has_the_number_of_parameters(tmp_path):
+    (tmp_path / "model").mkdir()
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / "model" / name).write_text("{}")
+    save_file({"a": np.zeros((2, 5)), "b": np.zeros(3)}, tmp_path / "model/model.safetensors")
+    fetch.run(fetch.Settings(id=str(tmp_path / "model"), output_dir=tmp_path / "out"))
+    assert read_result(tmp_path / "out")["parameters"] == 13

@@ -1,6 +1,7 @@
 """Which files make up a model, and how they are got from the Hub or from a folder."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Collection
@@ -51,6 +52,20 @@ def needed_files(model_id: str, present: Collection[str], get: Callable[[str], P
 
 def files_in(folder: Path, model_id: str) -> list[str]:
     return needed_files(model_id, [path.name for path in folder.iterdir() if path.is_file()], folder.joinpath)
+
+
+def parameter_count(folder: Path, names: Collection[str]) -> int | None:
+    """From the headers of safetensors files. None for weights in another format."""
+    from safetensors import SafetensorError, safe_open
+
+    count = 0
+    for name in (name for name in names if name.endswith(".safetensors")):
+        try:
+            with safe_open(folder / name, "numpy") as file:
+                count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+        except SafetensorError:  # The stage that loads it says what is wrong.
+            return None
+    return count or None
 
 
 def copy_model(folder: Path, target: Path) -> list[str]:

@@ -19,7 +19,7 @@ drawFigures("axes", (data) => {
     marker: { symbol: "line-ew", size: 24, line: { color: themed("ink"), width: 2 } },
     hovertext: data.means.map(([, y]) => `mean: ${rounded(y)}`),
   };
-  const ticks = data.ticks.length ? { tickvals: data.ticks.map(([x]) => x), ticktext: data.ticks.map(([, text]) => plain(text, 18)) } : {};
+  const ticks = data.ticks.length ? { tickvals: data.ticks.map(([x]) => x), ticktext: data.ticks.map(([, text]) => wrapped(text, 18)) } : {};
   const scale = data.log ? Math.log10 : (x) => x;
   const [low, high] = [Math.min, Math.max].map((end) => scale(data.points.reduce((x, point) => end(x, point.x), data.points[0].x)));
   const room = (high - low || 1) * (data.ticks.length ? 0.5 / data.ticks.length : 0.04);

@@ -13,10 +13,14 @@ function plain(text, most = 90) {
   return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
+// A name is broken into lines and never cut, because its end is often all that tells it from the next.
+function wrapped(text, width, most = Infinity) {
+  const pieces = text.match(new RegExp(`.{1,${Math.floor(width)}}`, "gsu")) ?? [];
+  return pieces.slice(0, most).map((piece) => plain(piece, Infinity)).join("<br>");
+}
+
 function hoverLines(lines) {
-  const width = innerWidth < 640 ? 36 : 60;
-  const pieces = lines.filter(Boolean).flatMap((line) => line.match(new RegExp(`.{1,${width}}`, "gsu")).slice(0, 3));
-  return pieces.map((piece) => plain(piece, Infinity)).join("<br>");
+  return lines.filter(Boolean).map((line) => wrapped(line, innerWidth < 640 ? 36 : 60, 6)).join("<br>");
 }
 
 function element(tag, properties = {}, ...children) {

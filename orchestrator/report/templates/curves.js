@@ -88,7 +88,7 @@ function showCurves(box) {
     const all = charts.flatMap((chart) => seriesOf(chart).filter(isLit).map((series) => (
       { ...series, line: { ...series.line, name: `${nameOf(chart)} · ${series.line.name}` } })));
     const traces = all.flatMap((series, index) => lineTraces(
-      series, PALETTE[index % PALETTE.length], Number(control("smoothing").value), { name: plain(series.line.name, innerWidth / 9) }));
+      series, PALETTE[index % PALETTE.length], Number(control("smoothing").value), { name: wrapped(series.line.name, innerWidth / 9) }));
     return { traces, layout: { ...layoutOf(all), showlegend: true } };
   }
 

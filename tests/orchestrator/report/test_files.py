@@ -210,7 +210,7 @@ def test_a_long_file_is_streamed_and_keeps_its_ends_spikes_and_gaps(tmp_path, mo
     source = file_source(document, tmp_path / "m", "m")
     kept = dict(zip(*source.lines[0].series["loss"], strict=True))
     assert [kept[step] for step in (1, 77, 1500, 2222, 3000)] == [1, 50, None, -50, 4]
-    assert 40 < sum(step <= 1500 for step in kept) < 60 < len(kept) < 150
+    assert 20 < len(kept) / 3 < sum(step <= 1500 for step in kept) < len(kept) < 160
     assert source.notes[0].text.startswith("Left out: 1 row")
 
 

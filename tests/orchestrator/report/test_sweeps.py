@@ -11,7 +11,9 @@ from safetensors.numpy import save_file
 
 from benchmarks.report_scale import make_sweep
 from orchestrator.report import write_sweep_report
-from orchestrator.report.ranking import ScoredTrial, axis_charts, is_logarithmic, parameter_count
+from orchestrator.report.evaluations import before_and_after
+from orchestrator.report.model_size import parameter_count
+from orchestrator.report.ranking import ScoredTrial, axis_charts, is_logarithmic
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import Project
@@ -203,6 +205,45 @@ def test_a_models_size_is_counted_from_the_weights_that_were_fetched(tmp_path):
     for name, shape in {"a": (3, 4), "b": (5,)}.items():
         save_file({name: np.zeros(shape, np.float16)}, tmp_path / "model" / f"{name}.safetensors", {"format": "pt"})
     assert parameter_count({"fetch": {"result": {}, "path": str(tmp_path)}}) == 17
+
+
+def test_a_hub_models_size_is_counted_in_the_cache_if_fetch_did_not_record_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (snapshot := tmp_path / "models--maker--small/snapshots" / ("c" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    for name in ("model", "consolidated"):
+        save_file({"w": np.zeros((3, 7), np.float16)}, snapshot / f"{name}.safetensors")
+    result = {"source": "hub", "model": "maker/small", "revision": "c" * 40, "files": ["model.safetensors"]}
+    assert parameter_count({"fetch": {"result": result, "path": "elsewhere"}}) == 21
+    assert parameter_count({"fetch": {"result": result | {"model": "maker/gone"}, "path": "elsewhere"}}) is None
+
+
+def test_without_rl_before_and_after_sets_sft_against_the_base_model(tmp_path):
+    stages = {}
+    for name in ("evaluate", "evaluate_sft", "baselines"):
+        trained = name != "baselines"
+        (tmp_path / name / "predictions").mkdir(parents=True)
+        (tmp_path / name / "predictions/test.jsonl").write_text(json.dumps({"id": 1, "reply": "", "correct": trained}))
+        result = {"accuracy": int(trained), "recipe": {"adapter": trained}}
+        stages[name] = {"state": "ok", "path": str(tmp_path / name), "result": result}
+    table, note, _ = before_and_after(stages, "accuracy")
+    assert [row[0].text for row in table.rows] == ["base model", "after SFT"]
+    assert "“base model” to “after SFT”" in note.text
+    assert "1 better" in note.text
+
+
+def test_labels_keep_what_tells_them_apart(tmp_path, report, show):
+    models = [f"a-maker/family-of-models-{size}-instruct" for size in ("0.5B", "7B")]
+    chart = axis_charts("m", [ScoredTrial("t", {"model": model}, 1, None, None) for model in models])[0]
+    assert [label for _, label in chart["ticks"]] == ["…0.5B-…", "…7B-…"]
+
+    rows = [{"step": n, "loss": n, "run_id": "long_" * 20 + end} for end in ("first", "other") for n in (1, 2)]
+    (tmp_path / "m.json").write_text(json.dumps(rows))
+    shown = show(report(tmp_path / "m.json"), phone=True)
+    chips = shown.page.locator(".curves > .legend > button")
+    assert chips.evaluate_all("all => all.map(chip => chip.scrollWidth <= chip.clientWidth)") == [True, True]
+    shown.page.check("[name=together]")
+    assert "long_other" in shown.chart("#curves").locator(".legend").text_content()
 
 
 @pytest.mark.parametrize(
