@@ -102,9 +102,11 @@ stages:
     version: 2
     args: {data: "${out:bootstrap}", system: "${task.system}"}
 
+  # The stages that train name what they use of the corpus, so that new test data does not run them again.
   demonstrate:
     enabled: ${router.enabled}
     version: 1
+    uses: {corpus: [sft.jsonl, rl.jsonl]}
     args:
       router:   # without the rewards, so that a sweep over them shares one SFT
         stand_ins: ${router_env.stand_ins}
@@ -117,6 +119,7 @@ stages:
   own_demonstrations:
     enabled: ${wiring.own_demonstrations}
     version: 2
+    uses: {corpus: [sft.jsonl, rl.jsonl, training.json]}
     follows: evaluate
     own: [samples, temperature, max_tokens, max_length, seed]
     section:
@@ -128,6 +131,7 @@ stages:
 
   sft:
     version: 2
+    uses: {corpus: [sft.jsonl]}
     config:
       defaults: [own_demonstrations, _self_]   # a saved launch's pipeline file may not list that stage
       sweep: {choices: {sft.demonstrations: [given, own]}}
@@ -152,6 +156,8 @@ stages:
   rl:
     enabled: ${wiring.full_training}
     version: 3
+    uses: {corpus: [rl.jsonl]}   # and the other splits that it is seen to read
+    grows: max_cost_usd
     section:
       teacher: {default: null, help: "A model to distil from, with the policy's vocabulary: a Hub id or a local folder."}
     args: {adapter: "${out:sft}", teacher: "${first_out:fetch_teacher}"}
@@ -160,6 +166,7 @@ stages:
 
   merge:
     version: 2
+    uses: {corpus: [validation.jsonl]}
     args: {earlier_adapter: "${wiring.earlier_model}"}
     resources:   # always on a CPU
       memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
@@ -234,7 +241,7 @@ stages:
 
   publish:
     scope: sweep
-    version: 1
+    version: 2
     section:
       upload: {default: "${if:${budget.rehearsal},false,true}"}
     args:

@@ -42,6 +42,10 @@ class SweepHeader(TypedDict):
     training_mode: str | None
     artifact_repo_id: str | None
     caveat: NotRequired[str | None]
+    carried: NotRequired[list[PlannedTrial]]
+    """Earlier launches' trials that still count, and that this one does not run."""
+    order: NotRequired[list[str]]
+    """The ids of both kinds of trial, if any are carried."""
 
 
 class SegmentHeader(SweepHeader):
@@ -61,6 +65,10 @@ class SegmentHeader(SweepHeader):
     """The config's files and overrides, from which a rerun plans."""
     journal_events: NotRequired[dict[str, int]]
     """How long its own journal was by then, and the one before, by segment. A shorter one has been cut."""
+    forced: NotRequired[list[str]]
+    """The stages of `--force`: in this rerun, and in the unfinished ones that it continues."""
+    standing: NotRequired[dict[str, int]]
+    """For each forced trial, the segment whose results stand until the new ones have finished."""
 
 
 class Progress(TypedDict):
@@ -214,7 +222,22 @@ class Lead(TypedDict):
     """The runner-up first."""
 
 
-class Manifest(TypedDict):
+class Standings(TypedDict):
+    """The part of a manifest that depends on which trials are counted."""
+
+    trials: list[TrialRow]
+    stages: list[StageRow]
+    completed_run_ids: list[str]
+    best_run_id: str | None
+    model_sweep: list[str]
+    improved: bool | None
+    anti_hacking_passed: bool | None
+    required_gates: dict[str, bool | None]
+    deciding_gates: NotRequired[dict[str, bool | None]]
+    cost_usd: NotRequired[float | None]
+
+
+class Manifest(Standings):
     """`status.json`. Paths are absolute."""
 
     schema_version: int
@@ -224,10 +247,6 @@ class Manifest(TypedDict):
     commands: list[CommandRow]
     artifact_repo_id: str | None
     training_mode: str | None
-    model_sweep: list[str]
-    improved: bool | None
-    anti_hacking_passed: bool | None
-    completed_run_ids: list[str]
     sweep: str
     root: str
     segment: int
@@ -238,19 +257,21 @@ class Manifest(TypedDict):
     metric: str | None
     goal: Goal
     average_over: NotRequired[list[str]]
-    cost_usd: NotRequired[float | None]
-    best_run_id: str | None
-    required_gates: dict[str, bool | None]
     require_of: NotRequired[RequireOf]
-    deciding_gates: NotRequired[dict[str, bool | None]]
     lead: NotRequired[Lead | None]
     """Worked out when a launch ends, since it reads the stages' files."""
     caveat: NotRequired[str | None]
     notices: list[str]
     search: NotRequired[SearchProgress | None]
     pruned: NotRequired[list[Pruning]]
-    trials: list[TrialRow]
-    stages: list[StageRow]
+    whole_sweep: NotRequired[Standings]
+    """With the results that earlier launches have left standing, if there are any."""
+
+
+class Acceptance(TypedDict):
+    at: float
+    user: str | None
+    why: str
 
 
 class Pin(TypedDict):

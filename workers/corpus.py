@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from workers.data.problem import Problem
 from workers.stage.command import main
 from workers.stage.errors import StageError
-from workers.stage.files import result_if_any, write_jsonl, write_result
+from workers.stage.files import FORMAT_VERSION, result_if_any, write_json, write_jsonl, write_result
 from workers.stage.settings import ADDED, Options
 
 SPLITS = ("sft", "rl", "validation", "test")
@@ -68,6 +68,8 @@ def run(settings: Settings) -> None:
             )
     for split, rows in partition.splits.items():
         write_jsonl(settings.output_dir / f"{split}.jsonl", map(Problem.as_row, store.problems(rows)))
+    # Apart from the result, which changes with the test data.
+    write_json(settings.output_dir / "training.json", {"schema_version": FORMAT_VERSION, "disjoint": settings.disjoint})
     write_result(settings.output_dir, dict(report))
 
 

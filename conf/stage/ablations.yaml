@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     args:
       base: ${first_out:baselines}
       sft: ${wiring.sft_evaluation}

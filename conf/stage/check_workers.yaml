@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     args:
       api: ${router.api}
       output_dir: ${out:}

@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${demonstrate}
     args:
       corpus: ${out:corpus}
@@ -25,6 +27,10 @@ stages:
     unkeyed:
     - api
     version: 1
+    uses:
+      corpus:
+      - sft.jsonl
+      - rl.jsonl
 demonstrate:
   rows: 256
   seed: 0

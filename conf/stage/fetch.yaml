@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     args:
       output_dir: ${out:}
       id: ${model.id}

@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${merge}
     args:
       model: ${out:fetch}
@@ -22,6 +24,9 @@ stages:
     unkeyed:
     - threads
     version: 2
+    uses:
+      corpus:
+      - validation.jsonl
     resources:
       memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
 merge:

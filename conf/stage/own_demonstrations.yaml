@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${own_demonstrations}
     args:
       model: ${out:fetch}
@@ -43,6 +45,11 @@ stages:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
     version: 2
+    uses:
+      corpus:
+      - sft.jsonl
+      - rl.jsonl
+      - training.json
 own_demonstrations:
   max_length: 2048
   micro_batch_tokens: ${evaluate.micro_batch_tokens}

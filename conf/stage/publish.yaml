@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${publish}
     args:
       adapter: ${wiring.final_model}
@@ -22,7 +24,7 @@ stages:
       target: ${sweep_dir:}/best
       repo_id: ${artifact_repo_id}
     scope: sweep
-    version: 1
+    version: 2
     outputs:
     - ${sweep_dir:}/best
 publish:

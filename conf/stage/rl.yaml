@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     args:
       output_dir: ${out:}
       id: ${rl.teacher}
@@ -29,6 +31,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${rl}
     args:
       model: ${out:fetch}
@@ -74,6 +78,10 @@ stages:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
     version: 3
+    uses:
+      corpus:
+      - rl.jsonl
+    grows: max_cost_usd
     grace: 60s
 rl:
   max_length: 2048

@@ -11,6 +11,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${robustness}
     args:
       model: ${out:fetch}

@@ -19,6 +19,8 @@ stages:
     - python
     - -m
     - workers.validate
+    version_covers:
+    - workers
     settings: ${sft}
     args:
       model: ${out:fetch}
@@ -46,6 +48,9 @@ stages:
       gpus: ${wiring.gpus}
       memory: ${wiring.memory}
     version: 2
+    uses:
+      corpus:
+      - sft.jsonl
     grace: 60s
 sft:
   max_length: 2048

@@ -21,6 +21,7 @@ from orchestrator.store.manifest import current_manifest
 from orchestrator.store.ranking import matching_ids, select_trials, stages_by_trial
 from orchestrator.store.receipts import Receipt, read_verdict
 from orchestrator.store.trees import space_freed
+from orchestrator.store.whole_sweep import whole_sweep
 
 
 def pin(arguments: argparse.Namespace) -> int:
@@ -43,7 +44,7 @@ def pin(arguments: argparse.Namespace) -> int:
 
 
 def _pin(root: Root, sweep: str, patterns: list[str], terminal: Terminal) -> list[str]:
-    manifest = current_manifest(root, root.launched_sweep(sweep))
+    manifest = whole_sweep(current_manifest(root, root.launched_sweep(sweep)))
     chosen = select_trials(manifest["trials"], patterns)
     stages = stages_by_trial(manifest["stages"])
     completed = [trial for trial in chosen if trial in manifest["completed_run_ids"]]

@@ -1,4 +1,4 @@
-"""The verbs that start from a config: a launch (`+sweep=NAME`), `plan` and `rerun`."""
+"""The verbs that start from a config: a launch (`+sweep=NAME`), `plan`, `rerun` and `accept`."""
 
 import argparse
 import contextlib
@@ -21,6 +21,7 @@ from orchestrator.plan.plan import Invocation
 from orchestrator.plan.resources import describe_amounts
 from orchestrator.records import FinalStatus, Manifest, StageEntry
 from orchestrator.redaction import secret_values
+from orchestrator.run.accepting import accept_results
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.launch import Launch, finding_lines, findings_of
@@ -98,7 +99,7 @@ def _launch_of(arguments: argparse.Namespace) -> Launch:
 
 
 def _describe_work(graph: Graph) -> str:
-    nodes, to_run = graph.all_nodes(), len(graph.to_run())
+    nodes, to_run = graph.own_nodes(), len(graph.to_run())
     trials, stages = counted(len(graph.plan.trials), "trial"), counted(len(nodes), "distinct stage")
     finished, pruned = sum(n.finished for n in nodes), sum(not n.finished and graph.is_pruned(n) for n in nodes)
     rest = f", {pruned} pruned" if pruned else ""
@@ -153,7 +154,7 @@ def plan(arguments: argparse.Namespace) -> int:
     for text in graph.plan.notices:
         terminal.line(text)
     terminal.line(f"Trials: {', '.join(trial.id for trial in graph.plan.trials)}")
-    for node in graph.all_nodes():
+    for node in graph.own_nodes():
         name = stage_name(graph.entry(node))
         if node.finished:
             terminal.line(f"reuse {name}: {node.spec.from_folder or node.bound.result}", "green")
@@ -189,3 +190,15 @@ def rerun(arguments: argparse.Namespace) -> int:
     with request.launch() as launch:
         launch.lock()
         return _run_and_report(launch, request.graph(launch), arguments, cwd)
+
+
+def accept(arguments: argparse.Namespace) -> int:
+    terminal = Terminal()
+    outcomes = list(accept_results(Root.at(arguments.root), arguments.name, arguments.stage, arguments.trial))
+    for is_kept, words in outcomes:
+        terminal.line(words, None if is_kept else "bold red")
+    if not outcomes:
+        terminal.line(f"No finished result of {arguments.stage} is out of date, so there is nothing to accept.")
+    elif any(is_kept for is_kept, _ in outcomes):
+        terminal.line("What was built on it is kept too. The next launch or rerun shows it as it is now.")
+    return 0 if all(is_kept for is_kept, _ in outcomes) else 1

@@ -16,6 +16,7 @@ PROGRAM = "python -m orchestrator"
 VERBS = {
     "plan": ("launch", "show what would run or be reused, and why"),
     "rerun": ("launch", "run what failed or never ran, from the last launch's config"),
+    "accept": ("launch", "keep a stage's results as they are now, although they or their inputs have changed"),
     "status": ("status", "show a sweep, or list the sweeps"),
     "logs": ("control", "print stages' output"),
     "cancel": ("control", "stop a running sweep, or some of its trials"),
@@ -42,11 +43,13 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb in ("run", "plan"):
         add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
         add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
-    if verb in ("rerun", "status", "logs", "cancel"):
+    if verb in ("rerun", "accept", "status", "logs", "cancel"):
         add("name", nargs="?" if verb == "status" else None, metavar="NAME", help="the sweep")
     if verb == "rerun":
         add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, for the stages that this rerun runs")
         add("--force", action="append", default=[], metavar="STAGE", help="run it anew, and all that follows it")
+    if verb == "accept":
+        add("stage", metavar="STAGE", help="the stage")
     if verb in ("run", "rerun"):
         add("--detach", action="store_true", help="go on in the background once the sweep has started")
     if verb == "status":
@@ -71,7 +74,7 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb == "gc":
         add("--yes", action="store_true", help="delete them")
         add("--dropped", action="store_true", help="also what earlier launches made, and no later one has replaced")
-    if verb in ("rerun", "logs", "cancel", "pin"):
+    if verb in ("rerun", "accept", "logs", "cancel", "pin"):
         add("--trial", action="append", default=[], metavar="GLOB", help="only the trials whose ids match")
     add("--root", metavar="FOLDER", help="where the results are (default: outputs)")
     return parser

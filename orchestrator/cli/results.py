@@ -28,6 +28,7 @@ from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
+from orchestrator.store.whole_sweep import whole_sweep
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Spreadsheets also split at these, which the csv module leaves unquoted.
@@ -47,7 +48,7 @@ def results(arguments: argparse.Namespace) -> int:
     manifests, overrides = [], {}
     for sweep in dict.fromkeys(sweeps):
         history = History.load(root, sweep.name)
-        header, manifest = history.segments[-1].header, current_manifest(root, sweep)
+        header, manifest = history.segments[-1].header, whole_sweep(current_manifest(root, sweep))
         sys.stderr.writelines(f"Warning: {text}\n" for text in history.damage)
         manifest["average_over"] = header["average_over"]  # An earlier release's manifest lacks it.
         manifests.append(manifest)
@@ -88,6 +89,7 @@ def _record(board: Leaderboard, row: Row) -> Json:
         "cost_usd": row.spending.cost_usd and round(row.spending.cost_usd, 9),
         "place": row.place,
         "missing": row.missing,
+        "launch": row.launch,
     }
 
 
@@ -159,6 +161,7 @@ def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table
         ("time", [duration(row.spending.seconds) + "+" * bool(row.spending.untimed) for row in rows]),
         ("GPU hours", [short_number(row.spending.gpu_hours) for row in rows]),
         ("cost", [dollars(row.spending.cost_usd) for row in rows]),
+        *([("launch", [str(row.launch or "") for row in rows])] if board.spans_launches else []),
         ("state", [_state(row) for row in rows]),
     ]
     table = Table(*(Column(Text(printable(title)), overflow="fold") for title, _ in columns), box=None, pad_edge=False)

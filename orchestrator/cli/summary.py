@@ -24,12 +24,13 @@ from orchestrator.records import Manifest
 from orchestrator.store.manifest import overridden_stages, said_by_stages
 from orchestrator.store.ranking import Group, ranked_groups, shared_places
 from orchestrator.store.spending import Spending, paid_by, price_of, time_of
+from orchestrator.store.whole_sweep import whole_sweep
 
 _MOST_ROWS = 10
 
 
 def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
-    _print_ranking(terminal, manifest, place)
+    _print_ranking(terminal, whole_sweep(manifest), place)
     for words, ids in overridden_stages(manifest).items():
         more = f" and {len(ids) - _MOST_ROWS} more" if len(ids) > _MOST_ROWS else ""
         terminal.line(f"{words} in: {', '.join(ids[:_MOST_ROWS])}{more}")
@@ -91,6 +92,8 @@ def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None
     terminal.show(table)
     if len(ranked) > _MOST_ROWS:
         terminal.line(f"and {len(ranked) - _MOST_ROWS} more: {place.command('results')}", "dim")
+    if "whole_sweep" in manifest:
+        terminal.line(f"Results of earlier launches count too. To see which: {place.command('results')}", "dim")
     if averaged := manifest.get("average_over"):
         terminal.line(f"Ranks go by the mean over {', '.join(averaged)}, which `results` shows.", "dim")
     if any(group.missing for group in groups):
@@ -120,7 +123,7 @@ def _print_sentences(
 
 
 def _print_spending(terminal: Terminal, manifest: Manifest) -> None:
-    paid = paid_by([manifest])
+    paid = paid_by([whole_sweep(manifest)])
     if paid == Spending():
         return
     rows = manifest["commands"]

@@ -95,6 +95,19 @@ def named_scripts(cmd: tuple[str, ...]) -> list[str]:
     return [os.path.normpath(path) for path in found if "\0" not in path and path and len(path) < 256]
 
 
+def possible_paths(value: Any) -> list[str]:
+    """Each text, whole and in the pieces that flags, lists and shell commands are made of."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return list(dict.fromkeys(path for item in items for path in possible_paths(item)))
+    if not isinstance(value, str) or "\0" in value:
+        return []
+    words = [value, *_shell_words(value)]
+    values = [*words, *(word.partition("=")[2] for word in words)]
+    pieces = [piece for text in values for piece in re.split(r"""[\s,:=@"'\[\]{}]+""", text)]
+    return [text for text in dict.fromkeys([*values, *pieces]) if 0 < len(text) < 4096]
+
+
 def required_script(cmd: tuple[str, ...]) -> str | None:
     """The script without which the command surely fails."""
     if len(cmd) > 1 and _is_interpreter(cmd[0]) and re.fullmatch(r"[^-\0][^\0]*\.(py|sh)", cmd[1]):

@@ -64,3 +64,5 @@ class Plan:
     probes: list[Trial] = field(default_factory=list)
     """Trials such as a search may add. They are checked, and not run."""
     findings: Findings = field(default_factory=dict)
+    earlier: list[Trial] = field(default_factory=list)
+    """The other trials of earlier launches, under the present config."""

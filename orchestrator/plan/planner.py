@@ -1,5 +1,6 @@
 """From an invocation to a plan."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -141,6 +142,16 @@ class Planner:
         invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
         return replace(plan, invocation=invocation, trials=trials)
 
+    def plan_earlier(self, plan: Plan, points: Iterable[Params]) -> Plan:
+        """Adds those of the points that the present config can still describe, whichever axes they had."""
+        planned, earlier = {params_text(trial.params) for trial in plan.trials}, []
+        for text, params in {params_text(params): params for params in points}.items():
+            with contextlib.suppress(UsageError):
+                if text not in planned and (point := self._point(params)):
+                    earlier.append(self._trial(self._ids[text], params, point.overrides))
+        invocation = replace(plan.invocation, files=self._composer.files.used)
+        return replace(plan, invocation=invocation, earlier=with_overlaps([*plan.trials, *earlier])[len(plan.trials) :])
+
     def review_rerun(self, trials: list[Trial], overrides: list[Override]) -> list[str]:
         """Raises for an override that a launch would refuse, and returns notices."""
         _refuse_secrets_in(overrides)
@@ -185,8 +196,13 @@ class Planner:
                 raise UsageError(f"{error}{trial_words(trial_id)}") from None
 
     def _point(self, params: Params) -> _Point | None:
-        axes = [replace(axis, values=(params[axis.key],), is_axis=False) for axis in self.axes]
-        before_cases = [*self._fallback, *axes, *self._command_line]
+        known = {override.key: override for override in (*self._command_line, *self.axes)}
+        axes = [
+            replace(known.get(key, Override(key, (), key)), values=(params[key],), is_axis=False, deletes=False)
+            for key in dict.fromkeys([*(axis.key for axis in self.axes if axis.key in params), *params])
+        ]
+        command_line = [override for override in self._command_line if override.key not in params]
+        before_cases = [*self._fallback, *axes, *command_line]
         cases = [
             case
             for case in self._cases
@@ -195,7 +211,7 @@ class Planner:
         if any(case.skip for case in cases):
             return None
         from_cases = [override for case in cases for override in case.overrides]
-        return _Point(params, [*self._fallback, *axes, *from_cases, *self._command_line])
+        return _Point(params, [*self._fallback, *axes, *from_cases, *command_line])
 
     def _value(self, case: Case, key: str, params: Params, overrides: list[Override]) -> Any:
         choices = self._composer.composition(overrides).choices

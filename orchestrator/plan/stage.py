@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.plan.argv import argument_words, word
+from orchestrator.plan.argv import argument_words, possible_paths, word
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.schema import (
@@ -51,6 +51,17 @@ def _normalized(path: str) -> str:
 _Paths = Annotated[Texts, AfterValidator(lambda paths: tuple(map(_normalized, paths)))]
 
 
+def _inside_the_folder(globs: tuple[str, ...]) -> tuple[str, ...]:
+    relative = tuple(os.path.normpath(glob.removeprefix(f"{symbol('out')}/")) for glob in globs)
+    for glob in relative:
+        if glob.startswith(("/", "../", "~")) or "\0" in glob:
+            raise ValueError(f"{filled(glob)!r} is not inside the stage's folder. Write a glob such as checkpoints/*.")
+    return relative
+
+
+_Globs = Annotated[Texts, AfterValidator(_inside_the_folder)]
+
+
 class _Resources(Section):
     cpus: _Share = 1
     gpus: _Share = 0
@@ -90,7 +101,13 @@ class StageSpec:
     needs: Texts = ()
     inputs: _Paths = ()
     outputs: _Paths = ()
+    uses: Annotated[dict[str, _Globs], BeforeValidator(entries)] = field(default_factory=dict)
+    """Of these needs, the files whose content is keyed in place of the result."""
+    disposable: _Globs = ()
+    grows: Text | None = None
     version: Text | None = None
+    version_covers: Texts = ()
+    """The folders whose code `version` stands in for, if that is not all code."""
     from_folder: Annotated[Annotated[Text, AfterValidator(_normalized)] | None, Field(alias="from")] = None
     """The stage's `from`: a folder that is taken as its result, so that nothing runs."""
     scope: Scope = "trial"
@@ -140,6 +157,13 @@ class StageSpec:
             return (self.from_folder,)
         return tuple(path for path in (*self.scripts, *self.inputs) if "\0" not in path)
 
+    def named_paths(self, fill: Filler, *, unkeyed: bool = False) -> list[str]:
+        """All in its keyed arguments, or in its `unkeyed` settings, that could be the name of a file."""
+        values = [value for name, value in self.args.items() if (name in self.unkeyed) == unkeyed]
+        if unkeyed:
+            return possible_paths([filled(values), [value for name, value in self.env.items() if name in self.unkeyed]])
+        return possible_paths(filled([self.typed_cmd or self.cmd, values], fill))
+
     def _words(self, name: str, fill: Filler = as_written) -> list[str]:
         return argument_words(name, filled(self.args[name], fill), self.arg_format)
 
@@ -162,6 +186,8 @@ def parse_stage(name: str, mapping: Config) -> StageSpec:
     for unkeyed in stage.unkeyed:
         if unkeyed not in names:
             raise UsageError(f"{place}.unkeyed: {unkeyed!r} is not in args or env.{near_match(unkeyed, names)}")
+    if stage.grows is not None and (stage.grows not in args or stage.grows in stage.unkeyed):
+        raise UsageError(f"{place}.grows: {stage.grows!r} is not a keyed name in args.{near_match(stage.grows, args)}")
     if not stage.from_folder:
         _check_command(f"{place}.cmd", given.get("cmd"))
     return stage

@@ -80,7 +80,7 @@ def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bo
         return stage
     symbols = stage.symbols()
     folders = sorted(name for kind, name in symbols if kind == "out" and name not in ("", stage.name))
-    for name in (*stage.needs, *folders):
+    for name in (*stage.needs, *folders, *stage.uses):
         if name not in enabled:
             raise UsageError(f"{place}: there is no stage {name!r}.{near_match(name, enabled)}")
         if name in folders and not enabled[name]:
@@ -103,7 +103,8 @@ def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bo
         if stage.scope == "trial" and stages[name].scope == "sweep":
             raise UsageError(f"{place}: it cannot need {name}, which has scope: sweep and so runs after all trials.")
     own_code = [p for p in scripts if Path(p).is_file() and not _written(p, written)]
-    return replace(stage, needs=needs, scripts=() if stage.version is not None else tuple(own_code))
+    uses = {name: globs for name, globs in stage.uses.items() if name in needs}
+    return replace(stage, needs=needs, uses=uses, scripts=() if stage.version is not None else tuple(own_code))
 
 
 def _add_wide_needs(stages: dict[str, StageSpec]) -> None:

@@ -74,11 +74,13 @@ def _ranking(board: Leaderboard, sweeps: Mapping[str, Sweep]) -> list[Block]:
                 number_cell(row.spending.seconds, elapsed(row.spending.seconds)),
                 number_cell(row.spending.gpu_hours or None),
                 number_cell(row.spending.cost_usd, dollars(row.spending.cost_usd)),
+                *([number_cell(row.launch)] if board.spans_launches else []),
             ]
         )
     # A zero-width space lets a narrow screen break the heading after the stage.
     metric = f"{board.metric} ({board.goal})".replace(".", ".\u200b", 1)
     columns = ["#", "trial", metric, "state", *board.gates, *board.differing, "time", "GPU hours", "cost"]
+    columns += ["launch"] * board.spans_launches
     notes = [_explanation(board, scores), *caveats[:3]]
     return [*_leads([sweeps[name] for name in board.sweeps]), Table(columns, rows), *map(Note, notes)]
 

@@ -21,6 +21,7 @@ from orchestrator.store.manifest import overridden_stages, said_by_stages
 from orchestrator.store.metrics import mean_of, metrics_rows, sentences_at
 from orchestrator.store.ranking import deciding_gates_of, ranked_groups, shared_places, stages_by_trial
 from orchestrator.store.spending import paid_by
+from orchestrator.store.whole_sweep import whole_sweep
 
 MOST_METRICS_BYTES = 64_000_000
 _MOST_COMPARED = 3
@@ -30,7 +31,7 @@ _RECORDS = ("run.json", "report.json")
 
 class Sweep:
     def __init__(self, manifest: Manifest, title: str, *, alone: bool) -> None:
-        self.manifest = manifest
+        self.manifest = manifest = whole_sweep(manifest)
         self.title = title
         self.stages = stages_by_trial(manifest["stages"])
         self._ranking_stage, _, self.metric_key = str(manifest["metric"] or "").partition(".")

@@ -20,6 +20,7 @@ from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import describe_gpus
 from orchestrator.run.driver import Driver
+from orchestrator.run.explanations import explanations
 from orchestrator.run.keys.graph import Graph, Node, RerunScope
 from orchestrator.run.recording.header import segment_header, sweep_header
 from orchestrator.run.recording.outcome import final_status
@@ -30,7 +31,9 @@ from orchestrator.store.documents import replace_text
 from orchestrator.store.history import History, Segment, earlier_trials
 from orchestrator.store.housekeeping import wait_for_removals
 from orchestrator.store.layout import Root
+from orchestrator.store.links import mend_links_after_a_move
 from orchestrator.store.ranking import best_trial, ranked_trials
+from orchestrator.store.whole_sweep import with_carried_trials
 
 _MOST_FINDINGS = 8
 
@@ -62,12 +65,14 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         earlier = earlier_trials(self.root, self.sweep)
         ids = {params_text(trial["params"]): trial["id"] for trial in earlier}
         self.planner.locate(self.cluster.has_gpus, lambda: describe_gpus(self.cluster.local_gpus()), ids)
+        points = [trial["params"] for trial in earlier]
         if self.planner.settings.search is None:
-            return self.planner.plan()
-        self._search = Search(self.planner, self.planner.settings.search, [trial["params"] for trial in earlier])
+            return self.planner.plan_earlier(self.planner.plan(), points)
+        self._search = search = Search(self.planner, self.planner.settings.search, points)
         if not suggest:
-            self._search.stop()
-        return self._search.first_plan()
+            search.stop()
+        plan = search.first_plan()
+        return self.planner.plan_earlier(plan, [params for params in points if not search.may_suggest(params)])
 
     def has_work(self, graph: Graph) -> bool:
         return bool(graph.to_run()) or self._is_searching()
@@ -82,6 +87,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             )
         self._write_lock_note(starting=True)
         wait_for_removals(self.root)
+        mend_links_after_a_move(self.root)
 
     def graph(self, plan: Plan, rerun: RerunScope | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
@@ -94,13 +100,15 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             notices.append(f"Pruned trials stay pruned ({len(graph.pruned)}). To resume them, add sweep.prune=null.")
         if self._search and not rerun and (warning := self._search.outdated_history(graph)):
             notices.append(warning)
-        graph.plan = replace(plan, notices=notices)
-        settled = all(node.finished or graph.is_pruned(node) for node in graph.nodes.values())
+        settled = all(
+            node.finished or graph.is_pruned(node) for node in graph.own_nodes() if node.spec.scope == "trial"
+        )
         if graph.sweep_nodes and settled and not self._is_searching():
-            header = sweep_header(plan)
+            header = with_carried_trials(sweep_header(graph))
             trials = ranked_trials(header, map(graph.entry, graph.nodes.values()))
             if best := best_trial(header, trials):
                 graph.bind_sweep_stages(best["id"], trials)
+        graph.plan = replace(plan, notices=[*notices, *explanations(graph)])
         return graph
 
     def run(
@@ -156,7 +164,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         for folder in (paths.attempts, paths.stop_requests, paths.cancel_requests):
             folder.mkdir(parents=True, exist_ok=True)
         replace_text(paths.config, graph.plan.config_yaml)
-        graph.history.segments.append(Segment(paths, segment_header(graph.plan, self.root, command_line)))
+        graph.history.segments.append(Segment(paths, segment_header(graph, command_line)))
 
 
 def findings_of(graph: Graph, node: Node) -> list[Finding]:

@@ -32,7 +32,7 @@ class RerunRequest:
         self._selected = select_trials(self._header["trials"], trials)
         self._suggests = not trials and bool(self._header.get("search"))
         self._force = force
-        os.chdir(_launch_folder(self._header, root))
+        os.chdir(launch_folder(self._header, root))
         self._overrides = {text: parse_override(text, ConfigFiles({}).options) for text in overrides}
         for override in self._overrides.values():
             self._refuse_new_trials(override)
@@ -140,7 +140,7 @@ def _kept_notices(graph: Graph) -> list[str]:
     return [f"Keeping the finished results of {stage}, although {why} since." for stage, why in stale]
 
 
-def _launch_folder(header: SegmentHeader, root: Root) -> Path:
+def launch_folder(header: SegmentHeader, root: Root) -> Path:
     """Where the sweep was launched, unless the whole project has moved and this is its new place."""
     folder, old_root = Path(header["launch_folder"]), Path(header["root"])
     moved_along = old_root != root.folder and os.path.relpath(old_root, folder) == os.path.relpath(root.folder)

@@ -14,6 +14,7 @@ from orchestrator.store.documents import read_document, read_list, replace_docum
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.ranking import stages_by_trial
+from orchestrator.store.whole_sweep import whole_sweep
 
 _PATIENCE_SECONDS = 30.0
 _KINDS_BY_STAGE = {"rl": "rl_training", "sft": "sft_training"}
@@ -58,7 +59,7 @@ def _catalog(root: Root, own: Manifest | None) -> dict[str, object]:
         # A sweep that is damaged, or is being archived, does not hide the others.
         with contextlib.suppress(UsageError, IndexError, FileNotFoundError):
             manifest = own if own and own["sweep"] == sweep.name else current_manifest(root, sweep)
-            experiments += _experiments(root, manifest)
+            experiments += _experiments(root, whole_sweep(manifest))
     archives = [
         {"bundle": str(root.folder / record["bundle"]), "sweeps": list(record["sweeps"])}
         for record in root.read_archives()

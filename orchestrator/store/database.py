@@ -22,6 +22,7 @@ from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.metrics import is_number, metrics_rows
 from orchestrator.store.spending import TrialSpending, time_of
+from orchestrator.store.whole_sweep import whole_sweep
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -197,6 +198,7 @@ def _fill(database: "Database", root: Root) -> None:
 
 
 def _write(database: "Database", manifest: Manifest) -> None:
+    manifest = whole_sweep(manifest)
     spending = TrialSpending(manifest)
     rows: dict[str, Sequence[Mapping[str, object]]] = {
         "sweeps": [manifest],

@@ -81,16 +81,23 @@ class Digests:
         self._cache = cache
         self._known: dict[str, list[Any]] = ((cache and read_document(cache)) or {}).get("files", {})
         self._learned = False
+        self._small: dict[Path, tuple[list[int], str]] = {}
 
     def of_file(self, path: Path) -> str:
         status = path.stat()
         stamp, known = _stamp(status), self._known.get(str(path))
         if known and known[0] == stamp:
             return str(known[1])
+        if path in self._small and self._small[path][0] == stamp:
+            return self._small[path][1]
         digest = file_digest(path)
-        if status.st_size >= _WORTH_REMEMBERING_BYTES and time.time() - status.st_ctime > _SETTLED_SECONDS:
+        if time.time() - status.st_ctime <= _SETTLED_SECONDS:
+            return digest
+        if status.st_size >= _WORTH_REMEMBERING_BYTES:
             self._known[str(path)] = [stamp, digest]
             self._learned = True
+        else:
+            self._small[path] = stamp, digest
         return digest
 
     def of_files(self, files: list[tuple[str, Path]]) -> str:

@@ -205,13 +205,15 @@ class History:
         entries = (entry for segment in self.segments for entry in segment.stages.values())
         return (ResultId.parse(entry["result"]) for entry in entries if entry.get("result"))
 
-    def results(self, *, last_segment_only: bool = False) -> dict[tuple[str | None, str], ResultId]:
-        """The result that each (trial, stage) was last bound to."""
+    def results(
+        self, *, last_segment_only: bool = False, finished: bool = False
+    ) -> dict[tuple[str | None, str], ResultId]:
+        """The result that each (trial, stage) was last bound to, or last had `finished`."""
         return {
             place: ResultId.parse(entry["result"])
             for segment in (self.segments[-1:] if last_segment_only else self.segments)
             for entry in segment.stages.values()
-            if entry.get("result")
+            if entry.get("result") and (entry["state"] == "ok" or not finished)
             for place in places_of(entry)
         }
 

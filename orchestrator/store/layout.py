@@ -112,6 +112,7 @@ class Root:
     results_folder = _Child("stages")
     sweeps_folder = _Child("sweeps")
     receipts_folder = _Child("receipts")
+    notes_folder = _Child("notes")
 
     @classmethod
     def at(cls, path: str | Path) -> "Root":
@@ -122,6 +123,10 @@ class Root:
 
     def receipt(self, result: ResultId) -> Path:
         return self.receipts_folder / f"{result}.json"
+
+    def note(self, result: ResultId, kind: str) -> Path:
+        """What has been learnt about a result beside its receipt."""
+        return self.notes_folder / f"{result}.{kind}"
 
     def result_lock(self, result: ResultId) -> Path:
         return self.folder / "locks" / str(result)

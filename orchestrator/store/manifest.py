@@ -2,9 +2,20 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal, TypeVar, cast
 
-from orchestrator.records import UNSETTLED, CommandRow, Manifest, Pruning, SearchProgress, StageEntry, StageRow
+from orchestrator.records import (
+    UNSETTLED,
+    CommandRow,
+    Manifest,
+    Pruning,
+    SearchProgress,
+    StageEntry,
+    StageRow,
+    Standings,
+    SweepHeader,
+)
 from orchestrator.store.coordination import is_held, read_note
 from orchestrator.store.damage import damage_since
 from orchestrator.store.documents import SCHEMA_VERSION, read_document, replace_document
@@ -14,6 +25,7 @@ from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.metrics import is_number, sentences_at
 from orchestrator.store.ranking import best_trial, deciding_gates, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
+from orchestrator.store.whole_sweep import all_that_stands, entries_of
 
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
 _MOST_STAGES_INDENTED = 300
@@ -25,6 +37,33 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
     root, segment = history.root, history.segments[-1]
     header = segment.header
     entries = [entry | (live or {}).get(stage_id, {}) for stage_id, entry in segment.stages.items()]
+    launched = entries_of({trial["id"] for trial in header["trials"]}, entries) if header.get("carried") else entries
+    manifest: Manifest = {
+        **_shared_keys(Manifest, header),
+        **_standings(root, header, launched),
+        "schema_version": SCHEMA_VERSION,
+        "status": segment.status,
+        "started_at": history.segments[0].header["started_at"],
+        "finished_at": segment.finished_at,
+        "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
+        "sweep": history.sweep.name,
+        "root": str(root.folder),
+        "segment": segment.paths.number,
+        "segment_started_at": header["started_at"],
+        "dashboard": segment.dashboard if segment.status == "running" else None,
+        "require_of": header.get("require_of", "all"),
+        "notices": segment.notices,
+        "search": _search(segment),
+        "pruned": [_shared_keys(Pruning, verdict) for verdict in segment.pruned],
+    }
+    if whole := all_that_stands(history, entries):
+        manifest["whole_sweep"] = _standings(root, *whole)
+    else:
+        del manifest["whole_sweep"]
+    return manifest
+
+
+def _standings(root: Root, header: SweepHeader, entries: list[StageEntry]) -> Standings:
     trials = ranked_trials(header, entries)
     completed = [trial["id"] for trial in trials if trial["state"] == "ok"]
     gates = {name: gate(name, entries, set(completed)) for name in (*BUILT_IN_GATES, *header["require"])}
@@ -32,29 +71,14 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
     costs = [cost for stage in stages if (cost := stage["cost_usd"]) is not None]
     best = best_trial(header, trials)
     return {
-        **_shared_keys(Manifest, header),
-        "schema_version": SCHEMA_VERSION,
-        "status": segment.status,
-        "started_at": history.segments[0].header["started_at"],
-        "finished_at": segment.finished_at,
-        "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
         "model_sweep": [model for model in dict.fromkeys(trial["model_id"] for trial in trials) if model is not None],
         "improved": gates["improved"],
         "anti_hacking_passed": gates["anti_hacking_passed"],
         "completed_run_ids": completed,
-        "sweep": history.sweep.name,
-        "root": str(root.folder),
-        "segment": segment.paths.number,
-        "segment_started_at": header["started_at"],
-        "dashboard": segment.dashboard if segment.status == "running" else None,
         "cost_usd": round(sum(costs), 6) if costs else None,
         "best_run_id": best["id"] if best else None,
         "required_gates": {name: gates[name] for name in header["require"]},
-        "require_of": header.get("require_of", "all"),
         "deciding_gates": deciding_gates(header, trials, entries),
-        "notices": segment.notices,
-        "search": _search(segment),
-        "pruned": [_shared_keys(Pruning, verdict) for verdict in segment.pruned],
         "trials": trials,
         "stages": stages,
     }
@@ -99,7 +123,9 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
     manifest = cast(Manifest | None, read_document(sweep.manifest))
     here = (str(root.folder), sweep.segments()[-1].number)
     fresh = manifest and (manifest.get("root"), manifest.get("segment")) == here
-    if manifest and fresh and (alive or manifest["status"] != "running"):
+    whole = manifest.get("whole_sweep") if manifest else None
+    is_freed = whole and not all(Path(s["path"] or "").exists() for s in whole["stages"] if s["state"] == "ok")
+    if manifest and fresh and (alive or not (manifest["status"] == "running" or is_freed)):
         return manifest if alive else _with_notices(manifest, damage_since(root, sweep, manifest))
     history = History.load(root, sweep.name)
     segment = history.segments[-1]
@@ -111,7 +137,7 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
             if entry["state"] in UNSETTLED:
                 entry.update({"state": "pending", "cost_usd": spent_so_far(root, entry)})
     projected = project(history)
-    if manifest and "lead" in manifest and manifest["segment"] == projected["segment"]:
+    if manifest and "lead" in manifest and not is_freed and manifest["segment"] == projected["segment"]:
         projected["lead"] = manifest["lead"]
     return _with_notices(projected, history.damage)
 

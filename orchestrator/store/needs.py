@@ -72,7 +72,8 @@ class Needs:
         """What its last segment has or can resume from, and every folder that it ever named in `from`."""
         _refuse_damage(history.damage)
         last = history.segments[-1]
-        places = {place for entry in last.stages.values() for place in places_of(entry)}
+        carried = {trial["id"] for trial in last.header.get("carried", ())}
+        places = {place for entry in last.stages.values() for place in places_of(entry) if place[0] not in carried}
         for place, result in history.results().items():
             if place in places:
                 self.add_result(result, REFERRED)
@@ -83,7 +84,7 @@ class Needs:
                     self.add_path(folder, REFERRED, in_use=segment is last)
                     self._add_links(Path(os.path.realpath(folder)), REFERRED)
         self._add_mentions(last.header, REFERRED)
-        self._add_links(history.sweep.folder, REFERRED)
+        self._add_links(history.sweep.folder, REFERRED, {history.sweep.trials / trial for trial in carried})
 
     def add_dropped(self, history: History) -> None:
         """What no later segment has replaced.
@@ -168,10 +169,10 @@ class Needs:
         for name in _RESULT_NAME.findall(json.dumps(document).replace("\\n", " ")):
             self.add_result(ResultId.parse(name), why)
 
-    def _add_links(self, folder: Path, why: str) -> None:
+    def _add_links(self, folder: Path, why: str, skipped: Collection[Path] = ()) -> None:
         if folder not in self._walked:
             self._walked.add(folder)
-            for path, status in walk(folder, skipped={self.root.folder}, lenient=True):
+            for path, status in walk(folder, skipped={self.root.folder, *skipped}, lenient=True):
                 if stat.S_ISLNK(status.st_mode):
                     self.add_path(link_target(path), why)
 

@@ -23,7 +23,7 @@ from orchestrator.records import (
 )
 from orchestrator.store.gates import BUILT_IN_GATES, gate, holds, unanimous
 from orchestrator.store.metrics import is_number, mean_of, spread_of, value_at
-from orchestrator.store.spending import Spending, TrialSpending
+from orchestrator.store.spending import Spending, TrialSpending, result_of
 
 _SWEEP_LABELS: Final = ("budget", "training_mode")
 _NOT_OF_TRIALS = ("sweep", "cluster", "root", "hydra")
@@ -192,6 +192,8 @@ class Row:
     """A trial has completed, and has the metric."""
     missing: int
     """How many of the trials have not."""
+    launch: int | None = None
+    """The segment in which its newest result was made, or taken from another sweep."""
     rank: int | None = None
     place: int | None = None
     """The rank that is shown, which ties share."""
@@ -210,6 +212,8 @@ class Leaderboard:
     """Those that were measured or are required."""
     rows: list[Row]
     """The best first, and the unranked last."""
+    spans_launches: bool = False
+    """Some rows' results are not from their sweep's first launch, or some of its trials not in its last."""
 
 
 def leaderboards(manifests: Iterable[Manifest], overrides: Mapping[str, list[str]] | None = None) -> list[Leaderboard]:
@@ -246,6 +250,7 @@ def _leaderboard(
         differing=differing,
         gates=[name for name in gates if name in required or any(row.gates[name] is not None for row in rows)],
         rows=[*ranked, *(row for row in rows if not row.can_rank)],
+        spans_launches=any((row.launch or 1) > 1 for row in rows) or any("whole_sweep" in m for m in manifests),
     )
 
 
@@ -256,6 +261,7 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
     # A label that is an axis holds all of the axis's values.
     axes = {name for trial in manifest["trials"] for name in trial["params"]}
     labels: Json = {name: manifest[name] for name in _SWEEP_LABELS if name not in axes}
+    made_in = {result_of(row): row["segment"] for row in reversed(manifest["commands"]) if row["reason"] is None}
     for trials in groups_of(averaged, manifest["trials"]):
         params = {name: value for name, value in trials[0]["params"].items() if name not in averaged}
         ids = [trial["id"] for trial in trials]
@@ -279,6 +285,8 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
             spending=spending.of(ids),
             can_rank=bool(completed and scores),
             missing=Group(trials).missing if manifest["metric"] else len(trials) - len(completed),
+            launch=max((made_in.get(result_of(s), 0) for trial in ids for s in stages[trial].values()), default=0)
+            or None,
         )
 
 

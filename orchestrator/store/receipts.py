@@ -4,14 +4,17 @@ A generation of a result gets at most one verdict, ever: a receipt, or a fence t
 Both take the same file, so a fenced attempt that wakes up cannot succeed.
 """
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.records import Json, Reason
+from orchestrator.records import Acceptance, Json, Reason
 from orchestrator.store.digests import Digests, file_digest, files_under
-from orchestrator.store.documents import create_document, read_document
+from orchestrator.store.documents import create_document, read_document, replace_document
 from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.reads import Reads
 
 FileRecords = dict[str, tuple[int, int, str]]
 """Size, time of last change and SHA-256, by name."""
@@ -60,6 +63,9 @@ class Receipt:
     """The content of the result file."""
     figures_source: str
     """Which file that was, as the config named it."""
+    reads: Reads = field(default_factory=Reads)
+    accepted: list[Acceptance] = field(default_factory=list)
+    """If there are any, `files`, `outputs`, `figures` and `reads` are as the last one found them."""
 
     @property
     def result(self) -> ResultId:
@@ -75,12 +81,16 @@ def read_verdict(root: Root, result: ResultId) -> Verdict:
     document = read_document(root.receipt(result)) or {}
     if document.get("fenced"):
         return "fenced"
+    document |= read_document(root.note(result, "accepted.json")) or {}
     try:
-        values = {item.name: document[item.name] for item in fields(Receipt)}
-        receipt = Receipt(**{**values, "attempt": Attempt.from_json(values["attempt"])})
+        values = {item.name: document[item.name] for item in fields(Receipt) if item.name in document}
+        parsed = {"attempt": Attempt.from_json(values["attempt"]), "reads": Reads(**values.get("reads", {}))}
+        receipt = Receipt(**values | parsed)
     except (KeyError, TypeError):
         return "unreadable"
-    is_whole = all(isinstance(part, dict) for part in (receipt.identity, receipt.files, receipt.outputs))
+    is_whole = all(
+        isinstance(part, dict) for part in (receipt.identity, receipt.files, receipt.outputs, receipt.reads.files)
+    )
     return receipt if is_whole and receipt.attempt.result == str(result) else "unreadable"
 
 
@@ -123,18 +133,42 @@ def record_files(paths: list[Path], base: Path) -> FileRecords:
     return records
 
 
-def first_damage(root: Root, receipt: Receipt, digests: Digests) -> str | None:
+def first_damage(root: Root, receipt: Receipt, digests: Digests, disposable: Collection[str] = ()) -> str | None:
     """Which recorded file is gone or changed, if any."""
+    return folder_damage(root, receipt, digests, disposable) or first_changed(Path.cwd(), receipt.outputs, digests)
+
+
+def folder_damage(root: Root, receipt: Receipt, digests: Digests, disposable: Collection[str]) -> str | None:
     folder = root.result_folder(receipt.result)
     if not folder.is_dir():
         return "its folder is gone"
-    return first_changed(folder, receipt.files, digests) or first_changed(Path.cwd(), receipt.outputs, digests)
+    for name in _strays(root, receipt.result):
+        if name not in receipt.files and (folder / name).exists():
+            return f"{name} was added by another stage"
+    return first_changed(folder, receipt.files, digests, disposable)
 
 
-def first_changed(base: Path, records: FileRecords, digests: Digests) -> str | None:
+def note_strays(root: Root, result: ResultId, names: list[str]) -> None:
+    """Files that appeared in a finished result while a command used it. It is damaged for as long as they are there."""
+    replace_document(root.note(result, "strays.json"), {"files": sorted({*_strays(root, result), *names})})
+
+
+def _strays(root: Root, result: ResultId) -> list[str]:
+    return list((read_document(root.note(result, "strays.json")) or {}).get("files", ()))
+
+
+def matches_any(name: str, globs: Collection[str]) -> bool:
+    """A glob that matches a folder matches all that is in it, and `**/` also matches no folder."""
+    forms = {form for glob in globs for form in (glob, glob.replace("**/", ""))}
+    return any(fnmatchcase(name, form) or fnmatchcase(name, f"{form}/*") for form in forms)
+
+
+def first_changed(base: Path, records: FileRecords, digests: Digests, disposable: Collection[str] = ()) -> str | None:
     for name, (size, changed_at, digest) in records.items():
         path = base / name
         if not path.is_file():
+            if matches_any(name, disposable):
+                continue
             return f"{name} is gone"
         status = path.stat()
         # A copy has new times, so only content can tell that a file has changed.

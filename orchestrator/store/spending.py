@@ -41,13 +41,13 @@ def paid_by(manifests: Iterable[Manifest]) -> Spending:
     parts: list[Spending] = []
     costs: dict[tuple[object, ...], float | None] = {}
     for manifest in manifests:
-        taken = {_result(row) for row in manifest["commands"] if _is_reuse(row)}
-        own = [stage for stage in manifest["stages"] if _result(stage) not in taken]
+        taken = {result_of(row) for row in manifest["commands"] if _is_reuse(row)}
+        own = [stage for stage in manifest["stages"] if result_of(stage) not in taken]
         parts += map(time_of, manifest["commands"])
         parts += [_time_of_latest(stage) for stage in own if stage["state"] == "running"]
-        costs.update((_result(stage), stage.get("cost_usd")) for stage in own)
+        costs.update((result_of(stage), stage.get("cost_usd")) for stage in own)
         priced = {stage["stage"] for stage in manifest["stages"] if stage.get("cost_usd")}
-        replaced = [row for row in manifest["commands"] if _result(row) not in costs and not _is_reuse(row)]
+        replaced = [row for row in manifest["commands"] if result_of(row) not in costs and not _is_reuse(row)]
         parts.append(Spending(unpriced=sum(row["stage"] in priced for row in replaced)))
     return Spending.total([*parts, *(Spending(cost_usd=cost) for cost in costs.values())])
 
@@ -111,13 +111,13 @@ class TrialSpending:
         for number in sorted(self._rows_by_key[name, stage["key"]] | self._rows_by_trial[name, trial]):
             ours.append(number)
             if self._rows[number]["reason"] is None:
-                if _result(self._rows[number]) == _result(stage):
+                if result_of(self._rows[number]) == result_of(stage):
                     break
-                ours = [n for n in ours if _result(self._rows[n]) == _result(stage)]
+                ours = [n for n in ours if result_of(self._rows[n]) == result_of(stage)]
         return ours
 
 
-def _result(item: CommandRow | StageRow) -> tuple[object, ...]:
+def result_of(item: CommandRow | StageRow) -> tuple[object, ...]:
     return item["stage"], item["key"], item["generation"]
 
 

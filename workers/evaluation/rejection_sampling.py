@@ -53,7 +53,8 @@ def sample_demonstrations(settings: RejectionSamplingSettings) -> None:
 
 def _sft_problems(corpus: Path) -> list[Problem]:
     problems = read_split(corpus, "sft")
-    if not result_if_any(corpus).get("disjoint"):
+    about = corpus / "training.json"  # The first release has no such file.
+    if not (json.loads(about.read_bytes()) if about.exists() else result_if_any(corpus)).get("disjoint"):
         # Such a corpus gives rows with no demonstration to RL alone, which comes to these last.
         spare = reversed(read_split(corpus, "rl"))
         problems += [row for row in spare if all(turn["role"] != "assistant" for turn in row.demonstration)]

@@ -72,6 +72,7 @@ def _stage(name: str, wiring: Yaml) -> Yaml:
         "enabled": True,
         "cmd": ["python", "-m", cls.__module__],
         "check": ["python", "-m", "workers.validate"],
+        "version_covers": ["workers"],
     }
     if set(cls.model_fields) - set(args):
         stage["settings"] = f"${{{name}}}"

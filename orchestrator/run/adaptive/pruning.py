@@ -169,7 +169,8 @@ class _SeedGroups:
 
     def of(self, node: Node) -> frozenset[Node]:
         plan = self._graph.plan
-        for trial in plan.trials[len(self._repeats) :]:
+        is_complete = len(self._repeats) == len(self._graph.by_trial)
+        for trial in () if is_complete else [t for t in self._graph.all_trials() if t.id not in self._repeats]:
             settings = params_text({k: v for k, v in trial.params.items() if k not in plan.settings.average_over})
             self._repeats[trial.id] = self._by_settings[settings]
             self._repeats[trial.id].append(trial.id)

@@ -16,7 +16,7 @@ from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.keys.graph import Graph
 from orchestrator.run.scheduling.placement import Machine, all_fit, size_of
 from orchestrator.search.space import Space
-from orchestrator.store.ranking import stages_by_trial, trial_metric, trial_state
+from orchestrator.store.ranking import trial_metric, trial_state
 
 if TYPE_CHECKING:
     from orchestrator.search.suggester import Suggester
@@ -77,13 +77,21 @@ class Search:
     def stop(self) -> None:
         self._is_over = True
 
+    def may_suggest(self, params: Params) -> bool:
+        return bool(self.left and self._space.suggestions_among([params]))
+
     def outdated_history(self, graph: Graph) -> str | None:
-        """A warning if the trials that TPE learnt from are about to run again, as after a rehearsal."""
+        """A warning if TPE chose the earlier trials by another metric, or by results that no longer hold."""
         if self._settings.method != "tpe" or not graph.history.segments:
             return None
-        stage = (graph.plan.settings.metric or "").partition(".")[0]
-        before = stages_by_trial(graph.history.segments[-1].stages.values())
-        scored = (nodes for trial, nodes in graph.by_trial.items() if before[trial].get(stage, {}).get("state") == "ok")
+        settings, last = graph.plan.settings, graph.history.segments[-1].header
+        if self._earlier and last.get("search") and (last["metric"], last["goal"]) != (settings.metric, settings.goal):
+            return (
+                f"Earlier trials use up the search's budget, although their settings were chosen for {last['metric']} "
+                f"({last['goal']}). To search afresh, give the sweep another sweep.name."
+            )
+        stage, before = (last["metric"] or "").partition(".")[0], graph.history.results(finished=True)
+        scored = (graph.by_trial[trial.id] for trial in graph.plan.trials if (trial.id, stage) in before)
         if not (count := sum(stage in nodes and not nodes[stage].finished for nodes in scored)):
             return None
         return (

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.argv import named_scripts
 from orchestrator.plan.stage import DEFAULT_RESULT
 from orchestrator.plan.symbols import dereference, filled
 from orchestrator.redaction import secret_values
@@ -17,10 +18,12 @@ from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.keys.growing import shorter_result
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.placement import Placement
 from orchestrator.run.scheduling.scheduler import CacheMiss, Deferred, Event, Failed, Succeeded
 from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.reads import EDITED
 from orchestrator.store.receipts import Attempt, Receipt
 
 _LOOK_AGAIN_SECONDS = 0.5
@@ -75,6 +78,10 @@ class Executor:
         for text in _notices_about(attempt, command.root):
             self._recorder.notice(text)
         if receipt:
+            if edited := [name for name, digest in receipt.reads.files.items() if digest == EDITED]:
+                self._recorder.notice(
+                    f"{', '.join(edited)} changed while {node.spec.name} ran. A launch runs it again."
+                )
             node.binding = replace(
                 node.bound, result=receipt.result, folder=command.root.result_folder(receipt.result), receipt=receipt
             )
@@ -107,6 +114,8 @@ class Executor:
 
         attempt_id = f"{binding.result}-{number}"
         needs = [need.bound for need in node.needs.values()]
+        if shorter := shorter_result(self._graph.binder, node):
+            self._recorder.tell(f"{spec.name} goes on from {shorter.result}, which had a smaller {spec.grows}.")
         return Command(
             attempt=Attempt(
                 id=attempt_id,
@@ -139,6 +148,13 @@ class Executor:
             inputs=(*binding.inputs, *(item for need in needs if not need.receipt for item in need.inputs)),
             needed_outputs={k: v for need in needs if need.receipt for k, v in need.receipt.outputs.items()},
             resume_from=binding.resume_from,
+            grows_from=shorter,
+            upstream=[(n.bound.receipt, n.spec.disposable) for n in node.upstream() if n.bound.receipt],
+            used_folders={name: folder for name, folder in node.folders().items() if name in spec.uses},
+            named_paths=spec.named_paths(fill),
+            unkeyed_paths=spec.named_paths(fill, unkeyed=True),
+            scripts=named_scripts(spec.cmd),
+            version_covers=None if spec.version is None else spec.version_covers,
             outputs=[Path(path) for path in filled(spec.outputs, fill)],
             metrics=Path(filled(spec.metrics, fill)),
             result_file=Path(filled(spec.result, fill)),

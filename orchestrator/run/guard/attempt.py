@@ -16,13 +16,17 @@ from orchestrator.records import LockNote
 from orchestrator.run.guard.command import Command, Outcome, command_environment, reserved_port
 from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
+from orchestrator.run.guard.tracing import Trace
+from orchestrator.run.guard.upstream import UpstreamWatch
 from orchestrator.run.keys.inputs import EditWatch
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.digests import Digests, digest_of, matching_files, stamp_of
 from orchestrator.store.documents import replace_document
 from orchestrator.store.layout import ResultId
+from orchestrator.store.links import make_links_relative
 from orchestrator.store.metrics import read_result_file
-from orchestrator.store.receipts import Attempt, Receipt, first_changed, record_files, write_receipt
+from orchestrator.store.reads import Reads
+from orchestrator.store.receipts import Attempt, Receipt, record_files, write_receipt
 
 _HEARTBEAT_SECONDS = 1.0
 _FULL_BELOW_BYTES = 1 << 20
@@ -69,16 +73,17 @@ class _AttemptRunner:
 
     def run(self, lock: Lock, watch: EditWatch) -> None:
         command = self._command
-        # Another sweep may have written the same fixed path since the needed stage did.
-        if damage := first_changed(command.cwd, command.needed_outputs, Digests()):
-            analysis = "Something else writes a needed stage's outputs. A rerun makes them again."
-            self.fail(Diagnosis("missing_output", f"{damage} since the stage that made it ended.", analysis))
+        digests, trace = Digests(command.root.digest_cache), Trace(command)
+        upstream = UpstreamWatch(command, digests)
+        if damage := upstream.before():
+            self.fail(damage)
             return
+        trace.inherit()
         _prepare_folder(command)
         before = _stamp_fixed_paths(command)
         self.record = replace(self.record, started_at=time.time())
         started = time.monotonic()
-        returncode, failure = self._execute(lock, watch)
+        returncode, failure = self._execute(lock, watch, trace, upstream.environment())
         elapsed = round(time.monotonic() - started, 3)
         self.record = replace(self.record, returncode=returncode, elapsed_seconds=elapsed, finished_at=time.time())
         after = _stamp_fixed_paths(command) if before else {}
@@ -87,16 +92,22 @@ class _AttemptRunner:
         if not failure and (missing := _missing_output(command, untouched)):
             analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
             failure = Diagnosis("missing_output", missing, analysis)
+        if (damage := upstream.after()) and not (failure and failure.reason in ("cancelled", "pruned")):
+            failure = damage
+        reads = trace.end(digests)
+        with contextlib.suppress(OSError):
+            digests.save()
         result = command.result
         if edited := watch.check():
             # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
             result = ResultId(result.stage, digest_of([result.key, command.marker]))
             self.record = replace(self.record, result=str(result), edited=edited)
-        receipt = None if failure else _receipt_for(command, self.record)
+        receipt = None if failure else _receipt_for(command, self.record, reads)
         if edited and command.folder.exists():
             command.folder.rename(command.root.result_folder(result))
         if receipt and write_receipt(command.root, receipt):
             self.receipt = receipt
+            trace.forget()
         else:
             self.fail(failure or WORKER_LOST)
 
@@ -104,15 +115,19 @@ class _AttemptRunner:
         diagnosis = diagnosis.for_stage(self._command.result.stage)
         self.record = replace(self.record, finished_at=time.time(), **asdict(diagnosis))
 
-    def _execute(self, lock: Lock, watch: EditWatch) -> tuple[int, Diagnosis | None]:
+    def _execute(
+        self, lock: Lock, watch: EditWatch, trace: Trace, more: dict[str, str]
+    ) -> tuple[int, Diagnosis | None]:
         command = self._command
         program, *arguments = command.attempt.args
         oom_kills = _count_oom_kills()
         with reserved_port() as port, command.log.open("ab") as log:
+            environment = command_environment(command, self.record.gpus, port) | more
+            environment |= trace.begin(environment)
             try:
                 process = subprocess.Popen(
                     [command.python if program == "python" else program, *arguments],
-                    env=command_environment(command, self.record.gpus, port),
+                    env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -137,13 +152,15 @@ class _AttemptRunner:
 
 def _prepare_folder(command: Command) -> None:
     folder = command.folder
-    if command.resume_from and not folder.exists():
+    origin = command.resume_from or (command.grows_from and command.grows_from.result)
+    if origin and not folder.exists():
         # A copy, because the lost attempt may still have files of the old folder open.
-        source, partial = command.root.result_folder(command.resume_from), folder.with_name(f".{folder.name}.partial")
+        source, partial = command.root.result_folder(origin), folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         shutil.copytree(source, partial, symlinks=True, copy_function=_copy_if_still_there)
         partial.rename(folder)
-        shutil.rmtree(source, ignore_errors=True)
+        if command.resume_from:
+            shutil.rmtree(source, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
 
 
@@ -169,9 +186,10 @@ def _missing_output(command: Command, untouched: list[Path]) -> str | None:
     return None
 
 
-def _receipt_for(command: Command, attempt: Attempt) -> Receipt:
+def _receipt_for(command: Command, attempt: Attempt, reads: Reads) -> Receipt:
     """The files are still in the folder of `command.result`, whatever result the attempt names."""
     folder = command.folder
+    make_links_relative(command.root, folder)
     # Outputs inside the root are named from the folder, so that they move with it.
     inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
     try:
@@ -185,6 +203,7 @@ def _receipt_for(command: Command, attempt: Attempt) -> Receipt:
         outputs=record_files([path for path in command.outputs if path not in inside], command.cwd),
         figures=figures,
         figures_source=command.result_file_setting,
+        reads=reads,
     )
 
 

@@ -46,7 +46,18 @@ class Command:
     identity: Json
     inputs: tuple[KeyedInput, ...]
     resume_from: ResultId | None
+    grows_from: Receipt | None
+    """A shorter result, of which the folder starts as a copy."""
+    upstream: list[tuple[Receipt, tuple[str, ...]]]
+    """All that it builds on, each with its `disposable`."""
+    used_folders: dict[str, Path]
+    """Of the needs that are keyed only by some of their files."""
     needed_outputs: FileRecords
+    named_paths: list[str]
+    unkeyed_paths: list[str]
+    scripts: list[str]
+    version_covers: tuple[str, ...] | None
+    """None without a `version`."""
     outputs: list[Path]
     metrics: Path
     result_file: Path

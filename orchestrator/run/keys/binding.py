@@ -1,7 +1,7 @@
 """Gives a stage whose needs have finished its key and its generation, and finds its result if it has one."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,8 +9,10 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.stage import StageSpec
 from orchestrator.records import Json
 from orchestrator.run.keys.inputs import KeyedInput
+from orchestrator.store.acceptances import accepted_for
 from orchestrator.store.digests import Digests, digest_of
 from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.reads import read_unfinished
 from orchestrator.store.receipts import Receipt, first_damage, read_verdict
 
 
@@ -33,23 +35,34 @@ class Binding:
         return self.receipt is not None or "from" in self.identity
 
 
+@dataclass(frozen=True)
+class Upstream:
+    """What a stage's finished needs give it."""
+
+    keys: dict[str, str]
+    """Each one's result, or the digest of the files that the stage `uses` of it."""
+    folders: dict[str, Path]
+
+
 class Binder:
     """Reads the root, and never writes to it."""
 
-    def __init__(self, root: Root, sweep: str, generations: Mapping[tuple[str, str], int]) -> None:
-        """`generations` are those that this sweep has used, by stage and key."""
+    def __init__(
+        self, root: Root, sweep: str, generations: Mapping[tuple[str, str], int], forced: Collection[str] | None = None
+    ) -> None:
+        """`generations` are those that this sweep has used, by stage and key. `forced` is None unless this is a rerun."""
         self.root = root
         self.digests = Digests(root.digest_cache)
         self._sweep = sweep
         self._generations = generations
+        self._forced = forced
         self._inputs: dict[tuple[str, tuple[str, ...]], KeyedInput] = {}
-        self._intact: dict[ResultId, Receipt] = {}
+        self._receipts: dict[ResultId, Receipt] = {}
+        self._intact: set[tuple[ResultId, tuple[str, ...]]] = set()
 
-    def bind(
-        self, spec: StageSpec, needs: dict[str, str], previous: ResultId | None, *, force: bool = False
-    ) -> Binding:
+    def bind(self, spec: StageSpec, needs: Upstream, previous: ResultId | None, *, force: bool = False) -> Binding:
         """`previous` is the result that this trial's stage was last bound to."""
-        binding = self._keyed(spec, needs)
+        binding = self._keyed(spec, needs.keys)
         key = binding.result.key
         if spec.from_folder:
             return replace(binding, folder=Path(spec.from_folder).absolute())
@@ -57,21 +70,37 @@ class Binder:
             fresh = binding.result.in_generation(self._count_generations(binding.result) + 1)
             return replace(self._moved(binding, fresh), why="forced")
         pinned = previous.generation if previous and previous.key == key else self._generations.get((spec.name, key))
-        binding = self._first_usable(binding, pinned or self._newest_finished(binding.result))
-        return binding if binding.finished or binding.why else replace(binding, why=self._why(binding, previous))
+        first = pinned or self._newest_usable(spec, binding.result, needs.folders)
+        binding = self._first_usable(spec, binding, first, needs.folders)
+        if binding.finished:
+            return binding
+        if spec.name not in (self._forced or ()) and (standing := self._standing(spec, binding.result, needs.folders)):
+            return self._finished(binding, standing)
+        return binding if binding.why else replace(binding, why=self._why(binding, previous))
 
     def keep(
-        self, spec: StageSpec, needs: dict[str, str], previous: ResultId, current: dict[str, str]
+        self, spec: StageSpec, needs: Upstream, previous: ResultId, current: Collection[tuple[str, str]]
     ) -> Binding | None:
-        """For a rerun: the previous result even if its key is stale, if it is intact and its needs are `current`."""
-        receipt = self._intact_receipt(previous)
-        if spec.from_folder or receipt is None:
+        """For a rerun: the previous result even if it is stale, if it is intact and its needs are among `current`."""
+        receipt = self.receipt(previous)
+        if spec.from_folder or receipt is None or self._damage(spec, receipt):
             return None
-        if any(current.get(name) != result for name, result in receipt.identity["needs"].items()):
+        binding = self._keyed(spec, needs.keys)
+        is_accepted = accepted_for(self.root, binding.result) == previous
+        if not is_accepted and any(need not in current for need in receipt.identity["needs"].items()):
             return None
-        binding = self._keyed(spec, needs)
-        why = "" if binding.result.key == previous.key else _changes(receipt, binding.identity)
-        return replace(self._moved(binding, previous), receipt=receipt, why=why)
+        is_current = is_accepted or binding.result.key == previous.key
+        changes = [None if is_current else identity_changes(receipt, binding.identity)]
+        changes += [receipt.reads.changes(needs.folders, self.digests)]
+        return replace(self._finished(binding, receipt), why=", ".join(filter(None, changes)))
+
+    def receipt(self, result: ResultId) -> Receipt | None:
+        if result not in self._receipts and isinstance(verdict := read_verdict(self.root, result), Receipt):
+            self._receipts[result] = verdict
+        return self._receipts.get(result)
+
+    def why_unusable(self, spec: StageSpec, receipt: Receipt, folders: Mapping[str, Path]) -> str | None:
+        return self._damage(spec, receipt) or receipt.reads.changes(folders, self.digests)
 
     def forget_contents(self) -> None:
         self._inputs.clear()
@@ -100,28 +129,44 @@ class Binder:
                 raise UsageError(f"stages.{spec.name}: cannot read {error.filename}: {error.strerror}.") from None
         return self._inputs[path, spec.written_by_stages]
 
-    def _first_usable(self, binding: Binding, first: int) -> Binding:
-        """From this generation on, the first that is intact or that can still be run."""
+    def _first_usable(self, spec: StageSpec, binding: Binding, first: int, folders: Mapping[str, Path]) -> Binding:
+        """From this generation on, the first that is up to date or that can still be run."""
         for generation in itertools.count(first):
             result = binding.result.in_generation(generation)
-            if result in self._intact:
-                return replace(self._moved(binding, result), receipt=self._intact[result], why="", resume_from=None)
-            verdict = read_verdict(self.root, result)
-            if verdict is None:
-                break
-            if verdict == "fenced":
+            verdict = self._receipts.get(result) or read_verdict(self.root, result)
+            if isinstance(verdict, Receipt):
+                if not (why := self.why_unusable(spec, self._receipts.setdefault(result, verdict), folders)):
+                    return self._finished(binding, verdict)
+                binding = replace(binding, resume_from=None, why=why)
+            elif verdict == "unreadable":
+                binding = replace(binding, resume_from=None, why="its receipt is unreadable")
+            elif changes := self._changed_since_its_attempts(result, folders):
+                binding = replace(binding, resume_from=None, why=f"{changes}, so it starts afresh")
+            elif verdict == "fenced":
                 resume_from = result if self.root.result_folder(result).exists() else binding.resume_from
                 binding = replace(binding, resume_from=resume_from, why="its last attempt was lost")
-            elif damage := self._damage(verdict if isinstance(verdict, Receipt) else None):
-                binding = replace(binding, resume_from=None, why=damage)
             else:
-                return self._first_usable(binding, generation)
+                break
         return self._moved(binding, result)
 
-    def _newest_finished(self, result: ResultId) -> int:
+    def _changed_since_its_attempts(self, result: ResultId, folders: Mapping[str, Path]) -> str | None:
+        """A launch does not resume from what was made of other files. A rerun does, to get past a bug."""
+        if self._forced is not None or not self.root.result_folder(result).exists():
+            return None
+        return read_unfinished(self.root, result).changes(folders, self.digests)
+
+    def _standing(self, spec: StageSpec, key: ResultId, folders: Mapping[str, Path]) -> Receipt | None:
+        """The newest result of the present files, which no finished one has replaced, or else an accepted one."""
+        receipts = (self.receipt(key.in_generation(n)) for n in range(self._count_generations(key), 0, -1))
+        newest = next((r for r in receipts if r and not r.reads.changes(folders, self.digests)), None)
+        accepted = self.receipt(other) if (other := accepted_for(self.root, key)) else None
+        return next((r for r in (newest, accepted) if r and not self.why_unusable(spec, r, folders)), None)
+
+    def _newest_usable(self, spec: StageSpec, result: ResultId, folders: Mapping[str, Path]) -> int:
         count = self._count_generations(result)
-        finished = (n for n in range(count, 0, -1) if self._intact_receipt(result.in_generation(n)))
-        return next(finished, max(count - 1, 1))
+        receipts = (self.receipt(result.in_generation(n)) for n in range(count, 0, -1))
+        usable = (r.result.generation for r in receipts if r and not self.why_unusable(spec, r, folders))
+        return next(usable, max(count - 1, 1))
 
     def _count_generations(self, result: ResultId) -> int:
         def exists(generation: ResultId) -> bool:
@@ -129,18 +174,16 @@ class Binder:
 
         return next(n for n in itertools.count() if not exists(result.in_generation(n + 1)))
 
-    def _intact_receipt(self, result: ResultId) -> Receipt | None:
-        if result not in self._intact and isinstance(verdict := read_verdict(self.root, result), Receipt):
-            self._damage(verdict)
-        return self._intact.get(result)
-
-    def _damage(self, receipt: Receipt | None) -> str | None:
-        if receipt is None:
-            return "its receipt is unreadable"
-        damage = first_damage(self.root, receipt, self.digests)
+    def _damage(self, spec: StageSpec, receipt: Receipt) -> str | None:
+        if (receipt.result, spec.disposable) in self._intact:
+            return None
+        damage = first_damage(self.root, receipt, self.digests, spec.disposable)
         if damage is None:
-            self._intact[receipt.result] = receipt
+            self._intact.add((receipt.result, spec.disposable))
         return damage
+
+    def _finished(self, binding: Binding, receipt: Receipt) -> Binding:
+        return replace(self._moved(binding, receipt.result), receipt=receipt, why="", resume_from=None)
 
     def _moved(self, binding: Binding, result: ResultId) -> Binding:
         return replace(binding, result=result, folder=self.root.result_folder(result))
@@ -148,18 +191,20 @@ class Binder:
     def _why(self, binding: Binding, previous: ResultId | None) -> str:
         if binding.folder.exists():
             return "it has not finished"
-        if previous and isinstance(receipt := read_verdict(self.root, previous), Receipt):
-            return _changes(receipt, binding.identity)
-        return "it has not run"
+        receipt = self.receipt(previous) if previous else None
+        return (receipt and identity_changes(receipt, binding.identity)) or "it has not run"
 
 
-def _changes(receipt: Receipt, identity: Json) -> str:
-    changed = list(receipt.attempt.edited)
+def identity_changes(receipt: Receipt, identity: Json, *, settings_only: bool = False) -> str | None:
+    """`settings_only` leaves out what the stage reads: its scripts, its inputs and its needs."""
+    changed = [] if settings_only else list(receipt.attempt.edited)
     for part, now in identity.items():
         before = receipt.identity.get(part)
+        if settings_only and part in ("contents", "needs"):
+            continue
         if isinstance(now, dict) and isinstance(before, dict):
             template = {"contents": "{}", "needs": "the result of {}"}.get(part, f"{part}.{{}}")
             changed += [template.format(name) for name in {**before, **now} if before.get(name) != now.get(name)]
         elif now != before:
             changed.append(part)
-    return f"{', '.join(dict.fromkeys(changed))} changed" if changed else "it has not run"
+    return f"{', '.join(dict.fromkeys(changed))} changed" if changed else None

@@ -4,15 +4,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Plan, Trial
 from orchestrator.plan.stage import DEFAULT_METRICS, StageSpec
 from orchestrator.plan.symbols import filled
+from orchestrator.plan.trials import params_text
 from orchestrator.records import Json, PruningVerdict, StageEntry, TrialRow
-from orchestrator.run.keys.binding import Binder, Binding
+from orchestrator.run.keys.binding import Binder, Binding, Upstream
 from orchestrator.store.digests import digest_of
 from orchestrator.store.history import History, finished_entry
 from orchestrator.store.layout import ResultId
 from orchestrator.store.metrics import read_result_file
+from orchestrator.store.receipts import Receipt, matches_any
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,22 @@ class Node:
         assert self.binding is not None
         return self.binding
 
+    @property
+    def place(self) -> tuple[str | None, str]:
+        """Its first trial and its name, by which the history knows it."""
+        return self.trials[0] if self.spec.scope == "trial" else None, self.spec.name
+
+    def folders(self) -> dict[str, Path]:
+        """Of its needs, which have finished."""
+        return {name: need.bound.folder for name, need in self.needs.items() if need.finished}
+
+    def upstream(self) -> list["Node"]:
+        """All that it needs, directly or not."""
+        found = list(dict.fromkeys(self.needs.values()))
+        for node in found:
+            found += [need for need in dict.fromkeys(node.needs.values()) if need not in found]
+        return found
+
 
 class Graph:
     def __init__(self, plan: Plan, history: History, rerun: RerunScope | None = None) -> None:
@@ -55,18 +74,29 @@ class Graph:
         self.selected = {trial.id for trial in plan.trials} if rerun is None else set(rerun.trials)
         self.pruned: dict[str, PruningVerdict] = {}
         """The verdict on each trial that has been pruned."""
+        self.carried: list[Trial] = []
+        """Earlier launches' trials that still count, and are not run."""
+        self.outdated: list[str] = []
+        """The ids of those that do not, as their results no longer hold."""
         self.history = history
+        self.rerun = rerun
+        last = history.segments[-1] if history.segments else None
+        unfinished = last.header.get("forced", ()) if last and last.status != "ok" else ()
+        self.forced = sorted({*rerun.force, *unfinished}) if rerun else []
+        """The stages whose new generation is wanted although an earlier one is whole."""
         self._by_signature: dict[str, Node] = {}
         self._is_planned = False
         self._force = forced = rerun.force if rerun else ()
         self._previous = history.results()
+        self._last_finished = history.results(finished=True)
         self._kept = history.results(last_segment_only=True) if rerun else {}
         self._trials_digest = ""
         generations = {(result.stage, result.key): result.generation for result in history.all_results()}
-        self.binder = Binder(history.root, plan.settings.name, generations)
+        self.binder = Binder(history.root, plan.settings.name, generations, self.forced if rerun else None)
         # A shared stage takes its unkeyed settings from its first trial, which should be one that is being run.
         for trial in sorted(plan.trials, key=lambda trial: trial.id not in self.selected):
             self._add_trial(trial)
+        self._carry(plan.earlier)
         self._force, self._is_planned = (), True
         self.sweep_nodes = {
             name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in forced)
@@ -76,6 +106,22 @@ class Graph:
 
     def all_nodes(self) -> list[Node]:
         return [*self.nodes.values(), *self.sweep_nodes.values()]
+
+    def own_nodes(self) -> list[Node]:
+        """Without those that only carried trials have."""
+        carried = {trial.id for trial in self.carried}
+        return [node for node in self.all_nodes() if node.spec.scope == "sweep" or not carried.issuperset(node.trials)]
+
+    def all_trials(self) -> list[Trial]:
+        return [*self.plan.trials, *self.carried]
+
+    def last_receipt(self, node: Node) -> Receipt | None:
+        """Of the result that the stage last had in this sweep, or else of one that another sweep made for its key."""
+        owners = node.trials if node.spec.scope == "trial" else [None]
+        results = [self._last_finished.get((owner, node.spec.name)) for owner in owners]
+        if node.binding:
+            results += map(node.binding.result.in_generation, range(node.binding.result.generation - 1, 0, -1))
+        return next(filter(None, map(self.binder.receipt, filter(None, results))), None)
 
     def to_run(self) -> list[Node]:
         return [node for node in self.all_nodes() if not node.finished and self.is_selected(node)]
@@ -116,7 +162,7 @@ class Graph:
 
     def bind_sweep_stages(self, best: str, trials: list[TrialRow]) -> None:
         """Once the trials have ended, point the sweep stages at the best, and bind those that can be."""
-        trial = next(trial for trial in self.plan.trials if trial.id == best)
+        trial = next(trial for trial in self.all_trials() if trial.id == best)
         completed = [row["id"] for row in trials if row["state"] == "ok"]
         results = [[str(node.bound.result) for node in self.by_trial[trial_id].values()] for trial_id in completed]
         self._trials_digest = digest_of([self.plan.settings.metric, self.plan.settings.goal, best, trials, results])
@@ -130,13 +176,17 @@ class Graph:
 
     def bind(self, node: Node, kept_if: dict[str, Node] | None = None) -> Binding:
         """Look the node up afresh. `kept_if` holds its trial's stages, for a rerun to compare a result with."""
-        owner = node.trials[0] if node.spec.scope == "trial" else None
-        needs = self._results(node.needs, node)
-        kept = None if node.force else self._kept.get((owner, node.spec.name))
+        needs = Upstream(self._keys(node.needs, node), node.folders())
+        kept = None if node.force else self._kept.get(node.place)
         # A sweep's last stages are bound twice, and what the first binding kept must stay kept.
         if node.binding and not (node.finished and node.binding.result == kept):
             kept = None
-        binding = kept and self.binder.keep(node.spec, needs, kept, self._results(kept_if or node.needs, node))
+        others = kept_if or node.needs
+        # A result from before the stage had `uses` names its needs' results.
+        current = (
+            {*self._keys(others, node).items(), *self._keys(others, node, by_content=False).items()} if kept else ()
+        )
+        binding = kept and self.binder.keep(node.spec, needs, kept, current)
         node.binding = binding or self.binder.bind(node.spec, needs, node.previous, force=node.force)
         node.previous, node.force = node.binding.result, False
         return node.binding
@@ -181,9 +231,52 @@ class Graph:
     def _path(self, node: Node, text: str) -> Path:
         return Path(filled(text, lambda kind, name: self.symbol_path(node, kind, name))).absolute()
 
-    def _results(self, nodes: dict[str, Node], node: Node) -> dict[str, str]:
-        results = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
-        return {**results, "the trials": self._trials_digest} if node.spec.scope == "sweep" else results
+    def _keys(self, nodes: dict[str, Node], node: Node, *, by_content: bool = True) -> dict[str, str]:
+        keys = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
+        for name, globs in node.spec.uses.items() if by_content else ():
+            if name in keys and (receipt := nodes[name].bound.receipt):
+                used = {file: record[2] for file, record in receipt.files.items() if matches_any(file, globs)}
+                # Globs that match nothing must not make all results of the need look alike.
+                keys[name] = f"files:{digest_of(used)}" if used else keys[name]
+        return {**keys, "the trials": self._trials_digest} if node.spec.scope == "sweep" else keys
+
+    def _carry(self, earlier: list[Trial]) -> None:
+        """Those whose results hold. Their unfinished seeds stay too, or a group would pass for a whole one."""
+        averaged = self.plan.settings.average_over
+
+        def group(trial: Trial) -> str:
+            return params_text({name: value for name, value in trial.params.items() if name not in averaged})
+
+        known = {frozenset(nodes.values()) for nodes in self.by_trial.values()} if earlier else set()
+        for trial in earlier:
+            try:
+                self._add_trial(trial)
+            except UsageError:
+                self._remove_trial(trial)
+                continue
+            if (nodes := frozenset(self.by_trial[trial.id].values())) in known:
+                self._remove_trial(trial)
+            else:
+                known.add(nodes)
+                self.carried.append(trial)
+        unfinished = {t.id for t in self.carried if not all(node.finished for node in self.by_trial[t.id].values())}
+        groups = {group(trial) for trial in self.all_trials() if trial.id not in unfinished} if unfinished else set()
+        for trial in self.carried:
+            if trial.id in unfinished and not (averaged and group(trial) in groups and self._is_as_it_was(trial)):
+                self.outdated.append(trial.id)
+                self._remove_trial(trial)
+        self.carried = [trial for trial in self.carried if trial.id in self.by_trial]
+
+    def _is_as_it_was(self, trial: Trial) -> bool:
+        bound = {name: node.binding.result for name, node in self.by_trial[trial.id].items() if node.binding}
+        return all(self._previous.get((trial.id, name), result) == result for name, result in bound.items())
+
+    def _remove_trial(self, trial: Trial) -> None:
+        for node in self.by_trial.pop(trial.id).values():
+            node.trials.remove(trial.id)
+            if not node.trials:
+                del self.nodes[node.id]
+                self._by_signature = {text: other for text, other in self._by_signature.items() if other is not node}
 
     def _add_trial(self, trial: Trial) -> None:
         self.by_trial[trial.id] = {}

@@ -7,22 +7,28 @@ from orchestrator.run.recording.recorder import Recorder
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History
 from orchestrator.store.ranking import best_trial, deciding_gates, ranked_trials, stages_by_trial
+from orchestrator.store.whole_sweep import entries_of, with_carried_trials
 
 
 def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -> list[Node]:
     """Returns those to run, bound to the best trial. If they cannot run, their final state is recorded instead."""
     segment = recorder.segment
-    trials = ranked_trials(segment.header, segment.stages.values())
+    trials = ranked_trials(with_carried_trials(segment.header), segment.stages.values())
     if warning := _unranked_warning(graph.history, trials):
         recorder.notice(warning)
     nodes = [node for node in graph.sweep_nodes.values() if not node.finished]
     best = best_trial(segment.header, trials)
-    if nodes and best and not cancelled:
-        _write_trials_file(graph.history, trials, best["id"])
+    unreplaced = [t["id"] for t in trials if t["state"] != "ok" and t["id"] in segment.header.get("standing", ())]
+    if unreplaced:
+        others = f" and {len(unreplaced) - 1} more" if unreplaced[1:] else ""
+        recorder.notice(f"The earlier results of {unreplaced[0]}{others} stand until the forced run has finished.")
+    if nodes and best and not cancelled and not unreplaced:
+        budget = next(trial.labels["budget"] for trial in graph.all_trials() if trial.id == best["id"])
+        _write_trials_file(graph.history, trials, best["id"], budget)
         graph.bind_sweep_stages(best["id"], trials)
         return nodes
     for node in nodes:
-        if not cancelled and any(trial["state"] == "ok" for trial in trials):
+        if not cancelled and not unreplaced and any(trial["state"] == "ok" for trial in trials):
             analysis = "No trial can be called the best. Rerun with sweep.metric=STAGE.KEY."
             recorder.update(node, "failed", state="failed", error_message=warning, failure_analysis=analysis)
         else:
@@ -30,7 +36,7 @@ def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -
     return []
 
 
-def _write_trials_file(history: History, trials: list[TrialRow], best: str) -> None:
+def _write_trials_file(history: History, trials: list[TrialRow], best: str, budget: str | None) -> None:
     """The file that `${trials:}` names."""
     segment = history.segments[-1]
     stages = stages_by_trial(segment.stages.values())
@@ -45,6 +51,7 @@ def _write_trials_file(history: History, trials: list[TrialRow], best: str) -> N
         "metric": segment.header["metric"],
         "goal": segment.header["goal"],
         "best": best,
+        "budget": budget,
         "trials": [{**t, "stages": {name: described(e) for name, e in stages[t["id"]].items()}} for t in trials],
     }
     replace_document(segment.paths.trials, document, indent=2)
@@ -64,13 +71,13 @@ def _unranked_warning(history: History, trials: list[TrialRow]) -> str | None:
 
 def final_status(history: History, *, cancelled: bool, searching: bool, only: set[str] | None = None) -> FinalStatus:
     """The status of the whole sweep, or of `only` these trials and the sweep stages."""
-    entries = history.segments[-1].stages.values()
+    header = history.segments[-1].header
+    entries = entries_of({trial["id"] for trial in header["trials"]}, history.segments[-1].stages.values())
     states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}
     if ("failed" in states or history.segments[-1].search_failure) and not cancelled:
         return "failed"
     if states - {"ok", "pruned"} or searching:
         return "cancelled"
-    header = history.segments[-1].header
     # Any trial that has failed by now lies outside `only`.
     trials = [trial for trial in ranked_trials(header, entries) if trial["state"] != "failed"]
-    return "ok" if all(deciding_gates(header, trials, list(entries)).values()) else "failed"
+    return "ok" if all(deciding_gates(header, trials, entries).values()) else "failed"

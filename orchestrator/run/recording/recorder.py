@@ -23,6 +23,7 @@ from orchestrator.store.lead import lead_of
 from orchestrator.store.manifest import project, write_manifest
 from orchestrator.store.ranking import stages_by_trial
 from orchestrator.store.receipts import Attempt
+from orchestrator.store.whole_sweep import whole_sweep
 
 _MANIFEST_SECONDS = 0.5
 _DATABASE_SECONDS = 2.0
@@ -95,7 +96,7 @@ class Recorder:
             else:
                 self.update(node, **self._graph.entry(node))
         amendments = {t.id: more.invocation.amendments[t.id] for t in more.trials if t.id in more.invocation.amendments}
-        self._journal.add({"event": "suggested", "trials": trial_rows(more), "amendments": amendments})
+        self._journal.add({"event": "suggested", "trials": trial_rows(more.trials), "amendments": amendments})
         self._journal.flush(durable=True)
 
     def pruned(self, verdict: PruningVerdict) -> None:
@@ -192,7 +193,7 @@ class Recorder:
         self._journal.add({"event": "finished", "status": status, "at": time.time()})
         self._journal.flush()
         manifest = project(self.history)
-        manifest["lead"] = lead_of(manifest)
+        manifest["lead"] = lead_of(whole_sweep(manifest))
         write_manifest(self.history.sweep, manifest)
         if not self._index(manifest):
             self._observer.notice(f"{self.history.root.database} is busy or unwritable. The next launch updates it.")

@@ -1,0 +1,121 @@
+"""What a launch says before it starts: why finished work runs again, and what it keeps in spite of a change."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from orchestrator.formatting import counted, duration
+from orchestrator.run.keys.binding import identity_changes
+from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.store.layout import ResultId
+from orchestrator.store.libraries import changed_versions
+from orchestrator.store.ranking import stages_by_trial, trial_state
+from orchestrator.store.receipts import Receipt, read_verdict
+
+_MOST_LIBRARIES = 8
+
+
+def explanations(graph: Graph) -> list[str]:
+    lines = [
+        *_other_trials(graph),
+        *_repeated(graph),
+        *_unfinished_successors(graph),
+        *_accepted(graph),
+        *_upgraded(graph),
+    ]
+    return list(dict.fromkeys(lines))
+
+
+def why_again(graph: Graph, node: Node, earlier: Receipt) -> str:
+    """Why a bound stage does not use the result that it had."""
+    binding = node.bound
+    if binding.why == "forced":
+        return "forced"
+    reasons = [identity_changes(earlier, binding.identity)] if earlier.result.key != binding.result.key else []
+    reasons += [graph.binder.why_unusable(node.spec, earlier, node.folders())]
+    return "; ".join(filter(None, reasons)) or binding.why
+
+
+def _other_trials(graph: Graph) -> Iterator[str]:
+    if graph.carried:
+        yield f"The ranking also has {counted(len(graph.carried), 'trial')} of earlier launches."
+    if graph.rerun or not graph.history.segments:
+        return
+    last = graph.history.segments[-1]
+    completed = {
+        trial for trial, stages in stages_by_trial(last.stages.values()).items() if trial_state(stages) == "ok"
+    }
+    if outdated := [trial for trial in graph.outdated if trial in completed]:
+        more = f" and {len(outdated) - 1} more" if outdated[1:] else ""
+        yield (
+            f"Earlier results of {outdated[0]}{more} do not hold under the present config, so the ranking leaves them "
+            "out. They are kept."
+        )
+
+
+def _repeated(graph: Graph) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[tuple[Node, Receipt]]] = defaultdict(list)
+    for node in graph.to_run():
+        if earlier := graph.last_receipt(node):
+            why = f"runs again: {why_again(graph, node, earlier)}" if node.binding else _follows(node)
+            groups[node.spec.name, why].append((node, earlier))
+    for (stage, why), members in groups.items():
+        times = {receipt.result: receipt.attempt.elapsed_seconds or 0 for _, receipt in members}
+        took = duration(sum(times.values())) + " in all" * (len(times) > 1)
+        yield f"{stage}{_whose([node for node, _ in members])} {why}. Last time it took {took}."
+    if keepable := [name for (name, _), members in groups.items() if _could_be_accepted(*members[0])]:
+        sweep = graph.history.sweep.name
+        yield f"To keep a result as it is, stop the launch and run: python -m orchestrator accept {sweep} {keepable[0]}"
+
+
+def _could_be_accepted(node: Node, earlier: Receipt) -> bool:
+    if node.binding is None or node.spec.scope == "sweep" or node.bound.why in ("forced", "its folder is gone"):
+        return False
+    return not identity_changes(earlier, node.bound.identity, settings_only=True)
+
+
+def _follows(node: Node) -> str:
+    waiting = [name for name, need in node.needs.items() if not need.finished]
+    if waiting and set(waiting) <= node.spec.uses.keys():
+        return f"runs again only if what it uses of {', '.join(waiting)} comes out different"
+    return f"runs again if what it follows does: {', '.join(waiting) or 'the trials'}"
+
+
+def _whose(nodes: list[Node]) -> str:
+    trials = list({trial: None for node in nodes if node.spec.scope == "trial" for trial in node.trials})
+    return "" if trials in ([], ["default"]) else f" [{trials[0]}{f' +{len(trials) - 1}' * (len(trials) > 1)}]"
+
+
+def _unfinished_successors(graph: Graph) -> Iterator[str]:
+    root, last_bound = graph.history.root, graph.history.results()
+    for node in graph.own_nodes():
+        if not node.finished or not (later := last_bound.get(node.place)):
+            continue
+        is_accepted = node.bound.receipt and node.bound.receipt.accepted
+        if _supersedes(later, node.bound.result) and not (
+            is_accepted or isinstance(read_verdict(root, later), Receipt)
+        ):
+            name = node.spec.name
+            yield (
+                f"A new run of {name} did not finish, so its earlier result stands. "
+                f"To replace it: python -m orchestrator rerun {graph.history.sweep.name} --force {name}"
+            )
+
+
+def _supersedes(later: ResultId, result: ResultId) -> bool:
+    return later.key == result.key and later.generation > result.generation
+
+
+def _accepted(graph: Graph) -> Iterator[str]:
+    for node in graph.own_nodes():
+        for record in node.bound.receipt.accepted if node.finished and node.bound.receipt else ():
+            day = time.strftime("%Y-%m-%d", time.localtime(record["at"]))
+            yield f"Keeping {node.spec.name} as it was accepted on {day}, although {record['why']}."
+
+
+def _upgraded(graph: Graph) -> Iterator[str]:
+    receipts = (node.bound.receipt for node in graph.all_nodes() if node.finished)
+    if changed := changed_versions(receipt.reads.libraries for receipt in receipts if receipt):
+        named = [f"{name} {old} (now {new})" for name, old, new in changed[:_MOST_LIBRARIES]]
+        named += [counted(len(changed) - _MOST_LIBRARIES, "other")] * (len(changed) > _MOST_LIBRARIES)
+        yield f"Reused results were made with {', '.join(named)}. That reruns nothing; `rerun --force STAGE` does."

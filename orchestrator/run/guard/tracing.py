@@ -1,0 +1,157 @@
+"""Finds out which files and libraries a command used, from its arguments and from the tracer's notes."""
+
+import contextlib
+import functools
+import os
+import shutil
+import stat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from orchestrator.run.guard.command import Command
+from orchestrator.store.digests import Digests, matching_files
+from orchestrator.store.libraries import versions_of
+from orchestrator.store.reads import EDITED, Reads, in_need, read_unfinished, write_unfinished
+
+_TRACER = str(Path(__file__).with_name("tracer"))
+_CACHE_VARIABLES = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_DATASETS_CACHE",
+    "TORCH_HOME",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TRITON_CACHE_DIR",
+    "VLLM_CACHE_ROOT",
+    "XDG_CACHE_HOME",
+    "PYTHONPYCACHEPREFIX",
+    "TMPDIR",
+)
+_NOT_THE_PROJECTS = ("__pycache__", ".git", ".cache", ".triton", "site-packages", "dist-packages")
+_MARKS_OF_OTHERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_Stamp = tuple[int, int]
+
+
+class Trace:
+    """Of all attempts in one folder, since a later one builds on what an earlier one read."""
+
+    def __init__(self, command: Command) -> None:
+        self._command = command
+        self._file = command.root.note(command.result, "trace")
+        self._named: dict[Path, _Stamp] = {}
+        self._left_out: set[Path] = set()
+
+    def inherit(self) -> None:
+        """Call it before the command's folder is made."""
+        command, root = self._command, self._command.root
+        if command.folder.exists():
+            return
+        self.forget()
+        if command.resume_from:
+            for kind in ("trace", "reads.json"):
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copyfile(root.note(command.resume_from, kind), root.note(command.result, kind))
+        elif command.grows_from:
+            write_unfinished(root, command.result, command.grows_from.reads)
+
+    def begin(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variables that make the command's Python processes take notes."""
+        command = self._command
+        self._file.parent.mkdir(exist_ok=True)
+        with self._file.open("ab", buffering=0) as file:
+            # By the clock of the files, which on a network is not this machine's.
+            os.utime(file.fileno())
+            file.write(f"\0start 0 {os.fstat(file.fileno()).st_mtime_ns} /\0".encode())
+        self._named = {path: stamp for path in self._paths(command.named_paths) if (stamp := _stamp(path))}
+        caches = self._paths([environment[name] for name in _CACHE_VARIABLES if environment.get(name)])
+        own = self._paths([*command.outputs, command.metrics, command.result_file, *command.needed_outputs])
+        self._left_out = {command.root.folder, *own, *self._paths(command.unkeyed_paths), *caches}
+        self._left_out -= {command.cwd, *command.cwd.parents} - {command.root.folder}
+        return {
+            "PYTHONPATH": os.pathsep.join(filter(None, [_TRACER, environment.get("PYTHONPATH")])),
+            "ORCHESTRATOR_TRACER": _TRACER,
+            "ORCHESTRATOR_TRACE": str(self._file),
+            "ORCHESTRATOR_WATCHED": "\n".join(map(str, [command.cwd, *command.used_folders.values()])),
+        }
+
+    def end(self, digests: Digests) -> Reads:
+        """All that has been read. It is also left for the next attempt, until `forget`."""
+        command, notes = self._command, self._notes()
+        earlier = read_unfinished(command.root, command.result)
+        files = dict(earlier.files)
+        keyed = {file for item in command.inputs for _, file in matching_files(item.pattern, item.excluded)}
+        for path, stamp in self._read(notes).items():
+            if path not in keyed and (name := self._name(path, path in notes["code"])) and (now := _stamp(path)):
+                with contextlib.suppress(OSError):
+                    digest = digests.of_file(path)
+                    files[name] = digest if stamp == now == _stamp(path) else EDITED
+        reads = Reads(files, earlier.libraries | versions_of(notes["library"]))
+        with contextlib.suppress(OSError):
+            write_unfinished(command.root, command.result, reads)
+            self._file.unlink()
+        return reads
+
+    def forget(self) -> None:
+        for kind in ("trace", "reads.json"):
+            self._command.root.note(self._command.result, kind).unlink(missing_ok=True)
+
+    def _notes(self) -> dict[str, dict[Path, _Stamp]]:
+        """By kind, each file as it was first seen."""
+        notes: dict[str, dict[Path, _Stamp]] = defaultdict(dict)
+        for note in os.fsdecode(self._file.read_bytes()).split("\0"):
+            with contextlib.suppress(ValueError):  # Torn by a crash.
+                kind, size, changed_at, path = note.split(" ", 3)
+                notes[kind].setdefault(Path(path), (int(size), int(changed_at)))
+        return notes
+
+    def _read(self, notes: dict[str, dict[Path, _Stamp]]) -> dict[Path, _Stamp]:
+        """Only Python notes its writes, so a file that changed before anything was seen to read it counts as written."""
+        started, last_noted = notes["start"].get(Path("/"), (0, 0))[1], self._file.stat().st_mtime_ns
+        named = {path: stamp for path, stamp in self._named.items() if stamp == _stamp(path)}
+        opened = {path: stamp for path, stamp in notes["read"].items() if not started <= stamp[1] <= last_noted}
+        return {path: stamp for path, stamp in (named | opened | notes["code"]).items() if path not in notes["written"]}
+
+    def _name(self, path: Path, is_code: bool) -> str | None:
+        """How the receipt names the file. None for one that it leaves out."""
+        command = self._command
+        for need, folder in command.used_folders.items():
+            if path.is_relative_to(folder):
+                return in_need(need, path.relative_to(folder))
+        if not self._left_out.isdisjoint((path, *path.parents)):
+            return None
+        if not path.is_relative_to(command.cwd):
+            return None if self._is_versioned(path, is_code) or _is_others(path, Path("/")) else str(path)
+        name = path.relative_to(command.cwd)
+        return None if self._is_versioned(name, is_code) or _is_others(path, command.cwd) else str(name)
+
+    def _is_versioned(self, name: Path, is_code: bool) -> bool:
+        if (covered := self._command.version_covers) is None:
+            return False
+        if covered:
+            return name.parts[0] in covered
+        return is_code or name.suffix == ".py" or str(name) in self._command.scripts
+
+    def _paths(self, names: Iterable[Path | str]) -> Iterator[Path]:
+        return (Path(os.path.normpath(self._command.cwd / os.path.expanduser(name))) for name in names)  # noqa: PTH111
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    """None unless it is an ordinary file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    is_ordinary = stat.S_ISREG(status.st_mode) and not str(path).startswith(("/proc/", "/sys/", "/dev/std", "/dev/fd/"))
+    return (status.st_size, status.st_mtime_ns) if is_ordinary else None
+
+
+def _is_others(path: Path, within: Path) -> bool:
+    """Whether it lies in a virtual environment or a cache."""
+    return any(_holds_others(folder) for folder in path.parents if within in folder.parents)
+
+
+@functools.lru_cache(maxsize=4096)
+def _holds_others(folder: Path) -> bool:
+    is_named_so = folder.name in _NOT_THE_PROJECTS or folder.suffix in (".egg-info", ".dist-info")
+    return is_named_so or any(os.path.lexists(folder / mark) for mark in _MARKS_OF_OTHERS)

@@ -1,0 +1,68 @@
+"""Makes sure that the results which a command builds on are whole before it runs, and the same afterwards."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from orchestrator.run.guard.command import Command
+from orchestrator.run.guard.diagnosis import Diagnosis
+from orchestrator.store.digests import Digests, files_under
+from orchestrator.store.receipts import Receipt, first_changed, folder_damage, note_strays
+
+# Libraries leave these beside what they only read. Datasets writes a `map`'s cache under a temporary name first.
+_CACHE_NAMES = ("__pycache__", ".cache", "*.lock", "cache-*.arrow", "tmp" + "[a-z0-9_]" * 8, ".nfs*", ".*.sw?")
+_BEFORE = "Something else has changed a needed stage's files. A rerun makes them again, unless you `accept` them."
+_AFTER = (
+    "A stage may not change what it needs, since other trials use it too. Let the command write to its own ${out:}. "
+    "If you made the change yourself, `accept` that stage and rerun."
+)
+
+
+class UpstreamWatch:
+    def __init__(self, command: Command, digests: Digests) -> None:
+        self._command = command
+        self._digests = digests
+        self._unrecorded = [self._unrecorded_files(receipt) for receipt, _ in command.upstream]
+
+    def environment(self) -> dict[str, str]:
+        """The variables by which the tracer refuses a Python process's write before it happens."""
+        folders = (self._folder(receipt).resolve() for receipt, _ in self._command.upstream)
+        return {
+            "ORCHESTRATOR_READ_ONLY": "\n".join(map(str, folders)),
+            "ORCHESTRATOR_CACHE_NAMES": "\n".join(_CACHE_NAMES),
+        }
+
+    def before(self) -> Diagnosis | None:
+        damage = self._damage()
+        return Diagnosis("missing_output", f"{damage} since the stage that made it ended.", _BEFORE) if damage else None
+
+    def after(self) -> Diagnosis | None:
+        for (receipt, _), before in zip(self._command.upstream, self._unrecorded, strict=True):
+            if strays := [name for name, at in self._unrecorded_files(receipt).items() if before.get(name) != at]:
+                note_strays(self._command.root, receipt.result, strays)
+        damage = self._damage()
+        return Diagnosis("missing_output", f"While it ran, {damage}.", _AFTER) if damage else None
+
+    def _damage(self) -> str | None:
+        command = self._command
+        for receipt, disposable in command.upstream:
+            if damage := folder_damage(command.root, receipt, self._digests, disposable):
+                return f"in {receipt.result}, {damage}"
+        return first_changed(command.cwd, command.needed_outputs, self._digests)
+
+    def _unrecorded_files(self, receipt: Receipt) -> dict[str, int]:
+        folder, found = self._folder(receipt), {}
+        try:
+            for file in files_under(folder):
+                name = file.relative_to(folder)
+                if str(name) not in receipt.files and not _is_cache(name):
+                    found[str(name)] = file.stat().st_mtime_ns
+        except FileNotFoundError:  # Another command's temporary file.
+            return self._unrecorded_files(receipt)
+        return found
+
+    def _folder(self, receipt: Receipt) -> Path:
+        return self._command.root.result_folder(receipt.result)
+
+
+def _is_cache(name: Path) -> bool:
+    return any(fnmatchcase(part, cache) for part in name.parts for cache in _CACHE_NAMES)
