@@ -54,15 +54,19 @@ class Scrubber:
         hosts = {platform.node(), *_hosts_in(manifest)}
         names = {*hosts, *(host.partition(".")[0] for host in hosts)}
         self._names = {name: "HOST" for name in names if re.search("[a-z]", name, re.IGNORECASE)}
-        for number, trial in enumerate(manifest.get("trials", ()), 1):
+        views = (manifest, manifest.get("whole_sweep") or {})
+        numbers: dict[str, int] = {}
+        for trial in (trial for view in views for trial in view.get("trials", ())):
+            number = numbers.setdefault(trial["id"], len(numbers) + 1)
             # An id is made of its trial's values.
             if self.value(values := [trial.get("params"), trial.get("model_id")]) != values:
                 self._names[trial["id"]] = f"trial-{number}"
 
     def manifest(self) -> JsonObject:
-        public = self._manifest | {"root": None, "dashboard": None, "notices": []}
-        for part in public.keys() & {"commands", "stages"}:
-            public[part] = [row | dict.fromkeys(row.keys() & _PRIVATE_FIELDS) for row in public[part]]
+        public = _without_private_fields(self._manifest)
+        public.update(root=None, dashboard=None, notices=[])
+        if whole_sweep := public.get("whole_sweep"):
+            public["whole_sweep"] = _without_private_fields(whole_sweep)
         return dict(self.value(public))
 
     def value(self, value: Any) -> Any:
@@ -88,6 +92,11 @@ class Scrubber:
         for name in sorted((name for name in self._names if name in text), key=len, reverse=True):
             text = re.sub(rf"(?<![\w/-]){re.escape(name)}(?![\w/-])", self._names[name], text)
         return text
+
+
+def _without_private_fields(view: JsonObject) -> JsonObject:
+    parts = view.keys() & {"commands", "stages"}
+    return view | {part: [row | dict.fromkeys(row.keys() & _PRIVATE_FIELDS) for row in view[part]] for part in parts}
 
 
 def _is_secret(name: str, value: object) -> bool:

@@ -2,19 +2,33 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workers.evaluation.gates import GATES, Gate
 from workers.models.artifact import WEIGHTS_FOLDERS, Artifact
 from workers.models.weights import link_or_copy
 from workers.publishing.privacy import Scrubber
-from workers.publishing.standings import Standings
+from workers.publishing.standings import DRY_RUNS, Standings
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, JsonObject, replacing_folder, write_json
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi, ModelInfo
+
 # Takes the place of an earlier upload's card, which describes other weights.
 _NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"
+_IN_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
+
+
+class RealModelInRepository(StageError):
+    """A dry run was not uploaded, because it would have replaced a real model."""
+
+
+def holds_real_trial(target: Path) -> bool:
+    return (target / "trial.json").is_file() and not _records_dry_run(target / "trial.json")
 
 
 def promote(standings: Standings, model: Artifact, merged: Path | None, card: Path | None, target: Path) -> None:
@@ -34,7 +48,7 @@ def promote(standings: Standings, model: Artifact, merged: Path | None, card: Pa
         if card:
             shutil.copyfile(card / "README.md", partial / "README.md")
         record = {"schema_version": FORMAT_VERSION, **about, "value": best["metric"], "gates": gates}
-        write_json(partial / "trial.json", record)
+        write_json(partial / "trial.json", record | ({"budget": standings.budget} if standings.is_dry_run else {}))
     print(f"Promoted {best['id']} to {target}", flush=True)
     for failure in compared.get("failures", []):
         print(f"Warning: it failed a gate: {failure}", flush=True)
@@ -67,7 +81,13 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
     try:
         # A name with no owner comes back with the user's.
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        is_private = bool(api.model_info(repo_id).private)
+        info = api.model_info(repo_id)
+        if _records_dry_run(promoted / "trial.json") and _holds_real_model(api, repo_id, info):
+            raise RealModelInRepository(
+                f"Nothing was uploaded to {repo_id}: it holds a real model, which a smoke run or a rehearsal never "
+                "replaces. To try an upload out, choose another artifact_repo_id"
+            )
+        is_private = bool(info.private)
         if private and not is_private:
             raise StageError(
                 f"{repo_id} exists and is public, so nothing was uploaded. Make it private, choose another "
@@ -83,6 +103,24 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
             "Check the network, and that HF_TOKEN may write there. Then `rerun` the sweep: only this stage runs again."
         ) from None
     return {"repo_id": repo_id, "private": is_private, "commit": commit.oid, "url": commit.commit_url}
+
+
+def _records_dry_run(record: Path) -> bool:
+    """A trial.json that is damaged may be a real run's."""
+    try:
+        return dict(json.loads(record.read_bytes())).get("budget") in DRY_RUNS
+    except (ValueError, TypeError):
+        return False
+
+
+def _holds_real_model(api: "HfApi", repo_id: str, info: "ModelInfo") -> bool:
+    """Files with no trial.json are a model that came from elsewhere."""
+    names = {file.rfilename for file in info.siblings or ()}
+    if "trial.json" not in names:
+        return bool(names - _IN_A_NEW_REPOSITORY)
+    # An empty cache, or a failed request would be answered with an older copy.
+    with tempfile.TemporaryDirectory() as cache:
+        return not _records_dry_run(Path(api.hf_hub_download(repo_id, "trial.json", cache_dir=cache)))
 
 
 def _read_manifest(path: Path) -> JsonObject:

@@ -10,6 +10,9 @@ from workers.models.artifact import METHODS, methods_behind
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any
 
+DRY_RUNS = ("smoke", "rehearsal")
+"""The budgets that only try the pipeline out."""
+
 
 class TrialStage(TypedDict):
     path: str | None
@@ -34,6 +37,12 @@ class Standings:
     metric: str | None
     trials: list[Trial]
     best: Trial
+    budget: str | None = None
+    """The name of the best trial's."""
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self.budget in DRY_RUNS
 
     def folder(self, stage: str) -> Path | None:
         """The best trial's. None for a stage that is switched off."""
@@ -55,6 +64,6 @@ def read_standings(path: Path) -> Standings:
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
         best = next(trial for trial in document["trials"] if trial["id"] == document["best"])
-        return Standings(document["sweep"], document["metric"], document["trials"], best)
+        return Standings(document["sweep"], document["metric"], document["trials"], best, document.get("budget"))
     except (OSError, ValueError, KeyError, TypeError, StopIteration):
         raise StageError(f"{path} is not a sweep's file of trials with a best one. Pass ${{trials:}}.") from None

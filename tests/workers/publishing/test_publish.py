@@ -1,5 +1,6 @@
 """report and publish, for a sweep that ran nothing after training. tests/test_pipeline.py has the whole one."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -10,16 +11,40 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from tests.hub_stand_in import COMMIT, running_hub
+from tests.hub_stand_in import COMMIT, Handler, running_hub
 from workers import publish as publishing
 from workers import report
 from workers.publishing.privacy import Scrubber
 from workers.stage.files import read_result, write_json, write_jsonl, write_result
 
 
+class ServingHandler(Handler):
+    """Also lists the repository's files, and serves them."""
+
+    def answer(self, hub, body):
+        status, answer = super().answer(hub, body)
+        if self.path == "/api/models/me/model":
+            answer["siblings"] = [{"rfilename": name} for name in hub.files]
+        return status, answer
+
+    def do_GET(self):
+        if "/resolve/" not in self.path:
+            return super().do_GET()
+        content = self.server.files[self.path.rpartition("/")[2]]
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return self.wfile.write(content if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
 @pytest.fixture
 def hub(tmp_path):
     with running_hub(tmp_path / "cache") as hub:
+        hub.RequestHandlerClass = ServingHandler
         yield hub
 
 
@@ -37,9 +62,9 @@ def publish(hub, trials, echo_sft, tmp_path):
     write_json(tmp_path / "status.json", {"status": "running"})
 
     def run(*words):
-        argv = [sys.executable, "-m", "workers.publish", "--trials", trials, "--adapter", echo_sft, *words]
+        argv = [sys.executable, "-m", "workers.publish", "--trials", trials, "--adapter", echo_sft]
         argv += ["--manifest", tmp_path / "status.json", "--target", tmp_path / "best", "--output-dir", tmp_path]
-        return subprocess.run(argv, env=os.environ | hub.env, capture_output=True, text=True)
+        return subprocess.run([*argv, *words], env=os.environ | hub.env, capture_output=True, text=True)
 
     return run
 
@@ -106,6 +131,56 @@ def test_an_upload_is_private_and_holds_the_very_weights(publish, hub, echo_sft,
     assert done.returncode == 0, done.stderr
     assert (hub.private, read_result(tmp_path)["commit"]) == (True, COMMIT)
     assert hub.files["adapter_model.safetensors"] == (echo_sft / "adapter/adapter_model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def publish_as(publish, trials, tmp_path):
+    """Publishes a trial that is named after its budget, and returns the result."""
+
+    def run(budget, *words):
+        document = json.loads(trials.read_text())
+        best = document["trials"][0] | {"id": str(budget)}
+        write_json(trials, document | {"budget": budget, "best": best["id"], "trials": [best]})
+        done = publish("--output-dir", tmp_path / "out", *words)
+        assert done.returncode == 0, done.stderr
+        return read_result(tmp_path / "out")
+
+    return run
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("real", "dry"), [("full", "smoke"), (None, "rehearsal")])
+def test_a_dry_run_is_promoted_beside_a_real_winner_and_not_uploaded(publish_as, publish, hub, tmp_path, real, dry):
+    publish_as(real)
+    winner = contents(tmp_path / "best")
+    result = publish_as(dry, "--repo-id", "me/model")
+    assert (result["uploaded"], hub.paths) == (False, [])
+    assert f"budget={dry} is in {tmp_path / 'out/best'}, and nothing was uploaded" in result["highlights"][0]
+    assert json.loads((tmp_path / "out/best/trial.json").read_text())["budget"] == dry
+    assert "another --output-dir" in publish("--output-dir", tmp_path).stderr
+    assert contents(tmp_path / "best") == winner
+
+
+def test_any_run_replaces_a_dry_one_locally_and_on_the_hub(publish_as, hub, tmp_path):
+    hub.files[".gitattributes"] = b""
+    for budget, recorded in [("rehearsal", "rehearsal"), ("smoke", "smoke"), ("full", None)]:
+        assert publish_as(budget, "--repo-id", "me/model")["uploaded"]
+        for record in map(json.loads, (hub.files["trial.json"], (tmp_path / "best/trial.json").read_bytes())):
+            assert (record["trial"], record.get("budget")) == (budget, recorded)
+
+
+@pytest.mark.parametrize(
+    "files", [{"trial.json": b'{"trial": "real"}'}, {"trial.json": b"damaged"}, {"adapter_model.safetensors": b"mine"}]
+)
+def test_a_smoke_run_leaves_a_real_model_on_the_hub_alone(publish_as, hub, tmp_path, files):
+    hub.private, hub.files = True, dict(files)
+    result = publish_as("smoke", "--repo-id", "me/model")
+    assert (result["uploaded"], hub.files) == (False, files)
+    assert "me/model: it holds a real model" in result["alerts"][0]
+    assert json.loads((tmp_path / "best/trial.json").read_text())["trial"] == "smoke"
 
 
 PASSED = {"improved": True, "anti_hacking_passed": True, "measure": "accuracy"}
@@ -218,6 +293,23 @@ def test_an_upload_holds_no_secret_host_or_local_path(publish, hub, trials, echo
     assert status["stages"][0]["result"] == {"said": "*** on HOST", "first_token": 0.5}
     assert "HOST read a.csv with ***" in texts["README.md"]
     assert json.loads((tmp_path / "best/trial.json").read_text())["params"] == params
+
+
+def test_the_whole_sweep_is_scrubbed_as_the_latest_launch_is():
+    def view(*names):
+        trials = [{"id": f"key-{name}", "params": {"judge.api_key": name}} for name in names]
+        private = {"args": ["x"], "overrides": ["a=b"], "host": "gpu-07", "error_message": "no such table: patients"}
+        stages = [private | {"run_ids": [trial["id"]]} for trial in trials]
+        return {"trials": trials, "stages": stages, "best_run_id": trials[0]["id"]}
+
+    public = Scrubber(view("lily") | {"whole_sweep": view("iris", "lily")}).manifest()
+    whole = public["whole_sweep"]
+    assert (whole["trials"][1:], whole["stages"][1:]) == (public["trials"], public["stages"])
+    assert (public["best_run_id"], whole["best_run_id"]) == ("trial-1", "trial-2")
+    assert whole["trials"][0] == {"id": "trial-2", "params": {"judge.api_key": "***"}}
+    assert whole["stages"][0] == dict.fromkeys(("args", "overrides", "host", "error_message")) | {
+        "run_ids": ["trial-2"]
+    }
 
 
 def test_what_is_not_private_is_uploaded_as_it_is(card_of):
