@@ -1,6 +1,7 @@
 """Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter."""
 
 from workers.methods.rl.alerts import RewardAlerts
+from workers.methods.rl.continuation import reopen_if_limit_raised
 from workers.methods.rl.environments import load_eval_tasks, load_training
 from workers.methods.rl.records import RunRecord
 from workers.methods.rl.settings import RlSettings
@@ -15,6 +16,8 @@ class Settings(RlSettings):
 def run(settings: Settings) -> None:
     opening = settings.open_resources(settings.output_dir, writes_metrics=is_main_process())
     with RunRecord(settings) as record, opening as resources:
+        if is_main_process():
+            reopen_if_limit_raised(settings, resources)
         # Before the model, so that a mistake in them shows at once.
         training, tasks = load_training(settings, resources), load_eval_tasks(settings, resources)
         alerts = RewardAlerts(settings, training)

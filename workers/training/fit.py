@@ -17,6 +17,7 @@ from workers.training.learner import Learner
 from workers.training.method import Method
 from workers.training.metrics_log import MetricsLog, forget_run_id
 from workers.training.ranks import Ranks, process_group
+from workers.training.recipe import with_raised_limit
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
@@ -36,10 +37,13 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     inputs = {"adapter": policy.artifact.digest, "data": method.data_digest}
     recipe = settings.keyed_values() | policy.source.fields() | inputs
-    checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints)
-    finished = result_if_any(folder).get("recipe") == recipe
+    checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints, method.limit_setting)
+    earlier = result_if_any(folder)
+    finished = with_raised_limit(earlier.get("recipe", {}), recipe, method.limit_setting) == recipe
     # One view for all ranks, taken before any of them writes.
     if ranks.all_gather([finished])[0]:
+        if ranks.is_main and earlier["recipe"] != recipe:
+            write_result(folder, earlier | {"recipe": recipe})
         print(f"{folder} holds this run, finished. Delete it to train again.", flush=True)
         return
     total_steps = min(method.steps, settings.step_cap or method.steps)
@@ -56,12 +60,17 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
     ):
         end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
     if log:
+        # Before `finish`, which may give the policy the weights of an earlier step.
+        if can_go_on := method.stopped_at_limit():
+            unlogged = log.last if method.missed_evaluation(end.step) else None
+            checkpoints.save(replace(end, learner=learner.state_dict(), unlogged=unlogged), keep=1)
         result = method.finish()
         policy.save(folder, method.name)
         result |= {name: log.last[name] for name in method.result_metrics if name in log.last}
         result |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
         write_result(folder, policy.source.fields() | method.summary | result)
-        checkpoints.remove()
+        if not can_go_on:
+            checkpoints.remove()
         forget_run_id(folder)
 
 

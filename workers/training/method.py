@@ -51,6 +51,9 @@ class Method(ABC):
     """Keys for the stage's result, such as the number of rows."""
     result_metrics: tuple[str, ...] = ("loss",)
     """The metrics whose last value goes into the result."""
+    limit_setting: str | None = None
+    """A setting that only ends the run early. With a higher value, a checkpoint resumes and a result stands, so the
+    stage must first remove a result that the limit cut short."""
 
     @abstractmethod
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
@@ -71,6 +74,14 @@ class Method(ABC):
     def stop_reason(self) -> str | None:
         """Why there should be no further step. It is asked before each, and is the same on every rank."""
         return None
+
+    def stopped_at_limit(self) -> bool:
+        """Whether `limit_setting` ended the run, which then keeps a checkpoint. Asked on the main rank alone."""
+        return False
+
+    def missed_evaluation(self, step: int) -> bool:
+        """Whether the limit left nothing for the evaluation after `step`, so that a run which goes on owes it."""
+        return False
 
     def evaluates_at(self, step: int) -> bool:
         """Whether `after_step` will take long enough that a stop should not wait for it."""

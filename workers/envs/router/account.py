@@ -14,9 +14,12 @@ OUT_OF_MONEY = "max_cost_usd is spent"
 """The error of an episode that the limit cut short."""
 # How long a stage that fails or is stopped waits for the calls under way, which are paid for either way.
 _LAST_CALLS_SECONDS = 10
+_COST_LIMIT = "COST LIMIT"
 
 
 class Account(Ledger):
+    limit_setting = "max_cost_usd"
+
     def __init__(self, folder: Path, options: ApiOptions | None, max_cost_usd: float | None, stack: ExitStack) -> None:
         super().__init__(folder)
         self._options, self._max_cost_usd, self._stack = options or ApiOptions(), max_cost_usd, stack
@@ -53,7 +56,11 @@ class Account(Ledger):
     def stop_reason(self, step: int) -> str:
         """For the result of a training run that exhausted it."""
         spent, limit = self.cost_usd(), self._max_cost_usd
-        return f"COST LIMIT: ${spent:.6g} spent after batch {step}, and max_cost_usd is {limit:g}."
+        return f"{_COST_LIMIT}: ${spent:.6g} spent after batch {step}, and max_cost_usd is {limit:g}."
+
+    def is_stop_reason(self, reason: str | None) -> bool:
+        """Whether a run with this `stop_reason` ended because it was exhausted."""
+        return (reason or "").startswith(_COST_LIMIT)
 
     def exhausted_message(self) -> str:
         """The error of an evaluation that exhausted it."""

@@ -21,6 +21,7 @@ class Ledger:
         self.epoch: int | None = None
         """The training epoch to which calls are charged from now on."""
         self._path = folder / "calls.jsonl"
+        self._aside = folder / "calls.earlier.jsonl"
         self._lock, self._read = threading.Lock(), 0
         self._sums: dict[tuple[int | None, str], Counter[str]] = {}
         self._workers: dict[str, dict[str, str]] = {}
@@ -44,6 +45,16 @@ class Ledger:
         with self._path.open("ab", buffering=0) as file:
             file.write(line)
             os.fsync(file.fileno())
+
+    def set_aside(self) -> None:
+        """Begin an empty ledger, and keep the calls so far in a file that counts towards nothing."""
+        with self._lock, suppress(FileNotFoundError):
+            self._path.replace(self._aside)
+            self._read, self._sums = 0, {}
+
+    @property
+    def has_set_aside(self) -> bool:
+        return self._aside.exists()
 
     def cost_usd(self) -> float:
         return round(float(sum(sums["cost_usd"] for _, _, sums in self._current_sums())), 10)

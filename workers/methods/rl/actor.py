@@ -51,6 +51,8 @@ class Actor:
         # A daemon, so that a reward which hangs cannot keep a stopped stage alive.
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._stopped = False
+        self.begun_in_budget = 0
+        """How many submitted requests were begun before the resources ran out."""
 
     @contextmanager
     def running(self, version: int) -> Iterator[None]:
@@ -123,6 +125,7 @@ class Actor:
             torch.cuda.set_device(self._policy.device)  # Each thread has its own.
         for request, future in iter(self._waiting.get, None):
             try:
+                self.begun_in_budget += not self.resources.exhausted()
                 future.set_result(self.generate(request))
             except BaseException as error:  # The trainer raises it when it asks for these episodes.
                 future.set_exception(error)

@@ -45,8 +45,12 @@ class RunRecord(AbstractContextManager["RunRecord"]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self._run:
-            # An attempt that never began leaves a finished run's record alone, and only the main rank keeps one.
-            if (self._settings.output_dir / "result.json").exists() or not is_main_process():
+            if not is_main_process():
+                return
+            # An attempt that never began leaves a finished run's status alone.
+            if (self._settings.output_dir / "result.json").exists():
+                if error is None:
+                    self._record_raised_limit()
                 return
             self._open()
         if error is None:
@@ -56,11 +60,20 @@ class RunRecord(AbstractContextManager["RunRecord"]):
         elif isinstance(error, Exception):
             self._write({"status": "FAILED", "completed_at": _now()} | _failure(error))
 
+    def _record_raised_limit(self) -> None:
+        """A run that never reached its limit stands for one with a higher limit too."""
+        self._run, described = self._stored(), _described(self._settings)
+        if self._run and self._run["run_config"] != described["run_config"]:
+            self._write({name: described[name] for name in ("name", "run_config")})
+
+    def _stored(self) -> JsonObject:
+        return json.loads(self._path.read_text(encoding="utf-8"))["run"] if self._path.exists() else {}
+
     def _open(self) -> None:
         self._run = {"id": run_id(self._settings.output_dir), **_described(self._settings)}
         self._run |= dict.fromkeys(("started_at", "completed_at", "error_message", "failure_analysis"))
         self._run["created_at"] = self._created_at
-        earlier = json.loads(self._path.read_text(encoding="utf-8"))["run"] if self._path.exists() else {}
+        earlier = self._stored()
         if earlier.get("id") == self._run["id"]:
             self._run |= {name: earlier[name] for name in ("created_at", "started_at")}
 

@@ -10,6 +10,7 @@ import torch
 from workers.envs.registry import Resources
 from workers.methods.rl.actor import Actor
 from workers.methods.rl.alerts import RewardAlerts
+from workers.methods.rl.continuation import STARTED_AFRESH
 from workers.methods.rl.environments import Environment, EvalTask
 from workers.methods.rl.evaluation import Evaluator
 from workers.methods.rl.metrics import batch_metrics, write_transcripts
@@ -27,6 +28,7 @@ from workers.training.ranks import Ranks
 class Reinforcement(Method):
     name = "rl"
     result_metrics = ("loss", "reward/all/mean")
+    limit_setting = Resources.limit_setting
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Reinforcement(Method):
 
     @contextmanager
     def running(self, done: int, total_steps: int) -> Iterator[None]:
-        self._total_steps, self._done = total_steps, done
+        self._total_steps, self._done, self._resumed_after = total_steps, done, done
         if self._ranks.is_main and (done or not self.evaluates_at(0)):
             self._resources.amend_metrics()  # The rows after the checkpoint are gone, but what they used stays used.
         with self._actor.running(done):
@@ -105,7 +107,14 @@ class Reinforcement(Method):
         return super().progress(row) if (reward := row["reward/all/mean"]) is None else f"reward {reward:.3f}"
 
     def stop_reason(self) -> str | None:
-        return self._stopping.reason(self._done)
+        paid_ahead = self._resumed_after + self._actor.begun_in_budget > self._done  # One request is one step's.
+        return self._stopping.reason(self._done, paid_ahead)
+
+    def stopped_at_limit(self) -> bool:
+        return self._resources.is_stop_reason(self._stopping.final_reason(self._done))
+
+    def missed_evaluation(self, step: int) -> bool:
+        return self._stopping.cut_short and self.evaluates_at(step)
 
     def evaluates_at(self, step: int) -> bool:
         return self._evaluator.is_due(step, self._last_step(step))
@@ -136,6 +145,8 @@ class Reinforcement(Method):
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         write_report(settings, self._resources, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
         said = self._alerts.result(self._policy.source.miniature)
+        if self._resources.has_set_aside:
+            said["highlights"] = [STARTED_AFRESH]
         return self._resources.result() | {"stopped_early": reason is not None, "stop_reason": reason} | kept | said
 
     def _last_step(self, step: int) -> int:

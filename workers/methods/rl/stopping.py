@@ -57,6 +57,11 @@ class EarlyStopping:
     def has_plateaued(self) -> bool:
         return self._plateau.stop_reason(self._settings) is not None
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether the resources ran out in the middle of a step."""
+        return self._cut_short
+
     def observe(self, chosen: Selection, step: int, total_steps: int, totals: Mapping[str, float]) -> None:
         groups = chosen.batch
         errors = [e.reward.error for group in groups for e in group.episodes if e.reward.value is None]
@@ -69,10 +74,13 @@ class EarlyStopping:
         # The episodes that ended before the budget did are no fair sample.
         self._plateau = self._plateau.after(step, None if self._cut_short else chosen.reward, self._settings)
 
-    def reason(self, done: int) -> str | None:
-        """Why no step should follow step `done`. All ranks must ask together."""
+    def reason(self, done: int, paid_ahead: bool = False) -> str | None:
+        """Why no step should follow step `done`. All ranks must ask together.
+
+        With `paid_ahead`, the next step's episodes were begun in time, and to drop them would waste what they cost.
+        """
         self._reason = self._plateau.stop_reason(self._settings)
-        if not self._reason and any(self._ranks.all_gather([self._resources.exhausted()])):
+        if not self._reason and self._on_any_rank(self._resources.exhausted()) and not self._on_any_rank(paid_ahead):
             self._reason = self._resources.stop_reason(done)
         return self._reason
 
@@ -84,4 +92,9 @@ class EarlyStopping:
         return {"plateau": asdict(self._plateau), "cut_short": self._cut_short}
 
     def load_state_dict(self, state: State) -> None:
-        self._plateau, self._cut_short = Plateau(**state.get("plateau", {})), state.get("cut_short", False)
+        self._plateau = Plateau(**state.get("plateau", {}))
+        # The limit may have been raised since.
+        self._cut_short = state.get("cut_short", False) and self._resources.exhausted()
+
+    def _on_any_rank(self, holds: bool) -> bool:
+        return any(self._ranks.all_gather([holds]))

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from tests.orchestrator.harness import until
-from tests.workers.provider import completion, running_provider
+from tests.workers.provider import HANG, completion, running_provider
 from workers import baselines, benchmark, check, compare, demonstrate, evaluate, rl, robustness, sft
 from workers.envs.router.env import RouterEnv
 from workers.envs.router.settings import RewardWeights
@@ -157,6 +160,153 @@ def test_a_step_that_the_limit_cuts_short_is_no_plateau_and_a_resume_remembers_i
     assert (read_result(folder)["steps"], report(folder)["stop_reason"][:10]) == (2, "COST LIMIT")
 
 
+@pytest.fixture
+def grow(run, tmp_path):
+    """Runs RL in a copy of a finished folder, as the orchestrator does for a higher limit."""
+
+    def run_in_a_copy(folder, name="grown", **changes):
+        shutil.copytree(folder, tmp_path / name)
+        return run(rl, name, **changes)
+
+    return run_in_a_copy
+
+
+def weights(folder):
+    return (folder / "adapter/adapter_model.safetensors").read_bytes()
+
+
+def steps(folder):
+    return [row["step"] for row in metrics(folder)]
+
+
+def history(folder):
+    return [row | {"run_id": None} for row in metrics(folder)]
+
+
+def checkpoints(folder):
+    return [path.name for path in folder.glob("checkpoints/*")]
+
+
+def run_record(folder):
+    return json.loads((folder / "run.json").read_text())["run"]
+
+
+def test_a_higher_limit_goes_on_from_where_the_money_ran_out(run, grow, provider):
+    given = {"max_steps": 8, "checkpoint_steps": 1, "api": {"concurrency": 1}}
+    first = run(rl, max_cost_usd=19.5 * CALL, **given)
+    second = grow(first, "second", max_cost_usd=44.5 * CALL, **given)
+    assert len(provider.requests) in (45, 46)
+    for folder in (first, second):
+        assert read_result(folder)["stopped_early"]
+        assert checkpoints(folder) == [f"step-{steps(folder)[-1]:08d}.pt"]
+    last = grow(second, "last", **given)
+    for earlier, later in ((first, second), (second, last)):
+        assert history(later)[: len(history(earlier))] == history(earlier) != history(later)
+        assert {row["run_id"] for row in metrics(later)} == {run_record(later)["id"]} != {run_record(earlier)["id"]}
+    result = read_result(last)
+    assert (steps(last), checkpoints(last)) == ([1, 2, 3, 4, 5, 6, 7, 8], [])
+    assert (result["stop_reason"], report(last)["stopped_early"], result["recipe"]["max_cost_usd"]) == (
+        None,
+        False,
+        None,
+    )
+    assert result["cost_usd"] == pytest.approx(CALL * len(provider.requests))
+    assert run_record(last)["status"] == "COMPLETED"
+
+
+def test_a_run_stopped_between_steps_goes_on_to_the_weights_and_cost_of_an_unbroken_one(run, grow):
+    """The stopped run saves its best weights, and must go on from its last."""
+    given = {"max_steps": 4, "learning_rate": 1e-3, "keep": "best", "validation": {"interval": 4}}
+    unbroken = run(rl, "unbroken", **given)
+    stopped = run(rl, max_cost_usd=metrics(unbroken)[2]["cost_usd"], **given)
+    assert [read_result(stopped)[key] for key in ("steps", "kept_step")] == [2, 0]
+    grown = grow(stopped, **given)
+    for name in ("step", "loss", "entropy", "cost_usd", "val/avg@1"):
+        assert [row.get(name) for row in metrics(grown)] == [row.get(name) for row in metrics(unbroken)]
+    assert (weights(grown), read_result(grown)) == (weights(unbroken), read_result(unbroken))
+
+
+def test_a_run_that_goes_on_and_is_killed_shows_no_result_and_resumes(run, settings, provider, tmp_path):
+    stopped = run(rl, max_steps=4, max_cost_usd=5.5 * CALL)
+    grown, calls = shutil.copytree(stopped, tmp_path / "grown"), len(provider.requests)
+    argv = [sys.executable, "-m", "workers.rl"]
+    for name, value in settings(rl, "grown", max_steps=4, max_cost_usd=1).items():
+        argv += ["--" + name.replace("_", "-"), json.dumps(value) if isinstance(value, dict) else str(value)]
+    provider.otherwise = lambda request: HANG
+    with subprocess.Popen(argv) as process:
+        try:
+            while len(provider.requests) == calls:
+                with pytest.raises(subprocess.TimeoutExpired):
+                    process.wait(0.1)
+        finally:
+            process.kill()
+    assert not {"result.json", "report.json", "artifact.json", "adapter"} & {path.name for path in grown.iterdir()}
+    assert run_record(grown)["status"] == "RUNNING"
+
+    provider.otherwise = own_name
+    run(rl, "grown", max_steps=4, max_cost_usd=1)
+    assert (steps(grown), read_result(grown)["stopped_early"]) == ([1, 2, 3, 4], False)
+    assert history(grown)[0] == history(stopped)[0]
+
+
+@pytest.mark.parametrize("ending", [{"max_steps": 2}, {"plateau_patience": 1, "plateau_min_delta": 100}])
+def test_a_higher_limit_pays_nothing_for_a_run_that_had_money_left(run, grow, provider, ending):
+    first = run(rl, max_cost_usd=1, **ending)
+    calls, result = len(provider.requests), read_result(first)
+    grown = grow(first, max_cost_usd=2, **ending)
+    assert (len(provider.requests), weights(grown), metrics(grown)) == (calls, weights(first), metrics(first))
+    assert read_result(grown) == result | {"recipe": result["recipe"] | {"max_cost_usd": 2}}
+    assert (run_record(grown)["run_config"]["max_cost_usd"], checkpoints(grown)) == (2, [])
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["absent", "damaged"])
+def test_without_a_checkpoint_a_higher_limit_starts_afresh_and_says_so(run, grow, lose):
+    stopped = run(rl, max_steps=2, max_cost_usd=5.5 * CALL)
+    lose(*stopped.glob("checkpoints/*"))
+    fresh, grown = run(rl, "fresh", max_steps=2, max_cost_usd=1), grow(stopped, max_steps=2, max_cost_usd=1)
+    result = read_result(grown)
+    assert "started afresh" in result.pop("highlights")[0]
+    assert (result, weights(grown), steps(grown)) == (read_result(fresh), weights(fresh), [1, 2])
+    assert (grown / "calls.earlier.jsonl").read_text() == (stopped / "calls.jsonl").read_text()
+
+
+def test_a_limit_that_is_higher_but_spent_stops_again_and_a_lower_one_is_refused(run, grow, provider):
+    provider.otherwise = lambda request: completion("Answer: a", (10**6, 1))
+    stopped = run(rl, max_cost_usd=1)
+    calls, grown = len(provider.requests), grow(stopped, max_cost_usd=1.5)
+    assert (len(provider.requests), weights(grown), checkpoints(grown)) == (
+        calls,
+        weights(stopped),
+        checkpoints(stopped),
+    )
+    assert read_result(grown)["stop_reason"].endswith("max_cost_usd is 1.5.")
+    with pytest.raises(StageError, match="another max_cost_usd"):
+        run(rl, max_cost_usd=0.5)
+
+
+def test_a_higher_limit_pays_only_for_the_evaluation_that_a_cut_last_step_missed(run, grow):
+    given = {"max_steps": 1, "validation": {"interval": 1}, "api": {"concurrency": 1}}
+    stopped = run(rl, max_cost_usd=metrics(run(rl, "unbroken", **given))[0]["cost_usd"] + CALL, **given)
+    grown = grow(stopped, **given)
+    assert (metrics(stopped)[-1]["val/avg@1"], read_result(stopped)["stopped_early"]) == (None, True)
+    assert metrics(grown)[-1]["val/avg@1"] is not None
+    assert metrics(grown)[-1]["progress/unscored"] == metrics(stopped)[-1]["progress/unscored"] > 0
+    assert (steps(grown), weights(grown), read_result(grown)["stopped_early"]) == ([0, 1], weights(stopped), False)
+
+
+def test_episodes_that_were_paid_for_ahead_are_trained_on_before_the_limit_stops_the_run(run, provider, monkeypatch):
+    update_weights = Actor.update_weights
+
+    def once_sampling_has_spent_it_all(self, version):
+        until(lambda: not version or self.resources.exhausted())
+        update_weights(self, version)
+
+    limit = read_result(run(rl, "one_step", max_steps=1))["cost_usd"] + 1.5 * CALL
+    monkeypatch.setattr(Actor, "update_weights", once_sampling_has_spent_it_all)
+    folder = run(rl, max_async_level=2, max_cost_usd=limit, api={"concurrency": 1})
+    assert [row["progress/unscored"] > 0 for row in metrics(folder)] == [False, True]
+
+
 def test_episodes_that_run_ahead_of_a_plateau_pay_for_no_further_call(run, provider, monkeypatch):
     step_all, stop, stopped, calls_before = RouterEnv.step_all, Actor.stop, threading.Event(), []
 
@@ -185,11 +335,15 @@ def test_an_environment_with_a_reward_of_its_own_is_routed_too(run, provider):
     assert provider.requests
 
 
-def test_a_limit_that_the_first_validation_uses_up_still_leaves_an_adapter(run):
-    folder = run(rl, max_cost_usd=CALL / 2, validation={"interval": 1}, keep="best", api={"concurrency": 1})
+def test_a_limit_that_the_first_validation_uses_up_still_leaves_an_adapter(run, grow):
+    given = {"max_steps": 1, "validation": {"interval": 1}, "keep": "best", "api": {"concurrency": 1}}
+    folder = run(rl, max_cost_usd=CALL / 2, **given)
     assert [read_result(folder)[key] for key in ("steps", "stopped_early", "best_step")] == [0, True, None]
     assert report(folder)["epochs"][0]["api"]["_total"]["calls"] in (1, 2)
     assert (folder / "adapter/adapter_model.safetensors").is_file()
+    assert checkpoints(folder) == ["step-00000000.pt"]
+    grown = grow(folder, **given)
+    assert (steps(grown), history(grown)[0], read_result(grown)["best_step"]) == ([0, 1], history(folder)[0], 1)
 
 
 def test_a_key_that_stops_working_fails_the_stage_and_its_metrics_tell_what_it_spent(run, provider, tmp_path):
