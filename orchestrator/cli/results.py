@@ -171,7 +171,7 @@ def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table
 
 
 def _state(row: Row) -> str:
-    return "; ".join(filter(None, (row.state, row.rank and missing_words(row.missing, len(row.trials)))))
+    return "; ".join(filter(None, (row.state, missing_words(row.missing, len(row.trials)) if row.rank else "")))
 
 
 def _printable(value: object) -> str:

@@ -49,7 +49,7 @@ def run_checks(trials: Iterable[Trial], gpus: Sequence[Mapping[str, object]] = (
                 for complaint in complaints:
                     _collect(complaint, list(uses.values()), errors, findings)
         except subprocess.CalledProcessError as error:
-            cause = redacted(error.stderr, secret_values()).strip().splitlines() or [error]
+            cause = redacted(error.stderr, secret_values()).strip().splitlines() or [str(error)]
             raise UsageError(f"{failed}: {cause[-1]}") from None
         except (OSError, subprocess.TimeoutExpired) as error:
             raise UsageError(f"{failed}: {error}") from None

@@ -108,7 +108,7 @@ class Readers:
     @cached_property
     def _named_by_other_options(self) -> set[str]:
         """What the user's config groups read in the options that this launch has not chosen."""
-        files, names = ConfigFiles({}), set()
+        files, names = ConfigFiles({}), set[str]()
         for name in (f"{group}/{option}" for group in files.groups() for option in files.options(group)):
             with contextlib.suppress(UsageError):
                 if name not in self._files.loaded and not files.is_shipped(name):

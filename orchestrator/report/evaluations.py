@@ -87,7 +87,7 @@ def _is_copy(stages: dict[str, StageRow]) -> bool:
     if "rl" in stages or not stages.keys() >= {"evaluate", "evaluate_sft"}:
         return False
     final, earlier = (stages[name]["result"] or {} for name in ("evaluate", "evaluate_sft"))
-    return final.get("recipe", final) == earlier.get("recipe", earlier)
+    return bool(final.get("recipe", final) == earlier.get("recipe", earlier))
 
 
 def _label(stage: str) -> str:

@@ -34,7 +34,9 @@ def read_file(path: Path) -> Json:
     """JSON lines, and a bare list of rows, are read as step metrics. A large file's lines are read as they are used."""
     try:
         if path.stat().st_size >= _STREAMED_FROM_BYTES:
-            first = [{} if isinstance(row, dict) else None for row in islice(_streamed(path), _FIRST_LINES)]
+            first: list[object] = [
+                {} if isinstance(row, dict) else None for row in islice(_streamed(path), _FIRST_LINES)
+            ]
             if len(first) > 2 and _are_rows(first):
                 return {"metrics": _streamed(path)}
         data = path.read_bytes()

@@ -10,7 +10,7 @@ from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.store.layout import ResultId
 from orchestrator.store.libraries import changed_versions
 from orchestrator.store.ranking import stages_by_trial, trial_state
-from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.receipts import Receipt
 
 _MOST_LIBRARIES = 8
 
@@ -87,14 +87,12 @@ def _whose(nodes: list[Node]) -> str:
 
 
 def _unfinished_successors(graph: Graph) -> Iterator[str]:
-    root, last_bound = graph.history.root, graph.history.results()
+    last_bound = graph.history.results()
     for node in graph.own_nodes():
         if not node.finished or not (later := last_bound.get(node.place)):
             continue
         is_accepted = node.bound.receipt and node.bound.receipt.accepted
-        if _supersedes(later, node.bound.result) and not (
-            is_accepted or isinstance(read_verdict(root, later), Receipt)
-        ):
+        if _supersedes(later, node.bound.result) and not (is_accepted or graph.binder.receipt(later)):
             name = node.spec.name
             yield (
                 f"A new run of {name} did not finish, so its earlier result stands. "

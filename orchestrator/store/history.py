@@ -265,7 +265,8 @@ def _load_segment(
     segment = Segment(paths, header)
     size = _size(paths.journal)
     _replay(segment)
-    at_start, at_next = ((h or {}).get("journal_events", {}).get(str(paths.number), 0) for h in (header, following))
+    counts = (h.get("journal_events", {}) if h else {} for h in (header, following))
+    at_start, at_next = (count.get(str(paths.number), 0) for count in counts)
     # The last line may go. A journal that grew meanwhile is being written, and has only been read too early.
     if (damage := journal_damage(sweep, segment, max(at_start, at_next - 1))) and _size(paths.journal) == size:
         segment.damage = damage

@@ -273,6 +273,7 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
         of_reruns = ([text for stage in stages[name].values() for text in stage["overrides"] or ()] for name in ids)
         overridden = _overridden([[*overrides, *own] for own in of_reruns])
         others = {"model.id": models or None, **labels, **{k: v for k, v in overridden.items() if k not in axes}}
+        launches = (made_in.get(result_of(stage)) for trial in ids for stage in stages[trial].values())
         yield Row(
             sweep=manifest["sweep"],
             trials=ids,

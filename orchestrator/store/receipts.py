@@ -84,7 +84,7 @@ def read_verdict(root: Root, result: ResultId) -> Verdict:
     document |= read_document(root.note(result, "accepted.json")) or {}
     try:
         values = {item.name: document[item.name] for item in fields(Receipt) if item.name in document}
-        parsed = {"attempt": Attempt.from_json(values["attempt"]), "reads": Reads(**values.get("reads", {}))}
+        parsed: Json = {"attempt": Attempt.from_json(values["attempt"]), "reads": Reads(**values.get("reads", {}))}
         receipt = Receipt(**values | parsed)
     except (KeyError, TypeError):
         return "unreadable"

@@ -106,7 +106,7 @@ class Trace:
         return notes
 
     def _read(self, notes: dict[str, dict[Path, _Stamp]]) -> dict[Path, _Stamp]:
-        """Only Python notes its writes, so a file that changed before anything was seen to read it counts as written."""
+        """Only Python notes its writes, so a file that changed before it was seen to be read counts as written."""
         started, last_noted = notes["start"].get(Path("/"), (0, 0))[1], self._file.stat().st_mtime_ns
         named = {path: stamp for path, stamp in self._named.items() if stamp == _stamp(path)}
         opened = {path: stamp for path, stamp in notes["read"].items() if not started <= stamp[1] <= last_noted}

@@ -50,7 +50,7 @@ class Binder:
     def __init__(
         self, root: Root, sweep: str, generations: Mapping[tuple[str, str], int], forced: Collection[str] | None = None
     ) -> None:
-        """`generations` are those that this sweep has used, by stage and key. `forced` is None unless this is a rerun."""
+        """`generations` are those that this sweep has used, by stage and key. Only a rerun has `forced`."""
         self.root = root
         self.digests = Digests(root.digest_cache)
         self._sweep = sweep

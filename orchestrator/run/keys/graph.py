@@ -181,11 +181,9 @@ class Graph:
         # A sweep's last stages are bound twice, and what the first binding kept must stay kept.
         if node.binding and not (node.finished and node.binding.result == kept):
             kept = None
-        others = kept_if or node.needs
+        others = (kept_if or node.needs) if kept else {}
         # A result from before the stage had `uses` names its needs' results.
-        current = (
-            {*self._keys(others, node).items(), *self._keys(others, node, by_content=False).items()} if kept else ()
-        )
+        current = {*self._keys(others, node).items(), *self._keys(others, node, by_content=False).items()}
         binding = kept and self.binder.keep(node.spec, needs, kept, current)
         node.binding = binding or self.binder.bind(node.spec, needs, node.previous, force=node.force)
         node.previous, node.force = node.binding.result, False

@@ -64,6 +64,7 @@ def segment_header(graph: Graph, command_line: list[str]) -> SegmentHeader:
         **sweep_header(graph),
         "search": plan.settings.search.model_dump() if plan.settings.search else None,
         "recipe": asdict(plan.invocation),
+        "journal_events": {},
         "forced": graph.forced,
         "standing": _standing(graph),
     }

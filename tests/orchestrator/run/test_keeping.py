@@ -124,9 +124,7 @@ def test_a_stage_that_writes_to_its_need_fails_and_nothing_uses_the_change(proje
 
 
 def test_libraries_may_leave_locks_and_caches_in_a_need(project):
-    script = (
-        "import os, sys; os.chdir(sys.argv[1]); open('data', 'r+'); open('a.lock', 'w'); open('cache-1.arrow', 'w')"
-    )
+    script = "import os, sys; os.chdir(sys.argv[1]); open('data', 'r+'); open('.lock', 'w'); open('cache-1.arrow', 'w')"
     stages = {
         "prepare": {"cmd": ["bash", "-c", "echo x > $0/data", "${out:}"]},
         "train": {"cmd": ["python", "-c", script, "${out:prepare}"]},

@@ -97,7 +97,7 @@ def test_a_version_stands_in_for_code_but_not_for_data(project, graph_of):
 
 def test_it_follows_a_hydra_app_and_a_python_path_that_the_command_sets(project, graph_of):
     project.write("app/conf/config.yaml", "lr: 1")
-    project.write("app/main.py", "import hydra\nhydra.main('conf', 'config', version_base=None)(print)()")
+    project.write("app/main.py", "import hydra\nhydra.main('conf', 'config', version_base=None)(lambda _: None)()")
     project.write("src/model.py", "")
     project.write("site/sitecustomize.py", "import os; os.environ['OURS'] = 'ran'")
     project.sweep("""

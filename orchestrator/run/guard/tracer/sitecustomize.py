@@ -5,7 +5,6 @@ Any interpreter may run it, so it imports nothing of ours. A note is `KIND SIZE 
 `code`, `read`, `written` or `library`.
 """
 
-# ruff: noqa: PTH - importing pathlib would slow the start of every process
 from __future__ import annotations
 
 import os
