@@ -1,6 +1,7 @@
-"""Kills commands, Ray workers and the driver at random while a sweep runs, and relaunches it until it is done.
+"""Kills commands, Ray workers, the driver, `gc` and `archive` at random, among edits and narrowed launches.
 
-Exits 1 if a result is lost, a stage runs after its receipt, a process survives, or the manifest fails to parse.
+Whenever a launch ends well, an oracle runs every trial's script from scratch and compares. Exits 1 if a result is lost
+or stale, a stage is repeated without a cause or without the launch saying why, or a process survives.
 """
 
 import argparse
@@ -13,33 +14,58 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
-TRIALS, STAGES = 50, 4
-# Each stage notes whether its receipt exists already, starts a detached child, and passes on what it was given.
+TRIALS, STAGES = 12, ("s0", "s1", "s2")
+FAULTS = ("lost", "stale", "repeated without a cause", "repeated without a stated reason", "unparsable reads")
+# Nothing that it reads is listed in the sweep. Each stage leaves a detached child behind.
 STAGE = """
-[ -e "$(dirname "$1")/../receipts/$(basename "$1").json" ] && echo "$1" >> ran_after_receipt
-setsid sleep 600 &
-sleep "$CHAOS_SECONDS"
-echo "$(cat "$3/chain" 2>/dev/null)$2 " > "$1/chain"
+import hashlib, json, os, subprocess, sys, time
+stage, x, folder, before = sys.argv[1:5]
+if stage == "s0":
+    own = open(f"data/{x}.txt").read()
+elif stage == "s1":
+    import helper
+    own = helper.TEXT
+else:
+    own = subprocess.check_output(["cat", sys.argv[5]], text=True)
+if seconds := float(os.environ.get("CHAOS_SECONDS", 0)):
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    time.sleep(seconds)
+chain = (open(f"{before}/chain").read() if stage != "s0" else x) + own
+open(f"{folder}/chain", "w").write(chain)
+json.dump({"score": int(hashlib.sha256(chain.encode()).hexdigest()[:8], 16)}, open(f"{folder}/result.json", "w"))
 """
 
 
-def write_sweep(folder: Path, slots: int) -> None:
-    stages = {
-        f"s{n}": {
-            "cmd": ["bash", "stage.sh", "${out:}", f"${{x}}.{n}", f"${{out:s{n - 1}}}" if n else "/nowhere"],
+def write_project(folder: Path, slots: int) -> None:
+    before = ("none", "${out:s0}", "${out:s1}")
+    stages: dict[str, object] = {
+        name: {
+            "cmd": ["python", "stage.py", name, "${x}", "${out:}", need, *["named.txt"] * (name == "s2")],
             "retries": 2,
         }
-        for n in range(STAGES)
+        for name, need in zip(STAGES, before, strict=True)
     }
-    sweep = {"x": 0, "sweep": {"params": {"x": list(range(TRIALS))}}, "stages": stages}
-    (folder / "sweeps").mkdir()
-    (folder / "sweeps/chaos.yaml").write_text(json.dumps(sweep | {"cluster": {"cpus": slots, "dashboard": False}}))
-    (folder / "stage.sh").write_text(STAGE)
+    stages["best"] = {"cmd": ["cp", "${out:s2}/result.json", "${out:}/best.json"], "scope": "sweep", "retries": 2}
+    sweep = {"x": 0, "sweep": {"params": {"x": list(range(TRIALS))}, "metric": "s2.score"}, "stages": stages}
+    files = {"sweeps/chaos.yaml": json.dumps(sweep | {"cluster": {"cpus": slots, "dashboard": False}})}
+    files |= {"stage.py": STAGE, "helper.py": "TEXT = ''\n", "named.txt": ""}
+    for name, text in (files | {f"data/{x}.txt": "" for x in range(TRIALS)}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def oracle(project: Path, x: int) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        for stage in STAGES:
+            command = [sys.executable, "-B", "stage.py", stage, str(x), scratch, scratch, "named.txt"]
+            subprocess.run(command, cwd=project, check=True)
+        return int(json.loads(Path(scratch, "result.json").read_text())["score"])
 
 
 def words_of(process: psutil.Process) -> str:
@@ -55,98 +81,191 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
+class Ledger:
+    """Every success that any root has recorded, and every change that gives a stage cause to run again."""
+
+    def __init__(self) -> None:
+        self.causes: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._successes: dict[tuple[str, str], dict[float, bool]] = defaultdict(dict)
+
+    def changed(self, trials: list[int], first_stage: str) -> None:
+        for x in trials:
+            for stage in STAGES[STAGES.index(first_stage) :]:
+                self.causes[f"x-{x}", stage].append(time.time())
+
+    def gather(self, root: Path) -> None:
+        for path in root.glob("receipts/s[0-9]-*.json"):
+            if attempt := json.loads(path.read_text()).get("attempt"):
+                stage = attempt["result"].partition("-")[0]
+                known = self._successes[attempt["run_ids"][0], stage]
+                if attempt["started_at"] not in known:
+                    journal = root / f"sweeps/chaos/segments/{attempt['segment']}/journal.jsonl"
+                    before_any_start = journal.read_text().partition('"event": "launched"')[0].splitlines()
+                    reasons = (line for line in before_any_start if f'"notice", "text": "{stage} ' in line)
+                    known[attempt["started_at"]] = any("runs again" in line for line in reasons)
+
+    def figures(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for place, successes in self._successes.items():
+            counts["stages finished"] += len(successes)
+            times = sorted(successes)
+            for earlier, later in pairwise(times):
+                # An attempt that outlives its driver may be bound before an edit, and start just after it.
+                causes = [at for at in self.causes[place] if earlier - 2 < at < later]
+                counts["repeated without a cause"] += not causes
+                counts["repeated without a stated reason"] += not successes[later]
+        return counts
+
+
 class Chaos:
     def __init__(self, folder: Path, seed: int, stage_seconds: float) -> None:
-        self.folder = folder
-        self.manifest = folder / "outputs/sweeps/chaos/status.json"
+        self.folder, self.root = folder, folder / "outputs"
         self.counts: Counter[str] = Counter()
-        self.seen: set[psutil.Process] = set()
+        self.ledger = Ledger()
         self.over = threading.Event()
-        self._random = random.Random(seed)
+        self.random = random.Random(seed)
+        self._seen: set[psutil.Process] = set()
+        self._standing: set[int] = set()
         self._env = os.environ | {"CHAOS_FOLDER": str(folder), "CHAOS_SECONDS": str(stage_seconds)}
 
+    @property
+    def kills(self) -> int:
+        return sum(count for what, count in self.counts.items() if what.startswith("killed"))
+
     def read_manifest_all_the_time(self) -> None:
-        while not self.over.wait(0.02):
+        while not self.over.wait(0.05):
             with contextlib.suppress(FileNotFoundError):
-                text = self.manifest.read_text()
+                text = (self.root / "sweeps/chaos/status.json").read_text()
                 self.counts["manifest reads"] += 1
                 try:
                     json.loads(text)
                 except ValueError:
                     self.counts["unparsable reads"] += 1
 
-    def launch_and_kill(self) -> int:
-        self.counts["launches"] += 1
-        command = [sys.executable, "-m", "orchestrator", "+sweep=chaos"]
-        driver = subprocess.Popen(command, cwd=self.folder, env=self._env, stdout=subprocess.DEVNULL)
+    def launch_and_kill(self, trials: list[int]) -> int:
+        is_narrowed = len(trials) < TRIALS
+        self.counts["narrowed launches" if is_narrowed else "whole launches"] += 1
+        driver = self._start("+sweep=chaos", *[f"x={','.join(map(str, trials))}"] * is_narrowed)
         itself = psutil.Process(driver.pid)
         while driver.poll() is None:
-            time.sleep(self._random.uniform(0.2, 1.6))
+            time.sleep(self.random.uniform(0.05, 0.6))
             with contextlib.suppress(psutil.Error):
                 family = itself.children(recursive=True)
-                self.seen.update(family)
-                commands = [process for process in family if words_of(process).startswith("bash stage.sh")]
+                self._seen.update(family)
+                commands = [process for process in family if " stage.py " in words_of(process)]
                 workers = [process for process in family if words_of(process).startswith("ray::chaos/")]
                 victims = {"commands": commands, "workers": workers, "drivers": [itself] if commands else []}
-                kind = self._random.choices(list(victims), [5, 4, 1])[0]
+                kind = self.random.choices(list(victims), [15, 4, 1])[0]
                 if victims[kind]:
-                    self._random.choice(victims[kind]).kill()
+                    self.random.choice(victims[kind]).kill()
                     self.counts[f"killed {kind}"] += 1
+        self.ledger.gather(self.root)
         return driver.returncode
+
+    def edit(self) -> None:
+        """No edit is ever undone."""
+        x, everyone = self.random.randrange(TRIALS), list(range(TRIALS))
+        name, trials, stage = self.random.choices(
+            [
+                (f"data/{x}.txt", [x], "s0"),
+                ("helper.py", everyone, "s1"),
+                ("named.txt", everyone, "s2"),
+                ("stage.py", everyone, "s0"),
+            ],
+            [6, 2, 2, 1],
+        )[0]
+        self.counts["edits"] += 1
+        with (self.folder / name).open("a") as file:
+            file.write(f"TEXT = '{self.counts['edits']}'\n")
+        self.ledger.changed(trials, stage)
+        self._standing.difference_update(trials)
+
+    def collect_garbage(self) -> None:
+        self.counts["runs of gc"] += self._kill_and_repeat("gc", "--yes") == 0
+
+    def archive(self) -> None:
+        """The sweep goes on in its bundle, which therefore has to hold all of it."""
+        bundle = self.folder / f"bundle-{self.counts['archives']}"
+        self.ledger.gather(self.root)
+        # It is refused while a killed driver's commands are ending.
+        if self._kill_and_repeat("archive", "chaos", "--to", str(bundle)) == 0:
+            self.counts["archives"] += 1
+            self.root = bundle
+
+    def check(self, launched: list[int]) -> None:
+        self._standing.update(launched)
+        printed = self._start("results", "chaos", "--format", "json", stdout=subprocess.PIPE).communicate()[0]
+        shown = {row["params"]["x"]: row["metric"] for row in json.loads(printed) if row["rank"]}
+        truth = {x: oracle(self.folder, x) for x in shown}
+        stored = {x: self.root / f"sweeps/chaos/trials/x-{x}/s2/result.json" for x in shown}
+        present = {x: json.loads(path.read_text())["score"] for x, path in stored.items() if path.exists()}
+        stages = json.loads((self.root / "sweeps/chaos/status.json").read_text())["stages"]
+        best = next(Path(stage["path"], "best.json") for stage in stages if stage["stage"] == "best")
+        self.counts["results compared"] += len(truth)
+        self.counts["lost"] += len((self._standing | shown.keys()) - present.keys())
+        self.counts["stale"] += sum(not truth[x] == shown[x] == present[x] for x in present)
+        self.counts["stale"] += json.loads(best.read_text())["score"] != max(truth.values())
 
     def survivors(self) -> set[psutil.Process]:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("CHAOS_FOLDER") == str(self.folder):
-                    self.seen.add(process)
-        return set(filter(is_alive, self.seen))
+                    self._seen.add(process)
+        return set(filter(is_alive, self._seen))
 
-    def faults(self) -> dict[str, int]:
-        receipts = [json.loads(path.read_text()) for path in self.folder.glob("outputs/receipts/*.json")]
-        successes = Counter(
-            receipt["attempt"]["result"].partition(".")[0] for receipt in receipts if "attempt" in receipt
-        )
-        noted = self.folder / "ran_after_receipt"
-        whole = 0
-        for x in range(TRIALS):
-            for n in range(STAGES):
-                chain = self.manifest.parent / f"trials/x-{x}/s{n}/chain"
-                whole += chain.exists() and chain.read_text().split() == [f"{x}.{m}" for m in range(n + 1)]
-        rows = json.loads(self.manifest.read_text())["commands"]
-        recorded = sum(row["reason"] is None and row["args"][0] == "bash" for row in rows)
-        return {
-            "lost results": TRIALS * STAGES - whole,
-            "successes missing from the manifest, or in it twice": abs(TRIALS * STAGES - recorded),
-            "stages that ran again after their receipt": sum(successes.values())
-            - len(successes)
-            + (len(noted.read_text().splitlines()) if noted.exists() else 0),
-            "surviving processes": len(self.survivors()),
-            "unparsable reads": self.counts.pop("unparsable reads", 0),
-        }
+    def _kill_and_repeat(self, *words: str) -> int:
+        first = self._start(*words)
+        try:
+            return first.wait(self.random.uniform(0.2, 1.0))
+        except subprocess.TimeoutExpired:
+            first.kill()
+            first.wait()
+            self.counts[f"killed {words[0]}"] += 1
+        return self._start(*words).wait()
+
+    def _start(self, *words: str, stdout: int = subprocess.DEVNULL) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-m", "orchestrator", *words, "--root", str(self.root)]
+        return subprocess.Popen(command, cwd=self.folder, env=self._env, stdout=stdout)
+
+
+def torment(chaos: Chaos, kills: int) -> None:
+    """It ends with a whole launch that succeeds."""
+    everyone, failures = list(range(TRIALS)), 0
+    while True:
+        is_ending = chaos.kills >= kills
+        trials = everyone if is_ending or chaos.random.random() < 0.5 else chaos.random.sample(everyone, 3)
+        if (code := chaos.launch_and_kill(trials)) == 0:
+            chaos.check(trials)
+            if is_ending:
+                return
+        failures = failures + 1 if code else 0
+        if code == 2 or failures > 100:
+            sys.exit(f"gave up after {failures} failed launches, the last with exit code {code}")
+        for event, chance in ((chaos.edit, 0.25 if code else 1), (chaos.collect_garbage, 0.3), (chaos.archive, 0.1)):
+            if not is_ending and chaos.random.random() < chance:
+                event()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--slots", type=int, default=3, help="stages that run at once")
-    parser.add_argument("--stage-seconds", type=float, default=0.8)
-    parser.add_argument("--least-kills", type=int, default=50)
+    parser.add_argument("--slots", type=int, default=4, help="stages that run at once")
+    parser.add_argument("--stage-seconds", type=float, default=0.5)
+    parser.add_argument("--kills", "--least-kills", type=int, default=1000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         chaos = Chaos(Path(name), arguments.seed, arguments.stage_seconds)
-        write_sweep(chaos.folder, arguments.slots)
+        write_project(chaos.folder, arguments.slots)
         threading.Thread(target=chaos.read_manifest_all_the_time, daemon=True).start()
         started = time.monotonic()
-        while (code := chaos.launch_and_kill()) != 0:
-            if code == 2 or chaos.counts["launches"] > 100:
-                sys.exit(f"gave up after {chaos.counts['launches']} launches, the last with exit code {code}")
+        torment(chaos, arguments.kills)
         chaos.over.set()
-        faults = chaos.faults()
-    kills = sum(count for what, count in chaos.counts.items() if what.startswith("killed"))
-    figures = {"stages": TRIALS * STAGES, "seconds": round(time.monotonic() - started), "kills": kills}
-    for what, count in {**figures, **chaos.counts, **faults}.items():
+        counts = chaos.counts + chaos.ledger.figures()
+        faults = {fault: counts.pop(fault, 0) for fault in FAULTS} | {"survivors": len(chaos.survivors())}
+    figures = {"seconds": round(time.monotonic() - started), "kills": chaos.kills, **dict(sorted(counts.items()))}
+    for what, count in (figures | faults).items():
         print(f"{what}: {count}")
-    return int(any(faults.values()) or kills < arguments.least_kills)
+    return int(any(faults.values()))
 
 
 if __name__ == "__main__":

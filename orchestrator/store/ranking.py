@@ -23,7 +23,7 @@ from orchestrator.records import (
 )
 from orchestrator.store.gates import BUILT_IN_GATES, gate, holds, unanimous
 from orchestrator.store.metrics import is_number, mean_of, spread_of, value_at
-from orchestrator.store.spending import Spending, TrialSpending, result_of
+from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending, TrialSpending, result_of
 
 _SWEEP_LABELS: Final = ("budget", "training_mode")
 _NOT_OF_TRIALS = ("sweep", "cluster", "root", "hydra")
@@ -53,11 +53,16 @@ def ranked_trials(header: SweepHeader, entries: Iterable[StageEntry]) -> list[Tr
         stages = by_trial[planned["id"]]
         trials.append(TrialRow(**planned, state=trial_state(stages), metric=trial_metric(header, stages), rank=None))
     groups = [group for group in map(Group, groups_of(header["average_over"], trials)) if group.scored]
-    groups.sort(key=lambda group: (bool(group.missing), as_loss(group.mean, header["goal"])))
+    groups.sort(key=lambda g: (_is_dry_run(g.scored[0]["params"]), bool(g.missing), as_loss(g.mean, header["goal"])))
     for rank, group in enumerate(groups, 1):
         for trial in group.scored:
             trial["rank"] = rank
     return trials
+
+
+def _is_dry_run(values: Json) -> bool:
+    """Its few problems may well give it the best score."""
+    return values.get("budget") in DRY_RUN_BUDGETS
 
 
 class Group:
@@ -234,7 +239,8 @@ def _leaderboard(
     gates = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
     rows = [row for manifest in manifests for row in _rows(manifest, gates, overrides.get(manifest["sweep"], []))]
     ranked = sorted(
-        (row for row in rows if row.can_rank), key=lambda row: (bool(row.missing), as_loss(row.metric, goal))
+        (row for row in rows if row.can_rank),
+        key=lambda row: (_is_dry_run(row.values), bool(row.missing), as_loss(row.metric, goal)),
     )
     places = shared_places((row.missing, row.metric) for row in ranked)
     ranked = [replace(row, rank=n + 1, place=places[n]) for n, row in enumerate(ranked)]
@@ -286,8 +292,7 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
             spending=spending.of(ids),
             can_rank=bool(completed and scores),
             missing=Group(trials).missing if manifest["metric"] else len(trials) - len(completed),
-            launch=max((made_in.get(result_of(s), 0) for trial in ids for s in stages[trial].values()), default=0)
-            or None,
+            launch=max(filter(None, launches), default=None),
         )
 
 
