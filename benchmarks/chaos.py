@@ -20,8 +20,10 @@ from pathlib import Path
 
 import psutil
 
-TRIALS, STAGES = 12, ("s0", "s1", "s2")
+TRIALS, STAGES = 24, ("s0", "s1", "s2")
 FAULTS = ("lost", "stale", "repeated without a cause", "repeated without a stated reason", "unparsable reads")
+RISKS = {"commands": 0.12, "workers": 0.015, "drivers": 0.012}
+"""Of each process, five times a second."""
 # Nothing that it reads is listed in the sweep. Each stage leaves a detached child behind.
 STAGE = """
 import hashlib, json, os, subprocess, sys, time
@@ -47,7 +49,7 @@ def write_project(folder: Path, slots: int) -> None:
     stages: dict[str, object] = {
         name: {
             "cmd": ["python", "stage.py", name, "${x}", "${out:}", need, *["named.txt"] * (name == "s2")],
-            "retries": 2,
+            "retries": 3,
         }
         for name, need in zip(STAGES, before, strict=True)
     }
@@ -148,17 +150,17 @@ class Chaos:
         driver = self._start("+sweep=chaos", *[f"x={','.join(map(str, trials))}"] * is_narrowed)
         itself = psutil.Process(driver.pid)
         while driver.poll() is None:
-            time.sleep(self.random.uniform(0.05, 0.6))
+            time.sleep(self.random.uniform(0.1, 0.3))
             with contextlib.suppress(psutil.Error):
-                family = itself.children(recursive=True)
+                family = {process: words_of(process) for process in itself.children(recursive=True)}
                 self._seen.update(family)
-                commands = [process for process in family if " stage.py " in words_of(process)]
-                workers = [process for process in family if words_of(process).startswith("ray::chaos/")]
+                commands = [process for process, words in family.items() if " stage.py " in words]
+                workers = [process for process, words in family.items() if words.startswith("ray::chaos/")]
                 victims = {"commands": commands, "workers": workers, "drivers": [itself] if commands else []}
-                kind = self.random.choices(list(victims), [15, 4, 1])[0]
-                if victims[kind]:
-                    self.random.choice(victims[kind]).kill()
-                    self.counts[f"killed {kind}"] += 1
+                for kind, processes in victims.items():
+                    for process in (process for process in processes if self.random.random() < RISKS[kind]):
+                        process.kill()
+                        self.counts[f"killed {kind}"] += 1
         self.ledger.gather(self.root)
         return driver.returncode
 
@@ -233,7 +235,7 @@ def torment(chaos: Chaos, kills: int) -> None:
     everyone, failures = list(range(TRIALS)), 0
     while True:
         is_ending = chaos.kills >= kills
-        trials = everyone if is_ending or chaos.random.random() < 0.5 else chaos.random.sample(everyone, 3)
+        trials = everyone if is_ending or chaos.random.random() < 0.5 else chaos.random.sample(everyone, 6)
         if (code := chaos.launch_and_kill(trials)) == 0:
             chaos.check(trials)
             if is_ending:
@@ -249,7 +251,7 @@ def torment(chaos: Chaos, kills: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--slots", type=int, default=4, help="stages that run at once")
+    parser.add_argument("--slots", type=int, default=6, help="stages that run at once")
     parser.add_argument("--stage-seconds", type=float, default=0.5)
     parser.add_argument("--kills", "--least-kills", type=int, default=1000)
     arguments = parser.parse_args()

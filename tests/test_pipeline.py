@@ -89,3 +89,33 @@ def test_the_router_sweep_rehearses_on_stand_ins_and_its_summary_tells_what_it_s
     card = Path(project.stage("report", name="router")["path"], "README.md").read_text()
     assert all(words in card for words in ("were stand-ins", "always @math", "always @words", "always @units"))
     until(lambda: not project.processes())
+
+
+def test_new_test_data_trains_nothing_again_unless_it_takes_training_rows(project):
+    def table(numbers):
+        return "prompt,answer\n" + "".join(f"What follows {n}?,{n + 1}\n" for n in numbers)
+
+    def launch(*overrides):
+        project.run("+sweep=s", *overrides, env={"HF_HUB_OFFLINE": "1"})
+        rows = (row for row in project.rows() if row["segment"] == project.manifest()["segment"])
+        return {row["stage"] for row in rows}
+
+    project.write("train.csv", table(range(40)))
+    for name, numbers in (("test", range(100, 108)), ("other", range(200, 208)), ("overlapping", range(20))):
+        project.write(f"{name}.csv", table(numbers))
+    off = (LATER | {"merge", "check_sft", "check_rl"}) - {"merge", "evaluate", "evaluate_sft"}
+    project.sweep(f"""
+    defaults: [/pipeline: posttrain, /model: qwen2_5_0_5b, /task: custom, override /budget: rehearsal, _self_]
+    task: {{train: train.csv, test: test.csv, reward: exact}}
+    sft: {{demonstrations: own}}
+    stages: {json.dumps({"bootstrap": {"args": {"rehearsal": None}}} | {name: {"enabled": False} for name in off})}
+    """)
+    training = {"own_demonstrations", "sft", "rl", "merge"}
+    assert training < launch()
+    assert launch("task.test=other.csv", "+task.splits.hard=test.csv") == {
+        "bootstrap",
+        "corpus",
+        "evaluate",
+        "evaluate_sft",
+    }
+    assert training < launch("task.test=overlapping.csv")

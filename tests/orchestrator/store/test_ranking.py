@@ -213,3 +213,12 @@ def test_the_interval_covers_the_true_difference(case):
 
 def test_a_handful_of_problems_makes_nothing_sure():
     assert [paired_difference([[1] * n], [[0] * n]).is_sure for n in (2, 5, 6)] == [False, False, True]
+
+
+def test_a_dry_run_ranks_after_real_trials_whatever_its_score(project, run):
+    for budget, score in (("smoke", 1), ("full", 0.5)):
+        project.write(f"made/{budget}/result.json", json.dumps({"score": score}))
+    sweep = "sweep: {metric: fit.score, params: {budget: [smoke, full]}}"
+    project.sweep(f"defaults: [/budget: full, _self_]\n{sweep}\nstages: {{fit: {{from: 'made/${{budget.name}}'}}}}")
+    assert "Best: budget-full" in run("+sweep=s")
+    assert [row["metric"] for row in rows(run)] == [0.5, 1]
