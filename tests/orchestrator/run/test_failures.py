@@ -16,7 +16,10 @@ stages:
   no_result: {cmd: ["true"], result: "${out:}/report.json"}
   stale_result: {cmd: ["true"], result: old.json}
   maker: {cmd: [bash, -c, "echo ours > made"], outputs: [made]}
-  intruder: {cmd: [bash, -c, "echo theirs > made"], needs: [maker]}
+  between: {cmd: ["true"], needs: [maker]}
+  intruder: {cmd: [bash, -c, "echo theirs > made"], needs: [between]}
+  other_maker: {cmd: [bash, -c, "echo ours > table"], outputs: [table]}
+  overwriter: {cmd: [bash, -c, "echo theirs > table"], needs: [other_maker]}
   reader: {cmd: [cat, made], needs: [maker, intruder]}
   signalled: {cmd: [bash, -c, "kill -SEGV $$"]}
   overtime: {cmd: [bash, -c, "trap 'exit 0' TERM; while true; do echo busy; sleep 0.05; done"], timeout: 1s}
@@ -27,18 +30,18 @@ stages:
 
 
 @pytest.fixture(scope="module")
-def failed(tmp_path_factory):
+def failed(tmp_path_factory, request):
     project = Project(tmp_path_factory.mktemp("failures"))
+    request.addfinalizer(project.clean_up)  # noqa: PT021 - also if the sweep goes wrong
     project.sweep(SWEEP)
     project.write("old.json", "{}")
     running = project.start("+sweep=s")
-    until(lambda: len(project.rows()) == 15)
+    until(lambda: len(project.rows()) == 18)
     project.output_meanwhile = running.output
     project.sleepers = [process for process in project.processes() if process.cmdline() == ["sleep", "600"]]
     project.release("slow")
     running.expect(1)
-    yield project
-    project.clean_up()
+    return project
 
 
 @pytest.mark.parametrize(
@@ -51,7 +54,8 @@ def failed(tmp_path_factory):
         ("no_output", 0, "missing_output", "never/written", "exited 0"),
         ("no_result", 0, "missing_output", "report.json", "exited 0"),
         ("stale_result", 0, "missing_output", "an earlier run's", "exited 0"),
-        ("reader", None, "missing_output", "made has changed", "Something else writes"),
+        ("reader", None, "missing_output", "made has changed", "Something else has changed"),
+        ("overwriter", 0, "missing_output", "table has changed", "may not change what it needs"),
         ("signalled", -11, "exit", "SIGSEGV", "log"),
         ("overtime", 0, "timeout", "more than 1 s", "stages.overtime.timeout="),
         ("silent", -15, "timeout", "printed nothing", "idle_timeout"),

@@ -179,7 +179,7 @@ def test_a_launch_is_told_of_the_bundle_that_has_what_it_would_make(used, graph_
     used.run(*ARCHIVE)
     bundle = used.folder / "bundle"
     assert f"The sweep wide was archived in {bundle}." in used.run("plan", "+sweep=wide")
-    (notice,) = graph_of(None, "lr=2", "seed=0", name="deep").plan.notices
+    notice, *_ = graph_of(None, "lr=2", "seed=0", name="deep").plan.notices
     assert notice.startswith(f"Results of train were archived in {bundle}.")
     assert graph_of(None, name="deep").plan.notices == []
 

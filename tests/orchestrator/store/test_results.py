@@ -68,7 +68,8 @@ def test_a_failure_counts_for_the_result_that_resumed_it_whatever_ran_in_between
 
 
 def test_the_overrides_of_launches_and_reruns_are_among_the_values(used, project):
-    project.sweep("lr: 1\nnote: a\nstages: {train: {from: outputs/mine}}\nsweep: {metric: train.score}")
+    stages = "stages: {train: {from: outputs/mine, args: {lr: '${lr}', note: '${note}'}}}"
+    project.sweep("lr: 1\nnote: a\nsweep: {metric: train.score}\n" + stages)
     used.run("+sweep=s", "lr=1e-4", "note=b", "cluster.cpus=1")
     assert [row["params"] for row in ranked(used, "deep", "s")] == [
         {"lr": 2},
