@@ -10,7 +10,9 @@ from orchestrator.store.spending import DRY_RUN_BUDGETS, Spending
 
 # Far enough below the largest float that sums and differences stay finite.
 LARGEST = 1e300
-INCOMPLETE_WORDS = "A group is incomplete if a trial did not finish or has no finite metric. It ranks after whole ones."
+INCOMPLETE_WORDS = (
+    "A group is incomplete if a trial has not finished or has no finite metric. It ranks after whole ones."
+)
 
 
 def finite(value: Any) -> float | None:

@@ -44,6 +44,8 @@ class SweepHeader(TypedDict):
     caveat: NotRequired[str | None]
     carried: NotRequired[list[PlannedTrial]]
     """Earlier launches' trials that still count, and that this one does not run."""
+    group_size: NotRequired[int]
+    """If any are carried: how many trials the sweep file's `average_over` axes give each setting."""
     order: NotRequired[list[str]]
     """The ids of both kinds of trial, if any are carried."""
 
@@ -138,6 +140,8 @@ class TrialRow(PlannedTrial):
     state: TrialState
     metric: float | None
     rank: int | None
+    unlaunched: NotRequired[int]
+    """How many seeds its group lacks, because only a narrowed launch has had it."""
 
 
 class StageRow(TypedDict):

@@ -3,17 +3,19 @@
 import os
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 from urllib.parse import unquote
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API_?|ACCESS_|PRIVATE_)KEY)($|_)|_KEY$"
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API_?|ACCESS_|PRIVATE_)KEYS?)($|_)|_KEY$"
     r"|(PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY|(AUTH|ACCESS|API)TOKEN|(DB|SSH|SMTP|MAIL|REDIS|PROXY)_?PASS|_PWD)$"
 )
+_INNOCENT_NAME = re.compile(r"^NO_|(_PATH|_FILE|(^|_)(EOS|BOS|PAD|STOP|SPECIAL)_TOKEN)$")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/?#]+)(?=@[\w\[])")
 _ISSUED = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{0,12}[A-Za-z0-9]{20}[\w-]*|gh[pousr]_\w{30,}|AKIA[A-Z0-9]{16})")
 _LABELLED = re.compile(
     r"((?:password|passwd|secret|api[_-]?key|(?:access|auth|hf|api)[_-]token|[?&]token)(?:=['\"]?|['\"]: ?['\"])"
-    r"|authorization['\"]?: ?['\"]?(?:bearer|basic) )[^\s'\"&]+",
+    r"|authorization['\"]?: ?['\"]?(?:bearer|basic) )([^\s'\"&]+)",
     re.IGNORECASE,
 )
 # Anything shorter would blank out ordinary words.
@@ -21,7 +23,7 @@ _SHORTEST_SECRET = 6
 
 
 def looks_secret(name: str) -> bool:
-    return _SECRET_NAME.search(name.upper()) is not None and not name.upper().endswith(("_PATH", "_FILE"))
+    return _SECRET_NAME.search(name.upper()) is not None and not _INNOCENT_NAME.search(name.upper())
 
 
 def secret_values(also: Collection[str] = ()) -> list[str]:
@@ -35,8 +37,21 @@ def url_passwords(text: str) -> list[str]:
     return [password for _, password in _URL_PASSWORD.findall(text)]
 
 
+def labelled_values(text: str) -> list[str]:
+    """What follows a label such as `api_key=` or `Authorization: Bearer`, anywhere in the text."""
+    return [value for _, value in _LABELLED.findall(text)]
+
+
 def has_issued_token(text: str) -> bool:
     return _ISSUED.search(text) is not None
+
+
+def redacted_json(value: Any, secrets: Collection[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: redacted_json(item, secrets) for name, item in value.items()}
+    if isinstance(value, list):
+        return [redacted_json(item, secrets) for item in value]
+    return redacted(value, secrets) if isinstance(value, str) else value
 
 
 def redacted(text: str, secrets: Iterable[str] = ()) -> str:

@@ -196,9 +196,9 @@ def accept(arguments: argparse.Namespace) -> int:
     terminal = Terminal()
     outcomes = list(accept_results(Root.at(arguments.root), arguments.name, arguments.stage, arguments.trial))
     for is_kept, words in outcomes:
-        terminal.line(words, None if is_kept else "bold red")
+        terminal.line(words, "bold red" if is_kept is False else None)
     if not outcomes:
         terminal.line(f"No finished result of {arguments.stage} is out of date, so there is nothing to accept.")
     elif any(is_kept for is_kept, _ in outcomes):
         terminal.line("What was built on it is kept too. The next launch or rerun shows it as it is now.")
-    return 0 if all(is_kept for is_kept, _ in outcomes) else 1
+    return int(any(is_kept is False for is_kept, _ in outcomes))

@@ -17,6 +17,7 @@ from orchestrator.formatting import (
     INCOMPLETE_WORDS,
     dollars,
     duration,
+    finite,
     missing_words,
     short_number,
     spending_words,
@@ -86,7 +87,7 @@ def _record(board: Leaderboard, row: Row) -> Json:
         "gates": {name: row.gates[name] for name in board.gates},
         "seconds": round(row.spending.seconds, 3),
         "gpu_hours": round(row.spending.gpu_hours, 9),
-        "cost_usd": row.spending.cost_usd and round(row.spending.cost_usd, 9),
+        "cost_usd": finite(row.spending.cost_usd and round(row.spending.cost_usd, 9)),
         "place": row.place,
         "missing": row.missing,
         "launch": row.launch,
@@ -171,7 +172,7 @@ def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table
 
 
 def _state(row: Row) -> str:
-    return "; ".join(filter(None, (row.state, missing_words(row.missing, len(row.trials)) if row.rank else "")))
+    return "; ".join(filter(None, (row.state, missing_words(row.missing, row.size) if row.rank else "")))
 
 
 def _printable(value: object) -> str:

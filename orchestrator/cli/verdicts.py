@@ -6,16 +6,19 @@ from orchestrator.formatting import names_in_short, stage_name, text
 from orchestrator.records import Manifest, StageRow
 from orchestrator.store.gates import BUILT_IN_GATES, holds
 from orchestrator.store.metrics import value_at
-from orchestrator.store.ranking import deciding_gates_of, groups_of, stages_by_trial, winners
+from orchestrator.store.ranking import deciding_gates_of, groups_of, judged_trials, stages_by_trial, winners
+from orchestrator.store.whole_sweep import whole_sweep
 
 _MOST_ROWS = 10
 
 
 def print_gates(terminal: Terminal, manifest: Manifest) -> None:
+    launched, manifest = {trial["id"] for trial in manifest["trials"]}, whole_sweep(manifest)
+    manifest["trials"] = judged_trials(manifest.get("average_over", []), manifest["trials"], launched)
     required, of_best = deciding_gates_of(manifest), manifest.get("require_of") == "best"
     names = list(dict.fromkeys([*BUILT_IN_GATES, *required]))
     best = {trial["id"] for trial in winners(manifest["trials"], manifest["best_run_id"])}
-    completed = set(manifest["completed_run_ids"])
+    completed = {trial["id"] for trial in manifest["trials"] if trial["state"] == "ok"}
     counted = [s for s in manifest["stages"] if s["scope"] == "sweep" or completed.intersection(s["run_ids"])]
     own = [stage for stage in counted if stage["scope"] == "sweep" or best.intersection(stage["run_ids"])]
     for name in names:

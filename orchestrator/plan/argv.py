@@ -1,6 +1,7 @@
 """From a stage's `cmd` and `args` to words, and to the scripts that they name."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -105,7 +106,9 @@ def possible_paths(value: Any) -> list[str]:
     words = [value, *_shell_words(value)]
     values = [*words, *(word.partition("=")[2] for word in words)]
     pieces = [piece for text in values for piece in re.split(r"""[\s,:=@"'\[\]{}]+""", text)]
-    return [text for text in dict.fromkeys([*values, *pieces]) if 0 < len(text) < 4096]
+    folders = itertools.accumulate((new for cd, new in itertools.pairwise(words) if cd == "cd"), os.path.join)
+    after_cd = [f"{folder}/{piece}" for folder in folders for piece in (*values[1:], *pieces)]
+    return [text for text in dict.fromkeys([*values, *pieces, *after_cd]) if 0 < len(text) < 4096]
 
 
 def required_script(cmd: tuple[str, ...]) -> str | None:

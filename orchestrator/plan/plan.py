@@ -66,3 +66,5 @@ class Plan:
     findings: Findings = field(default_factory=dict)
     earlier: list[Trial] = field(default_factory=list)
     """The other trials of earlier launches, under the present config."""
+    group_size: int = 1
+    """How many trials the sweep file's own `average_over` axes give each setting."""

@@ -1,6 +1,7 @@
 """From an invocation to a plan."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -13,7 +14,13 @@ from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
-from orchestrator.plan.rewritten import file_spellings, refuse_nulls, review_spellings, with_words_as_typed
+from orchestrator.plan.rewritten import (
+    file_spellings,
+    refuse_nulls,
+    refuse_respelt_arguments,
+    review_spellings,
+    with_words_as_typed,
+)
 from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
 from orchestrator.plan.secrets import refuse_secrets
 from orchestrator.plan.settings import read_cluster, read_settings
@@ -81,6 +88,7 @@ class Planner:
         self._spellings: dict[Spelling, None] = {}
         self._resolved = Resolved({})
         declared = read_axes(wide["sweep"].get("params"), [], self._composer.files.options)
+        self._group_size = math.prod(len(axis.values) for axis in declared if axis.key in self.settings.average_over)
         for case in self._cases:
             for key in case.when.keys() & {axis.key for axis in declared}:
                 values = [value for axis in (*declared, *axes) if axis.key == key for value in axis.values]
@@ -150,7 +158,8 @@ class Planner:
                 if text not in planned and (point := self._point(params)):
                     earlier.append(self._trial(self._ids[text], params, point.overrides))
         invocation = replace(plan.invocation, files=self._composer.files.used)
-        return replace(plan, invocation=invocation, earlier=with_overlaps([*plan.trials, *earlier])[len(plan.trials) :])
+        earlier = with_overlaps([*plan.trials, *earlier])[len(plan.trials) :]
+        return replace(plan, invocation=invocation, earlier=earlier, group_size=self._group_size)
 
     def review_rerun(self, trials: list[Trial], overrides: list[Override]) -> list[str]:
         """Raises for an override that a launch would refuse, and returns notices."""
@@ -164,6 +173,7 @@ class Planner:
         files = self._composer.files
         for name in files.used:
             refuse_secrets(f"{files.describe(name)}: ", files.loaded[name][0].items())
+            refuse_respelt_arguments(f"{files.describe(name)}: ", files.loaded[name][0])
         passed = {repr(own): own for trial in trials for own in map(_passed_values, trial.stages.values())}
         refuse_secrets("", passed.values())
         refuse_nulls(trials, files)

@@ -1,6 +1,7 @@
 """Keeps a command from getting anything but what was typed: its words are restored, and other values refused."""
 
 import json
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from orchestrator.plan.resolution import Resolved
 from orchestrator.plan.spellings import NAME, Spelling
 
 _TEXT_FIELDS = ("cmd", "args", "settings", "env", "inputs", "outputs", "version", "from", "metrics", "result")
+_DECIMAL_ARGUMENT = re.compile(r"[:,] *(-?\d+\.\d+) *(?=[,}])")
 _MOST_ERRORS = 12
 
 
@@ -52,6 +54,16 @@ def review_spellings(trials: list[Trial], spellings: Iterable[Spelling], files: 
     if errors:
         raise UsageError("\n".join(list(errors)[:_MOST_ERRORS]))
     return list(notices)[:_MOST_ERRORS]
+
+
+def refuse_respelt_arguments(place: str, config: Config) -> None:
+    """OmegaConf reads a resolver's arguments as numbers too, so `${oc.env:PYTHON,3.10}` would give 3.1."""
+    for key, text in leaves(config):
+        for match in _DECIMAL_ARGUMENT.finditer(text) if isinstance(text, str) else ():
+            before, typed = text[: match.start()], match[1]
+            spelling = Spelling(key, typed, float(typed), f"{place}{key}", f"'{typed}'")
+            if before.count("${") > before.count("}") and spelling.doubt == "decimal":
+                raise UsageError(spelling.advice())
 
 
 def refuse_nulls(trials: list[Trial], files: ConfigFiles, only: Collection[str] = ("",)) -> None:

@@ -157,12 +157,15 @@ class StageSpec:
             return (self.from_folder,)
         return tuple(path for path in (*self.scripts, *self.inputs) if "\0" not in path)
 
-    def named_paths(self, fill: Filler, *, unkeyed: bool = False) -> list[str]:
-        """All in its keyed arguments, or in its `unkeyed` settings, that could be the name of a file."""
-        values = [value for name, value in self.args.items() if (name in self.unkeyed) == unkeyed]
-        if unkeyed:
-            return possible_paths([filled(values), [value for name, value in self.env.items() if name in self.unkeyed]])
+    def named_paths(self, fill: Filler) -> list[str]:
+        """All in its keyed arguments that could be the name of a file."""
+        values = [value for name, value in self.args.items() if name not in self.unkeyed]
         return possible_paths(filled([self.typed_cmd or self.cmd, values], fill))
+
+    def unkeyed_paths(self, containing: str = "") -> list[str]:
+        """The same of the `unkeyed` settings whose names contain the word."""
+        settings = [*filled(self.args).items(), *self.env.items()]
+        return possible_paths([v for name, v in settings if name in self.unkeyed and containing in name.lower()])
 
     def _words(self, name: str, fill: Filler = as_written) -> list[str]:
         return argument_words(name, filled(self.args[name], fill), self.arg_format)

@@ -128,7 +128,7 @@ def _score(row: Row, sweep: Sweep) -> Score | None:
 
 
 def _mark(row: Row) -> str:
-    return missing_words(row.missing, len(row.trials)) if row.rank else ""
+    return missing_words(row.missing, row.size) if row.rank else ""
 
 
 def _state(row: Row, sweep: Sweep) -> Cell:

@@ -9,7 +9,7 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.formatting import stage_name
 from orchestrator.plan.plan import Invocation
 from orchestrator.plan.symbols import filled
-from orchestrator.run.explanations import why_again
+from orchestrator.run.explanations import could_be_accepted, why_again
 from orchestrator.run.keys.binding import identity_changes
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.launch import Launch
@@ -22,8 +22,8 @@ from orchestrator.store.ranking import matching_ids
 from orchestrator.store.receipts import Receipt, record_files
 
 
-def accept_results(root: Root, sweep: str, stage: str, patterns: list[str]) -> Iterator[tuple[bool, str]]:
-    """For each result that is not up to date, whether it is now kept, and the words to say so."""
+def accept_results(root: Root, sweep: str, stage: str, patterns: list[str]) -> Iterator[tuple[bool | None, str]]:
+    """For each result that is not up to date, whether it is now kept (None if passed over), and words for it."""
     header = History.load(root, root.launched_sweep(sweep).name).segments[-1].header
     os.chdir(launch_folder(header, root))
     # The files as they are now, as the same launch command would read them.
@@ -40,9 +40,14 @@ def accept_results(root: Root, sweep: str, stage: str, patterns: list[str]) -> I
         standing = {trial["id"] for trial in (*header["trials"], *header.get("carried", ()))}
         launched = {trial.id for trial in plan.trials}
         for node in graph.all_nodes():
-            is_chosen = node.spec.scope == "sweep" or trials.intersection(node.trials) & (launched | standing)
+            is_chosen = node.spec.scope == "sweep" or trials.intersection(node.trials)
             if node.spec.name == stage and is_chosen and not node.finished and (earlier := graph.last_receipt(node)):
                 name = stage_name(graph.entry(node))
+                # It may be older than the change that is being accepted.
+                if not patterns and node.spec.scope == "trial" and (launched | standing).isdisjoint(node.trials):
+                    if could_be_accepted(node, earlier):
+                        yield None, f"{name} is not of the last launch. To keep it too, name it with --trial."
+                    continue
                 try:
                     yield True, f"Keeping {name}, although {_accept(graph, node, earlier)}."
                 except UsageError as error:

@@ -14,6 +14,7 @@ from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.embedded import login_hint
 from orchestrator.run.cluster.messages import MachinesChanged, RelayEnded
+from orchestrator.run.explanations import overtaken_by_edits
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.live import LiveView
 from orchestrator.run.recording.outcome import prepare_sweep_stages
@@ -57,7 +58,11 @@ class Driver:
     def run(self) -> None:
         """The trials' stages, and then the sweep stages, which need to know the best trial."""
         self._read_curves(self._graph.nodes.values())
-        self._drive([node for node in self._graph.to_run() if node.spec.scope == "trial"])
+        nodes = [node for node in self._graph.to_run() if node.spec.scope == "trial"]
+        has_work = bool(nodes) or self._is_searching()
+        self._drive(nodes)
+        for text in overtaken_by_edits(self._graph) if has_work else ():
+            self._recorder.notice(text)
         if nodes := prepare_sweep_stages(self._graph, self._recorder, cancelled=self._cancellation.whole_sweep):
             self.refresh(now=True)
             self._drive(nodes)

@@ -1,5 +1,6 @@
-"""What a launch says before it starts: why finished work runs again, and what it keeps in spite of a change."""
+"""What a launch says of its results: why finished work runs again, and what it keeps in spite of a change."""
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -36,6 +37,23 @@ def why_again(graph: Graph, node: Node, earlier: Receipt) -> str:
     return "; ".join(filter(None, reasons)) or binding.why
 
 
+def overtaken_by_edits(graph: Graph) -> Iterator[str]:
+    """For when the trials have ended: the results whose files have been edited since they were made or reused."""
+    is_edited = functools.cache(lambda item: item.if_unchanged() is None)
+    groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
+    for node in graph.nodes.values():
+        if node.finished and (receipt := node.bound.receipt) and not (graph.rerun and node.bound.why):
+            changes = [f"{item.pattern} has changed" for item in node.bound.inputs if is_edited(item)]
+            changes += filter(None, [receipt.reads.changes(node.folders(), graph.binder.digests)])
+            if changes:
+                groups[node.spec.name, ", ".join(changes)].append(node)
+    for (stage, why), nodes in groups.items():
+        yield (
+            f"Warning: {stage}{_whose(nodes)} is out of date already: {why}. The ranking has it all the same, so "
+            "it may compare the old with the new. Launch again to make it anew."
+        )
+
+
 def _other_trials(graph: Graph) -> Iterator[str]:
     if graph.carried:
         yield f"The ranking also has {counted(len(graph.carried), 'trial')} of earlier launches."
@@ -48,8 +66,8 @@ def _other_trials(graph: Graph) -> Iterator[str]:
     if outdated := [trial for trial in graph.outdated if trial in completed]:
         more = f" and {len(outdated) - 1} more" if outdated[1:] else ""
         yield (
-            f"Earlier results of {outdated[0]}{more} do not hold under the present config, so the ranking leaves them "
-            "out. They are kept."
+            f"Earlier results of {outdated[0]}{more} do not hold under the present config and files, so the ranking "
+            "leaves them out. They are kept."
         )
 
 
@@ -63,12 +81,12 @@ def _repeated(graph: Graph) -> Iterator[str]:
         times = {receipt.result: receipt.attempt.elapsed_seconds or 0 for _, receipt in members}
         took = duration(sum(times.values())) + " in all" * (len(times) > 1)
         yield f"{stage}{_whose([node for node, _ in members])} {why}. Last time it took {took}."
-    if keepable := [name for (name, _), members in groups.items() if _could_be_accepted(*members[0])]:
+    if keepable := [name for (name, _), members in groups.items() if could_be_accepted(*members[0])]:
         sweep = graph.history.sweep.name
         yield f"To keep a result as it is, stop the launch and run: python -m orchestrator accept {sweep} {keepable[0]}"
 
 
-def _could_be_accepted(node: Node, earlier: Receipt) -> bool:
+def could_be_accepted(node: Node, earlier: Receipt) -> bool:
     if node.binding is None or node.spec.scope == "sweep" or node.bound.why in ("forced", "its folder is gone"):
         return False
     return not identity_changes(earlier, node.bound.identity, settings_only=True)

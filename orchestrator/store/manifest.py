@@ -23,7 +23,7 @@ from orchestrator.store.gates import BUILT_IN_GATES, gate
 from orchestrator.store.history import REUSE, History, Segment, metrics_path, spent_so_far
 from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.metrics import is_number, sentences_at
-from orchestrator.store.ranking import best_trial, deciding_gates, ranked_trials, settings_of
+from orchestrator.store.ranking import best_trial, deciding_gates, judged_trials, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
 from orchestrator.store.whole_sweep import all_that_stands, entries_of
 
@@ -57,7 +57,9 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
         "pruned": [_shared_keys(Pruning, verdict) for verdict in segment.pruned],
     }
     if whole := all_that_stands(history, entries):
-        manifest["whole_sweep"] = _standings(root, *whole)
+        manifest["whole_sweep"] = standings = _standings(root, *whole)
+        judged = judged_trials(header["average_over"], standings["trials"], {trial["id"] for trial in header["trials"]})
+        manifest["deciding_gates"] = standings["deciding_gates"] = deciding_gates(header, judged, whole[1])
     else:
         del manifest["whole_sweep"]
     return manifest
@@ -75,7 +77,7 @@ def _standings(root: Root, header: SweepHeader, entries: list[StageEntry]) -> St
         "improved": gates["improved"],
         "anti_hacking_passed": gates["anti_hacking_passed"],
         "completed_run_ids": completed,
-        "cost_usd": round(sum(costs), 6) if costs else None,
+        "cost_usd": round(sum(costs), 6) if costs and is_number(sum(costs)) else None,
         "best_run_id": best["id"] if best else None,
         "required_gates": {name: gates[name] for name in header["require"]},
         "deciding_gates": deciding_gates(header, trials, entries),

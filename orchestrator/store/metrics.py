@@ -10,21 +10,30 @@ from pathlib import Path
 from typing import IO, Any, AnyStr, TypeGuard
 
 from orchestrator.records import Json
+from orchestrator.redaction import redacted_json, secret_values
 
 # A result file is copied into the manifest, which is rewritten often.
 _MOST_BYTES_A_VALUE = 4096
 _METRICS_TAIL_BYTES = 1 << 16
 _LONGEST_LINE = 1 << 23
+_SURELY_A_SECRET = 16
 
 
-def read_result_file(path: Path) -> Json | None:
+def read_result_file(path: Path, secrets: list[str] | None = None) -> Json | None:
     """None if there is no such file. Raises ValueError if it is not a JSON object."""
     if not path.is_file():
         return None
     values = _loads(path.read_bytes())
     if not isinstance(values, dict):
         raise ValueError("expected a JSON object")
-    return {name: value for name, value in values.items() if len(json.dumps(value)) <= _MOST_BYTES_A_VALUE}
+    secrets = secret_values() if secrets is None else secrets
+    # Sentences often quote an exception. Elsewhere a short secret may be a word, or a part of a path.
+    long_ones = [secret for secret in secrets if len(secret) >= _SURELY_A_SECRET]
+    return {
+        name: redacted_json(value, secrets if name in ("failures", "alerts", "highlights") else long_ones)
+        for name, value in values.items()
+        if len(json.dumps(value)) <= _MOST_BYTES_A_VALUE
+    }
 
 
 def latest_metrics(path: Path) -> Json | None:

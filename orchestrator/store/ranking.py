@@ -4,9 +4,9 @@ import fnmatch
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Final, TypeVar
+from typing import Final, TypeVar, cast
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.records import (
@@ -51,8 +51,13 @@ def ranked_trials(header: SweepHeader, entries: Iterable[StageEntry]) -> list[Tr
     trials: list[TrialRow] = []
     for planned in header["trials"]:
         stages = by_trial[planned["id"]]
-        trials.append(TrialRow(**planned, state=trial_state(stages), metric=trial_metric(header, stages), rank=None))
-    groups = [group for group in map(Group, groups_of(header["average_over"], trials)) if group.scored]
+        row = {**planned, "state": trial_state(stages), "metric": trial_metric(header, stages), "rank": None}
+        trials.append(cast(TrialRow, row))
+    members = groups_of(header["average_over"], trials)
+    whole = min(header.get("group_size", 1), max(map(len, members), default=0))
+    for trial, lacking in ((trial, whole - len(own)) for own in members if len(own) < whole for trial in own):
+        trial["unlaunched"] = lacking
+    groups = [group for group in map(Group, members) if group.scored]
     groups.sort(key=lambda g: (_is_dry_run(g.scored[0]["params"]), bool(g.missing), as_loss(g.mean, header["goal"])))
     for rank, group in enumerate(groups, 1):
         for trial in group.scored:
@@ -70,7 +75,7 @@ class Group:
 
     def __init__(self, trials: list[TrialRow]) -> None:
         self.scored = [trial for trial in trials if trial["state"] == "ok" and trial["metric"] is not None]
-        self.size = len(trials)
+        self.size = len(trials) + trials[0].get("unlaunched", 0)
         self.missing = self.size - len(self.scored)
         self.mean = mean_of([trial["metric"] or 0 for trial in self.scored]) if self.scored else None
 
@@ -120,6 +125,12 @@ def best_trial(header: SweepHeader, trials: list[TrialRow]) -> TrialRow | None:
 def winners(trials: list[TrialRow], best: str | None) -> list[TrialRow]:
     """The best trial, with those that share its rank."""
     return [trial for trial in trials if trial["rank"] == 1 or trial["id"] == best]
+
+
+def judged_trials(averaged: Sequence[str], trials: list[TrialRow], launched: Collection[str]) -> list[TrialRow]:
+    """Of a whole sweep, those whose gates a narrowed launch answers for: its own, and the winner with its seeds."""
+    winning = [t["id"] for own in groups_of(averaged, trials) if any(t["rank"] == 1 for t in own) for t in own]
+    return [trial for trial in trials if trial["id"] in launched or trial["id"] in winning]
 
 
 def deciding_gates(header: SweepHeader, trials: list[TrialRow], entries: list[StageEntry]) -> dict[str, bool | None]:
@@ -196,7 +207,9 @@ class Row:
     can_rank: bool
     """A trial has completed, and has the metric."""
     missing: int
-    """How many of the trials have not."""
+    """How many of its `size` have not."""
+    size: int
+    """Its trials, and those that no launch has had yet."""
     launch: int | None = None
     """The segment in which its newest result was made, or taken from another sweep."""
     rank: int | None = None
@@ -292,6 +305,7 @@ def _rows(manifest: Manifest, gates: list[str], overrides: list[str]) -> Iterato
             spending=spending.of(ids),
             can_rank=bool(completed and scores),
             missing=Group(trials).missing if manifest["metric"] else len(trials) - len(completed),
+            size=Group(trials).size,
             launch=max(filter(None, launches), default=None),
         )
 

@@ -159,8 +159,11 @@ def _strays(root: Root, result: ResultId) -> list[str]:
 
 def matches_any(name: str, globs: Collection[str]) -> bool:
     """A glob that matches a folder matches all that is in it, and `**/` also matches no folder."""
-    forms = {form for glob in globs for form in (glob, glob.replace("**/", ""))}
-    return any(fnmatchcase(name, form) or fnmatchcase(name, f"{form}/*") for form in forms)
+    return any(fnmatchcase(name, form) or fnmatchcase(name, f"{form}/*") for form in glob_forms(globs))
+
+
+def glob_forms(globs: Collection[str]) -> set[str]:
+    return {form for glob in globs for form in (glob, glob.replace("**/", ""))}
 
 
 def first_changed(base: Path, records: FileRecords, digests: Digests, disposable: Collection[str] = ()) -> str | None:

@@ -139,6 +139,9 @@ class _AttemptRunner:
                 message = f"Cannot run {program}: {error.strerror}."
                 log.write(f"{message}\n".encode(errors="replace"))
                 return 127 if error.errno == errno.ENOENT else 126, Diagnosis("exit", message, MISSING_PROGRAM)
+            except UnicodeEncodeError as error:
+                message = f"The locale's encoding, {error.encoding}, cannot write {error.object!a}."
+                return 126, Diagnosis("exit", message, "Launch with a UTF-8 locale, or with PYTHONUTF8=1.")
             process.returncode, stop = self._supervisor.supervise(command, process.pid, watch.check_when_due)
         if stop or process.returncode == 0:
             return process.returncode, stop
@@ -193,7 +196,7 @@ def _receipt_for(command: Command, attempt: Attempt, reads: Reads) -> Receipt:
     # Outputs inside the root are named from the folder, so that they move with it.
     inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
     try:
-        figures = read_result_file(command.result_file)
+        figures = read_result_file(command.result_file, command.secrets)
     except ValueError:
         figures = None
     return Receipt(

@@ -55,6 +55,7 @@ class Command:
     needed_outputs: FileRecords
     named_paths: list[str]
     unkeyed_paths: list[str]
+    cache_paths: list[str]
     scripts: list[str]
     version_covers: tuple[str, ...] | None
     """None without a `version`."""

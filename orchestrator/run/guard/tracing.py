@@ -41,6 +41,8 @@ class Trace:
         self._file = command.root.note(command.result, "trace")
         self._named: dict[Path, _Stamp] = {}
         self._left_out: set[Path] = set()
+        self._unkeyed = set(self._paths(command.unkeyed_paths))
+        self._links = _links_out_of(command.cwd)
 
     def inherit(self) -> None:
         """Call it before the command's folder is made."""
@@ -64,15 +66,15 @@ class Trace:
             os.utime(file.fileno())
             file.write(f"\0start 0 {os.fstat(file.fileno()).st_mtime_ns} /\0".encode())
         self._named = {path: stamp for path in self._paths(command.named_paths) if (stamp := _stamp(path))}
-        caches = self._paths([environment[name] for name in _CACHE_VARIABLES if environment.get(name)])
+        caches = self._paths([*filter(None, map(environment.get, _CACHE_VARIABLES)), *command.cache_paths])
         own = self._paths([*command.outputs, command.metrics, command.result_file, *command.needed_outputs])
-        self._left_out = {command.root.folder, *own, *self._paths(command.unkeyed_paths), *caches}
+        self._left_out = {command.root.folder, *own, *caches}
         self._left_out -= {command.cwd, *command.cwd.parents} - {command.root.folder}
         return {
             "PYTHONPATH": os.pathsep.join(filter(None, [_TRACER, environment.get("PYTHONPATH")])),
             "ORCHESTRATOR_TRACER": _TRACER,
             "ORCHESTRATOR_TRACE": str(self._file),
-            "ORCHESTRATOR_WATCHED": "\n".join(map(str, [command.cwd, *command.used_folders.values()])),
+            "ORCHESTRATOR_WATCHED": "\n".join(map(str, [command.cwd, *self._links, *command.used_folders.values()])),
         }
 
     def end(self, digests: Digests) -> Reads:
@@ -106,10 +108,17 @@ class Trace:
         return notes
 
     def _read(self, notes: dict[str, dict[Path, _Stamp]]) -> dict[Path, _Stamp]:
-        """Only Python notes its writes, so a file that changed before it was seen to be read counts as written."""
+        """Only Python notes its writes, so a file that changed before it was seen to be read counts as written.
+
+        One that an argument names, and that was there before, is more likely a config that its owner has saved.
+        """
         started, last_noted = notes["start"].get(Path("/"), (0, 0))[1], self._file.stat().st_mtime_ns
         named = {path: stamp for path, stamp in self._named.items() if stamp == _stamp(path)}
-        opened = {path: stamp for path, stamp in notes["read"].items() if not started <= stamp[1] <= last_noted}
+        opened = {
+            path: stamp
+            for path, stamp in notes["read"].items()
+            if path in self._named or not started <= stamp[1] <= last_noted
+        }
         return {path: stamp for path, stamp in (named | opened | notes["code"]).items() if path not in notes["written"]}
 
     def _name(self, path: Path, is_code: bool) -> str | None:
@@ -118,12 +127,25 @@ class Trace:
         for need, folder in command.used_folders.items():
             if path.is_relative_to(folder):
                 return in_need(need, path.relative_to(folder))
-        if not self._left_out.isdisjoint((path, *path.parents)):
+        if self._is_left_out(path):
+            return None
+        if not path.is_relative_to(command.cwd) and (
+            target := next((p for p in path.parents if p in self._links), None)
+        ):
+            path = self._links[target] / path.relative_to(target)
+        if self._is_left_out(path) or (path in self._unkeyed and not is_code):
             return None
         if not path.is_relative_to(command.cwd):
             return None if self._is_versioned(path, is_code) or _is_others(path, Path("/")) else str(path)
         name = path.relative_to(command.cwd)
         return None if self._is_versioned(name, is_code) or _is_others(path, command.cwd) else str(name)
+
+    def _is_left_out(self, path: Path) -> bool:
+        """Another sweep's trials are in the root, but their links lead elsewhere once they are trained again."""
+        sweeps = self._command.root.sweeps_folder
+        if path.is_relative_to(sweeps) and path.relative_to(sweeps).parts[1:2] in (("trials",), ("best",)):
+            return path.is_relative_to(sweeps / self._command.attempt.sweep)
+        return not self._left_out.isdisjoint((path, *path.parents))
 
     def _is_versioned(self, name: Path, is_code: bool) -> bool:
         if (covered := self._command.version_covers) is None:
@@ -134,6 +156,13 @@ class Trace:
 
     def _paths(self, names: Iterable[Path | str]) -> Iterator[Path]:
         return (Path(os.path.normpath(self._command.cwd / os.path.expanduser(name))) for name in names)  # noqa: PTH111
+
+
+def _links_out_of(folder: Path) -> dict[Path, Path]:
+    """Its links to folders elsewhere, by their targets. Scripts resolve them, and Python does so for a script's own."""
+    with os.scandir(folder) as entries:
+        links = {Path(os.path.realpath(entry)): Path(entry) for entry in entries if entry.is_symlink()}
+    return {target: link for target, link in links.items() if not folder.is_relative_to(target)}
 
 
 def _stamp(path: Path) -> _Stamp | None:

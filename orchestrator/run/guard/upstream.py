@@ -6,7 +6,7 @@ from pathlib import Path
 from orchestrator.run.guard.command import Command
 from orchestrator.run.guard.diagnosis import Diagnosis
 from orchestrator.store.digests import Digests, files_under
-from orchestrator.store.receipts import Receipt, first_changed, folder_damage, note_strays
+from orchestrator.store.receipts import Receipt, first_changed, folder_damage, glob_forms, note_strays
 
 # Libraries leave these beside what they only read. Datasets writes a `map`'s cache under a temporary name first.
 _CACHE_NAMES = ("__pycache__", ".cache", "*.lock", "cache-*.arrow", "tmp" + "[a-z0-9_]" * 8, ".nfs*", ".*.sw?")
@@ -25,9 +25,13 @@ class UpstreamWatch:
 
     def environment(self) -> dict[str, str]:
         """The variables by which the tracer refuses a Python process's write before it happens."""
-        folders = (self._folder(receipt).resolve() for receipt, _ in self._command.upstream)
+        command, root = self._command, self._command.root
+        forms = {(receipt.result.stage, form) for receipt, globs in command.upstream for form in glob_forms(globs)}
+        # The tracer ends each name with a slash, so that `checkpoints/*` also covers the folder.
+        disposable = (f"{stage}-*/{form}{end}" for stage, form in sorted(forms) for end in ("", "/*"))
         return {
-            "ORCHESTRATOR_READ_ONLY": "\n".join(map(str, folders)),
+            "ORCHESTRATOR_RESULTS": f"{root.results_folder.resolve()}\n{root.receipts_folder}\n{command.result}",
+            "ORCHESTRATOR_DISPOSABLE": "\n".join(disposable),
             "ORCHESTRATOR_CACHE_NAMES": "\n".join(_CACHE_NAMES),
         }
 

@@ -123,6 +123,11 @@ class Graph:
             results += map(node.binding.result.in_generation, range(node.binding.result.generation - 1, 0, -1))
         return next(filter(None, map(self.binder.receipt, filter(None, results))), None)
 
+    def built_on(self, node: Node) -> list[Node]:
+        """A sweep stage is told where every completed trial's results are."""
+        of_trials = (self.by_trial[trial].values() for trial in node.trials if node.spec.scope == "sweep")
+        return list(dict.fromkeys([*node.upstream(), *(other for nodes in of_trials for other in nodes)]))
+
     def to_run(self) -> list[Node]:
         return [node for node in self.all_nodes() if not node.finished and self.is_selected(node)]
 

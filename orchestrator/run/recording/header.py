@@ -47,6 +47,7 @@ def sweep_header(graph: Graph) -> SweepHeader:
     if graph.carried:
         last = with_carried_trials(graph.history.segments[-1].header)["trials"]
         header |= {"carried": trial_rows(graph.carried), "order": [trial["id"] for trial in last]}
+        header["group_size"] = plan.group_size
     return header
 
 

@@ -6,8 +6,8 @@ from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History
-from orchestrator.store.ranking import best_trial, deciding_gates, ranked_trials, stages_by_trial
-from orchestrator.store.whole_sweep import entries_of, with_carried_trials
+from orchestrator.store.ranking import best_trial, deciding_gates, judged_trials, ranked_trials, stages_by_trial
+from orchestrator.store.whole_sweep import all_that_stands, entries_of, with_carried_trials
 
 
 def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -> list[Node]:
@@ -71,13 +71,16 @@ def _unranked_warning(history: History, trials: list[TrialRow]) -> str | None:
 
 def final_status(history: History, *, cancelled: bool, searching: bool, only: set[str] | None = None) -> FinalStatus:
     """The status of the whole sweep, or of `only` these trials and the sweep stages."""
-    header = history.segments[-1].header
-    entries = entries_of({trial["id"] for trial in header["trials"]}, history.segments[-1].stages.values())
+    header, everything = history.segments[-1].header, list(history.segments[-1].stages.values())
+    launched = {trial["id"] for trial in header["trials"]}
+    entries = entries_of(launched, everything)
     states = {e["state"] for e in entries if only is None or e["scope"] == "sweep" or only.intersection(e["run_ids"])}
     if ("failed" in states or history.segments[-1].search_failure) and not cancelled:
         return "failed"
     if states - {"ok", "pruned"} or searching:
         return "cancelled"
-    # Any trial that has failed by now lies outside `only`.
-    trials = [trial for trial in ranked_trials(header, entries) if trial["state"] != "failed"]
+    whole, entries = all_that_stands(history, everything) or (header, entries)
+    trials = judged_trials(header["average_over"], ranked_trials(whole, entries), launched)
+    # Any of the launch's trials that has failed by now lies outside `only`.
+    trials = [trial for trial in trials if trial["state"] != "failed" or trial["id"] not in launched]
     return "ok" if all(deciding_gates(header, trials, entries).values()) else "failed"

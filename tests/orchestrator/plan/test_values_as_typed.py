@@ -87,3 +87,11 @@ def test_plan_prints_accents_under_an_ascii_locale(project):
     project.sweep("w: x\nsweep: {params: {w: [crème, b]}}\nstages: {a: {cmd: [echo, '${w}', déjà]}}")
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "2 to run" in project.run("plan", "+sweep=s", env=env)
+
+
+@pytest.mark.parametrize("word", ["${oc.env:UNSET,3.10}", "${if:${flag}, 3.10, 3.9}"])
+def test_a_resolvers_argument_is_not_respelt(graph_of, word):
+    sweep = "flag: true\nstages: {{a: {{cmd: [x, \"{}\", 'a,1.10,b']}}}}".format
+    with pytest.raises(UsageError, match=r"stages\.a\.cmd\.1: 3\.10 is read as 3\.1\. For the text, quote it: '3\.10'"):
+        graph_of(sweep(word))
+    assert graph_of(sweep(word.replace("3.10", "'3.10'"))).plan.trials[0].stages["a"].cmd == ("x", "3.10", "a,1.10,b")

@@ -81,3 +81,12 @@ def test_a_failure_is_shown_while_the_sweep_goes_on(failed):
 
 def test_an_ended_stage_leaves_no_process(failed):
     assert failed.sleepers == []
+
+
+def test_a_word_that_the_locale_cannot_write_is_named(project):
+    project.sweep("stages: {a: {cmd: [echo, café]}}")
+    project.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    project.run("+sweep=s", code=1)
+    assert [row["error_message"] for row in project.rows("a")] == [
+        "The locale's encoding, ascii, cannot write 'caf\\xe9'."
+    ]

@@ -150,3 +150,41 @@ def test_a_link_to_a_needs_file_survives_a_move_of_the_root(project, as_released
     project.root = project.root.rename(project.folder / "moved")
     assert "0 to run" in project.run("+sweep=s", "root=moved")
     assert Path(project.stage("train")["path"], "link").read_text() == "x\n"
+
+
+def test_a_sweep_stage_may_only_delete_what_is_disposable_of_the_losers(project):
+    project.write(
+        "tidy.py",
+        """
+        import json, os, shutil, sys
+        loser = json.load(open(sys.argv[1]))["trials"][-1]["stages"]["train"]["path"]
+        open(sys.argv[2] + ".beside", "w")
+        shutil.rmtree(loser + "/checkpoints")
+        for change in (lambda: shutil.rmtree(loser), lambda: open(loser + "/model", "w")):
+            try:
+                change()
+            except PermissionError:
+                os.system("bash -c 'ran refused'")
+        os.system(f"echo other > {loser}/model")
+        """,
+    )
+    project.sweep("""
+    n: 1
+    sweep: {params: {n: [1, 2]}}
+    stages:
+      train:
+        cmd: [bash, -c, "cd $0; mkdir checkpoints; echo ${n} | tee model checkpoints/1", "${out:}"]
+        disposable: [checkpoints/*]
+      tidy: {cmd: [python, tidy.py, "${trials:}", "${out:}"], scope: sweep}
+    """)
+    project.run("+sweep=s", code=1)
+    assert project.ran() == ["refused"] * 2
+    assert project.stage("tidy")["error_message"].endswith("model has changed.")
+
+
+def test_accept_keeps_a_trial_that_the_last_launch_left_out_once_it_is_named(trained):
+    trained.write("train.sh", f"# A comment.{TRAIN}")
+    trained.run("+sweep=s", "lr=1")
+    assert "train [lr-2] is not of the last launch" in trained.run("accept", "s", "train")
+    assert "Keeping train [lr-2]" in trained.run("accept", "s", "train", "--trial", "*")
+    assert "reuse train [lr-2]" in trained.run("plan", "+sweep=s")

@@ -85,3 +85,25 @@ def test_narrowing_hides_no_failed_seed_and_does_not_fail_for_it(swept):
     rows = json.loads(swept.run("results", "s", "--format", "json"))
     assert [(row["params"]["lr"], row["missing"]) for row in rows] == [(2, 0), (1, 0), (3, 1)]
     assert (best(swept), swept.manifest()["status"]) == (2, "ok")
+
+
+def test_a_look_at_one_seed_ranks_after_whole_groups_and_one_more_seed_spoils_none(swept):
+    swept.sweep(SWEEP.replace("params: {", "average_over: [seed], params: {seed: [0, 2], "))
+    swept.run("+sweep=s", "lr=1,2")
+    swept.run("+sweep=s", "lr=1", "seed=4")
+    assert "incomplete: 1 of 2 missing" in swept.run("+sweep=s", "lr=9", "seed=0")
+    rows = json.loads(swept.run("results", "s", "--format", "json"))
+    assert [(row["params"]["lr"], row["n"], row["missing"]) for row in rows] == [(2, 2, 0), (1, 3, 0), (9, 1, 1)]
+    assert best(swept) == 2
+
+
+@pytest.mark.parametrize("whose", ["all", "best"])
+def test_narrowing_does_not_pass_a_gate_that_the_winner_fails(swept, whose):
+    swept.write(
+        "train.sh", """[ $2 = 3 ] && s=false; echo "{\\"score\\": $2, \\"safe\\": ${s:-true}}" > $1/result.json"""
+    )
+    swept.sweep(SWEEP.replace("params:", f"require: [safe], require_of: {whose}, params:"))
+    swept.run("+sweep=s", code=1)
+    assert "GATE FAILED: safe (required)" in swept.run("+sweep=s", "lr=1", code=1)
+    assert (swept.status()["required_gates"], swept.status()["deciding_gates"]) == ({"safe": True}, {"safe": False})
+    assert "Gate safe: passed" in swept.run("+sweep=s", "lr=4")

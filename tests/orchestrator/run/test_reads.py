@@ -201,3 +201,55 @@ def test_a_stage_that_grows_starts_from_the_nearest_shorter_result(project):
     first = project.rows("a")[0]
     assert json.loads((project.root / f"stages/a-{first['key']}/result.json").read_text()) == {"stops": [["2"]]}
     assert list(project.root.glob("notes/*")) == []
+
+
+def test_links_labels_cd_and_another_sweeps_trials_hide_no_file(project, graph_of, tmp_path):
+    outside = {"data/rows.txt": "1", "lib/tool.py": "import sibling", "lib/sibling.py": ""}
+    for name, text in outside.items():
+        project.write(tmp_path / "elsewhere" / name, text)
+    for name in ("data", "lib"):
+        (project.folder / name).symlink_to(tmp_path / "elsewhere" / name)
+    other = "outputs/sweeps/other/trials/default/train/model"
+    for name in ("mine/model.py", "mine/words.txt", "sub/c.txt", "hub/blob", other):
+        project.write(name, "")
+    project.sweep(f"""
+    stages:
+      resolved: {{cmd: [python, -c, "import os; open(os.path.realpath('data' + '/rows.txt'))"]}}
+      linked: {{cmd: [python, lib/tool.py]}}
+      moved: {{cmd: [bash, -c, "cd sub && cat c.txt"]}}
+      chained: {{cmd: [cat, {other}]}}
+      labelled:
+        cmd: [python, -c, "import mine.model; open('mine' + '/words.txt'); open('hub' + '/blob')"]
+        args: {{wandb_project: mine, cache_dir: hub}}
+        unkeyed: [wandb_project, cache_dir]
+    """)
+    project.run("+sweep=s")
+    for name in ("data/rows.txt", "lib/sibling.py", "sub/c.txt", "mine/model.py", "mine/words.txt", "hub/blob", other):
+        project.write(name, "# edited")
+    assert {name: set(why.split(", ")) for name, why in to_run(graph_of(None)).items()} == {
+        "resolved": {"data/rows.txt has changed"},
+        "linked": {"lib/sibling.py has changed"},
+        "moved": {"sub/c.txt has changed"},
+        "chained": {f"{other} has changed"},
+        "labelled": {"mine/model.py has changed", "mine/words.txt has changed"},
+    }
+
+
+def test_an_edit_between_two_stages_is_said_and_a_config_saved_during_a_slow_import_counts(project, graph_of):
+    for name in ("helper.py", "b.cfg"):
+        project.write(name, "")
+    project.sweep("""
+    stages:
+      a: {cmd: [python, -c, import helper]}
+      b: {cmd: [python, -c, "import os, sys; os.system('bash -c \\"hold b\\"'); open(sys.argv[1])", b.cfg], needs: [a]}
+    """)
+    launch = project.start("+sweep=s")
+    project.wait_held("b")
+    for name in ("helper.py", "b.cfg"):
+        project.write(name, "# edited")
+    project.release("b")
+    assert "Warning: a is out of date already: helper.py has changed." in launch.expect(0)
+    project.write("helper.py", "")
+    assert to_run(graph_of(None)) == {}
+    project.write("b.cfg", "# edited again")
+    assert to_run(graph_of(None)) == {"b": "b.cfg has changed"}

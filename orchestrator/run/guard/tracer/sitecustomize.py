@@ -1,5 +1,5 @@
 """Runs at the start of every Python process of a stage. It notes what the process reads and writes, and refuses a write
-to a needed stage's result.
+to another stage's result.
 
 Any interpreter may run it, so it imports nothing of ours. A note is `KIND SIZE MTIME PATH` and a NUL, and its kind is
 `code`, `read`, `written` or `library`.
@@ -23,7 +23,8 @@ class _Tracer:
     def __init__(self, trace: str) -> None:
         self._trace = trace
         self._watched = tuple(f"{folder.rstrip('/')}/" for folder in _listed("ORCHESTRATOR_WATCHED"))
-        self._read_only = tuple(f"{folder}/" for folder in _listed("ORCHESTRATOR_READ_ONLY"))
+        self._results, self._receipts, self._own = _listed("ORCHESTRATOR_RESULTS") or ("\0", "", "")
+        self._disposable = _listed("ORCHESTRATOR_DISPOSABLE")
         self._caches = _listed("ORCHESTRATOR_CACHE_NAMES")
         self._noted: set[tuple[str, str]] = set()
 
@@ -32,18 +33,19 @@ class _Tracer:
             return
         # A file that is opened for updating, as a memory map is, is often only read.
         if flags & _REPLACING or (flags & os.O_CREAT and not os.path.exists(path)):
-            self._changing(path, os.path.realpath(path))
+            self._changing(path, os.path.realpath(path), [])
         elif self._is_watched(path) and not path.endswith(".pyc"):
             self._note("read", path)
 
     def moved(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
         self.removed(source, source_folder)
-        self.removed(target, target_folder)
+        self.removed(target, target_folder, is_replaced=True)
 
-    def removed(self, name: Any, folder: int) -> None:
-        if folder < 0 and (path := _absolute(name)):
+    def removed(self, name: Any, folder: int | None = None, *, is_replaced: bool = False) -> None:
+        if (folder is None or folder < 0) and (path := _absolute(name)):
             parent, last = os.path.split(path)
-            self._changing(path, os.path.join(os.path.realpath(parent), last))
+            real = os.path.join(os.path.realpath(parent), last)
+            self._changing(path, real, [] if is_replaced else self._disposable)
 
     def executed(self, code: Any) -> None:
         path = getattr(code, "co_filename", "<")
@@ -63,13 +65,14 @@ class _Tracer:
     def _is_watched(self, path: str) -> bool:
         return path.startswith(self._watched) and _INSTALLED[0] not in path and _INSTALLED[1] not in path
 
-    def _changing(self, path: str, real: str) -> None:
-        if real.startswith(self._read_only):
+    def _changing(self, path: str, real: str, allowed: list[str]) -> None:
+        result, *parts = real.removeprefix(f"{self._results}/").split("/")
+        if result not in ("", self._own) and os.path.exists(f"{self._receipts}/{result}.json"):
             from fnmatch import fnmatchcase
 
-            inner = real.removeprefix(next(folder for folder in self._read_only if real.startswith(folder)))
-            if not any(fnmatchcase(part, cache) for part in inner.split("/") for cache in self._caches):
-                raise PermissionError(13, "A stage may not change the result of a stage that it needs", path)
+            is_cache = any(fnmatchcase(part, cache) for part in parts for cache in self._caches)
+            if not is_cache and not any(fnmatchcase("/".join([result, *parts, ""]), glob) for glob in allowed):
+                raise PermissionError(13, "A stage may not change the result of another stage", path)
         if self._is_watched(path):
             self._note("written", path)
 
@@ -109,6 +112,7 @@ def _install(trace: str) -> None:
         "import": tracer.imported,
         "os.rename": tracer.moved,
         "os.remove": tracer.removed,
+        "shutil.rmtree": tracer.removed,
     }
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
