@@ -43,6 +43,7 @@ class Trace:
         self._left_out: set[Path] = set()
         self._unkeyed = set(self._paths(command.unkeyed_paths))
         self._links = _links_out_of(command.cwd)
+        self._folder_name = functools.cache(self._name_folder)
 
     def inherit(self) -> None:
         """Call it before the command's folder is made."""
@@ -123,29 +124,30 @@ class Trace:
 
     def _name(self, path: Path, is_code: bool) -> str | None:
         """How the receipt names the file. None for one that it leaves out."""
-        command = self._command
-        for need, folder in command.used_folders.items():
-            if path.is_relative_to(folder):
-                return in_need(need, path.relative_to(folder))
-        if self._is_left_out(path):
+        for need, used in self._command.used_folders.items():
+            if path.is_relative_to(used):
+                return in_need(need, path.relative_to(used))
+        if (folder := self._folder_name(path.parent)) is None or path in self._left_out:
             return None
-        if not path.is_relative_to(command.cwd) and (
-            target := next((p for p in path.parents if p in self._links), None)
-        ):
-            path = self._links[target] / path.relative_to(target)
-        if self._is_left_out(path) or (path in self._unkeyed and not is_code):
-            return None
-        if not path.is_relative_to(command.cwd):
-            return None if self._is_versioned(path, is_code) or _is_others(path, Path("/")) else str(path)
-        name = path.relative_to(command.cwd)
-        return None if self._is_versioned(name, is_code) or _is_others(path, command.cwd) else str(name)
+        name = folder / path.name
+        return None if self._is_versioned(name, is_code) or (path in self._unkeyed and not is_code) else str(name)
 
-    def _is_left_out(self, path: Path) -> bool:
+    def _name_folder(self, folder: Path) -> Path | None:
+        cwd = self._command.cwd
+        if self._is_left_out(folder):
+            return None
+        if not folder.is_relative_to(cwd):
+            if not (target := next((above for above in (folder, *folder.parents) if above in self._links), None)):
+                return None if _is_others(folder, Path("/")) else folder
+            folder = self._links[target] / folder.relative_to(target)
+        return None if self._is_left_out(folder) or _is_others(folder, cwd) else folder.relative_to(cwd)
+
+    def _is_left_out(self, folder: Path) -> bool:
         """Another sweep's trials are in the root, but their links lead elsewhere once they are trained again."""
         sweeps = self._command.root.sweeps_folder
-        if path.is_relative_to(sweeps) and path.relative_to(sweeps).parts[1:2] in (("trials",), ("best",)):
-            return path.is_relative_to(sweeps / self._command.attempt.sweep)
-        return not self._left_out.isdisjoint((path, *path.parents))
+        if folder.is_relative_to(sweeps) and folder.relative_to(sweeps).parts[1:2] in (("trials",), ("best",)):
+            return folder.is_relative_to(sweeps / self._command.attempt.sweep)
+        return not self._left_out.isdisjoint((folder, *folder.parents))
 
     def _is_versioned(self, name: Path, is_code: bool) -> bool:
         if (covered := self._command.version_covers) is None:
@@ -175,12 +177,11 @@ def _stamp(path: Path) -> _Stamp | None:
     return (status.st_size, status.st_mtime_ns) if is_ordinary else None
 
 
-def _is_others(path: Path, within: Path) -> bool:
+def _is_others(folder: Path, within: Path) -> bool:
     """Whether it lies in a virtual environment or a cache."""
-    return any(_holds_others(folder) for folder in path.parents if within in folder.parents)
+    return any(_holds_others(above) for above in (folder, *folder.parents) if within in above.parents)
 
 
-@functools.lru_cache(maxsize=4096)
 def _holds_others(folder: Path) -> bool:
     is_named_so = folder.name in _NOT_THE_PROJECTS or folder.suffix in (".egg-info", ".dist-info")
     return is_named_so or any(os.path.lexists(folder / mark) for mark in _MARKS_OF_OTHERS)

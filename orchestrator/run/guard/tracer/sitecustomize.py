@@ -29,6 +29,9 @@ class _Tracer:
         self._noted: set[tuple[str, str]] = set()
 
     def opened(self, name: Any, _: object, flags: int) -> None:
+        # Importing torch and transformers opens thousands of these.
+        if not flags & (_REPLACING | os.O_CREAT) and isinstance(name, str) and _INSTALLED[0] in name:
+            return
         if name == self._trace or (path := _absolute(name)) is None:
             return
         # A file that is opened for updating, as a memory map is, is often only read.
@@ -49,6 +52,10 @@ class _Tracer:
 
     def executed(self, code: Any) -> None:
         path = getattr(code, "co_filename", "<")
+        site, installed, inner = path.rpartition(_INSTALLED[0])
+        if site.startswith("/"):
+            self._note("library", f"{site}{installed}{inner.partition('/')[0]}")
+            return
         if path.startswith("<") or (path := _absolute(path)) is None:
             return
         if self._is_watched(path):
