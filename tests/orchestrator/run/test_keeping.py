@@ -152,6 +152,7 @@ def test_a_link_to_a_needs_file_survives_a_move_of_the_root(project, as_released
     assert Path(project.stage("train")["path"], "link").read_text() == "x\n"
 
 
+@pytest.mark.slow
 def test_a_sweep_stage_may_only_delete_what_is_disposable_of_the_losers(project):
     project.write(
         "tidy.py",
@@ -182,6 +183,7 @@ def test_a_sweep_stage_may_only_delete_what_is_disposable_of_the_losers(project)
     assert project.stage("tidy")["error_message"].endswith("model has changed.")
 
 
+@pytest.mark.slow
 def test_accept_keeps_a_trial_that_the_last_launch_left_out_once_it_is_named(trained):
     trained.write("train.sh", f"# A comment.{TRAIN}")
     trained.run("+sweep=s", "lr=1")

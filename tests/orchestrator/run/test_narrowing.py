@@ -87,6 +87,7 @@ def test_narrowing_hides_no_failed_seed_and_does_not_fail_for_it(swept):
     assert (best(swept), swept.manifest()["status"]) == (2, "ok")
 
 
+@pytest.mark.slow
 def test_a_look_at_one_seed_ranks_after_whole_groups_and_one_more_seed_spoils_none(swept):
     swept.sweep(SWEEP.replace("params: {", "average_over: [seed], params: {seed: [0, 2], "))
     swept.run("+sweep=s", "lr=1,2")
@@ -98,6 +99,7 @@ def test_a_look_at_one_seed_ranks_after_whole_groups_and_one_more_seed_spoils_no
 
 
 @pytest.mark.parametrize("whose", ["all", "best"])
+@pytest.mark.slow
 def test_narrowing_does_not_pass_a_gate_that_the_winner_fails(swept, whose):
     swept.write(
         "train.sh", """[ $2 = 3 ] && s=false; echo "{\\"score\\": $2, \\"safe\\": ${s:-true}}" > $1/result.json"""

@@ -203,6 +203,7 @@ def test_a_stage_that_grows_starts_from_the_nearest_shorter_result(project):
     assert list(project.root.glob("notes/*")) == []
 
 
+@pytest.mark.slow
 def test_links_labels_cd_and_another_sweeps_trials_hide_no_file(project, graph_of, tmp_path):
     outside = {"data/rows.txt": "1", "lib/tool.py": "import sibling", "lib/sibling.py": ""}
     for name, text in outside.items():
@@ -235,6 +236,7 @@ def test_links_labels_cd_and_another_sweeps_trials_hide_no_file(project, graph_o
     }
 
 
+@pytest.mark.slow
 def test_an_edit_between_two_stages_is_said_and_a_config_saved_during_a_slow_import_counts(project, graph_of):
     for name in ("helper.py", "b.cfg"):
         project.write(name, "")
