@@ -104,6 +104,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 def test_a_stage_that_writes_to_its_need_fails_and_nothing_uses_the_change(project, write):
     project.sweep(f"""

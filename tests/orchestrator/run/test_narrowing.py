@@ -5,6 +5,8 @@ import sqlite3
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SWEEP = """
 lr: 1
 seed: 0
