@@ -11,7 +11,10 @@ from pydantic import Field, field_validator, model_validator
 
 from workers.stage.settings import UNKEYED, Options
 
-_RESERVED_ARGS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
+RESERVED_ARGS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# How many replies an engine on a GPU generates at once.
+MAX_REPLIES = 256
 # The rest of vLLM's memory is for activations and the cache.
 _MAX_WEIGHTS_SHARE = 0.7
 # Under a budget this small, starting an engine would take longer than all the sampling.
@@ -27,8 +30,10 @@ class EngineSettings(Options):
     """The share of a GPU's memory that vLLM takes. Unset, 0.4 of the stage's part, or 0.9 of a GPU of its own."""
     vllm_args: Annotated[dict[str, Any] | None, UNKEYED] = None
     """Further arguments of vllm.LLM, such as {"enforce_eager": true}."""
+    vllm_service: Annotated[str | None, UNKEYED] = None
+    """The address of the sweep's shared vLLM engine. The pipeline sets it."""
 
-    @field_validator("vllm_url")
+    @field_validator("vllm_url", "vllm_service")
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
         if url is not None and not url.startswith(("http://", "https://")):
@@ -38,7 +43,7 @@ class EngineSettings(Options):
     @field_validator("vllm_args")
     @classmethod
     def _are_not_ours(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
-        if taken := sorted(_RESERVED_ARGS.intersection(arguments or {})):
+        if taken := sorted(RESERVED_ARGS.intersection(arguments or {})):
             raise ValueError(f"the stage sets {taken[0]} itself. Leave it out")
         return arguments
 
@@ -63,6 +68,11 @@ def require_vllm(asker: str) -> None:
             f"{asker} needs vLLM, which is not installed. In the project's folder, run: pip install '.[vllm]'. "
             "Or name a running server with vllm_url, or set sampler=transformers"
         )
+
+
+def engine_rank(rank: int) -> int:
+    """The smallest of vLLM's sizes that holds an adapter of this rank."""
+    return min(size for size in LORA_RANKS if size >= rank)
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,26 @@ def why_not_vllm(settings: EngineSettings, placement: Placement, weights_share: 
         return "the vllm extra is not installed"
     if weights_share >= _MAX_WEIGHTS_SHARE * memory_share(settings, placement):
         return "a second copy of the weights does not fit vllm_memory"
+    return _why_not_worth_starting(settings)
+
+
+def why_not_shared(settings: EngineSettings) -> str | None:
+    """Why a stage would pass over the sweep's shared engine."""
+    if settings.sampler == "transformers":
+        return "sampler is transformers"
+    if settings.vllm_url:
+        return "vllm_url names another server"
+    for name in ("vllm_args", "vllm_memory", "vllm_gpus"):
+        if getattr(settings, name, None):
+            return f"{name} asks for an engine of the stage's own"
+    if getattr(settings, "processes", 1) > 1:
+        return "the stage trains on several GPUs, each with an engine of its own"
+    if not has_vllm():
+        return "the vllm extra is not installed"
+    return _why_not_worth_starting(settings) if settings.sampler == "auto" else None
+
+
+def _why_not_worth_starting(settings: EngineSettings) -> str | None:
     problems, steps = getattr(settings, "problem_cap", None), getattr(settings, "step_cap", 1)
     if problems and steps and problems <= _FEW_PROBLEMS and steps <= _FEW_STEPS:
         return "the budget is too small to repay the start of vLLM"
