@@ -3,12 +3,14 @@
 import functools
 import itertools
 import random
+import traceback
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from orchestrator.run.guard.diagnosis import diagnose_exit
 from tests.workers.models.stock import assert_matches_naive, branching_samples, naive, naive_logprobs, stock_copy
 from tests.workers.simulated_gpu import simulated_gpu
 from workers import evaluate, rl, sft
@@ -247,7 +249,35 @@ def test_a_stage_is_held_to_what_vllm_and_its_neighbours_leave_it(gpu, on_gpu):
         assert gpu.limit == pytest.approx(0.8 - context)
         Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
         assert gpu.limit == pytest.approx(0.3 - context)
-    assert (gpu.limit, policy.gpu_share) == (1, 0.5)
+    assert (gpu.limit, policy.gpu_share) == (pytest.approx(0.5 - context), 0.5)
+
+
+def test_a_share_that_was_granted_for_gpu_memory_holds_from_the_start_and_around_vllm(gpu, on_gpu, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_GPU_SHARE", "0.25")
+    policy, context = on_gpu(), memory.CONTEXT_BYTES / gpu.capacity
+    assert (policy.gpu_share, gpu.limit) == (0.25, pytest.approx(0.25 - context))
+    with policy.ceding_gpu_share(0.1):
+        assert gpu.limit == pytest.approx(0.15 - context)
+    assert gpu.limit == pytest.approx(0.25 - context)
+
+
+@pytest.mark.parametrize("granted", ["0.5", "0.75", ""])
+def test_a_fraction_of_gpus_does_not_cap_a_model_that_has_yet_to_load(gpu, miniature, monkeypatch, granted):
+    monkeypatch.setenv("ORCHESTRATOR_GPU_SHARE", granted)
+    policy = load_policy(sft.Settings(model=miniature(), corpus="c", output_dir="o", gpus=0.5))
+    assert (policy.gpu_share, gpu.limit) == (0.5, 1)
+
+
+@pytest.mark.parametrize("spare", [0, 1.5])
+def test_a_stage_that_outgrows_its_share_fails_in_words_that_bring_a_whole_card(
+    gpu, on_gpu, miniature, echo_corpus, tmp_path, monkeypatch, spare
+):
+    weights = on_gpu().footprint.weights
+    monkeypatch.setenv("ORCHESTRATOR_GPU_SHARE", str((memory.CONTEXT_BYTES + spare * weights) / gpu.capacity))
+    with pytest.raises(torch.OutOfMemoryError) as failure:
+        sft.run(sft.Settings(model=miniature(), corpus=echo_corpus, output_dir=tmp_path))
+    lines = "".join(traceback.format_exception(failure.value)).splitlines()
+    assert "GPU memory" in diagnose_exit(1, lines, oom_killed=False, disk_full=False).failure_analysis
 
 
 @pytest.mark.parametrize(("reply", "masked"), [(32, True), (280, False), (512, False)])

@@ -45,6 +45,11 @@ def to_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype = 
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
+def granted_share() -> float:
+    """How much of its GPU the orchestrator has given this command."""
+    return float(os.environ.get("ORCHESTRATOR_GPU_SHARE") or 1)
+
+
 def free_memory(device: torch.device, share: float) -> int:
     """The bytes that a pass may take now, of a GPU of which `share` is this process's."""
     free, total = torch.cuda.mem_get_info(device)

@@ -21,7 +21,7 @@ from workers.chat.renderer import Renderer
 from workers.models import cpu, gpu_layers
 from workers.models.adapters import is_text_part, named_as_in_checkpoint
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
-from workers.models.devices import choose_device, free_memory, limit_memory
+from workers.models.devices import choose_device, free_memory, granted_share, limit_memory
 from workers.models.loading import LLAMA_LIKE, load_model
 from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
@@ -51,6 +51,8 @@ class Policy:
     """None leaves it to the device."""
     gpu_share: float = 1.0
     """How much of its GPU's memory this process may take."""
+    is_capped: bool = False
+    """Whether torch's allocator is held to `gpu_share`."""
     concurrent_passes: int = 1
     """2 while a thread samples beside training. Each then takes half of what is free."""
     adapter: Any = None
@@ -83,6 +85,7 @@ class Policy:
         """The bytes that a pass may use. Also caps the process at its share of the GPU, if one sequence fits that."""
         room = free_memory(self.device, self.gpu_share)
         if self.gpu_share < 1 and room >= footprint.optimizer + footprint.training_pass(self.max_length, True):
+            self.is_capped = True
             limit_memory(self.device, self.gpu_share)
         return room // self.concurrent_passes
 
@@ -93,12 +96,12 @@ class Policy:
             torch.cuda.empty_cache()
         own = self.gpu_share
         self.gpu_share -= share
-        limit_memory(self.device, 1 - share)
+        limit_memory(self.device, self.gpu_share if self.is_capped else 1 - share)
         try:
             yield
         finally:
             self.gpu_share = own
-            limit_memory(self.device, 1)
+            limit_memory(self.device, own if self.is_capped else 1)
 
     def pack(self, sequences: Sequence[Sequence[int]], budget: int | None = None) -> list[MicroBatch]:
         hidden_size = self.model.config.hidden_size if self.supports_prefix_trees else None
@@ -188,6 +191,11 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     source = find_base(settings.model)
     device = choose_device(settings.device)
+    asked = min(1.0, getattr(settings, "gpus", None) or 1.0)
+    share = min(asked, granted_share())
+    # Less than `gpus` was granted for `gpu_memory`. Running out of that brings a whole card, and spares the neighbours.
+    if is_capped := share < asked:
+        limit_memory(device, share)
     if device.type == "cuda":
         # cuDNN builds a plan for each new shape, and nearly every pass here has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -195,6 +203,5 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
     collect_as_usual()
     renderer = load_renderer(source.folder, settings.chat_template_kwargs)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
-    share = min(1.0, getattr(settings, "gpus", None) or 1.0)
-    max_length = min(settings.max_length, context)
-    return Policy(model, dtype, renderer, source, Artifact(source), max_length, settings.micro_batch_tokens, share)
+    max_length, tokens = min(settings.max_length, context), settings.micro_batch_tokens
+    return Policy(model, dtype, renderer, source, Artifact(source), max_length, tokens, share, is_capped)
