@@ -20,6 +20,7 @@ cluster:
   address: null
   cpus: null
   gpus: null
+  gpu_memory: null
   memory: null
   dashboard: true
   autoscale: auto

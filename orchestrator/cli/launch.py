@@ -18,13 +18,12 @@ from orchestrator.errors import UsageError
 from orchestrator.formatting import counted, duration, stage_name
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.plan import Invocation
-from orchestrator.plan.resources import describe_amounts
 from orchestrator.records import FinalStatus, Manifest, StageEntry
 from orchestrator.redaction import secret_values
 from orchestrator.run.accepting import accept_results
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.keys.graph import Graph, Node
-from orchestrator.run.launch import Launch, finding_lines, findings_of
+from orchestrator.run.launch import Launch, finding_lines, findings_of, notices_of_checks
 from orchestrator.run.recording.recorder import Transition
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
@@ -161,13 +160,15 @@ def plan(arguments: argparse.Namespace) -> int:
         elif graph.is_pruned(node):
             terminal.line(f"skip  {name}: pruned", "blue")
         else:
-            terminal.line(f"run   {name}: {_why(node)} ({describe_amounts(node.spec.resources.amounts())})", "yellow")
+            terminal.line(f"run   {name}: {_why(node)} ({node.spec.resources.describe()})", "yellow")
             terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")
             for finding in findings_of(graph, node):
                 if finding.kind == "note":
                     terminal.line(f"        {finding.text}")
                 elif finding.kind == "warning":
                     terminal.line(f"        Warning: {finding.text}", "red")
+    for text in notices_of_checks(graph):
+        terminal.line(text)
     for text in finding_lines(graph, "warning"):
         terminal.line(f"Warning: {text}", "red")
     for text in finding_lines(graph, "refusal"):

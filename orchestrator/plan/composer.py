@@ -226,7 +226,7 @@ def refuse_misspelt_keys(composer: Composer, config: Config) -> None:
     for key, _ in dotted(composer.files.load(composer.name)[0]):
         parts = key.split(".")
         new = next((depth for depth, part in enumerate(parts) if part not in known), None)
-        if new is None or parts[0] in ("stages", "sweep", "cluster", "hydra"):
+        if new is None or parts[0] in ("stages", "services", "sweep", "cluster", "hydra"):
             continue
         ancestors = [".".join(parts[:depth]) for depth in range(1, new + 1)]
         path = ".".join(parts[: new + 1])

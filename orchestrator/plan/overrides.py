@@ -16,7 +16,7 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.references import leaves, overlaps, read_keys, section_of
 from orchestrator.plan.spellings import Spelling, spellings_in_override
-from orchestrator.plan.stage import RESOURCE_FIELDS, STAGE_FIELDS
+from orchestrator.plan.stage import RESOURCE_FIELDS, SERVICE_FIELDS, STAGE_FIELDS
 
 MOST_TRIALS = 100_000
 ABSENT: Any = object()
@@ -193,9 +193,11 @@ def _refuse_unknown(config: Config, override: Override, path: list[str], sibling
     match path:
         case ["stages", _, _]:
             siblings = list(STAGE_FIELDS)
-        case ["stages", _, "resources", _]:
+        case ["services", _, _]:
+            siblings = list(SERVICE_FIELDS)
+        case ["stages" | "services", _, "resources", _]:
             siblings = list(RESOURCE_FIELDS)
-        case ["stages", _, "env", _] | ["stages", _, "resources", "custom", _]:
+        case ["stages" | "services", _, "env", _] | ["stages" | "services", _, "resources", "custom", _]:
             siblings = []
     documented = not siblings or path[-1] in siblings
     if override.deletes or not (documented or override.adds or mentions(config, override.key)):

@@ -9,7 +9,7 @@ from orchestrator.plan.stage import StageSpec
 from orchestrator.records import Json
 
 UNSUGGESTED = "*"
-FindingKind = Literal["note", "warning", "refusal"]
+FindingKind = Literal["note", "notice", "warning", "refusal"]
 Params = Json
 """The value of each axis in one trial."""
 

@@ -1,15 +1,16 @@
 """From an invocation to a plan."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.plan.checks import run_checks
+from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
@@ -83,7 +84,7 @@ class Planner:
         self._notices: dict[str, None] = {}
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
-        self._gpus: Callable[[], Sequence[Mapping[str, object]]] = list
+        self._hardware: Callable[[], Hardware] = Hardware
         self._ids: dict[str, str] = {}
         self._spellings: dict[Spelling, None] = {}
         self._resolved = Resolved({})
@@ -98,11 +99,11 @@ class Planner:
     def locate(
         self,
         has_gpus: Callable[[], bool],
-        gpus: Callable[[], Sequence[Mapping[str, object]]],
+        hardware: Callable[[], Hardware],
         earlier_ids: Mapping[str, str],
     ) -> None:
         """Tell it of the cluster and of the trials' ids in the root, before anything is planned."""
-        self._has_gpus, self._gpus, self._ids = has_gpus, gpus, dict(earlier_ids)
+        self._has_gpus, self._hardware, self._ids = has_gpus, functools.cache(hardware), dict(earlier_ids)
         given = {override.key for override in (*self._command_line, *self.axes)}
         fallback = [override for override in self._without_gpus if override.key not in given]
         applies = self._invocation.without_gpus
@@ -123,8 +124,7 @@ class Planner:
         self._check(trials, everything)
         if not self._is_saved:
             self._review_launch(trials)
-        wants_gpus = any(stage.check and stage.resources.gpus for trial in trials for stage in trial.stages.values())
-        findings = run_checks(trials, self._gpus() if wants_gpus else ())
+        trials, findings = run_checks(trials, self._hardware)
         invocation = replace(
             self._invocation,
             files=self._composer.files.used,
@@ -144,7 +144,8 @@ class Planner:
         for trial in trials:
             validate(trial)
         refuse_colliding_outputs(everything)
-        run_checks(trials)
+        # Without the cards' details, for which a check may take long to try the driver.
+        trials, _ = run_checks(trials, lambda: replace(self._hardware(), gpus=[]))
         self._ids.update((params_text(trial.params), trial.id) for trial in trials)
         added = {trial.id: amendments for trial in trials if amendments}
         invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
@@ -174,7 +175,8 @@ class Planner:
         for name in files.used:
             refuse_secrets(f"{files.describe(name)}: ", files.loaded[name][0].items())
             refuse_respelt_arguments(f"{files.describe(name)}: ", files.loaded[name][0])
-        passed = {repr(own): own for trial in trials for own in map(_passed_values, trial.stages.values())}
+        specs = (spec for trial in trials for stage in trial.stages.values() for spec in (stage, *stage.services))
+        passed = {repr(own): own for own in map(_passed_values, specs)}
         refuse_secrets("", passed.values())
         refuse_nulls(trials, files)
         readers = self._readers(trials)
@@ -282,9 +284,12 @@ class Planner:
                 raise not_a_choice(key, value, choices)
         enabled = resolved.enabled_stages()
         stages = {name: resolved.stage(name, enabled) for name in enabled if enabled[name]}
-        if respelt := [name for name in stages if typed["stages"][name] is not keyed["stages"][name]]:
+        respelt = [name for name in stages if typed["stages"][name] is not keyed["stages"][name]]
+        if typed.get("services") is not keyed.get("services"):
+            respelt += [name for name in stages if stages[name].services]
+        if respelt:
             resolved.update(with_commands_split(typed))
-            stages |= {name: replace(stages[name], typed_cmd=resolved.stage(name, enabled).cmd) for name in respelt}
+            stages |= {name: _as_typed(stages[name], resolved.stage(name, enabled)) for name in respelt}
         stages = wire(stages, enabled)
         labels = {label: _label(resolved, key) for label, key in _LABELS.items()}
         return Trial(trial_id, params, stages, config, labels)
@@ -312,8 +317,13 @@ def _refuse_secrets_in(overrides: list[Override]) -> None:
     refuse_secrets("", [(override.key, value) for override in overrides for value in override.values])
 
 
+def _as_typed(stage: StageSpec, typed: StageSpec) -> StageSpec:
+    services = (replace(ours, typed_cmd=its.cmd) for ours, its in zip(stage.services, typed.services, strict=True))
+    return replace(stage, typed_cmd=typed.cmd, services=tuple(services))
+
+
 def _passed_values(stage: StageSpec) -> tuple[str, Json]:
-    return f"stages.{stage.name}", {"cmd": list(stage.cmd), "args": stage.args, "env": stage.env}
+    return stage.place, {"cmd": list(stage.cmd), "args": stage.args, "env": stage.env}
 
 
 def _label(resolved: Resolved, key: str) -> str | None:

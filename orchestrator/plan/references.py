@@ -10,6 +10,7 @@ from orchestrator.plan.config_files import Config
 _NAME = re.compile(
     r"\$\{(?=\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?(\.*)([^\s$:,{}'\"]*)\s*(\$\{|[},'\"]))"
 )
+_SERVICE = re.compile(r"\$\{\s*service:\s*([\w-]*)")
 _CONDITION = re.compile(r"\$\{(?:if:\s*\$\{[\w.]+\}|all:(?:[\s,]*\$\{[\w.]+\})+)")
 _WHOLE = re.compile(r"\$\{\s*([\w.-]+)\s*\}")
 
@@ -30,6 +31,7 @@ def overlaps(key: str, others: Iterable[str]) -> bool:
 
 def named_in(key: str, text: str) -> Iterator[str]:
     """The keys that the interpolations in the value of `key` read."""
+    yield from (f"services.{name}".rstrip(".") for name in _SERVICE.findall(text))
     for dots, name, end in _NAME.findall(text):
         parts = re.split(r"[.\[\]]+", name)
         parts = parts[:-1] if end == "${" else parts

@@ -5,8 +5,9 @@ import glob
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from typing import Any
 
 import omegaconf._utils
@@ -20,7 +21,8 @@ from orchestrator.plan.argv import split_command
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import Override, assigned, dotted, has, lookup
 from orchestrator.plan.schema import Flag, entries, read, read_mapping
-from orchestrator.plan.stage import STAGE_FIELDS, StageSpec, parse_stage
+from orchestrator.plan.services import without_services
+from orchestrator.plan.stage import SERVICE_FIELDS, STAGE_FIELDS, ServiceSpec, StageSpec, parse_spec
 from orchestrator.plan.symbols import dereference, reference, symbol
 from orchestrator.redaction import looks_secret
 
@@ -40,6 +42,7 @@ class MissingValue(UsageError):
 class Resolved:
     def __init__(self, config: Config) -> None:
         self.raw = config
+        self._services: dict[str, ServiceSpec | None] = {}
         try:
             self._config = OmegaConf.create(config, flags={"no_deepcopy_set_nodes": True})
         except OmegaConfBaseException as error:
@@ -47,6 +50,7 @@ class Resolved:
 
     def update(self, config: Config) -> None:
         """Changes to another trial's config in place, since building OmegaConf's tree anew takes far longer."""
+        self._services = {}
         if not _has_same_keys(self.raw, config):
             self._config = Resolved(config)._config
         else:
@@ -70,22 +74,48 @@ class Resolved:
         return value
 
     def enabled_stages(self) -> dict[str, bool]:
-        given = {name: self._field(name, "enabled") for name in self.raw["stages"]}
+        given = {name: self._field("stages", name, "enabled") for name in self.raw["stages"]}
         return {name: on is None or read(Flag, f"stages.{name}.enabled", on) for name, on in given.items()}
 
     def stage(self, name: str, enabled: dict[str, bool]) -> StageSpec:
+        # A stage with `from` runs nothing, so what its command would have read need not exist.
+        runs = not self._fields("stages", name, ["from"], enabled)["from"]
+        wanted = STAGE_FIELDS if runs else ("from", "scope", "result")
+        stage = parse_spec(StageSpec, name, self._fields("stages", name, wanted, enabled))
+        named = sorted(service for kind, service in stage.symbols() if kind == "service")
+        for service in named:
+            if service not in self._services:
+                self._services[service] = self._service(service, stage.place, enabled)
+        if disabled := [service for service in named if self._services[service] is None]:
+            stage = without_services(stage, disabled)
+            for service in disabled:
+                if ("service", service) in stage.symbols() or not self._field("services", service, "optional"):
+                    raise UsageError(f"{stage.place}: it uses ${{service:{service}}}, but that is not enabled.")
+        return replace(stage, services=tuple(filter(None, map(self._services.get, named)))) if named else stage
+
+    def _service(self, name: str, user: str, enabled: dict[str, bool]) -> ServiceSpec | None:
+        """None if it is disabled. Until a stage names one, `services` is a setting like any other."""
+        place, services = f"services.{name}", entries(read_mapping("services", self.raw.get("services")))
+        if name not in services:
+            raise UsageError(f"{user}: there is no service {name!r} under `services`.{near_match(name, services)}")
+        if name in enabled:
+            raise UsageError(f"{place}: a stage has that name too. Rename one of them.")
+        read_mapping(place, services[name], SERVICE_FIELDS)
+        if (on := self._field("services", name, "enabled")) is not None and not read(Flag, f"{place}.enabled", on):
+            return None
+        return parse_spec(ServiceSpec, name, self._fields("services", name, SERVICE_FIELDS, enabled))
+
+    def _fields(self, section: str, name: str, wanted: Collection[str], enabled: dict[str, bool]) -> Config:
         # What the resolvers are told holds in this copy of the context alone.
         context = copy_context()
         context.run(_enabled.set, enabled)
-        # A stage with `from` runs nothing, so what its command would have read need not exist.
-        wanted = ("from", "scope", "result") if context.run(self._field, name, "from") else STAGE_FIELDS
-        mapping = {field: context.run(self._field, name, field) for field in wanted if field != "env"}
+        mapping = {field: context.run(self._field, section, name, field) for field in wanted if field != "env"}
         context.run(_in_env.set, True)
-        mapping["env"] = context.run(self._field, name, "env") if "env" in wanted else None
-        return parse_stage(name, mapping)
+        mapping["env"] = context.run(self._field, section, name, "env") if "env" in wanted else None
+        return mapping
 
-    def _field(self, stage: str, field: str) -> Any:
-        return self.value(f"stages.{stage}.{field}") if field in self.raw["stages"][stage] else None
+    def _field(self, section: str, name: str, field: str) -> Any:
+        return self.value(f"{section}.{name}.{field}") if field in self.raw[section][name] else None
 
     def _explained(self, error: OmegaConfBaseException, key: str) -> UsageError:
         place, message = error.full_key or key, str(error).splitlines()[0]
@@ -120,12 +150,20 @@ def with_commands_split(config: Config) -> Config:
         stages[name] = dict(read_mapping(place, stage, STAGE_FIELDS))
         if "." in name:
             raise UsageError(f"{place}: a stage's name cannot have a dot.")
-        for field in ("cmd", "check"):
-            if isinstance(command := lookup(config, origin(config, f"{place}.{field}")), str):
-                # As words of a list, relative references are one level deeper than they were written.
-                command = re.sub(r"(\$\{\s*)\.", r"\1..", command)
-                stages[name][field] = split_command(f"{place}.{field}", command)
-    return {**config, "stages": stages}
+        stages[name] |= _split_commands(config, place)
+    if not isinstance(services := config.get("services"), dict) or "service:" not in repr(config):
+        return {**config, "stages": stages}
+    split = {n: s | _split_commands(config, f"services.{n}") for n, s in services.items() if isinstance(s, dict)}
+    return {**config, "stages": stages, "services": services | split}
+
+
+def _split_commands(config: Config, place: str) -> Config:
+    split = {}
+    for field in ("cmd", "check"):
+        if isinstance(command := lookup(config, origin(config, f"{place}.{field}")), str):
+            # As words of a list, relative references are one level deeper than they were written.
+            split[field] = split_command(f"{place}.{field}", re.sub(r"(\$\{\s*)\.", r"\1..", command))
+    return split
 
 
 def origin(config: Config, key: str) -> str:
@@ -201,6 +239,13 @@ def _local_paths(value: Any) -> list[str]:
     ][:1]
 
 
+def _largest(*values: object) -> float | None:
+    numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
+    # Anything else is passed on, for the stage's own check to name.
+    others: list[Any] = [value for value in values if value is not None and value not in numbers]
+    return others[0] if others else max(numbers, default=None)
+
+
 def _condition(value: object) -> bool:
     if isinstance(value, str):
         raise UsageError(f"a condition must be true, false or null, not {value!r}.")
@@ -212,7 +257,11 @@ RESOLVERS: dict[str, Callable[..., Any]] = {
     "first_out": _first_out,
     "trials": lambda: symbol("trials"),
     "sweep_dir": lambda: symbol("sweep_dir"),
+    "service": lambda name: symbol("service", str(name)),
+    "port": lambda: symbol("port"),
+    "host": lambda: symbol("host"),
     "slug": slug,
+    "max": _largest,
     "local_paths": _local_paths,
     "eq": lambda left, right: left == right,
     "if": lambda condition, then, otherwise: then if _condition(condition) else otherwise,

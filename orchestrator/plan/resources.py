@@ -13,6 +13,13 @@ class Resources:
     memory: int = 0
     accelerator: str | None = None
     custom: tuple[tuple[str, float], ...] = ()
+    gpu_memory: int = 0
+    """If set, `gpus` is 1, and only so many bytes of that card are wanted."""
+
+    def describe(self) -> str:
+        amounts = self.amounts()
+        named = {"gpu_memory" if name == "GPU" and self.gpu_memory else name: amounts[name] for name in amounts}
+        return describe_amounts(named | ({"gpu_memory": self.gpu_memory} if self.gpu_memory else {}))
 
     def amounts(self) -> dict[str, float]:
         """Under Ray's names."""
@@ -28,6 +35,8 @@ class ClusterSettings:
     """None for an embedded Ray."""
     cpus: int | None
     gpus: int | None
+    gpu_memory: int | None
+    """Of each card."""
     memory: int | None
     dashboard: bool
     autoscale: bool | None
@@ -36,8 +45,8 @@ class ClusterSettings:
 
 def describe_amounts(amounts: dict[str, float]) -> str:
     def describe(name: str, amount: float) -> str:
-        if name == "memory":
-            return f"{amount / 1e9:.3g} GB of memory"
+        if name in ("memory", "gpu_memory"):
+            return f"{amount / 1e9:.3g} GB of {'memory' if name == 'memory' else 'a GPU'}"
         if name.startswith("accelerator_type:"):
             return f"accelerator {name.partition(':')[2]}"
         return f"{amount:g} {name}" + ("s" if name in ("CPU", "GPU") and amount != 1 else "")

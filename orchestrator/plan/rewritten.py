@@ -72,7 +72,7 @@ def refuse_nulls(trials: list[Trial], files: ConfigFiles, only: Collection[str] 
     defaults = {key: value for config in built_in for key, value in dotted(config)}
     allowed = {key for config in built_in for key in config.get("wiring", {}).get("may_be_null", ())}
     for key, written in defaults.items():
-        if key in allowed or key.startswith(("stages.", "sweep.", "wiring.")) or not overlaps(key, only):
+        if key in allowed or key.startswith(("stages.", "services.", "sweep.", "wiring.")) or not overlaps(key, only):
             continue
         default = defaults.get(written[2:-1]) if str(written).startswith("${") else written
         if default not in (None, [], {}) and any(_is_null(trial.config, key, written) for trial in trials):

@@ -95,6 +95,7 @@ class ClusterSection(Section):
     address: Text | None = None
     cpus: _Positive | None = None
     gpus: _Count | None = None
+    gpu_memory: Size | None = None
     memory: Size | None = None
     dashboard: Flag = True
     autoscale: Annotated[Flag | None, BeforeValidator(lambda value: None if value == "auto" else value)] = None

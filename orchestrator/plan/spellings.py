@@ -22,7 +22,7 @@ _PLAIN = re.compile(
     re.IGNORECASE,
 )
 _NAMES_A_VERSION = re.compile(r"(version|revision|release|tag|ckpt|checkpoint)s?(\.\d+)?$")
-_COMMAND_WORD = re.compile(r"stages\.[^.]+\.cmd(\.\d+)+")
+_COMMAND_WORD = re.compile(r"(stages|services)\.[^.]+\.cmd(\.\d+)+")
 _ASSIGNMENT = re.compile(r"(?:sweep\.params|hydra\.sweeper\.params|sweep\.without_gpus|sweep\.cases\.\d+\.set)\.\+*")
 
 

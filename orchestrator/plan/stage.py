@@ -1,10 +1,10 @@
-"""A stage, as one trial's config describes it."""
+"""A stage and its services, as one trial's config describes them."""
 
 import os
 import re
 import shutil
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
@@ -14,6 +14,7 @@ from orchestrator.plan.config_files import Config
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.schema import (
     Amount,
+    Flag,
     Seconds,
     Section,
     Size,
@@ -31,6 +32,7 @@ from orchestrator.records import Json, Scope
 
 DEFAULT_RESULT = symbol("out") + "/result.json"
 DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
+_READY_SECONDS = 1800.0
 _SMALLEST_AMOUNT = 0.0001  # that Ray can reserve
 
 _Share = Annotated[
@@ -41,6 +43,11 @@ _Template = Annotated[
     Text, expecting('a template such as "{name}={value}"', lambda text: "{value}" in text or not text)
 ]
 _Arguments = Annotated[dict[Any, Any], expecting("a mapping of names to values", hint=" Plain words go in cmd.")]
+_Modules = Annotated[
+    Texts,
+    expecting("modules, such as [torch]", lambda names: all(p.isidentifier() for n in names for p in n.split("."))),
+]
+_HttpPath = Annotated[Text, expecting("an HTTP path such as /health", re.compile(r"/[!-~]*").fullmatch)]
 _Words = Annotated[tuple[str, ...], BeforeValidator(lambda value: tuple(map(word, flattened(value))))]
 
 
@@ -65,6 +72,7 @@ _Globs = Annotated[Texts, AfterValidator(_inside_the_folder)]
 class _Resources(Section):
     cpus: _Share = 1
     gpus: _Share = 0
+    gpu_memory: Annotated[Literal["auto"] | Size, expecting("a size such as 12GB, or auto")] = 0
     memory: Size = 0
     accelerator: Text | None = None
     custom: Annotated[dict[str, _Share], BeforeValidator(entries)] = Field(default_factory=dict)
@@ -75,7 +83,11 @@ def _resources(mapping: Any) -> Resources:
     for name in {"CPU", "GPU", "memory"}.intersection(section.custom):
         raise ValueError(f"custom is for resources of your own, not {name}. Use cpus, gpus or memory.")
     custom = tuple(sorted(section.custom.items()))
-    return Resources(section.cpus, section.gpus, int(section.memory), section.accelerator, custom)
+    gpu_memory = 0 if section.gpu_memory == "auto" else int(section.gpu_memory)
+    if gpu_memory and section.gpus not in (0, 1):
+        raise ValueError(f"gpu_memory is a part of one card, but gpus is {section.gpus:g}. Leave one of them out.")
+    gpus = 1 if gpu_memory else section.gpus
+    return Resources(section.cpus, gpus, int(section.memory), section.accelerator, custom, gpu_memory)
 
 
 def _environment(mapping: Any) -> dict[str, str]:
@@ -119,12 +131,20 @@ class StageSpec:
     metrics: Text = DEFAULT_METRICS
     result: Text = DEFAULT_RESULT
     check: _Words = ()
+    preload: _Modules = ()
+    asks_check_for_gpu_memory: bool = False
+    services: Annotated[tuple["ServiceSpec", ...], PlainValidator(tuple)] = ()
+    """Those that it names."""
     scripts: tuple[str, ...] = ()
     """The code that `cmd` names, unless `version` stands in for it."""
     written_by_stages: tuple[str, ...] = ()
     """Outputs that overlap its inputs. They count through `needs`, not by content."""
     typed_cmd: tuple[str, ...] = ()
     """What runs, where `cmd` has an ordinary number in another spelling than was typed."""
+
+    @property
+    def place(self) -> str:
+        return f"stages.{self.name}"
 
     def argv(self, fill: Filler = as_written) -> list[str]:
         return [*filled(self.typed_cmd or self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
@@ -134,7 +154,9 @@ class StageSpec:
         if self.from_folder:
             return {"stage": self.name, "from": True}
         args = {name: words for name in self.args if name not in self.unkeyed and (words := self._words(name))}
+        services = {service.name: service.identity() for service in self.keyed_services()}
         return {
+            **({"services": services} if services else {}),
             "stage": self.name,
             "cmd": filled(self.cmd),
             # Flags mean the same in any order, but positional values do not.
@@ -144,12 +166,21 @@ class StageSpec:
             "version": self.version,
         }
 
+    def keyed_services(self) -> list["ServiceSpec"]:
+        """Those that it names in more than `unkeyed` settings."""
+        if not self.services:
+            return []
+        keyed = [value for name, value in (*self.args.items(), *self.env.items()) if name not in self.unkeyed]
+        named = set(symbols_in([self.cmd, keyed]))
+        return [service for service in self.services if ("service", service.name) in named]
+
     def symbols(self) -> set[tuple[str, str]]:
         return set(symbols_in([self.cmd, self.args, self.env, self.inputs, self.outputs, self.metrics, self.result]))
 
     def variables(self) -> set[str]:
         """Those of the launching environment that `env` passes on."""
-        return {name.partition(",")[0] for kind, name in symbols_in(self.env) if kind == "oc.env"}
+        passed = symbols_in([self.env, *(service.env for service in self.services)])
+        return {name.partition(",")[0] for kind, name in passed if kind == "oc.env"}
 
     def read_paths(self) -> tuple[str, ...]:
         """The paths whose content is in the key."""
@@ -171,20 +202,47 @@ class StageSpec:
         return argument_words(name, filled(self.args[name], fill), self.arg_format)
 
 
-_NOT_KEYS = ("name", "from_folder", "scripts", "written_by_stages", "typed_cmd")
+@dataclass(frozen=True)
+class ServiceSpec(StageSpec):
+    """A command that runs for as long as stages need it. Its `timeout` is for becoming ready."""
+
+    timeout: _Limit | None = _READY_SECONDS
+    ready: _HttpPath | None = None
+    optional: Flag = False
+    """Its users can do without it."""
+    local: Flag = False
+    """It stays on loopback on a cluster too, and its users run on its node."""
+
+    @property
+    def place(self) -> str:
+        return f"services.{self.name}"
+
+
+_Spec = TypeVar("_Spec", bound=StageSpec)
+_NOT_KEYS = (
+    *("name", "from_folder", "scripts", "written_by_stages", "typed_cmd"),
+    *("asks_check_for_gpu_memory", "services"),
+)
 STAGE_FIELDS = (*(f.name for f in fields(StageSpec) if f.name not in _NOT_KEYS), "from", "settings", "enabled")
+SERVICE_FIELDS = (
+    *("cmd", "args", "settings", "arg_format", "env", "unkeyed", "needs", "inputs", "version", "version_covers"),
+    *("resources", "retries", "timeout", "grace", "check", "preload", "enabled", "ready", "optional", "local"),
+)
 RESOURCE_FIELDS = tuple(_Resources.model_fields)
 
 
-def parse_stage(name: str, mapping: Config) -> StageSpec:
-    """`mapping` is resolved, and its keys are among `STAGE_FIELDS`."""
-    place = f"stages.{name}"
+def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
+    """`mapping` is resolved, and its keys are among `STAGE_FIELDS` or `SERVICE_FIELDS`."""
+    place = kind(name).place
     if not re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII):
-        raise UsageError(f"{place}: a stage's name has up to 64 letters, digits, _ and -.")
+        whose = "service" if kind is ServiceSpec else "stage"
+        raise UsageError(f"{place}: a {whose}'s name has up to 64 letters, digits, _ and -.")
     given = {k: v for k, v in entries(mapping).items() if v != "" or k not in ("from", "metrics", "result")}
     parts = [read(_Arguments, f"{place}.{key}", given.get(key, {})) for key in ("settings", "args")]
     args = {str(key): value for part in parts for key, value in part.items()}
-    stage: StageSpec = read(StageSpec, place, given | {"name": name, "args": args})
+    stage: _Spec = read(kind, place, given | {"name": name, "args": args})
+    if given.get("resources", {}).get("gpu_memory") == "auto" and stage.resources.gpus == 1:
+        stage = replace(stage, asks_check_for_gpu_memory=True)
     names = [*args, *given.get("env", {})]
     for unkeyed in stage.unkeyed:
         if unkeyed not in names:

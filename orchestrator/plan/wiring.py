@@ -10,18 +10,26 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.argv import named_scripts, required_script
 from orchestrator.plan.plan import Trial
+from orchestrator.plan.services import refuse_misplaced_symbols, with_services
 from orchestrator.plan.settings import PruneSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.symbols import filled
+
+_Spec = TypeVar("_Spec", bound=StageSpec)
 
 
 def wire(stages: dict[str, StageSpec], enabled: dict[str, bool]) -> dict[str, StageSpec]:
     """The stages with all their needs spelt out, each after those that it needs."""
     wired = {name: _wired(stage, stages, enabled) for name, stage in stages.items()}
+    services = {service.name: service for stage in stages.values() for service in stage.services}
+    services = {name: _wired(service, stages, enabled) for name, service in services.items()}
+    for name, stage in wired.items() if services else ():
+        wired[name] = with_services(stage, tuple(services[service.name] for service in stage.services))
     try:
         graphlib.TopologicalSorter({name: stage.needs for name, stage in wired.items()}).prepare()
     except graphlib.CycleError as error:
@@ -72,13 +80,14 @@ def refuse_colliding_outputs(trials: list[Trial]) -> None:
             )
 
 
-def _wired(stage: StageSpec, stages: dict[str, StageSpec], enabled: dict[str, bool]) -> StageSpec:
-    place = f"stages.{stage.name}"
+def _wired(stage: _Spec, stages: dict[str, StageSpec], enabled: dict[str, bool]) -> _Spec:
+    place = stage.place
     if stage.from_folder:
         if "\0" in stage.from_folder or not Path(stage.from_folder).is_dir():
             raise _missing(f"{place}.from", filled(stage.from_folder), "folder")
         return stage
     symbols = stage.symbols()
+    refuse_misplaced_symbols(stage, symbols)
     folders = sorted(name for kind, name in symbols if kind == "out" and name not in ("", stage.name))
     for name in (*stage.needs, *folders, *stage.uses):
         if name not in enabled:
@@ -165,8 +174,9 @@ def with_overlaps(trials: list[Trial]) -> list[Trial]:
     outputs = sorted({output for trial in trials for stage in trial.stages.values() for output in stage.outputs})
     overlaps = functools.cache(lambda path: [out for out in outputs if "\0" not in out and overlap(path, out)])
 
-    def marked(stage: StageSpec) -> StageSpec:
-        return replace(stage, written_by_stages=tuple(output for path in stage.inputs for output in overlaps(path)))
+    def marked(stage: _Spec) -> _Spec:
+        written = tuple(output for path in stage.inputs for output in overlaps(path))
+        return replace(stage, written_by_stages=written, services=tuple(map(marked, stage.services)))
 
     if not outputs:
         return trials

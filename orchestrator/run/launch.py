@@ -18,7 +18,6 @@ from orchestrator.run.adaptive.search import Search
 from orchestrator.run.archived import archive_notices
 from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
-from orchestrator.run.cluster.gpus import describe_gpus
 from orchestrator.run.driver import Driver
 from orchestrator.run.explanations import explanations
 from orchestrator.run.keys.graph import Graph, Node, RerunScope
@@ -64,7 +63,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         """Without `suggest`, a search keeps to the trials that it has."""
         earlier = earlier_trials(self.root, self.sweep)
         ids = {params_text(trial["params"]): trial["id"] for trial in earlier}
-        self.planner.locate(self.cluster.has_gpus, lambda: describe_gpus(self.cluster.local_gpus()), ids)
+        self.planner.locate(self.cluster.has_gpus, self.cluster.hardware, ids)
         points = [trial["params"] for trial in earlier]
         if self.planner.settings.search is None:
             return self.planner.plan_earlier(self.planner.plan(), points)
@@ -121,6 +120,8 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         if self.has_work(graph):
             if refusals := finding_lines(graph, "refusal"):
                 raise UsageError("\n".join(refusals))
+            for text in notices_of_checks(graph):
+                observer.notice(text)
             for text in finding_lines(graph, "warning"):
                 observer.notice(f"Warning: {text}")
             self.cluster.connect()
@@ -169,6 +170,11 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
 
 def findings_of(graph: Graph, node: Node) -> list[Finding]:
     return graph.plan.findings.get((_first_trial(graph, node), node.spec.name), [])
+
+
+def notices_of_checks(graph: Graph) -> list[str]:
+    found = (finding for node in graph.to_run() for finding in findings_of(graph, node))
+    return list(dict.fromkeys(finding.text for finding in found if finding.kind == "notice"))[:_MOST_FINDINGS]
 
 
 def finding_lines(graph: Graph, kind: str) -> list[str]:

@@ -11,11 +11,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.checks import Hardware
 from orchestrator.plan.resources import ClusterSettings
 from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster import messages
 from orchestrator.run.cluster.embedded import prepare_embedded
-from orchestrator.run.cluster.gpus import visible_gpus
+from orchestrator.run.cluster.gpus import card_sizes, describe_gpus, visible_gpus
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.scheduling.placement import Machine, why_impossible
 from orchestrator.store.layout import SweepPaths
@@ -46,6 +47,12 @@ class Cluster:
 
     def local_gpus(self) -> list[str]:
         return visible_gpus(self.settings.gpus) if self.embedded else []
+
+    def hardware(self) -> Hardware:
+        """A joined cluster's cards are left unknown: Ray fills one after another, so sharing them would idle some."""
+        devices = self.local_gpus()
+        sizes = card_sizes(devices, self.settings.gpu_memory)
+        return Hardware(describe_gpus(devices), len(devices), min(sizes, default=self.settings.gpu_memory) or None)
 
     def has_gpus(self) -> bool:
         if self.embedded:

@@ -67,6 +67,13 @@ def describe_gpus(devices: list[str]) -> list[Json]:
     return described
 
 
+def card_sizes(devices: list[str], given: int | None) -> tuple[int, ...]:
+    """In bytes, and 0 where it is not known. `given` is `cluster.gpu_memory`."""
+    described = ([] if given else describe_gpus([device]) for device in devices)
+    return tuple(given or next((card["memory_bytes"] for card in cards), None) or 0 for cards in described)
+
+
+@functools.cache
 def _cards() -> list[dict[str, str]]:
     fields = ["index", "uuid", "name", "memory.total", "driver_version", "compute_cap"]
     for asked in (fields, fields[:-1]):  # An old driver does not know the last.
