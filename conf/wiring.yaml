@@ -11,10 +11,25 @@ names:
 
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}   # a saved launch's pipeline file may be older than this
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
   miniature: ${if:${budget.rehearsal},${model.architecture},null}
   early_checks: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
+  has_engine: ${oc.select:services.vllm.enabled,false}   # a pipeline file may not list it
+  engine: ${if:${wiring.has_engine},${service:vllm},null}
+
+  # One list, so that all stages are forked from one process. Qwen3.5's code must wait for its kernels to be chosen.
+  libraries:
+    - torch
+    - transformers
+    - peft
+    - pydantic.main
+    - pydantic.fields
+    - transformers.models.llama.modeling_llama
+    - transformers.models.qwen2.modeling_qwen2
+    - transformers.models.qwen3.modeling_qwen3
+  miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
 
   full_training: ${eq:${training_mode},full}
   no_teacher: ${eq:${rl.teacher},null}
@@ -45,13 +60,18 @@ args:
   gpu_dtype: ${oc.select:gpu_dtype,null}   # a saved launch's pipeline file may be older than this setting
   gpus: ${stages.STAGE.resources.gpus}
   output_dir: "${out:}"
+  # Whether a stage that names the engine uses it is for its check to say.
+  vllm_service: "${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.STAGE.settings.sampler,auto},vllm}},\
+    ${wiring.engine},null}"
 
 # What else a stage gets with one of those arguments.
 with_arg:
   env:
     inputs: ["${local_paths:${task_env}}"]
   device:
-    resources: {gpus: "${wiring.gpus}", memory: "${wiring.memory}"}
+    resources: {gpus: "${wiring.gpus}", gpu_memory: "${wiring.gpu_memory}", memory: "${wiring.memory}"}
+  model:
+    preload: ${wiring.libraries}
 
 # Each stage's own fields, as in a sweep file. The rest of its Settings class becomes the config section of its name.
 # Beside a stage's fields, there may be:
@@ -97,6 +117,7 @@ stages:
       revision: ${if:${budget.rehearsal},null,${model.revision}}
       miniature: ${wiring.miniature}
     inputs: ["${local_paths:${model.id}}"]
+    preload: ${wiring.miniature_libraries}
 
   corpus:
     version: 2
@@ -152,6 +173,7 @@ stages:
     version: 1
     args: {id: "${rl.teacher}", revision: null, miniature: "${wiring.miniature}"}
     inputs: ["${local_paths:${rl.teacher}}"]
+    preload: ${wiring.miniature_libraries}
 
   rl:
     enabled: ${wiring.full_training}
@@ -224,6 +246,7 @@ stages:
     version: 3
     follows: evaluate
     unkeyed: []   # the device and the batch sizes decide a timing
+    resources: {gpu_memory: null}   # and so would a neighbour on the card
 
   robustness:
     enabled: ${stages.evaluate.enabled}
@@ -251,6 +274,23 @@ stages:
       target: "${sweep_dir:}/best"
       repo_id: ${artifact_repo_id}
     outputs: ["${sweep_dir:}/best"]
+
+# Written as stages are.
+services:
+  vllm:
+    command: serve
+    version: 1
+    optional: true
+    ready: /health
+    preload: null
+    # Sized for all the stages that sample, and for the usual ranks, so that a base model's trials get the same one.
+    args:
+      host: "${host:}"
+      port: "${port:}"
+      lora_rank: ${max:64,${oc.select:sft.lora_rank,null}}
+      max_length: "${max:${oc.select:rl.max_length,null},${oc.select:evaluate.max_length,null},\
+        ${oc.select:baselines.max_length,null},${oc.select:own_demonstrations.max_length,null}}"
+    resources: {cpus: 0}
 
 # Sections that belong to no one stage, by the file of conf/ that holds their defaults.
 sections:

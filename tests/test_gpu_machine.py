@@ -12,7 +12,7 @@ import yaml
 from tests.orchestrator.harness import REPOSITORY
 from workers import evaluate, rl, sft
 from workers.preflight.configs import SHIPPED, find_config
-from workers.preflight.context import Gpu, Use
+from workers.preflight.context import Context, Gpu, Use
 from workers.preflight.gpu_memory import memory_findings
 from workers.preflight.torch_build import TorchBuild, why_unusable
 
@@ -69,11 +69,11 @@ def test_qwen_sizes_fits_a_16_gb_card_and_host_and_7b_is_warned_of(project, with
     with_a_t4()
     said = project.run("plan", "+sweep=qwen_sizes", "model=qwen2_5_0_5b,qwen2_5_1_5b,qwen2_5_3b,qwen2_5_7b")
     stages = said.rpartition("\nrun ")[0].split("\nrun ")[1:]
-    on_gpu = [text for text in stages if "1 GPU" in text.splitlines()[0]]
+    on_gpu = [text for text in stages if "GPU" in text.splitlines()[0]]
     assert len(on_gpu) > 20
     assert all("GPU memory: at least" in text for text in on_gpu)
     assert all(("Warning" in text) == ("2-5-7b" in text.splitlines()[0]) for text in on_gpu)
-    assert "for vLLM" in said
+    assert "for the shared vLLM engine" in said
     assert "refused" not in said
     hosts = [float(size) for text in stages if "2-5-7b" not in text for size in re.findall(r"([\d.]+) GB of mem", text)]
     assert 0 < max(hosts) <= 11  # What Ray offers of a 16 GB host that is in use.
@@ -153,7 +153,9 @@ def findings(stage, model, gpus=1, **given):
     }
     given |= {} if stage is sft else {"adapter": given.get("adapter", "${out:rl}"), "env": {"reward": "exact"}}
     settings = stage.Settings(model="${out:fetch}", corpus="c", output_dir="o", **given)
-    return memory_findings(settings, Use(gpus=gpus, upstream=upstream), [T4])
+    return memory_findings(
+        settings, Use(gpus=gpus, upstream=upstream), Context(gpus=[T4], cards=1, card_bytes=T4.memory_bytes)
+    )
 
 
 @pytest.mark.parametrize(

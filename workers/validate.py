@@ -1,6 +1,7 @@
 """The `check` command of the built-in stages: finds bad settings, and GPUs that will not do, before anything runs.
 
-Reads a JSON list of argvs on standard input, and prints a list of complaints and other findings for each.
+Reads a JSON list of argvs on standard input, and prints a list of complaints and other findings for each. Those say
+how much of a GPU a stage asks for, and whether it samples with the shared vLLM engine.
 """
 
 import argparse
@@ -11,15 +12,23 @@ import json
 import sys
 from collections.abc import Iterator
 
+from workers.methods.rl.settings import RlSettings
 from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use, read_context
+from workers.preflight.estimates import samples_replies
 from workers.preflight.gpu_memory import memory_findings
+from workers.preflight.sharing import SERVICE, Demand, Engine, engine_bytes, why_declined
 from workers.preflight.torch_build import installed_build, why_unusable
+from workers.sampling.service.settings import ServiceSettings
+from workers.sampling.settings import EngineSettings
 from workers.stage.command import BadSettings, parse
 from workers.stage.files import JsonObject
 from workers.stage.settings import Options
 
 _installed_build = functools.cache(installed_build)
+# The engine has these from the stages, which name a bad one themselves, and may take what it cannot.
+_FROM_THE_STAGES = ("device", "gpu_dtype", "max_length", "lora_rank")
+_SHARED_NOTICE = "One vLLM engine for each base model samples for all its trials, so that each does not start its own."
 
 
 def settings_in(argv: list[str]) -> Options | None:
@@ -30,27 +39,73 @@ def settings_in(argv: list[str]) -> Options | None:
     return settings
 
 
-def findings_about(argv: list[str], uses: list[Use], context: Context) -> Iterator[JsonObject]:
-    try:
-        settings = settings_in(argv)
-    except BadSettings as error:
-        yield from map(dataclasses.asdict, error.complaints)
-        return
-    if not isinstance(settings, ModelStageSettings) or settings.device == "cpu":
-        return
-    for number, use in enumerate(uses):
-        if use.gpus:
-            yield {"use": number, **memory_findings(settings, use, context.gpus)}
+class Review:
+    """Of all the sweep's commands together, since sharing an engine pays only for some mixtures of them."""
+
+    def __init__(self, argvs: list[list[str]], context: Context) -> None:
+        self._context = context
+        self._uses = dict(zip(map(tuple, argvs), context.uses, strict=True)) if context.uses else {}
+        self._settings = {tuple(argv): _settings_or_error(argv) for argv in argvs}
+        self._demand = Demand(rl_runs=self._count(RlSettings), engines=self._count(ServiceSettings))
+
+    def findings_about(self, argv: list[str]) -> Iterator[JsonObject]:
+        settings = self._settings[tuple(argv)]
+        if isinstance(settings, BadSettings):
+            inherited = _FROM_THE_STAGES if "workers.serve" in argv else ()
+            yield from (dataclasses.asdict(c) for c in settings.complaints if c.argument not in inherited)
+            return
+        for number, use in enumerate(self._uses.get(tuple(argv), ())):
+            yield from ({"use": number, **finding} for finding in self._about_use(argv, settings, use))
+
+    def _count(self, kind: type[Options]) -> int:
+        return sum(len(uses) for argv, uses in self._uses.items() if isinstance(self._settings[argv], kind))
+
+    def _about_use(self, argv: list[str], settings: Options | None, use: Use) -> Iterator[JsonObject]:
+        context = self._context
+        if isinstance(settings, ServiceSettings) and (size := engine_bytes(Engine(settings, use), context)):
+            yield {"gpu_memory": size}
+        engine, notice = self._choose_engine(settings, use)
+        if SERVICE in use.services and not engine:
+            yield {"without": SERVICE}
+        if notice:
+            yield {"notice": notice}
+        if isinstance(settings, ModelStageSettings) and settings.device != "cpu" and use.gpus:
+            yield {**memory_findings(settings, use, context, engine)}
             # Another interpreter has another torch.
             if context.gpus and argv[0] == "python" and (why := why_unusable(_installed_build(), context.gpus)):
-                yield {"use": number, "refusal": why}
+                yield {"refusal": why}
+
+    def _choose_engine(self, settings: Options | None, use: Use) -> tuple[Engine | None, str | None]:
+        """The engine that a stage samples from, and what to tell the user, if there was a choice."""
+        if not (SERVICE in use.services and isinstance(settings, ModelStageSettings) and samples_replies(settings)):
+            return None, None
+        if not isinstance(settings, EngineSettings) or (settings.device == "cpu" and settings.sampler != "vllm"):
+            return None, None
+        argv = tuple(use.services[SERVICE])
+        served, why = self._settings.get(argv), None
+        if isinstance(served, ServiceSettings):
+            # Engines of different models have one argv, and differ in the stages before them.
+            its_use = next((own for own in self._uses[argv] if own.upstream.items() <= use.upstream.items()), None)
+            engine = Engine(served, its_use or self._uses[argv][0])
+            if not (why := why_declined(settings, use, self._context, engine, self._demand)):
+                return engine, _SHARED_NOTICE
+        elif served:
+            why = f"it cannot take the stages' settings ({served})"
+        return None, f"The shared vLLM engine is not used where {why or 'its cmd or check is not the built-in one'}."
+
+
+def _settings_or_error(argv: list[str]) -> Options | BadSettings | None:
+    try:
+        return settings_in(argv)
+    except BadSettings as error:
+        return error
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    argvs, context = json.load(sys.stdin), read_context()
-    asked = zip(argvs, context.uses or [[] for _ in argvs], strict=True)
-    json.dump([list(findings_about(argv, uses, context)) for argv, uses in asked], sys.stdout)
+    argvs = json.load(sys.stdin)
+    review = Review(argvs, read_context())
+    json.dump([list(review.findings_about(argv)) for argv in argvs], sys.stdout)
 
 
 if __name__ == "__main__":

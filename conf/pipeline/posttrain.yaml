@@ -21,9 +21,11 @@ defaults:
       - robustness
       - report
       - publish
+      - vllm
 
 device: auto          # auto, cuda or cpu
 gpu_dtype: null       # bfloat16, float16 or float32; null is bfloat16, or float16 on a card without it
+share_gpus: true      # a stage asks for the GPU memory that it needs; false gives each a whole card
 training_mode: full   # full, or sft-baseline to drop RL
 artifact_repo_id: null
 

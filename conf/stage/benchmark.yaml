@@ -29,7 +29,9 @@ stages:
     - ${local_paths:${task_env}}
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: null
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 3
 benchmark:
   max_length: ${evaluate.max_length}
@@ -43,6 +45,15 @@ wiring:
   gpus: ${if:${wiring.on_gpu},1,0}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   may_be_null:
   - benchmark.micro_batch_tokens
   - benchmark.sample_batch_size

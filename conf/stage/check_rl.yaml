@@ -33,7 +33,9 @@ stages:
     - ${local_paths:${task_env}}
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 3
 check_rl:
   max_length: ${evaluate.max_length}
@@ -44,8 +46,18 @@ check_rl:
 wiring:
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   may_be_null:
   - check_rl.micro_batch_tokens
   - check_rl.sample_batch_size

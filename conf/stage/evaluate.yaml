@@ -27,6 +27,7 @@ stages:
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.evaluate.resources.gpus}
       output_dir: ${out:}
+      vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.evaluate.settings.sampler,auto},vllm}},${wiring.engine},null}
       reuse: ${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}
     unkeyed:
     - device
@@ -36,6 +37,7 @@ stages:
     - vllm_url
     - vllm_memory
     - vllm_args
+    - vllm_service
     - api
     - max_cost_usd
     - gpus
@@ -43,7 +45,9 @@ stages:
     - ${local_paths:${task_env}}
     resources:
       gpus: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.gpus},0}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.memory},null}
+    preload: ${wiring.libraries}
     version: 3
 evaluate:
   max_length: 2048
@@ -61,6 +65,19 @@ evaluate:
   temperature: 1.0
 wiring:
   final_model: ${first_out:rl,sft}
+  on_gpu: ${eq:${device},cuda}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
+  has_engine: ${oc.select:services.vllm.enabled,false}
+  engine: ${if:${wiring.has_engine},${service:vllm},null}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
   may_be_null:
   - evaluate.sampled_problems

@@ -27,6 +27,7 @@ stages:
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.evaluate_sft.resources.gpus}
       output_dir: ${out:}
+      vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.evaluate_sft.settings.sampler,auto},vllm}},${wiring.engine},null}
       micro_batch_tokens: ${evaluate_sft.micro_batch_tokens}
       sample_batch_size: ${evaluate_sft.sample_batch_size}
     unkeyed:
@@ -37,6 +38,7 @@ stages:
     - vllm_url
     - vllm_memory
     - vllm_args
+    - vllm_service
     - api
     - max_cost_usd
     - gpus
@@ -44,7 +46,9 @@ stages:
     - ${local_paths:${task_env}}
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 3
 evaluate_sft:
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
@@ -52,8 +56,20 @@ evaluate_sft:
 wiring:
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  has_engine: ${oc.select:services.vllm.enabled,false}
+  engine: ${if:${wiring.has_engine},${service:vllm},null}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   may_be_null:
   - evaluate_sft.micro_batch_tokens
   - evaluate_sft.sample_batch_size

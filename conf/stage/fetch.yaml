@@ -22,6 +22,17 @@ stages:
     needs: ${wiring.early_checks}
     inputs:
     - ${local_paths:${model.id}}
+    preload: ${wiring.miniature_libraries}
 wiring:
   miniature: ${if:${budget.rehearsal},${model.architecture},null}
   early_checks: ${if:${router.enabled},[check_workers],[]}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
+  miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}

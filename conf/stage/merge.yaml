@@ -23,12 +23,13 @@ stages:
       earlier_adapter: ${wiring.earlier_model}
     unkeyed:
     - threads
+    preload: ${wiring.libraries}
+    resources:
+      memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
     version: 2
     uses:
       corpus:
       - validation.jsonl
-    resources:
-      memory: ${if:${budget.rehearsal},1GB,${oc.select:model.merge_memory,${model.memory}}}
 merge:
   dtype: auto
   max_relative_gap: 0.25
@@ -36,3 +37,12 @@ merge:
 wiring:
   final_model: ${first_out:rl,sft}
   earlier_model: ${if:${stages.rl.enabled},${out:sft},null}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3

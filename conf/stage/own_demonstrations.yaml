@@ -26,6 +26,7 @@ stages:
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.own_demonstrations.resources.gpus}
       output_dir: ${out:}
+      vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.own_demonstrations.settings.sampler,auto},vllm}},${wiring.engine},null}
       dry_run: ${if:${budget.rehearsal},true,${wiring.smoke}}
       max_cost_usd: null
     unkeyed:
@@ -36,6 +37,7 @@ stages:
     - vllm_url
     - vllm_memory
     - vllm_args
+    - vllm_service
     - api
     - max_cost_usd
     - gpus
@@ -43,7 +45,9 @@ stages:
     - ${local_paths:${task_env}}
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 2
     uses:
       corpus:
@@ -68,8 +72,20 @@ own_demonstrations:
 wiring:
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  has_engine: ${oc.select:services.vllm.enabled,false}
+  engine: ${if:${wiring.has_engine},${service:vllm},null}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   skips_sft: ${eq:${sft.epochs},0}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}

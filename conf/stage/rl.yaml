@@ -21,6 +21,7 @@ stages:
     version: 1
     inputs:
     - ${local_paths:${rl.teacher}}
+    preload: ${wiring.miniature_libraries}
   rl:
     enabled: ${wiring.full_training}
     cmd:
@@ -48,6 +49,7 @@ stages:
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.rl.resources.gpus}
       output_dir: ${out:}
+      vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.rl.settings.sampler,auto},vllm}},${wiring.engine},null}
       teacher: ${first_out:fetch_teacher}
     unkeyed:
     - device
@@ -66,6 +68,7 @@ stages:
     - vllm_url
     - vllm_memory
     - vllm_args
+    - vllm_service
     - api
     - max_inflight_rollouts
     - vllm_gpus
@@ -76,7 +79,9 @@ stages:
     - ${local_paths:${rl.eval.environments}}
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 3
     uses:
       corpus:
@@ -167,9 +172,22 @@ rl:
 wiring:
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
   miniature: ${if:${budget.rehearsal},${model.architecture},null}
+  has_engine: ${oc.select:services.vllm.enabled,false}
+  engine: ${if:${wiring.has_engine},${service:vllm},null}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
+  miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
   full_training: ${eq:${training_mode},full}
   no_teacher: ${eq:${rl.teacher},null}
   has_teacher: ${if:${wiring.no_teacher},false,true}

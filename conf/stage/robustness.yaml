@@ -27,6 +27,7 @@ stages:
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.robustness.resources.gpus}
       output_dir: ${out:}
+      vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.robustness.settings.sampler,auto},vllm}},${wiring.engine},null}
       evaluation: ${out:evaluate}
       max_tokens: ${evaluate.max_tokens}
       max_length: ${evaluate.max_length}
@@ -38,6 +39,7 @@ stages:
     - vllm_url
     - vllm_memory
     - vllm_args
+    - vllm_service
     - api
     - max_cost_usd
     - gpus
@@ -45,7 +47,9 @@ stages:
     - ${local_paths:${task_env}}
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 2
 robustness:
   micro_batch_tokens: ${evaluate.micro_batch_tokens}
@@ -66,8 +70,20 @@ wiring:
   final_model: ${first_out:rl,sft}
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  has_engine: ${oc.select:services.vllm.enabled,false}
+  engine: ${if:${wiring.has_engine},${service:vllm},null}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   may_be_null:
   - robustness.micro_batch_tokens
   - robustness.sample_batch_size

@@ -46,7 +46,9 @@ stages:
     - tensorboard
     resources:
       gpus: ${wiring.gpus}
+      gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    preload: ${wiring.libraries}
     version: 2
     uses:
       corpus:
@@ -77,8 +79,18 @@ sft:
 wiring:
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
+  gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3
   skips_sft: ${eq:${sft.epochs},0}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}

@@ -41,11 +41,12 @@ class Setting:
 def generated_files(repository: Path) -> dict[Path, str]:
     wiring = yaml.safe_load((repository / "conf" / "wiring.yaml").read_text())
     files: dict[str, tuple[Yaml, list[Setting]]] = {}
-    for name, own in wiring["stages"].items():
-        config, settings = files.setdefault(f"stage/{own.get('file', name)}", ({}, []))
-        config |= own.get("config", {})
-        config.setdefault("stages", {})[name] = stage = _stage(name, wiring)
-        settings += _section(name, stage, wiring)
+    for kind in ("stages", "services"):
+        for name, own in wiring[kind].items():
+            config, settings = files.setdefault(f"stage/{own.get('file', name)}", ({}, []))
+            config |= own.get("config", {})
+            config.setdefault(kind, {})[name] = stage = _stage(name, wiring)
+            settings += _section(name, stage, wiring)
     for file, sections in wiring["sections"].items():
         files[file] = _, settings = {}, []
         for key, own in sections.items():
@@ -57,13 +58,19 @@ def generated_files(repository: Path) -> dict[Path, str]:
     return {repository / path: text for path, text in texts.items()}
 
 
+def _declared(name: str, wiring: Yaml) -> Yaml:
+    """A service is written as a stage is."""
+    own: Yaml = (wiring["stages"] | wiring["services"])[name]
+    return own
+
+
 def _settings_class(name: str, wiring: Yaml) -> type[Options]:
-    cls: type[Options] = importlib.import_module(f"workers.{wiring['stages'][name].get('command', name)}").Settings
+    cls: type[Options] = importlib.import_module(f"workers.{_declared(name, wiring).get('command', name)}").Settings
     return cls
 
 
 def _stage(name: str, wiring: Yaml) -> Yaml:
-    own, cls = dict(wiring["stages"][name]), _settings_class(name, wiring)
+    own, cls = dict(_declared(name, wiring)), _settings_class(name, wiring)
     for instruction in ("command", "follows", "own", "section", "file", "config"):
         own.pop(instruction, None)
     args = {arg: value.replace("STAGE", name) for arg, value in wiring["args"].items() if arg in cls.model_fields}
@@ -78,19 +85,21 @@ def _stage(name: str, wiring: Yaml) -> Yaml:
         stage["settings"] = f"${{{name}}}"
     stage |= {"args": args, "unkeyed": [n for n, field in cls.model_fields.items() if UNKEYED in field.metadata]}
     for fields in (*(fields for arg, fields in wiring["with_arg"].items() if arg in args), own):
-        stage |= fields | {"inputs": [*stage.get("inputs", ()), *fields.get("inputs", ())]}
-    return {field: value for field, value in stage.items() if value != []}
+        inputs = [*stage.get("inputs", ()), *fields.get("inputs", ())]
+        stage |= fields | {"inputs": inputs, "resources": stage.get("resources", {}) | fields.get("resources", {})}
+    return {field: value for field, value in stage.items() if value not in ([], {}, None)}
 
 
 def _section(name: str, stage: Yaml, wiring: Yaml) -> Iterator[Setting]:
-    own, cls = wiring["stages"][name], _settings_class(name, wiring)
+    own, cls = _declared(name, wiring), _settings_class(name, wiring)
     given = own.get("section", {})
     names = [n for n in cls.model_fields if n not in stage["args"]] if "settings" not in own else []
     if leader := own.get("follows"):
         shared = set(_settings_class(leader, wiring).model_fields).intersection(names) - set(own.get("own", ()))
         given = {n: {"default": f"${{{leader}.{n}}}"} for n in shared} | given
     for field in dict.fromkeys([*names, *own.get("section", ())]):
-        keyed = field not in stage.get("unkeyed", ())
+        # The stages name a service only in unkeyed arguments.
+        keyed = name in wiring["stages"] and field not in stage.get("unkeyed", ())
         if "help" in given.get(field, ()):
             yield Setting(f"{name}.{field}", "text", keyed=keyed, **given[field])
         else:
