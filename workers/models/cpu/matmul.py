@@ -4,9 +4,13 @@ torch multiplies with MKL, which is the faster on Intel's processors and leaves 
 Those get oneDNN, which torch also ships. Weights may be held in bf16, and are upcast as they are used.
 """
 
+import functools
 import os
+from collections.abc import Callable
 
 import torch
+
+from workers.models.cpu.idle_cores import borrowing
 
 _HAS_MKL: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 USES_MKL = _HAS_MKL and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
@@ -34,7 +38,10 @@ def matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor, *, few_rows: bool = F
 
     Set `few_rows` where `has_few_rows` holds, and the weight is not a transposed view.
     """
-    multiply = _swapped_matmul if few_rows else _matmul
+    return borrowing(_FEW_ROWS if few_rows else _MANY_ROWS, rows_ni, weight_oi)
+
+
+def _upcasting(multiply: Callable[..., torch.Tensor], rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
     if weight_oi.dtype == torch.float32 or max(weight_oi.shape) <= _UPCAST_CHUNK:
         return multiply(rows_ni, weight_oi.float())
     outputs, inputs = weight_oi.shape
@@ -58,3 +65,6 @@ def _matmul(rows_ni: torch.Tensor, weight_oi: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(rows_ni, weight_oi)
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows_ni, weight_oi, None, "none", [], "")
     return result
+
+
+_FEW_ROWS, _MANY_ROWS = functools.partial(_upcasting, _swapped_matmul), functools.partial(_upcasting, _matmul)
