@@ -1,6 +1,8 @@
 """The built-in pipeline, planned in every shape."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -149,3 +151,53 @@ def test_gpu_dtype_reaches_every_stage_that_holds_a_gpu_and_is_in_its_key(plan):
 def test_own_demonstrations_without_their_stage_are_refused(plan):
     with pytest.raises(UsageError, match="own_demonstrations"):
         plan("sft.demonstrations=own", "stages.own_demonstrations.enabled=false")
+
+
+def test_stages_that_import_torch_preload_one_list_and_light_ones_none(plan):
+    stages = plan("budget=rehearsal", "sft.demonstrations=own").plan.trials[0].stages
+    light = {"bootstrap", "corpus", "ablations", "compare", "report", "publish"}
+    assert {name for name, stage in stages.items() if not stage.preload} == light
+    assert {stage.preload for stage in stages.values()} == {(), stages["sft"].preload}
+
+
+@pytest.fixture
+def with_vllm(project, monkeypatch):
+    site = project.write("site/vllm.py", "").parent
+    monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}{os.pathsep}{site}")
+
+
+@pytest.mark.slow
+def test_each_size_of_qwen_has_one_engine_beside_which_three_trainers_fit_a_large_card(plan, with_vllm):
+    axes = ("rl.learning_rate=1e-5,2e-5,3e-5", "sft.lora_rank=8,32")
+    trials = plan(*axes, "cluster.gpus=1", "cluster.gpu_memory=80GB", name="qwen_sizes").plan.trials
+    engines = set()
+    for trial in trials:
+        users = {name: stage.services for name, stage in trial.stages.items() if stage.services}
+        assert set(users) == {"own_demonstrations", "baselines", "evaluate_sft", "rl", "evaluate", "robustness"}
+        engines |= {(trial.params["model"], *engine.argv()) for (engine,) in users.values()}
+        assert 0 < trial.stages["rl"].resources.gpu_memory <= (80e9 - users["rl"][0].resources.gpu_memory) / 3
+        assert (trial.stages["benchmark"].resources.gpus, trial.stages["benchmark"].resources.gpu_memory) == (1, 0)
+    assert len(engines) == 3
+
+
+@pytest.mark.slow
+def test_sharing_can_be_switched_off_or_be_missing_from_the_pipeline_and_is_in_no_key(plan, project, with_vllm):
+    def stages(*overrides):
+        return plan("cluster.gpus=1", "cluster.gpu_memory=80GB", *overrides).plan.trials[0].stages
+
+    usual, whole_cards, no_engine = stages(), stages("share_gpus=false"), stages("services.vllm.enabled=false")
+    lines = (REPOSITORY / "conf/pipeline/posttrain.yaml").read_text().splitlines(keepends=True)
+    project.write("conf/pipeline/posttrain.yaml", "".join(x for x in lines if not re.search("vllm|share_gpus", x)))
+    assert "--vllm-service" in usual["rl"].argv()
+    for other, shares_cards in ((whole_cards, False), (no_engine, True), (stages(), False)):
+        assert "--vllm-service" not in other["rl"].argv()
+        assert bool(other["sft"].resources.gpu_memory) == shares_cards
+        assert [(s.identity(), s.needs) for s in other.values()] == [(s.identity(), s.needs) for s in usual.values()]
+
+
+@pytest.mark.slow
+def test_on_a_cpu_only_the_stages_that_ask_for_vllm_get_the_engine(plan, with_vllm):
+    stages = plan("cluster.gpus=0", "rl.sampler=vllm", "rl.max_length=4096").plan.trials[0].stages
+    assert [name for name, stage in stages.items() if stage.services] == ["rl"]
+    (engine,) = stages["rl"].services
+    assert (engine.args["max_length"], engine.resources.gpus, engine.resources.memory > 0) == (4096, 0, True)
