@@ -84,6 +84,7 @@ class ResourceRequest(TypedDict):
     cpus: float
     gpus: float
     memory: float | None
+    gpu_memory: NotRequired[int]
 
 
 class StageEntry(TypedDict, total=False):
@@ -114,6 +115,9 @@ class StageEntry(TypedDict, total=False):
     elapsed_seconds: float | None
     error_message: str | None
     failure_analysis: str | None
+    gpu_share: float | None
+    address: str | None
+    """Of a service, while it is ready."""
     # Known only to a running driver.
     progress: Progress | None
     queue_reason: str | None
@@ -166,6 +170,7 @@ class StageRow(TypedDict):
     resources: NotRequired[ResourceRequest | None]
     host: str | None
     gpus: list[str] | None
+    gpu_share: NotRequired[float | None]
     started_at: float | None
     elapsed_seconds: float | None
     progress: Progress | None
@@ -173,6 +178,12 @@ class StageRow(TypedDict):
     runs_ahead: int | None
     error_message: str | None
     failure_analysis: str | None
+
+
+class ServiceRow(StageRow):
+    """A service that the last segment has started, with its latest run. `ok` means that it was stopped in time."""
+
+    address: str | None
 
 
 class CommandRow(TypedDict):
@@ -194,6 +205,7 @@ class CommandRow(TypedDict):
     host: str | None
     gpus: list[str]
     gpu_share: NotRequired[float | None]
+    service: NotRequired[bool]
     error_message: str | None
     failure_analysis: str | None
 
@@ -249,6 +261,7 @@ class Manifest(Standings):
     started_at: float
     finished_at: float | None
     commands: list[CommandRow]
+    services: NotRequired[list[ServiceRow]]
     artifact_repo_id: str | None
     training_mode: str | None
     sweep: str
@@ -307,5 +320,8 @@ class LockNote(TypedDict, total=False):
     node: str
     gpus: list[str]
     heartbeat: int
+    # A service's guard, once it is ready.
+    address: str
+    exposed: bool
     # A driver, on a GPU's lock.
     holder: str

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from orchestrator.errors import printable
 from orchestrator.formatting import counted, duration, short_number, stage_name
-from orchestrator.records import Manifest, StageRow, StageState, SweepStatus, TrialState
+from orchestrator.records import Manifest, ServiceRow, StageRow, StageState, SweepStatus, TrialState
 from orchestrator.store.ranking import stages_by_trial
 
 _MARK_AND_STYLE: dict[StageState, tuple[str, str]] = {
@@ -40,7 +40,9 @@ class Board:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         stages = self._manifest["stages"]
         lines = max(console.height - 9, 4) if self._fit_screen else len(stages) * 2 + len(self._manifest["trials"])
-        activity = _shortened(list(_activity(stages)), max(lines // 2, lines - len(self._manifest["trials"])))
+        services = list(map(_service_line, self._manifest.get("services", ())))
+        lines += 0 if self._fit_screen else 2 * len(services)
+        activity = _shortened([*services, *_activity(stages)], max(lines // 2, lines - len(self._manifest["trials"])))
         yield _clipped(self._headline())
         if search := self._manifest.get("search"):
             lines -= 1
@@ -111,6 +113,14 @@ def _activity(stages: list[StageRow]) -> Iterator[Text]:
     for reason, (first, *others) in waiting.items():
         more = f" (and {len(others)} more)" if others else ""
         yield Text.assemble((first["stage"], STYLES["queued"]), f": {printable(reason)}{more}", (_whose(first), "dim"))
+
+
+def _service_line(service: ServiceRow) -> Text:
+    state = service["state"]
+    words = f"{'stopped' if state == 'ok' else state} {duration(service['elapsed_seconds'])}"
+    if state == "running":
+        words = f"{'at ' + service['address'] if service['address'] else 'starting'}, {_doing(service)}"
+    return Text.assemble((f"service {service['stage']}", STYLES[state]), f" {words}", (_whose(service), "dim"))
 
 
 def _doing(stage: StageRow) -> str:

@@ -37,13 +37,14 @@ def logs(arguments: argparse.Namespace) -> int:
 
 
 def _chosen(manifest: Manifest, name: str | None, patterns: list[str]) -> list[StageRow]:
-    names = dict.fromkeys(stage["stage"] for stage in manifest["stages"])
+    rows = [*manifest["stages"], *manifest.get("services", ())]
+    names = dict.fromkeys(stage["stage"] for stage in rows)
     if name is not None and name not in names:
         raise UsageError(f"{manifest['sweep']} has no stage {name!r}.{near_match(name, names)}")
     trials = set(select_trials(manifest["trials"], patterns))
     return [
         stage
-        for stage in manifest["stages"]
+        for stage in rows
         if name in (None, stage["stage"]) and (not patterns or trials.intersection(stage["run_ids"]))
     ]
 

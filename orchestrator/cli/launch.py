@@ -59,7 +59,8 @@ class LaunchDisplay:
 
     def stage(self, transition: Transition, entry: StageEntry) -> None:
         if self._live is None or transition in ("failed", "retrying"):
-            details = {"ok": duration(entry.get("elapsed_seconds")), "waiting": entry.get("queue_reason")}
+            details = {"waiting": entry.get("queue_reason"), "ready": entry.get("address")}
+            details |= dict.fromkeys(("ok", "stopped"), duration(entry.get("elapsed_seconds")))
             detail = entry.get("error_message") if transition in ("failed", "retrying") else details.get(transition)
             line = f"{time.strftime('%H:%M:%S')} {transition:9} {stage_name(entry)}" + (f": {detail}" if detail else "")
             self.terminal.line(line, {"failed": "bold red", "retrying": "yellow"}.get(transition))
@@ -77,7 +78,8 @@ class LaunchDisplay:
                 self.terminal.line(f"    | {line[:400]}", "dim")
             self.terminal.line(f"    Log:   {self._place.path(log)}")
         self.terminal.line(f"    Cause: {entry.get('failure_analysis')}")
-        self.terminal.line(f"    Next:  {self._place.command('rerun')}")
+        if "address" not in entry:  # What follows for a service shows in its users.
+            self.terminal.line(f"    Next:  {self._place.command('rerun')}")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -149,6 +151,11 @@ def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
 def plan(arguments: argparse.Namespace) -> int:
     with _launch_of(arguments) as launch:
         graph = launch.graph(launch.plan())
+        refusals = finding_lines(graph, "refusal")
+        try:
+            launch.cluster.refuse_impossible(node.spec for node in graph.to_run() if node.spec.services)
+        except UsageError as error:
+            refusals.append(str(error))
     terminal = Terminal()
     for text in graph.plan.notices:
         terminal.line(text)
@@ -162,6 +169,9 @@ def plan(arguments: argparse.Namespace) -> int:
         else:
             terminal.line(f"run   {name}: {_why(node)} ({node.spec.resources.describe()})", "yellow")
             terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")
+            for service in node.spec.services:
+                terminal.line(f"        service {service.name} ({service.resources.describe()})")
+                terminal.line(f"            {shlex.join(service.argv())}", "dim")
             for finding in findings_of(graph, node):
                 if finding.kind == "note":
                     terminal.line(f"        {finding.text}")
@@ -171,7 +181,7 @@ def plan(arguments: argparse.Namespace) -> int:
         terminal.line(text)
     for text in finding_lines(graph, "warning"):
         terminal.line(f"Warning: {text}", "red")
-    for text in finding_lines(graph, "refusal"):
+    for text in refusals:
         terminal.line(f"A launch would be refused. {text}", "bold red")
     terminal.line(_describe_work(graph), "bold")
     return 0

@@ -50,7 +50,7 @@ def status(arguments: argparse.Namespace) -> int:
         terminal.line("A new launch is starting. This is how the last one ended.")
     for text in manifest["notices"]:
         terminal.line(text)
-    for stage in manifest["stages"] if arguments.commands else ():
+    for stage in (*manifest["stages"], *manifest.get("services", ())) if arguments.commands else ():
         if stage["args"]:
             terminal.line(f"{stage_name(stage)}: {shlex.join(stage['args'])}")
     print_summary(terminal, manifest, Place(root.folder, sweep.name))
@@ -89,7 +89,10 @@ def _watch(terminal: Terminal, manifests: Iterator[Manifest], *, silently: bool)
         return
     states: dict[int, StageState] = {}
     for manifest in manifests:
-        for number, stage in enumerate(manifest["stages"]):
+        for number, stage in (
+            *enumerate(manifest["stages"]),
+            *((~n, row) for n, row in enumerate(manifest.get("services", ()))),
+        ):
             if stage["state"] != states.get(number, "pending") and not silently:
                 terminal.line(f"{time.strftime('%H:%M:%S')} {stage['state']:9} {stage_name(stage)}")
             states[number] = stage["state"]

@@ -48,12 +48,16 @@ def outcome_of(args: list[str], returncode: float | None, reason: Reason | None 
     return "failed" if reason or returncode != 0 else "ok"
 
 
+def _outcome_of_row(row: CommandRow) -> Outcome:
+    """A service that was stopped because no stage needed it has done well, whatever it exits with."""
+    return outcome_of(row["args"], 0 if row.get("service") else row["returncode"], row["reason"])
+
+
 def sweep_timeline(manifest: Manifest) -> list[Block]:
     segments: dict[int, list[Span]] = defaultdict(list)
     for row in manifest["commands"]:
-        outcome = outcome_of(row["args"], row["returncode"], row["reason"])
-        segments[row["segment"]].append(_span(row, row["started_at"], outcome, row["reason"]))
-    for stage in manifest["stages"]:
+        segments[row["segment"]].append(_span(row, row["started_at"], _outcome_of_row(row), row["reason"]))
+    for stage in (*manifest["stages"], *manifest.get("services", ())):
         if stage["state"] == "running" and stage["started_at"]:
             segments[manifest["segment"]].append(_span(stage, stage["started_at"], "running"))
     spans, launches, end = [], [], 0.0
@@ -146,9 +150,7 @@ def time_cells(seconds: float | None, whole: float) -> list[Cell]:
 
 def failure_blocks(manifest: Manifest, gates: list[str]) -> list[Block]:
     """A log is named and never quoted: it may hold secrets, and a report gets passed around."""
-    attempts = [
-        row for row in manifest["commands"] if outcome_of(row["args"], row["returncode"], row["reason"]) == "failed"
-    ]
+    attempts = [row for row in manifest["commands"] if _outcome_of_row(row) == "failed"]
     reasons = {row["log"]: row["reason"] for row in attempts}
     failed = [(stage, reasons.get(stage["log"])) for stage in manifest["stages"] if stage["state"] == "failed"]
     last_logs = {stage["log"] for stage, _ in failed}

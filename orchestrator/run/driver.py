@@ -10,16 +10,34 @@ from orchestrator.run.adaptive.pruning import Pruner
 from orchestrator.run.adaptive.search import Search
 from orchestrator.run.attempts.estimates import DurationEstimates
 from orchestrator.run.attempts.executor import Executor
+from orchestrator.run.attempts.idle_cores import IdleCores
+from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.embedded import login_hint
 from orchestrator.run.cluster.messages import MachinesChanged, RelayEnded
 from orchestrator.run.explanations import overtaken_by_edits
+from orchestrator.run.guard.command import Outcome
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.live import LiveView
 from orchestrator.run.recording.outcome import prepare_sweep_stages
 from orchestrator.run.recording.recorder import Recorder
-from orchestrator.run.scheduling.scheduler import Action, BackOff, Failed, Job, LookUp, Scheduler, Settle, Start, Stop
+from orchestrator.run.scheduling.placement import could_ever_run
+from orchestrator.run.scheduling.scheduler import (
+    Action,
+    BackOff,
+    Failed,
+    Job,
+    JobAction,
+    LookUp,
+    Scheduler,
+    ServiceOutdated,
+    Settle,
+    Start,
+    StartService,
+    Stop,
+    StopService,
+)
 
 _POLL_SECONDS = 0.1
 _RECONNECT_SECONDS = 10
@@ -40,6 +58,8 @@ class Driver:
         self._scheduler = Scheduler()
         self._executor = Executor(graph, cluster, recorder)
         self._running = self._executor.running
+        self._services = self._executor.services
+        self._idle_cores = IdleCores()
         self._live = LiveView(graph, self._scheduler, self._executor, cluster)
         self._durations = DurationEstimates(graph.history)
         self._reconnects, self._reconnect_due = 0, 0.0
@@ -74,35 +94,45 @@ class Driver:
             self._prune()
             self._add_suggested_trials()
             self._tick()
+            self._lend_idle_cores()
             self.refresh()
             self._receive()
+        self._lend_idle_cores()
         self._executor.claims.keep_only(())
 
     def _perform(self, actions: list[Action]) -> None:
         """A look-up is answered at once, so the actions that follow from it are performed too."""
         pending = deque(actions)
         while pending:
-            action = pending.popleft()
-            node = self._nodes[action.job]
-            match action:
-                case LookUp():
-                    pending += self._scheduler.handle(self._executor.look_up(node))
-                case Start(placement=placement):
-                    command = self._executor.next_attempt(node, placement)
-                    self._recorder.launched(node, command.attempt)
-                    self._read_curves([node])  # Before the command can add to them.
-                    self._running.submit(node, command, placement.machine)
-                case Stop(state=state):
-                    self._running.stop(node.id, state)
-                case BackOff(seconds=seconds):
-                    self._executor.held_back[node.id] = f"retries after a pause of {seconds:g} s"
-                    self._recorder.update(node, "retrying", state="queued")
-                case Settle(state=state):
-                    if state == "ok":
-                        self._read_curves([node])
-                    if not self._recorder.segment.stages[node.id].get("reused"):
-                        self._executor.held_back.pop(node.id, None)
-                        self._recorder.update(node, state, state=state)
+            match action := pending.popleft():
+                case StartService(service, placement, first_user):
+                    self._services.start(service, self._nodes[first_user], placement)
+                case StopService(service):
+                    self._running.stop(service.id, "done")
+                case _:
+                    pending += self._perform_for(self._nodes[action.job], action)
+
+    def _perform_for(self, node: Node, action: JobAction) -> list[Action]:
+        match action:
+            case LookUp():
+                return self._scheduler.handle(self._executor.look_up(node))
+            case Start(placement=placement):
+                command = self._executor.next_attempt(node, placement)
+                self._recorder.launched(node, command.attempt)
+                self._read_curves([node])  # Before the command can add to them.
+                self._running.submit(node, command, placement)
+            case Stop(state=state):
+                self._running.stop(node.id, state)
+            case BackOff(seconds=seconds):
+                self._executor.held_back[node.id] = f"retries after a pause of {seconds:g} s"
+                self._recorder.update(node, "retrying", state="queued")
+            case Settle(state=state):
+                if state == "ok":
+                    self._read_curves([node])
+                if not self._recorder.segment.stages[node.id].get("reused"):
+                    self._executor.held_back.pop(node.id, None)
+                    self._recorder.update(node, state, state=state)
+        return []
 
     def _schedule(self, nodes: list[Node]) -> None:
         """`nodes` are unfinished, and include every unfinished node that they need."""
@@ -110,21 +140,22 @@ class Driver:
         jobs = []
         for node in nodes:
             needs = tuple(dict.fromkeys(need.id for need in node.needs.values() if need.id in ids))
-            jobs.append(Job(node.id, needs, node.spec.resources, node.spec.retries, self._durations.seconds(node)))
+            services, seconds = self._services.demand(node).services, self._durations.seconds(node)
+            jobs.append(Job(node.id, needs, node.spec.resources, node.spec.retries, seconds, services))
         self._perform(self._scheduler.add(jobs))
 
     def _tick(self) -> None:
         """Tell the scheduler the time and the resources, so that it starts whatever fits."""
-        shapes, claims = self._scheduler.queue.shapes(), self._executor.claims
-        if shapes and not self._cluster.connected and not self._running.by_job:
+        demands, claims = self._scheduler.queue.demands(), self._executor.claims
+        if demands and not self._cluster.connected and not self._running.by_job:
             self._reconnect()
-        foreign = claims.claim_free() if any(shape.gpus for shape in shapes) else frozenset()
+        foreign = claims.claim_free() if any(demand.wants_gpus for demand in demands) else frozenset()
         self._perform(self._scheduler.advance(time.monotonic(), self._cluster.machines, foreign))
-        claims.keep_only({gpu for placement in self._scheduler.running.values() for gpu in placement.gpus})
-        for shape in self._scheduler.queue.shapes():
-            nowhere = self._cluster.connected and not any(m.could_run(shape) for m in self._cluster.machines)
-            if nowhere or (foreign and shape.gpus):
-                self._recorder.tell(f"Queued: {self._live.why_waiting(shape)}.")
+        claims.keep_only({gpu for placement in self._scheduler.placements() for gpu in placement.gpus})
+        for demand in {demand.sizes(): demand for demand in self._scheduler.queue.demands()}.values():
+            nowhere = self._cluster.connected and not could_ever_run(demand, self._cluster.machines)
+            if nowhere or (foreign and demand.wants_gpus):
+                self._recorder.tell(f"Queued: {self._live.why_waiting(demand)}.")
 
     def _receive(self) -> None:
         updates = self._cluster.receive(0 if self._scheduler.idle else _POLL_SECONDS)
@@ -133,8 +164,27 @@ class Driver:
                 self._recorder.notice(f"Ray ended unexpectedly. Its output is in {self._graph.history.sweep.ray_log}.")
             for problem in update.problems if isinstance(update, MachinesChanged) else ():
                 self._recorder.notice(f"Not used: {problem}.")
-        for attempt, outcome in self._running.outcomes(updates):
-            self._perform(self._scheduler.handle(self._executor.record_end(attempt.node, attempt.command, outcome)))
+        # All are taken first, so that a service's end stops only the users that still run.
+        for attempt, outcome in sorted(self._running.outcomes(updates), key=lambda end: end[0].command.attempt.service):
+            self._record_end(attempt, outcome)
+        for event in self._services.news():
+            self._perform(self._scheduler.handle_service(event))
+
+    def _record_end(self, attempt: RunningAttempt, outcome: Outcome) -> None:
+        node, scheduler = attempt.node, self._scheduler
+        if attempt.command.service:
+            self._perform(scheduler.handle_service(self._services.record_end(node, attempt.command, outcome)))
+            return
+        for service in self._services.outdated(node, outcome):
+            scheduler.handle_service(ServiceOutdated(service))
+        self._perform(scheduler.handle(self._executor.record_end(node, attempt.command, outcome)))
+
+    def _lend_idle_cores(self) -> None:
+        """Not on a cluster, where other jobs may have them. A service that reserves none still keeps one busy."""
+        if self._cluster.embedded:
+            free = sum(capacity.free("CPU") for capacity in self._scheduler.capacities().values())
+            unreserving = sum(not service.resources.cpus for service in self._scheduler.services.runs)
+            self._idle_cores.lend(self._running.by_job.values(), free - unreserving)
 
     def _reconnect(self) -> None:
         """A cluster may be gone for a moment. If it stays away, the stages that wait for it fail."""
@@ -187,7 +237,8 @@ class Driver:
             self._recorder.search_failed(self._search.failure)
 
     def _prune(self) -> None:
-        for verdict in self._pruner.verdicts(self._nodes[job] for job in self._running.by_job) if self._pruner else ():
+        running = (self._nodes[job] for job in self._scheduler.running)
+        for verdict in self._pruner.verdicts(running) if self._pruner else ():
             self._graph.prune(verdict)
             self._recorder.pruned(verdict)
             self._stop_unwanted()

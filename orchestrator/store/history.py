@@ -30,7 +30,7 @@ _encode = json.JSONEncoder(default=vars).encode
 
 
 class StageUpdated(TypedDict):
-    event: Literal["stage"]
+    event: Literal["stage", "service"]
     id: str
     entry: StageEntry
 
@@ -93,6 +93,7 @@ class Segment:
     header: SegmentHeader
     stages: dict[str, StageEntry] = field(default_factory=dict)
     """Each stage's entry, by its id in this segment."""
+    services: dict[str, StageEntry] = field(default_factory=dict)
     ended: list[Attempt] = field(default_factory=list)
     open_attempts: dict[str, tuple[str, Attempt]] = field(default_factory=dict)
     """The stage and attempt of each launch whose end has not been heard of."""
@@ -115,6 +116,8 @@ class Segment:
         match event["event"]:
             case "stage":
                 self.stages.setdefault(event["id"], {}).update(event["entry"])
+            case "service":
+                self.services.setdefault(event["id"], {}).update(event["entry"])
             case "launched":
                 self.open_attempts[event["attempt"].id] = (event["id"], event["attempt"])
                 self.launched.add(event["attempt"].id)
@@ -323,6 +326,7 @@ def attempt_entry(attempt: Attempt) -> StageEntry:
         "log": attempt.log,
         "host": attempt.host,
         "gpus": attempt.gpus,
+        "gpu_share": attempt.gpu_share,
         "started_at": attempt.started_at,
         "elapsed_seconds": attempt.elapsed_seconds,
         "error_message": attempt.error_message,

@@ -51,6 +51,7 @@ class SegmentPaths:
     cancel_requests = _Child("cancel")
     stop_requests = _Child("stop")
     attempts = _Child("attempts")
+    services = _Child("services")
 
     @property
     def number(self) -> int:

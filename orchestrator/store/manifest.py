@@ -11,6 +11,7 @@ from orchestrator.records import (
     Manifest,
     Pruning,
     SearchProgress,
+    ServiceRow,
     StageEntry,
     StageRow,
     Standings,
@@ -46,6 +47,7 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
         "started_at": history.segments[0].header["started_at"],
         "finished_at": segment.finished_at,
         "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
+        "services": [_service(root, entry | (live or {}).get(name, {})) for name, entry in segment.services.items()],
         "sweep": history.sweep.name,
         "root": str(root.folder),
         "segment": segment.paths.number,
@@ -138,6 +140,9 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
         for entry in segment.stages.values():
             if entry["state"] in UNSETTLED:
                 entry.update({"state": "pending", "cost_usd": spent_so_far(root, entry)})
+        for entry in segment.services.values():
+            if entry["state"] in UNSETTLED:
+                entry.update({"state": "cancelled", "address": None})
     projected = project(history)
     if manifest and "lead" in manifest and not is_freed and manifest["segment"] == projected["segment"]:
         projected["lead"] = manifest["lead"]
@@ -192,6 +197,10 @@ def _stage(root: Root, entry: StageEntry) -> StageRow:
         "result": entry.get("figures"),
         "cost_usd": cost if is_number(cost) else None,
     }
+
+
+def _service(root: Root, entry: StageEntry) -> ServiceRow:
+    return {**_stage(root, entry), "address": entry.get("address")}
 
 
 def _absolute(root: Root, path: str | None) -> str | None:

@@ -46,6 +46,8 @@ class Attempt:
     """Scripts and inputs that changed while it ran."""
     untouched: list[str] = field(default_factory=list)
     """Outputs that were there before it ran, and that it left as they were."""
+    notices: list[str] = field(default_factory=list)
+    service: bool = False
 
     @classmethod
     def from_json(cls, document: Json) -> "Attempt":

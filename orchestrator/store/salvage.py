@@ -53,6 +53,9 @@ def salvage(root: Root, sweep: SweepPaths, segment: "Segment") -> None:
 
     found = filter(None, (_recorded(root, sweep, segment, name) for name in _unknown_attempts(segment)))
     for attempt in sorted(found, key=lambda attempt: attempt.started_at):
+        if attempt.service:
+            segment.ended.append(attempt)
+            continue
         result = ResultId.parse(attempt.result)
         receipt = read_verdict(root, result)
         for_sweep = isinstance(receipt, Receipt) and "the trials" in receipt.identity.get("needs", ())

@@ -44,7 +44,9 @@ def paid_by(manifests: Iterable[Manifest]) -> Spending:
         taken = {result_of(row) for row in manifest["commands"] if _is_reuse(row)}
         own = [stage for stage in manifest["stages"] if result_of(stage) not in taken]
         parts += map(time_of, manifest["commands"])
-        parts += [_time_of_latest(stage) for stage in own if stage["state"] == "running"]
+        parts += [
+            _time_of_latest(stage) for stage in (*own, *manifest.get("services", ())) if stage["state"] == "running"
+        ]
         costs.update((result_of(stage), stage.get("cost_usd")) for stage in own)
         priced = {stage["stage"] for stage in manifest["stages"] if stage.get("cost_usd")}
         replaced = [row for row in manifest["commands"] if result_of(row) not in costs and not _is_reuse(row)]
@@ -67,12 +69,13 @@ def time_of(row: CommandRow) -> Spending:
 def _time_of_latest(stage: StageRow) -> Spending:
     # A reused result may have been made with other resources than are asked for now.
     held, asked = len(stage["gpus"] or ()), request["gpus"] if (request := stage.get("resources")) else 0
+    asked = stage.get("gpu_share") or asked
     seconds = stage["elapsed_seconds"] or 0.0
     return Spending(seconds, seconds * (asked if held == 1 and 0 < asked < 1 else held) / 3600)
 
 
 class TrialSpending:
-    """What trials would have taken with no others beside them: shared and reused stages count in full."""
+    """What trials would have taken with no others beside them: what they share or reuse counts in full."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._rows = manifest["commands"]
@@ -83,7 +86,10 @@ class TrialSpending:
         for number, stage in enumerate(self._stages):
             for trial in stage["run_ids"] if stage["scope"] == "trial" else ():
                 self._stages_of[trial].append(number)
+        self._services_of: dict[str, set[int]] = defaultdict(set)
         for number, row in enumerate(self._rows):
+            for trial in row["run_ids"] if row.get("service") else ():
+                self._services_of[trial].add(number)
             self._rows_by_key[row["stage"], row["key"]].add(number)
             for trial in row["run_ids"]:
                 self._rows_by_trial[row["stage"], trial].add(number)
@@ -94,6 +100,7 @@ class TrialSpending:
         stages: set[int] = set()
         unlisted: set[int] = set()
         for trial in trials:
+            attempts.update(self._services_of[trial])
             for number in self._stages_of[trial]:
                 ours = self._attempts_at(self._stages[number], trial)
                 attempts.update(ours)

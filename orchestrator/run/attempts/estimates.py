@@ -16,7 +16,7 @@ class DurationEstimates:
         self._by_trial: dict[tuple[str, str], float] = {}
         times: dict[str, list[float]] = defaultdict(list)
         for attempt in history.attempts(last_is_live=True):
-            if attempt.reason is None and attempt.log and attempt.elapsed_seconds is not None:
+            if attempt.reason is None and attempt.log and attempt.elapsed_seconds is not None and not attempt.service:
                 stage = ResultId.parse(attempt.result).stage
                 times[stage].append(attempt.elapsed_seconds)
                 self._by_trial.update(((trial, stage), attempt.elapsed_seconds) for trial in attempt.run_ids)

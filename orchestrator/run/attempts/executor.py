@@ -1,24 +1,19 @@
 """Does for one stage what the scheduler asks, records it, and says which event follows."""
 
-import os
-import sys
-import time
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.argv import named_scripts
-from orchestrator.plan.stage import DEFAULT_RESULT
-from orchestrator.plan.symbols import dereference, filled
-from orchestrator.redaction import secret_values
+from orchestrator.run.attempts.commands import Commands
 from orchestrator.run.attempts.running import ResultLocks, RunningAttempts
+from orchestrator.run.attempts.services import ServiceRuns
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.guard.command import Command, Outcome
+from orchestrator.run.guard.diagnosis import GPU_MEMORY
 from orchestrator.run.keys.graph import Graph, Node
-from orchestrator.run.keys.growing import shorter_result
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.placement import Placement
 from orchestrator.run.scheduling.scheduler import CacheMiss, Deferred, Event, Failed, Succeeded
@@ -33,7 +28,7 @@ _MOST_EDITS_IN_A_ROW = 5
 class Executor:
     def __init__(self, graph: Graph, cluster: Cluster, recorder: Recorder) -> None:
         self._graph = graph
-        self._embedded = cluster.embedded
+        self._cluster = cluster
         self._history = graph.history
         self._recorder = recorder
         self._locks = ResultLocks(self._history.root)
@@ -43,6 +38,11 @@ class Executor:
         """Why each stage that is ready is not in the queue."""
         self.claims = GpuClaims(cluster.local_gpus() if cluster.connected else [], self._history.sweep.name)
         """Of no GPUs on a cluster, where Ray chooses them."""
+        self._commands = Commands(graph, cluster, recorder, self.claims)
+        self.services = ServiceRuns(graph, cluster, recorder, self._commands, self.running)
+
+    def next_attempt(self, node: Node, placement: Placement) -> Command:
+        return self._commands.next_attempt(node, placement, self.services.used_by(node))
 
     def look_up(self, node: Node) -> Event:
         """Find out whether the node's result exists, is being made by someone else, or has to be made."""
@@ -61,7 +61,10 @@ class Executor:
             return Succeeded(node.id)
         if holder is None:
             self._recorder.update(node, **self._graph.entry(node) | {"state": "queued"})
-            return CacheMiss(node.id)
+            if failure := self.services.failure(node):
+                self._recorder.update(node, **failure)
+                return Failed(node.id, for_good=True)
+            return CacheMiss(node.id, self.services.demand(node))
         ours = holder.get("sweep", self._history.sweep.name) == self._history.sweep.name
         why = "an earlier attempt is still ending" if ours else f"sweep {holder['sweep']} is running it"
         self.held_back[node.id] = why
@@ -86,7 +89,12 @@ class Executor:
                 node.bound, result=receipt.result, folder=command.root.result_folder(receipt.result), receipt=receipt
             )
         self._recorder.ended(node, attempt)
-        return Succeeded(node.id) if receipt else Failed(node.id, lost=attempt.reason == "worker_lost")
+        if receipt:
+            self.services.served(node)
+            return Succeeded(node.id)
+        if self._enlarge(node, attempt):
+            return Deferred(node.id, 0)
+        return Failed(node.id, lost=attempt.reason == "worker_lost")
 
     def _rekey(self, node: Node) -> Event:
         """The guard found other content in the inputs than was keyed, so the node is bound again."""
@@ -105,68 +113,29 @@ class Executor:
         )
         return Failed(node.id)
 
-    def next_attempt(self, node: Node, placement: Placement) -> Command:
-        history, claims, number = self._history, self.claims, self._recorder.next_attempt_number(node)
-        spec, binding, segment = node.spec, node.bound, history.segments[-1].paths
-
-        def fill(kind: str, name: str) -> str:
-            return dereference(name) if kind == "oc.env" else self._graph.symbol_path(node, kind, name)
-
-        attempt_id = f"{binding.result}-{number}"
-        needs = [need.bound for need in node.needs.values()]
-        if shorter := shorter_result(self._graph.binder, node):
-            self._recorder.tell(f"{spec.name} goes on from {shorter.result}, which had a smaller {spec.grows}.")
-        return Command(
-            attempt=Attempt(
-                id=attempt_id,
-                result=str(binding.result),
-                sweep=history.sweep.name,
-                segment=segment.number,
-                number=number,
-                run_ids=node.trials,
-                args=spec.argv(fill),
-                overrides=node.overrides,
-                log=history.root.relative(segment.log(attempt_id)),
-                started_at=time.time(),
-                gpu_share=spec.resources.gpus,
-            ),
-            marker=os.urandom(8).hex(),
-            root=history.root,
-            segment=segment,
-            cwd=Path.cwd(),
-            python=sys.executable,
-            launch_env=dict(os.environ),
-            stage_env=filled(spec.env, fill),
-            secrets=secret_values(also=spec.variables()),
-            cpus=spec.resources.cpus,
-            gpus=[claims.devices[index] for index in placement.gpus] if self._embedded else None,
-            gpu_locks=[claims.lock_path(index) for index in placement.gpus] if self._embedded else [],
-            timeout=spec.timeout,
-            idle_timeout=spec.idle_timeout,
-            grace=spec.grace,
-            identity=binding.identity,
-            inputs=(*binding.inputs, *(item for need in needs if not need.receipt for item in need.inputs)),
-            needed_outputs={k: v for need in needs if need.receipt for k, v in need.receipt.outputs.items()},
-            resume_from=binding.resume_from,
-            grows_from=shorter,
-            upstream=[(n.bound.receipt, n.spec.disposable) for n in self._graph.built_on(node) if n.bound.receipt],
-            used_folders={name: folder for name, folder in node.folders().items() if name in spec.uses},
-            named_paths=spec.named_paths(fill),
-            unkeyed_paths=spec.unkeyed_paths(),
-            cache_paths=spec.unkeyed_paths(containing="cache"),
-            scripts=named_scripts(spec.cmd),
-            version_covers=None if spec.version is None else spec.version_covers,
-            outputs=[Path(path) for path in filled(spec.outputs, fill)],
-            metrics=Path(filled(spec.metrics, fill)),
-            result_file=Path(filled(spec.result, fill)),
-            result_file_setting=filled(spec.result),
-            result_file_required=spec.result != DEFAULT_RESULT,
+    def _enlarge(self, node: Node, attempt: Attempt) -> bool:
+        """Gives a stage that ran out of memory on a shared card a whole one, or all that its services leave of it."""
+        share, is_gpus = (
+            attempt.gpu_share or 0,
+            attempt.failure_analysis == GPU_MEMORY.replace("{stage}", node.spec.name),
         )
+        if not (is_gpus and 0 < share < 1):
+            return False
+        whole = replace(self.services.demand(node), resources=replace(node.spec.resources, gpus=1, gpu_memory=0))
+        smaller = (replace(whole, resources=replace(whole.resources, gpus=n / 100)) for n in range(99, 0, -1))
+        largest = next(filter(self._cluster.could_ever_run, itertools.chain([whole], smaller)), None)
+        if largest is None or largest.resources.gpus <= share:
+            return False
+        node.spec = replace(node.spec, resources=largest.resources)
+        offer = "a whole one" if largest == whole else "all that its services leave of one"
+        self._recorder.notice(f"{node.spec.name} ran out of memory on a shared GPU, and is tried again with {offer}.")
+        return True
 
 
 def _notices_about(attempt: Attempt, root: Root) -> Iterator[str]:
     """What the user should know about an ended attempt, beside its outcome."""
     result = ResultId.parse(attempt.result)
+    yield from attempt.notices
     if attempt.edited:
         fate = "Its result gets a key of its own: this sweep and `rerun` use it, and a new launch runs the stage again."
         if attempt.reason:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from orchestrator.records import LockNote
@@ -14,6 +15,7 @@ from orchestrator.run.cluster.messages import Abort, MachinesChanged, RelayEnded
 from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import HOST_MEMORY, LOST, Diagnosis
 from orchestrator.run.keys.graph import Node
+from orchestrator.run.scheduling.placement import Placement
 from orchestrator.run.scheduling.scheduler import FinalState
 from orchestrator.store.coordination import Lock, is_held, read_note, request_stop
 from orchestrator.store.history import recorded_end
@@ -30,7 +32,7 @@ class ResultLocks:
 
     def __init__(self, root: Root) -> None:
         self._root = root
-        self._last_seen: dict[ResultId, tuple[LockNote, float]] = {}
+        self._last_seen: dict[Path, tuple[LockNote, float]] = {}
 
     def holder(self, result: ResultId, sweep: str) -> LockNote | None:
         """The lock note of the guard that is making it. `sweep` is the one that asks, and has no live attempt there.
@@ -47,28 +49,39 @@ class ResultLocks:
                     fence(self._root, result)
             return None
         note = read_note(path) or {}
-        if result not in self._last_seen or self._last_seen[result][0] != note:
-            self._last_seen[result] = (note, time.monotonic())
+        is_silent = self._is_silent(path, note)
         owner = note.get("sweep", sweep)
         abandoned = owner == sweep or not is_held(self._root.sweep(owner).lock)
-        if abandoned and time.monotonic() - self._last_seen[result][1] > _SILENCE_SECONDS:
+        if abandoned and is_silent:
             fence(self._root, result)
             return None
         return note
+
+    def is_ending(self, command: Command) -> bool:
+        """Whether the guard of a lost attempt is still at work. A service has no result to fence."""
+        if command.service:
+            return is_held(command.lock) and not self._is_silent(command.lock, read_note(command.lock) or {})
+        holder = self.holder(command.result, command.attempt.sweep)
+        return holder is not None and holder.get("marker", command.marker) == command.marker
+
+    def _is_silent(self, path: Path, note: LockNote) -> bool:
+        if path not in self._last_seen or self._last_seen[path][0] != note:
+            self._last_seen[path] = (note, time.monotonic())
+        return time.monotonic() - self._last_seen[path][1] > _SILENCE_SECONDS
 
 
 @dataclass
 class RunningAttempt:
     node: Node
     command: Command
-    machine: str
+    placement: Placement
     submitted_at: float
     stopped_at: float | None = None
     lost: Diagnosis | None = None
 
     def guard_note(self) -> LockNote | None:
         """What its guard wrote on the result's lock. None before it has started, and after it has ended."""
-        note = read_note(self.command.root.result_lock(self.command.result))
+        note = read_note(self.command.lock)
         return note if note and note["marker"] == self.command.marker else None
 
 
@@ -79,15 +92,19 @@ class RunningAttempts:
         self._cluster = cluster
         self._locks = locks
 
-    def submit(self, node: Node, command: Command, machine: str) -> None:
-        self.by_job[node.id] = RunningAttempt(node, command, machine, time.monotonic())
+    def submit(self, node: Node, command: Command, placement: Placement) -> None:
+        self.by_job[node.id] = RunningAttempt(node, command, placement, time.monotonic())
         trials = "sweep" if node.spec.scope == "sweep" else node.trials[0]
         if node.spec.scope == "trial" and len(node.trials) > 1:
             trials += f" +{len(node.trials) - 1}"
         name, payload = f"{command.attempt.sweep}/{trials}/{node.spec.name}", pickle.dumps(command)
-        self._cluster.send(Submit(command.marker, name, node.spec.resources, machine, str(command.log), payload))
+        request = replace(node.spec.resources, gpus=command.attempt.gpu_share or 0, gpu_memory=0)
+        is_pinned = bool(node.spec.resources.gpu_memory or command.service or command.services)
+        self._cluster.send(
+            Submit(command.marker, name, request, placement.machine, is_pinned, str(command.log), payload)
+        )
 
-    def stop(self, job: str, kind: FinalState | Literal["kill"]) -> None:
+    def stop(self, job: str, kind: FinalState | Literal["kill", "done", "service_lost"]) -> None:
         attempt = self.by_job[job]
         attempt.stopped_at = time.monotonic()
         try:
@@ -109,7 +126,7 @@ class RunningAttempts:
                     # Ray never resolves a task whose node froze.
                     alive = {machine.id for machine in machines}
                     for attempt in self.by_job.values():
-                        if (attempt.guard_note() or {}).get("node", attempt.machine) not in alive:
+                        if (attempt.guard_note() or {}).get("node", attempt.placement.machine) not in alive:
                             self._give_up(attempt, _lost("Its node died or stopped answering."))
                 case RelayEnded():
                     for attempt in self.by_job.values():
@@ -131,14 +148,13 @@ class RunningAttempts:
     def _outcome_of_lost(self, attempt: RunningAttempt, lost: Diagnosis) -> Outcome | None:
         """None while its guard is still stopping it: until then it keeps its resources, and it may yet succeed."""
         command = attempt.command
-        holder = self._locks.holder(command.result, command.attempt.sweep)
-        if holder is not None and holder.get("marker", command.marker) == command.marker:
+        if self._locks.is_ending(command):
             return None
         ended = recorded_end(command.root, command.segment, command.attempt)
         verdict = ended and read_verdict(command.root, ResultId.parse(ended.result))
         if ended and ended.reason is None and isinstance(verdict, Receipt):
             return verdict
-        if ended and ended.reason:
+        if ended and (ended.reason or ended.service):
             return replace(ended, **asdict(lost)) if ended.reason == "worker_lost" else ended
         if not command.log.exists():
             # It never started, so it costs no retry, unless nothing ever starts.

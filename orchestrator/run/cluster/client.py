@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
+
 from orchestrator.errors import UsageError
 from orchestrator.plan.checks import Hardware
 from orchestrator.plan.resources import ClusterSettings
@@ -18,7 +20,7 @@ from orchestrator.run.cluster import messages
 from orchestrator.run.cluster.embedded import prepare_embedded
 from orchestrator.run.cluster.gpus import card_sizes, describe_gpus, visible_gpus
 from orchestrator.run.guard.diagnosis import last_lines
-from orchestrator.run.scheduling.placement import Machine, why_impossible
+from orchestrator.run.scheduling.placement import Demand, Machine, Service, could_ever_run, why_impossible
 from orchestrator.store.layout import SweepPaths
 
 _REACH_SECONDS = 5
@@ -60,13 +62,35 @@ class Cluster:
         self.connect()
         return any(machine.amounts.get("GPU") for machine in (*self.machines, *(self.node_types or ())))
 
+    def could_ever_run(self, demand: Demand) -> bool:
+        machines = self._possible_machines(demand)
+        return machines is None or could_ever_run(demand, machines)
+
     def refuse_impossible(self, stages: Iterable[StageSpec]) -> None:
-        if self.node_types == []:  # It can grow, and does not say by what.
-            return
-        machines = [*self.machines, *(self.node_types or ())]
-        for request, name in {s.resources: s.name for s in reversed(list(stages)) if not s.from_folder}.items():
-            if why := why_impossible(request, machines):
-                raise UsageError(f"stages.{name}.resources: {why}.")
+        """Optional services do not count, since their users can go without."""
+        distinct = {_least_demand(stage): stage for stage in reversed(list(stages)) if not stage.from_folder}
+        for demand, stage in distinct.items():
+            if (machines := self._possible_machines(demand)) is None:
+                continue
+            required = [service for service in stage.services if not service.optional]
+            for spec in (stage, *required):
+                if why := why_impossible(spec.resources, machines):
+                    raise UsageError(f"{spec.place}.resources: {why}.")
+            if not could_ever_run(demand, machines):
+                asked = " and ".join(f"{spec.place} ({spec.resources.describe()})" for spec in (stage, *required))
+                remedy = "Lower their resources: with gpu_memory they can share a card, and a service may have cpus: 0."
+                raise UsageError(f"{asked} must run at once, and can never fit together. {remedy}")
+
+    def _possible_machines(self, demand: Demand) -> list[Machine] | None:
+        """None if they are not known."""
+        if self.embedded and not self.connected and not any(request.accelerator for request in demand.requests()):
+            gpus, settings = self.local_gpus(), self.settings
+            amounts: dict[str, float] = {"CPU": settings.cpus or os.cpu_count() or 1, "GPU": len(gpus)}
+            memory = {"memory": settings.memory or psutil.virtual_memory().total}
+            return [Machine("", "", amounts | memory, card_sizes(gpus, settings.gpu_memory))]
+        if not self.connected or self.node_types == []:  # It can grow, and does not say by what.
+            return None
+        return [*self.machines, *(self.node_types or []) * len(demand.requests())]
 
     def connect(self, give_up: Callable[[], bool] = lambda: False) -> None:
         if self.connected:
@@ -140,7 +164,9 @@ class Cluster:
         self._keeper, self._relay = (process, lifeline), Connection(channel.detach())
         paths = {"the root": str(self._log), "the launch folder": str(Path.cwd())}
         try:
-            self._relay.send(messages.Connect(self.settings, len(gpus), scratch, paths))
+            self._relay.send(
+                messages.Connect(self.settings, card_sizes(gpus, self.settings.gpu_memory), scratch, paths)
+            )
             deadline = time.monotonic() + _START_SECONDS
             while not self._relay.poll(0.1):
                 if give_up() or time.monotonic() > deadline:
@@ -149,6 +175,12 @@ class Cluster:
         except (EOFError, OSError):
             return messages.Refused(f"{(last_lines(self._log) or ['it ended.'])[-1]} Ray's output is in {self._log}.")
         return answer
+
+
+def _least_demand(stage: StageSpec) -> Demand:
+    return Demand(
+        stage.resources, tuple(Service(s.name, s.resources, s.local) for s in stage.services if not s.optional)
+    )
 
 
 def _refuse_unreachable(address: str) -> None:

@@ -13,7 +13,8 @@ PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
 @dataclass(frozen=True)
 class Connect:
     settings: ClusterSettings
-    gpus: int
+    cards: tuple[int, ...]
+    """The embedded Ray's GPUs, by their sizes."""
     scratch: Path | None
     paths: dict[str, str]
     """What every node must see, by its name in an error message."""
@@ -25,6 +26,8 @@ class Submit:
     name: str
     resources: Resources
     machine: str
+    is_pinned: bool
+    """No other machine will do."""
     log: str
     payload: bytes = field(repr=False)
     """The pickled `Command`, which only the guard reads."""
@@ -36,7 +39,7 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Demand:
+class Shortage:
     """The requests that wait for resources, for an autoscaler to see."""
 
     requests: list[Resources]
@@ -88,5 +91,5 @@ class RelayEnded:
     """The relay has ended, and with it every task."""
 
 
-Request = Submit | Abort | Demand | Gauges
+Request = Submit | Abort | Shortage | Gauges
 Update = MachinesChanged | TaskReturned | TaskLost | RelayEnded

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -37,24 +38,28 @@ class Nodes:
         self._connect = connect
         self._inspect = ray.remote(tasks.inspect_node)
         self._usable: dict[str, bool] = {}
+        self._card_bytes: dict[str, int] = {}
 
     def poll(self) -> tuple[list[Machine], list[str]]:
         """The usable nodes, and what is wrong with any new ones that are not."""
         # A node without CPUs, such as a head kept free, runs no stage and need see nothing.
         alive = [_machine(node) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
         if self._connect.settings.address is None:
-            return alive, []
+            return [replace(machine, card_bytes=self._connect.cards) for machine in alive], []
         asked = [(machine, self._ask(machine)) for machine in alive if machine.id not in self._usable]
         problems = []
         for machine, answer in asked:
             try:
                 problem = ray.get(answer, timeout=_INSPECTION_SECONDS)
+                if machine.cards and not self._connect.settings.gpu_memory:
+                    asking = _on(machine, ray.remote(tasks.smallest_card), "measure the node's GPUs")
+                    self._card_bytes[machine.id] = ray.get(asking.remote(), timeout=_INSPECTION_SECONDS)
                 self._usable[machine.id] = problem is None
             except ray.exceptions.RayError as error:
                 problem = f"did not answer ({str(error).strip().splitlines()[0]})"
             if problem:
                 problems.append(f"node {machine.name} {problem}")
-        return [machine for machine in alive if self._usable.get(machine.id)], problems
+        return [self._with_cards(machine) for machine in alive if self._usable.get(machine.id)], problems
 
     def node_types(self) -> list[Machine] | None:
         wanted = self._connect.settings.autoscale
@@ -71,15 +76,20 @@ class Nodes:
         if types is None:
             return [] if wanted else None
         # A node type seldom says how much memory it has.
-        return [Machine("", name, {"memory": math.inf, **amounts}) for name, amounts in types.items()]
+        return [self._with_cards(Machine("", name, {"memory": math.inf, **amounts})) for name, amounts in types.items()]
 
     def _ask(self, machine: Machine) -> Any:
-        return self._inspect.options(
-            name="check that the node sees the sweep",
-            num_cpus=0,
-            max_retries=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(machine.id, soft=False),
-        ).remote(sys.executable, messages.PACKAGE_PARENT, self._connect.paths)
+        asking = _on(machine, self._inspect, "check that the node sees the sweep")
+        return asking.remote(sys.executable, messages.PACKAGE_PARENT, self._connect.paths)
+
+    def _with_cards(self, machine: Machine) -> Machine:
+        size = self._connect.settings.gpu_memory or self._card_bytes.get(machine.id, 0)
+        return replace(machine, card_bytes=(size,) * machine.cards)
+
+
+def _on(machine: Machine, task: Any, name: str) -> Any:
+    strategy = NodeAffinitySchedulingStrategy(machine.id, soft=False)
+    return task.options(name=name, num_cpus=0, max_retries=0, scheduling_strategy=strategy)
 
 
 def _machine(node: Json) -> Machine:
@@ -109,7 +119,7 @@ class Relay:
                         self._submit(request)
                     case messages.Abort(task) if reference := self._references.get(task):
                         ray.cancel(reference, force=True)
-                    case messages.Demand(requests):
+                    case messages.Shortage(requests):
                         self._show_demand(requests)
                     case messages.Gauges():
                         self._export(request)
@@ -126,9 +136,13 @@ class Relay:
 
     def _submit(self, submit: messages.Submit) -> None:
         options = _options(submit.resources)
-        if self._connect.settings.address is not None:
-            # Soft, because other jobs may be using the node that the scheduler takes to be free.
-            strategy = NodeAffinitySchedulingStrategy(submit.machine, soft=True, _spill_on_unavailable=True)
+        if self._connect.settings.address is None:
+            # The scheduler has chosen the card. Ray would count the share on another, and might find none free.
+            options["num_gpus"] = math.floor(options["num_gpus"])
+        else:
+            # Soft where it can be, because other jobs may be using the node that the scheduler takes to be free.
+            soft = not submit.is_pinned
+            strategy = NodeAffinitySchedulingStrategy(submit.machine, soft=soft, _spill_on_unavailable=soft)
             options["scheduling_strategy"] = strategy
         reference = self._run_stage.options(name=submit.name, **options).remote(
             sys.executable, messages.PACKAGE_PARENT, submit.payload, submit.log, f"{ATTEMPT_VARIABLE}={submit.id}"

@@ -30,7 +30,7 @@ def start_embedded(connect: Connect) -> str | None:
     ray.init(
         "local",
         num_cpus=settings.cpus,
-        num_gpus=connect.gpus,
+        num_gpus=len(connect.cards),
         include_dashboard=settings.dashboard,
         object_store_memory=_OBJECT_STORE_BYTES,
         log_to_driver=False,

@@ -27,7 +27,8 @@ def run_stage(python: str, package_parent: str, payload: bytes, log: str, marker
     guard = _idle_guard(python, package_parent)
     echo, raylet = _Echo(Path(log)), os.getppid()
     try:
-        guard.send((payload, ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]))
+        node, gpus = ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+        guard.send((payload, node, ray.util.get_node_ip_address(), gpus))  # type: ignore[no-untyped-call]
         while not guard.poll(_POLL_SECONDS):
             echo.catch_up()
             if os.getppid() != raylet:
@@ -57,6 +58,14 @@ def inspect_node(python: str, package_parent: str, paths: dict[str, str]) -> str
     check = [python, "-c", "import orchestrator.run.guard.attempt"]
     process = subprocess.run(check, cwd=package_parent, capture_output=True, text=True, check=False)
     return f"cannot run the orchestrator with {python}: {process.stderr.strip()[-200:]}" if process.returncode else None
+
+
+def smallest_card() -> int:
+    """In bytes, or 0 if that is not known. Ray chooses the card, so the smallest is all that can be relied on."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        return min(map(int, subprocess.check_output(query, text=True, timeout=30).split())) << 20
+    return 0
 
 
 def inspect_autoscaler(gcs_port: str) -> dict[str, dict[str, float]] | None:

@@ -11,11 +11,11 @@ from orchestrator.store.receipts import Attempt
 
 def serve(ray_worker: Connection) -> None:
     supervisor = Supervisor(ray_worker.fileno())
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(supervisor.fork_servers):
         while not supervisor.terminated:
             if supervisor.wait(None):
-                payload, node, gpus = ray_worker.recv()
-                outcome = make_attempt(pickle.loads(payload), node, gpus, supervisor)
+                payload, node, address, gpus = ray_worker.recv()
+                outcome = make_attempt(pickle.loads(payload), node, address, gpus, supervisor)
                 ray_worker.send(
                     (pickle.dumps(outcome), outcome.error_message if isinstance(outcome, Attempt) else None)
                 )

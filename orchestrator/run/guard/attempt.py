@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -13,11 +12,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from orchestrator.records import LockNote
-from orchestrator.run.guard.command import Command, Outcome, command_environment, reserved_port
-from orchestrator.run.guard.diagnosis import DISK_FULL, MISSING_PROGRAM, Diagnosis, diagnose_exit, last_lines
+from orchestrator.run.guard.command import Command, Outcome
+from orchestrator.run.guard.diagnosis import DISK_FULL, Diagnosis
+from orchestrator.run.guard.execution import Execution
+from orchestrator.run.guard.service import lost_service, run_service
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.guard.tracing import Trace
-from orchestrator.run.guard.upstream import UpstreamWatch
+from orchestrator.run.guard.upstream import UpstreamWatch, protection_of_results
 from orchestrator.run.keys.inputs import EditWatch
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.digests import Digests, digest_of, matching_files, stamp_of
@@ -29,128 +30,84 @@ from orchestrator.store.reads import Reads
 from orchestrator.store.receipts import Attempt, Receipt, record_files, write_receipt
 
 _HEARTBEAT_SECONDS = 1.0
-_FULL_BELOW_BYTES = 1 << 20
 
 
-def make_attempt(command: Command, node: str, assigned_gpus: list[str], supervisor: Supervisor) -> Outcome:
-    gpus = assigned_gpus if command.gpus is None else command.gpus
-    attempt = _AttemptRunner(command, supervisor, replace(command.attempt, host=socket.gethostname(), gpus=gpus))
-    lock_path = command.root.result_lock(command.result)
+def make_attempt(
+    command: Command, node: str, node_address: str, assigned_gpus: list[str], supervisor: Supervisor
+) -> Outcome:
+    gpus, host = assigned_gpus if command.gpus is None else command.gpus, socket.gethostname()
+    execution, receipt = Execution(command, supervisor, replace(command.attempt, host=host, gpus=gpus)), None
     with contextlib.ExitStack() as held:
         try:
             os.chdir(command.cwd)
-            if (lock := Lock.acquire(lock_path, patience=0.1)) is None:
+            if (lock := Lock.acquire(command.lock, patience=0.1)) is None:
                 return "withdrawn"
             held.enter_context(lock)
             # A note on a free lock is that of a guard that died. The driver must fence its attempt first.
-            if read_note(lock_path) or command.root.receipt(command.result).exists() or supervisor.stop_wanted(command):
+            is_settled = read_note(command.lock) or command.root.receipt(command.result).exists()
+            if (is_settled and not command.service) or supervisor.stop_wanted(command):
                 return "withdrawn"
             watch = EditWatch(command.inputs)
             if watch.check():
                 return "edited"
-            holder: LockNote = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
-            held.enter_context(_heartbeat(lock, {**holder, "host": socket.gethostname(), "gpus": gpus}))
+            note: LockNote = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
+            note |= {"host": host, "gpus": gpus}
+            held.enter_context(_heartbeat(lock, note))
             for path in command.gpu_locks:
                 if gpu_lock := Lock.acquire(path, shared=True, patience=1):
                     held.enter_context(gpu_lock)
-            attempt.run(lock, watch)
+            if command.service:
+                run_service(execution, lock, note, node_address)
+            else:
+                receipt = _run_stage(execution, lock, watch)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error)
             analysis = DISK_FULL if full else "The node could not use the stage's files. Check its mounts and rights."
-            attempt.fail(Diagnosis("exit", f"The stage's files could not be written or read: {error}", analysis))
+            execution.fail(Diagnosis("exit", f"The stage's files could not be written or read: {error}", analysis))
         # The driver also hears the outcome through Ray, so this copy may be lost to a full disk.
         with contextlib.suppress(OSError):
-            replace_document(command.segment.attempt(command.attempt.id), asdict(attempt.record))
-    return attempt.receipt or attempt.record
+            replace_document(command.segment.attempt(command.attempt.id), asdict(execution.record))
+    return receipt or execution.record
 
 
-class _AttemptRunner:
-    def __init__(self, command: Command, supervisor: Supervisor, record: Attempt) -> None:
-        self.record = record
-        self.receipt: Receipt | None = None
-        self._command = command
-        self._supervisor = supervisor
-
-    def run(self, lock: Lock, watch: EditWatch) -> None:
-        command = self._command
-        digests, trace = Digests(command.root.digest_cache), Trace(command)
-        upstream = UpstreamWatch(command, digests)
-        if damage := upstream.before():
-            self.fail(damage)
-            return
-        trace.inherit()
-        _prepare_folder(command)
-        before = _stamp_fixed_paths(command)
-        self.record = replace(self.record, started_at=time.time())
-        started = time.monotonic()
-        returncode, failure = self._execute(lock, watch, trace, upstream.environment())
-        elapsed = round(time.monotonic() - started, 3)
-        self.record = replace(self.record, returncode=returncode, elapsed_seconds=elapsed, finished_at=time.time())
-        after = _stamp_fixed_paths(command) if before else {}
-        untouched = [path for path in before if before[path] == after.get(path)]
-        self.record = replace(self.record, untouched=[str(path) for path in untouched])
-        if not failure and (missing := _missing_output(command, untouched)):
-            analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
-            failure = Diagnosis("missing_output", missing, analysis)
-        if (damage := upstream.after()) and not (failure and failure.reason in ("cancelled", "pruned")):
-            failure = damage
-        reads = trace.end(digests)
-        with contextlib.suppress(OSError):
-            digests.save()
-        result = command.result
-        if edited := watch.check():
-            # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
-            result = ResultId(result.stage, digest_of([result.key, command.marker]))
-            self.record = replace(self.record, result=str(result), edited=edited)
-        receipt = None if failure else _receipt_for(command, self.record, reads)
-        if edited and command.folder.exists():
-            command.folder.rename(command.root.result_folder(result))
-        if receipt and write_receipt(command.root, receipt):
-            self.receipt = receipt
-            trace.forget()
-        else:
-            self.fail(failure or WORKER_LOST)
-
-    def fail(self, diagnosis: Diagnosis) -> None:
-        diagnosis = diagnosis.for_stage(self._command.result.stage)
-        self.record = replace(self.record, finished_at=time.time(), **asdict(diagnosis))
-
-    def _execute(
-        self, lock: Lock, watch: EditWatch, trace: Trace, more: dict[str, str]
-    ) -> tuple[int, Diagnosis | None]:
-        command = self._command
-        program, *arguments = command.attempt.args
-        oom_kills = _count_oom_kills()
-        with reserved_port() as port, command.log.open("ab") as log:
-            environment = command_environment(command, self.record.gpus, port) | more
-            environment |= trace.begin(environment)
-            try:
-                process = subprocess.Popen(
-                    [command.python if program == "python" else program, *arguments],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    # Should this guard be killed, the lock stays taken for as long as the command lives.
-                    pass_fds=[lock.descriptor],
-                )
-            except OSError as error:
-                message = f"Cannot run {program}: {error.strerror}."
-                log.write(f"{message}\n".encode(errors="replace"))
-                return 127 if error.errno == errno.ENOENT else 126, Diagnosis("exit", message, MISSING_PROGRAM)
-            except UnicodeEncodeError as error:
-                message = f"The locale's encoding, {error.encoding}, cannot write {error.object!a}."
-                return 126, Diagnosis("exit", message, "Launch with a UTF-8 locale, or with PYTHONUTF8=1.")
-            process.returncode, stop = self._supervisor.supervise(command, process.pid, watch.check_when_due)
-        if stop or process.returncode == 0:
-            return process.returncode, stop
-        return process.returncode, diagnose_exit(
-            process.returncode,
-            last_lines(command.log, command.secrets),
-            oom_killed=_count_oom_kills() > oom_kills,
-            disk_full=shutil.disk_usage(command.root.folder).free < _FULL_BELOW_BYTES,
-        )
+def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | None:
+    command = execution.command
+    digests, trace = Digests(command.root.digest_cache), Trace(command)
+    upstream = UpstreamWatch(command, digests)
+    if damage := upstream.before():
+        execution.fail(damage)
+        return None
+    trace.inherit()
+    _prepare_folder(command)
+    before = _stamp_fixed_paths(command)
+    failure = execution.run(lock, trace, protection_of_results(command), watch.check_when_due)
+    was_stopped = failure is not None and failure.reason in ("cancelled", "pruned")
+    if not was_stopped and failure != WORKER_LOST:
+        failure = lost_service(command) or failure
+    after = _stamp_fixed_paths(command) if before else {}
+    untouched = [path for path in before if before[path] == after.get(path)]
+    execution.record = replace(execution.record, untouched=[str(path) for path in untouched])
+    if not failure and (missing := _missing_output(command, untouched)):
+        analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
+        failure = Diagnosis("missing_output", missing, analysis)
+    if (damage := upstream.after()) and not was_stopped:
+        failure = damage
+    reads = trace.end(digests)
+    with contextlib.suppress(OSError):
+        digests.save()
+    result = command.result
+    if edited := list(dict.fromkeys(watch.check())):
+        # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
+        result = ResultId(result.stage, digest_of([result.key, command.marker]))
+        execution.record = replace(execution.record, result=str(result), edited=edited)
+    receipt = None if failure else _receipt_for(command, execution.record, reads)
+    if edited and command.folder.exists():
+        command.folder.rename(command.root.result_folder(result))
+    if receipt and write_receipt(command.root, receipt):
+        trace.forget()
+        return receipt
+    execution.fail(failure or WORKER_LOST)
+    return None
 
 
 def _prepare_folder(command: Command) -> None:
@@ -234,10 +191,3 @@ def _heartbeat(lock: Lock, holder: LockNote) -> Iterator[None]:
         over.set()
         heart.join()
         lock.write_note(None)
-
-
-def _count_oom_kills() -> int:
-    try:
-        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
-    except (OSError, IndexError):
-        return 0

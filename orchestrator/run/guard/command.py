@@ -17,11 +17,28 @@ from orchestrator.store.receipts import Attempt, FileRecords, Receipt
 
 ATTEMPT_VARIABLE = "ORCHESTRATOR_ATTEMPT"
 """Names the attempt in the environment of all its processes, so that they can be found if their guard is killed."""
+TOKEN_VARIABLE = "ORCHESTRATOR_SERVICE_TOKEN"
 # These describe a machine, so on a cluster each node keeps its own.
 _NODE_PREFIXES = ("RAY_", "NVIDIA_", "KUBERNETES_", "SLURM_", "SSH_", "XDG_")
 _NODE_NAMES = {"HOSTNAME", "TMPDIR", "DISPLAY", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
 # Above Ray's worker ports, and below those that the kernel hands out for outgoing connections.
 _PORTS = range(20000, 29500)
+
+
+@dataclass(frozen=True)
+class ServiceRole:
+    folder: Path
+    """It lasts only while the service runs."""
+    ready: str | None
+    patience: float | None
+    on_loopback: bool
+
+
+@dataclass(frozen=True)
+class UsedService:
+    command: "Command"
+    address: str
+    is_keyed: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,10 @@ class Command:
     timeout: float | None
     idle_timeout: float | None
     grace: float
+    preload: tuple[str, ...]
+    service: ServiceRole | None
+    """None for a stage."""
+    services: list[UsedService]
     identity: Json
     inputs: tuple[KeyedInput, ...]
     resume_from: ResultId | None
@@ -72,7 +93,24 @@ class Command:
 
     @property
     def folder(self) -> Path:
-        return self.root.result_folder(self.result)
+        return self.service.folder if self.service else self.root.result_folder(self.result)
+
+    @property
+    def lock(self) -> Path:
+        return self.folder.with_suffix(".lock") if self.service else self.root.result_lock(self.result)
+
+    @property
+    def trace(self) -> Path:
+        return self.segment.services / f"{self.marker}.trace" if self.service else self.root.note(self.result, "trace")
+
+    @property
+    def threads(self) -> int:
+        return max(1, math.floor(self.cpus))
+
+    @property
+    def cpus_file(self) -> Path:
+        """While it exists, it says how many cores the command may use."""
+        return self.segment.stop_requests / f"{self.marker}-cpus"
 
     @property
     def log(self) -> Path:
@@ -80,7 +118,7 @@ class Command:
 
 
 Outcome = Receipt | Attempt | Literal["withdrawn", "edited"]
-"""A success, a failure, or why nothing ran: it should be looked up again, or its inputs are not those keyed."""
+"""A success, a failure or a service's end, or why nothing ran: look it up again, or its inputs have changed."""
 
 
 def command_environment(command: Command, gpus: list[str], port: int) -> dict[str, str]:
@@ -97,7 +135,8 @@ def command_environment(command: Command, gpus: list[str], port: int) -> dict[st
         "PATH": f"{inherited.get('PATH', os.defpath)}{os.pathsep}{Path(command.python).parent}",
         "PWD": str(command.cwd),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "OMP_NUM_THREADS": str(max(1, math.floor(command.cpus))),
+        "OMP_NUM_THREADS": str(command.threads),
+        **({} if gpus else {"ORCHESTRATOR_CPUS_FILE": str(command.cpus_file)}),
         "MASTER_PORT": str(port),
         "PET_MASTER_PORT": command.stage_env.get("MASTER_PORT", str(port)),  # torchrun's name for it
         **command.stage_env,

@@ -21,6 +21,7 @@ DISK_FULL = "The disk is full. Free some space and rerun; earlier results are no
 HOST_MEMORY = (
     f"Out of host memory. Pass stages.{{stage}}.resources.memory=SIZE so that fewer run at once, or {_SMALLER}."
 )
+GPU_MEMORY = f"Out of GPU memory. Use a larger GPU, or {_SMALLER}."
 LOST = "The worker or its node was lost. The next attempt resumes from the stage's files."
 MISSING_PROGRAM = "The program is missing or cannot be run. Check the first word of cmd, its permissions, and PATH."
 
@@ -29,7 +30,7 @@ _CAUSES: list[tuple[str, Reason, str]] = [
     (
         r"(CUDA|HIP|GPU)\b.{0,30}out of memory|\b(torch|cuda)\.OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED",
         "oom",
-        f"Out of GPU memory. Use a larger GPU, or {_SMALLER}.",
+        GPU_MEMORY,
     ),
     (r"MemoryError\b|(can't|cannot) allocate memory|std::bad_alloc|out of memory", "oom", HOST_MEMORY),
     (r"No space left on device|Disk quota exceeded", "exit", DISK_FULL),
@@ -77,6 +78,11 @@ class Diagnosis:
 
     def for_stage(self, stage: str) -> "Diagnosis":
         return replace(self, failure_analysis=self.failure_analysis.replace("{stage}", stage))
+
+
+def service_lost(name: str = "") -> Diagnosis:
+    analysis = "The service is started again, and the stage resumes from its files. See the service's log."
+    return Diagnosis("worker_lost", f"Its service {name} died." if name else "A service of it died.", analysis)
 
 
 def last_lines(log: Path, secrets: Iterable[str] = ()) -> list[str]:

@@ -7,8 +7,11 @@ import signal
 import time
 from collections.abc import Callable
 
+import psutil
+
 from orchestrator.run.guard.command import Command
-from orchestrator.run.guard.diagnosis import LOST, Diagnosis
+from orchestrator.run.guard.diagnosis import LOST, Diagnosis, service_lost
+from orchestrator.run.guard.preloading import ForkServers
 from orchestrator.run.guard.processes import adopt_orphans, descendants, reap, signal_all
 from orchestrator.store.coordination import stops_requested
 
@@ -16,12 +19,15 @@ _POLL_SECONDS = 0.1
 _CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")
 _PRUNED = Diagnosis("pruned", "It was pruned.", "Other trials did better. With sweep.prune=null it resumes.")
 WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver died.", LOST)
+NO_LONGER_NEEDED = Diagnosis("cancelled", "No stage needs it now.", "")
+_UNWELL = Diagnosis("worker_lost", "It stopped answering.", "It is started again. See its log.")
 
 
 class Supervisor:
     def __init__(self, ray_worker: int) -> None:
         """`ray_worker` is a descriptor that turns readable, while a command runs, only when that worker is gone."""
         self.terminated = False
+        self.fork_servers = ForkServers()
         self._ray_worker = ray_worker
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -46,41 +52,57 @@ class Supervisor:
         requests = stops_requested(command.segment, command.marker)
         if "pruned" in requests:
             return _PRUNED
+        if "done" in requests:
+            return NO_LONGER_NEEDED
         if requests & {"cancelled", "kill"}:
             return _CANCELLED
+        if requests & {"unwell", "service_lost"}:
+            return _UNWELL if command.service else service_lost()
         return WORKER_LOST if requests or self.terminated or self.wait(0) else None
 
-    def supervise(self, command: Command, pid: int, meanwhile: Callable[[], None]) -> tuple[int, Diagnosis | None]:
+    def supervise(
+        self, command: Command, pid: int, meanwhile: Callable[[], Diagnosis | None]
+    ) -> tuple[int, Diagnosis | None]:
         """Wait for the command. Its return code, and why it was stopped if it was. None of its processes is left."""
         timeouts = _Timeouts(command)
         try:
             while True:
-                stop = self.stop_wanted(command) or timeouts.exceeded()
+                stop = self.stop_wanted(command) or timeouts.exceeded() or meanwhile()
                 # Asked after the stop, so that a command that has already ended by itself keeps its outcome.
                 if (returncode := reap()[0].get(pid)) is not None:
                     return returncode, None
                 if stop:
                     return self._end_all(command, pid)[pid], stop
-                meanwhile()
                 self.wait(_POLL_SECONDS)
         finally:
             self._end_all(command, pid)
 
     def _end_all(self, command: Command, pid: int) -> dict[int, int]:
-        returncodes, any_left = reap()
+        returncodes, any_left = self._reap()
         if any_left:
-            signal_all(descendants(), signal.SIGTERM, signal.SIGCONT)
+            signal_all(self._its_processes(), signal.SIGTERM, signal.SIGCONT)
         deadline = time.monotonic() + command.grace
         while any_left:
             if time.monotonic() >= deadline or "kill" in stops_requested(command.segment, command.marker):
-                signal_all(descendants(), signal.SIGKILL)
+                signal_all(self._its_processes(), signal.SIGKILL)
             self.wait(_POLL_SECONDS, for_ray_worker=False)
-            ended, any_left = reap()
+            ended, any_left = self._reap()
             returncodes.update(ended)
         # Where orphans cannot be adopted, the process group is all that there is to go by.
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
         return returncodes
+
+    def _reap(self) -> tuple[dict[int, int], bool]:
+        ended, any_left = reap()
+        if not (any_left and (servers := self.fork_servers.pids())):
+            return ended, any_left
+        # Only reaping takes a child away, so none of the command's can be overlooked.
+        return ended, any(child.pid not in servers for child in psutil.Process().children())
+
+    def _its_processes(self) -> list[psutil.Process]:
+        servers = self.fork_servers.pids()
+        return [process for process in descendants() if process.pid not in servers]
 
 
 class _Timeouts:

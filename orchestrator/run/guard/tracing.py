@@ -38,7 +38,7 @@ class Trace:
 
     def __init__(self, command: Command) -> None:
         self._command = command
-        self._file = command.root.note(command.result, "trace")
+        self._file = command.trace
         self._named: dict[Path, _Stamp] = {}
         self._left_out: set[Path] = set()
         self._unkeyed = set(self._paths(command.unkeyed_paths))
@@ -62,15 +62,14 @@ class Trace:
         """Returns the variables that make the command's Python processes take notes."""
         command = self._command
         self._file.parent.mkdir(exist_ok=True)
+        self._named = {path: stamp for path in self._paths(command.named_paths) if (stamp := _stamp(path))}
         with self._file.open("ab", buffering=0) as file:
             # By the clock of the files, which on a network is not this machine's.
             os.utime(file.fileno())
             file.write(f"\0start 0 {os.fstat(file.fileno()).st_mtime_ns} /\0".encode())
-        self._named = {path: stamp for path in self._paths(command.named_paths) if (stamp := _stamp(path))}
-        caches = self._paths([*filter(None, map(environment.get, _CACHE_VARIABLES)), *command.cache_paths])
-        own = self._paths([*command.outputs, command.metrics, command.result_file, *command.needed_outputs])
-        self._left_out = {command.root.folder, *own, *caches}
-        self._left_out -= {command.cwd, *command.cwd.parents} - {command.root.folder}
+            for path, (size, changed_at) in self._named.items() if command.service else ():
+                file.write(os.fsencode(f"named {size} {changed_at} {path}\0"))
+        self._leave_out(environment)
         return {
             "PYTHONPATH": os.pathsep.join(filter(None, [_TRACER, environment.get("PYTHONPATH")])),
             "ORCHESTRATOR_TRACER": _TRACER,
@@ -80,20 +79,41 @@ class Trace:
 
     def end(self, digests: Digests) -> Reads:
         """All that has been read. It is also left for the next attempt, until `forget`."""
-        command, notes = self._command, self._notes()
-        earlier = read_unfinished(command.root, command.result)
-        files = dict(earlier.files)
+        command = self._command
+        parts = [read_unfinished(command.root, command.result), self._so_far(digests)]
+        for service in (used.command for used in command.services if used.is_keyed):
+            parts.append(Trace(service)._of_a_service(digests, command.launch_env | service.stage_env))
+        reads = Reads(
+            {name: digest for part in parts for name, digest in part.files.items()},
+            {name: version for part in parts for name, version in part.libraries.items()},
+        )
+        with contextlib.suppress(OSError):
+            write_unfinished(command.root, command.result, reads)
+            self._file.unlink()
+        return reads
+
+    def _of_a_service(self, digests: Digests, environment: Mapping[str, str]) -> Reads:
+        """Its answers depend on what it has read, so its users' results do."""
+        self._leave_out(environment)
+        self._named = self._notes()["named"]
+        return self._so_far(digests)
+
+    def _leave_out(self, environment: Mapping[str, str]) -> None:
+        command = self._command
+        caches = self._paths([*filter(None, map(environment.get, _CACHE_VARIABLES)), *command.cache_paths])
+        own = self._paths([*command.outputs, command.metrics, command.result_file, *command.needed_outputs])
+        self._left_out = {command.root.folder, *own, *caches}
+        self._left_out -= {command.cwd, *command.cwd.parents} - {command.root.folder}
+
+    def _so_far(self, digests: Digests) -> Reads:
+        command, notes, files = self._command, self._notes(), {}
         keyed = {file for item in command.inputs for _, file in matching_files(item.pattern, item.excluded)}
         for path, stamp in self._read(notes).items():
             if path not in keyed and (name := self._name(path, path in notes["code"])) and (now := _stamp(path)):
                 with contextlib.suppress(OSError):
                     digest = digests.of_file(path)
                     files[name] = digest if stamp == now == _stamp(path) else EDITED
-        reads = Reads(files, earlier.libraries | versions_of(notes["library"]))
-        with contextlib.suppress(OSError):
-            write_unfinished(command.root, command.result, reads)
-            self._file.unlink()
-        return reads
+        return Reads(files, versions_of(notes["library"]))
 
     def forget(self) -> None:
         for kind in ("trace", "reads.json"):

@@ -17,23 +17,24 @@ _AFTER = (
 )
 
 
+def protection_of_results(command: Command) -> dict[str, str]:
+    """The variables by which the tracer refuses a Python process's write before it happens."""
+    root = command.root
+    forms = {(receipt.result.stage, form) for receipt, globs in command.upstream for form in glob_forms(globs)}
+    # The tracer ends each name with a slash, so that `checkpoints/*` also covers the folder.
+    disposable = (f"{stage}-*/{form}{end}" for stage, form in sorted(forms) for end in ("", "/*"))
+    return {
+        "ORCHESTRATOR_RESULTS": f"{root.results_folder.resolve()}\n{root.receipts_folder}\n{command.result}",
+        "ORCHESTRATOR_DISPOSABLE": "\n".join(disposable),
+        "ORCHESTRATOR_CACHE_NAMES": "\n".join(_CACHE_NAMES),
+    }
+
+
 class UpstreamWatch:
     def __init__(self, command: Command, digests: Digests) -> None:
         self._command = command
         self._digests = digests
         self._unrecorded = [self._unrecorded_files(receipt) for receipt, _ in command.upstream]
-
-    def environment(self) -> dict[str, str]:
-        """The variables by which the tracer refuses a Python process's write before it happens."""
-        command, root = self._command, self._command.root
-        forms = {(receipt.result.stage, form) for receipt, globs in command.upstream for form in glob_forms(globs)}
-        # The tracer ends each name with a slash, so that `checkpoints/*` also covers the folder.
-        disposable = (f"{stage}-*/{form}{end}" for stage, form in sorted(forms) for end in ("", "/*"))
-        return {
-            "ORCHESTRATOR_RESULTS": f"{root.results_folder.resolve()}\n{root.receipts_folder}\n{command.result}",
-            "ORCHESTRATOR_DISPOSABLE": "\n".join(disposable),
-            "ORCHESTRATOR_CACHE_NAMES": "\n".join(_CACHE_NAMES),
-        }
 
     def before(self) -> Diagnosis | None:
         damage = self._damage()

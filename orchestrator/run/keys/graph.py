@@ -214,6 +214,8 @@ class Graph:
             entry["state"] = "pruned"
         request = node.spec.resources
         entry["resources"] = {"cpus": request.cpus, "gpus": request.gpus, "memory": request.memory or None}
+        if request.gpu_memory:
+            entry["resources"]["gpu_memory"] = request.gpu_memory
         if binding is None:
             return entry
         entry |= {"result": str(binding.result), "path": root.relative(binding.folder)}

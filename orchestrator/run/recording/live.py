@@ -4,13 +4,14 @@ import time
 from collections import Counter
 from typing import get_args
 
-from orchestrator.plan.resources import Resources, describe_amounts
+from orchestrator.plan.resources import describe_amounts
 from orchestrator.records import Json, Manifest, Progress, StageEntry, StageState
 from orchestrator.run.attempts.executor import Executor
 from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.run.cluster.client import Cluster
-from orchestrator.run.cluster.messages import Demand, Gauges
+from orchestrator.run.cluster.messages import Gauges, Shortage
 from orchestrator.run.keys.graph import Graph
+from orchestrator.run.scheduling.placement import Demand, could_ever_run, propose
 from orchestrator.run.scheduling.scheduler import Scheduler
 from orchestrator.store.metrics import is_number, latest_metrics
 
@@ -35,23 +36,38 @@ class LiveView:
                 unfinished = [name for name, need in node.needs.items() if not need.finished] or ["all trials"]
                 live[node.id] = {"queue_reason": f"needs {', '.join(unfinished)}"}
         live.update((job, {"state": "queued", "queue_reason": why}) for job, why in self._executor.held_back.items())
-        reasons = {shape: self.why_waiting(shape) for shape in self._scheduler.queue.shapes()}
-        for ahead, (job, shape) in enumerate(self._scheduler.queue.in_order()):
-            live[job] = {"state": "queued", "queue_reason": reasons[shape], "runs_ahead": ahead}
+        reasons: dict[object, str] = {}
+        for ahead, (job, demand) in enumerate(self._scheduler.in_order()):
+            alike = (
+                demand.sizes(),
+                *(service for service in demand.services if service in self._scheduler.services.runs),
+            )
+            if alike not in reasons:
+                reasons[alike] = self.why_waiting(demand)
+            live[job] = {"state": "queued", "queue_reason": reasons[alike], "runs_ahead": ahead}
+        for job in self._scheduler.waiting:
+            live[job] = {"state": "queued", "queue_reason": "waits for its service to be ready"}
         live.update((job, self._of_attempt(attempt)) for job, attempt in self._executor.running.by_job.items())
         return live
 
-    def why_waiting(self, request: Resources) -> str:
-        capacities = [capacity for capacity in self._scheduler.capacities() if capacity.machine.could_run(request)]
-        if not capacities:
+    def why_waiting(self, demand: Demand) -> str:
+        services, request = self._scheduler.services, demand.resources
+        if not could_ever_run(demand, self._cluster.machines):
             coming = "the autoscaler to add" if self._cluster.node_types is not None else "the return of"
-            return f"waits for {coming} a node with {describe_amounts(request.amounts())}"
-        lacking = min((capacity.lacking(request) for capacity in capacities), key=len)
-        if "GPU" in lacking and (claims := self._executor.claims).holders:
+            return f"waits for {coming} a node with {' beside '.join(each.describe() for each in demand.requests())}"
+        capacities = [c for c in self._scheduler.capacities().values() if c.machine.could_run(request)]
+        lacking = min((capacity.lacking(request) for capacity in capacities), key=len, default=[])
+        if (demand.services or "GPU" in lacking) and demand.wants_gpus and (claims := self._executor.claims).holders:
             index, holder = min(claims.holders.items())
             return f"GPU {claims.devices[index]} is held by {holder}"
+        if services.is_between_runs(demand):
+            return "waits for its service to start anew"
+        if (up := services.up()) and not propose(demand, services.room_beside(up), up):
+            return "waits for services that other stages still need"
         if not lacking:
-            return "waits behind a larger stage"
+            return "waits for room for its service" if set(demand.services) - set(up) else "waits behind a larger stage"
+        if request.gpu_memory and lacking == ["GPU"]:
+            return f"waits for {describe_amounts({'gpu_memory': request.gpu_memory})}"
         return f"waits for {describe_amounts({name: request.amounts()[name] for name in lacking})}"
 
     def export_to_ray(self, manifest: Manifest) -> None:
@@ -65,7 +81,9 @@ class LiveView:
         }
         self._cluster.send(Gauges(manifest["sweep"], {state: counts[state] for state in get_args(StageState)}, metrics))
         if self._cluster.node_types is not None:
-            self._cluster.send(Demand([shape for _, shape in self._scheduler.queue.in_order()[:_MOST_DEMANDED]]))
+            waiting = [demand for _, demand in self._scheduler.in_order()[:_MOST_DEMANDED]]
+            new = {service for demand in waiting for service in demand.services} - self._scheduler.services.runs.keys()
+            self._cluster.send(Shortage([d.resources for d in waiting] + [service.resources for service in new]))
 
     def _of_attempt(self, attempt: RunningAttempt) -> StageEntry:
         command, now = attempt.command, time.monotonic()

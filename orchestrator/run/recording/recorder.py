@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, Protocol, Unpack
 
 from orchestrator.plan.plan import Plan
+from orchestrator.plan.stage import ServiceSpec
 from orchestrator.records import FinalStatus, Manifest, PruningVerdict, StageEntry, StageState
 from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
@@ -30,7 +31,7 @@ _DATABASE_SECONDS = 2.0
 # A large sweep's manifest is rewritten less often, so that the driver spends little of its time on it.
 _SHARE_OF_TIME = 0.03
 _FAILED: tuple[StageState, ...] = ("failed", "blocked")
-Transition = Literal["started", "waiting", "retrying", "reused", FinalState]
+Transition = Literal["started", "waiting", "retrying", "reused", "ready", "stopped", FinalState]
 
 
 class Observer(Protocol):
@@ -112,12 +113,14 @@ class Recorder:
         self.notice(why)
 
     def update(self, node: Node, transition: Transition | None = None, **entry: Unpack[StageEntry]) -> None:
-        self._journal.add({"event": "stage", "id": node.id, "entry": entry})
+        kind: Literal["stage", "service"] = "service" if isinstance(node.spec, ServiceSpec) else "stage"
+        self._journal.add({"event": kind, "id": node.id, "entry": entry})
         if transition:
             self.announce(node, transition)
 
     def announce(self, node: Node, transition: Transition, **more: Unpack[StageEntry]) -> None:
-        self._observer.stage(transition, self.segment.stages[node.id] | more)
+        entries = self.segment.services if isinstance(node.spec, ServiceSpec) else self.segment.stages
+        self._observer.stage(transition, entries[node.id] | more)
 
     def notice(self, text: str) -> None:
         """Show the text once, and keep it in the manifest."""
@@ -143,6 +146,19 @@ class Recorder:
         self.update(node, "started", **attempt_entry(attempt) | {"state": "running"})
         self._link(node)
         self._journal.flush()  # Before it can start, so that the next driver knows to look for it.
+
+    def service_launched(self, node: Node, attempt: Attempt) -> None:
+        self._journal.add({"event": "launched", "id": node.id, "attempt": attempt})
+        entry = self._graph.entry(node) | attempt_entry(attempt) | {"state": "running", "address": None}
+        del entry["path"]
+        self.update(node, "started", **entry)
+        self._journal.flush()
+
+    def service_ended(self, node: Node, attempt: Attempt) -> None:
+        self._journal.add({"event": "ended", "attempt": attempt})
+        has_failed = attempt.reason not in (None, "cancelled")
+        entry = attempt_entry(attempt) | {"state": "failed" if has_failed else "ok", "address": None}
+        self.update(node, "failed" if has_failed else "stopped", **entry)
 
     def withdrawn(self, node: Node, attempt: Attempt) -> None:
         self._journal.add({"event": "withdrawn", "attempt_id": attempt.id})

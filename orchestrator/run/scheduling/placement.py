@@ -1,16 +1,15 @@
-"""The order in which ready stages get resources, and which machine and GPUs each one gets."""
+"""Which machine and GPUs a stage gets, together with the services that have to start for it."""
 
-import heapq
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import copy
+import itertools
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.plan.resources import Resources, describe_amounts
 
-MOST_OVERTAKES = 8
-"""A stage that this many smaller ones have overtaken goes first, however short its critical path."""
 _ROUNDING = 1e-6
-Rank = tuple[float, ...]
+_SHARE_STEPS = 10_000  # Ray counts no finer.
 
 
 @dataclass(frozen=True)
@@ -21,72 +20,184 @@ class Machine:
     name: str
     amounts: dict[str, float]
     """Its resources, under Ray's names."""
+    card_bytes: tuple[int, ...] = ()
+    """The size of each GPU. 0, or none, where it is not known."""
 
     def could_run(self, request: Resources) -> bool:
+        if request.gpu_memory and all(self.share_of(card, request) > 1 for card in range(self.cards)):
+            return False
         return all(self.amounts.get(name, 0) >= amount for name, amount in request.amounts().items())
+
+    @property
+    def cards(self) -> int:
+        return int(self.amounts.get("GPU", 0))
+
+    def size_of(self, card: int) -> int:
+        return self.card_bytes[card] if card < len(self.card_bytes) else 0
+
+    def share_of(self, card: int, request: Resources) -> float:
+        """All of a card whose size is not known. Above 1 if the card is too small."""
+        if not (request.gpu_memory and (size := self.size_of(card))):
+            return min(request.gpus, 1)
+        if request.gpu_memory > size:
+            return math.inf
+        return max(1, request.gpu_memory * _SHARE_STEPS // size) / _SHARE_STEPS
 
 
 @dataclass(frozen=True)
 class Placement:
     machine: str
     gpus: tuple[int, ...]
+    share: float = 0
+    """Of each of those GPUs."""
+
+
+@dataclass(frozen=True)
+class Service:
+    id: str
+    resources: Resources
+    local: bool = False
+    """Its users must run on its machine."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """All that a stage needs in order to run."""
+
+    resources: Resources
+    services: tuple[Service, ...] = ()
+
+    def requests(self) -> list[Resources]:
+        return [self.resources, *(service.resources for service in self.services)]
+
+    def sizes(self) -> tuple[object, ...]:
+        """Equal for demands that differ only in which services they name."""
+        return self.resources, *((service.resources, service.local) for service in self.services)
+
+    @property
+    def wants_gpus(self) -> bool:
+        return any(request.gpus for request in self.requests())
+
+
+@dataclass(frozen=True)
+class Proposal:
+    stage: Placement
+    services: dict[Service, Placement]
+    """Those that have to start."""
 
 
 class Capacity:
     """What is free on one machine. GPUs are counted one by one, since two halves on two cards are not a whole."""
 
-    def __init__(self, machine: Machine, foreign_gpus: Collection[int]) -> None:
+    def __init__(self, machine: Machine, foreign_gpus: Collection[int] = ()) -> None:
         self.machine = machine
         self._free = dict(machine.amounts)
-        self._gpus = [0.0 if n in foreign_gpus else 1.0 for n in range(int(machine.amounts.get("GPU", 0)))]
+        self._gpus = [0.0 if n in foreign_gpus else 1.0 for n in range(machine.cards)]
+
+    def copy(self) -> "Capacity":
+        other = copy.copy(self)
+        other._free, other._gpus = dict(self._free), list(self._gpus)
+        return other
+
+    def free(self, name: str) -> float:
+        return self._free.get(name, 0)
 
     def lacking(self, request: Resources) -> list[str]:
         return [
             name
             for name, amount in request.amounts().items()
-            if (self.choose_gpus(request) is None if name == "GPU" else self._free.get(name, 0) + _ROUNDING < amount)
+            if (self._choose_gpus(request) is None if name == "GPU" else self.free(name) + _ROUNDING < amount)
         ]
 
-    def choose_gpus(self, request: Resources) -> tuple[int, ...] | None:
-        """The fullest cards that still fit, which keeps whole ones free."""
-        count, share = _gpu_shape(request)
-        fitting = sorted((free, n) for n, free in enumerate(self._gpus) if free + _ROUNDING >= share)
-        return tuple(n for _, n in fitting[:count]) if len(fitting) >= count else None
+    def placement(self, request: Resources) -> Placement:
+        """For a request that lacks nothing."""
+        gpus = self._choose_gpus(request) or ()
+        return Placement(self.machine.id, gpus, self.machine.share_of(gpus[0], request) if gpus else 0)
 
-    def take(self, request: Resources, gpus: Iterable[int]) -> None:
-        for name, amount in request.amounts().items():
-            self._free[name] = self._free.get(name, 0) - amount
-        for n in gpus:
-            self._gpus[n] -= _gpu_shape(request)[1]
+    def take(self, request: Resources, placement: Placement) -> None:
+        for name, amount in (request.amounts() | {"GPU": placement.share * len(placement.gpus)}).items():
+            self._free[name] = self.free(name) - amount
+        for n in placement.gpus:
+            self._gpus[n] -= placement.share
 
-    def reserve(self, request: Resources) -> None:
-        """Keep smaller stages from taking what this one is waiting for, piece by piece, as it comes free."""
-        emptiest_first = sorted(range(len(self._gpus)), key=lambda n: -self._gpus[n])
-        self.take(request, emptiest_first[: _gpu_shape(request)[0]])
+    def reserve(self, request: Resources, at_best: "Capacity") -> None:
+        """Keep smaller stages from taking what this one waits for. `at_best` is what is free once all have ended."""
+        gpus = sorted(at_best._fitting_gpus(request), key=lambda n: -self._gpus[n])[: math.ceil(request.gpus)]
+        self.take(request, Placement("", tuple(gpus), self.machine.share_of(gpus[0], request) if gpus else 0))
 
     def free_share(self, request: Resources) -> float:
         """The free share of whatever the request is shortest of."""
-        return min((self._free.get(name, 0) / amount for name, amount in request.amounts().items()), default=1)
+        return min((self.free(name) / amount for name, amount in request.amounts().items()), default=1)
 
     def fit_order(self, request: Resources) -> tuple[float, float]:
         """GPU stages fill one node before the next, and others stay off nodes with free GPUs where they can."""
-        return sum(self._gpus), -self.free_share(request)
+        return -max(self._gpus) if request.gpu_memory else sum(self._gpus), -self.free_share(request)
+
+    def _choose_gpus(self, request: Resources) -> tuple[int, ...] | None:
+        """A fraction takes the fullest card, which keeps whole ones free.
+
+        `gpu_memory` says nothing of how much of a card's time is wanted, so it takes the emptiest.
+        """
+        count, sign = math.ceil(request.gpus), -1 if request.gpu_memory else 1
+        fitting = sorted(self._fitting_gpus(request), key=lambda n: sign * self._gpus[n])
+        return tuple(fitting[:count]) if len(fitting) >= count else None
+
+    def _fitting_gpus(self, request: Resources) -> list[int]:
+        return [n for n, free in enumerate(self._gpus) if free + _ROUNDING >= self.machine.share_of(n, request)]
 
 
-def _place(request: Resources, capacities: list[Capacity]) -> Placement | None:
-    """Takes the resources on the machine that fits best. None if no machine has them free."""
-    if not (fitting := [capacity for capacity in capacities if not capacity.lacking(request)]):
-        return None
-    capacity = min(fitting, key=lambda capacity: capacity.fit_order(request))
-    gpus = capacity.choose_gpus(request) or ()
-    capacity.take(request, gpus)
-    return Placement(capacity.machine.id, gpus)
+Capacities = dict[str, Capacity]
+"""By machine."""
+
+
+def propose(demand: Demand, capacities: Capacities, up: Mapping[Service, Placement]) -> Proposal | None:
+    """Places for the stage and for its services that are not `up`, all or none. It takes nothing."""
+    homes = {up[service].machine for service in demand.services if service.local and service in up}
+    new = [service for service in demand.services if service not in up]
+    requests = [demand.resources, *(service.resources for service in new)]
+
+    def fitting(request: Resources) -> list[Capacity]:
+        return sorted((c for c in capacities.values() if not c.lacking(request)), key=lambda c: c.fit_order(request))
+
+    for home in (capacity for capacity in fitting(demand.resources) if homes <= {capacity.machine.id}):
+        if not new:
+            return Proposal(home.placement(demand.resources), {})
+        for others in itertools.product(*([home] if service.local else fitting(service.resources) for service in new)):
+            if placements := _together(requests, [home, *others]):
+                return Proposal(placements[0], dict(zip(new, placements[1:], strict=True)))
+    return None
+
+
+def _together(requests: list[Resources], hosts: list[Capacity]) -> list[Placement] | None:
+    scratch, placements = {host: host.copy() for host in hosts}, {}
+    for n in sorted(range(len(requests)), key=lambda n: size_of(requests[n]), reverse=True):
+        capacity, request = scratch[hosts[n]], requests[n]
+        if capacity.lacking(request):
+            return None
+        placements[n] = capacity.placement(request)
+        capacity.take(request, placements[n])
+    return [placements[n] for n in sorted(placements)]
+
+
+def take(capacities: Capacities, taken: Iterable[tuple[Resources, Placement]]) -> Capacities:
+    for request, placement in taken:
+        if placement.machine in capacities:
+            capacities[placement.machine].take(request, placement)
+    return capacities
 
 
 def all_fit(requests: Iterable[Resources], machines: Sequence[Machine]) -> bool:
     """Whether idle machines could run all of them at once."""
-    capacities = [Capacity(machine, ()) for machine in machines]
-    return all(_place(request, capacities) for request in requests)
+    capacities = {machine.id: Capacity(machine) for machine in machines}
+    for request in requests:
+        if (proposal := propose(Demand(request), capacities, {})) is None:
+            return False
+        take(capacities, [(request, proposal.stage)])
+    return True
+
+
+def could_ever_run(demand: Demand, machines: Sequence[Machine]) -> bool:
+    return propose(demand, {str(n): Capacity(machine) for n, machine in enumerate(machines)}, {}) is not None
 
 
 def why_impossible(request: Resources, machines: Sequence[Machine]) -> str | None:
@@ -95,63 +206,17 @@ def why_impossible(request: Resources, machines: Sequence[Machine]) -> str | Non
     wanted = request.amounts()
     most = {name: max((machine.amounts.get(name, 0) for machine in machines), default=0) for name in wanted}
     short = {name: most[name] for name in wanted if most[name] < wanted[name]}
+    largest_card = max((size for machine in machines for size in machine.card_bytes), default=0)
     offer = "no node has all of that"
     if any(short.values()):
         offer = f"the most on any node is {describe_amounts({k: v for k, v in short.items() if v})}"
     elif short:
         offer = "no node has any " + ", ".join(name.replace("_type:", " ") for name in short)
-    return f"it asks for {describe_amounts(wanted)}, but {offer}"
+    elif request.gpu_memory > largest_card:
+        offer = f"the largest card has {largest_card / 1e9:.3g} GB"
+    return f"it asks for {request.describe()}, but {offer}"
 
 
-def _gpu_shape(request: Resources) -> tuple[int, float]:
-    return (1, request.gpus) if 0 < request.gpus < 1 else (int(request.gpus), 1.0)
-
-
-class Queue:
-    """One heap for each shape of request, so that a decision costs the same however many stages wait."""
-
-    def __init__(self) -> None:
-        self._heaps: dict[Resources, list[tuple[Rank, str]]] = {}
-        self._overtaken: Counter[Resources] = Counter()
-
-    def shapes(self) -> list[Resources]:
-        return list(self._heaps)
-
-    def push(self, job: str, request: Resources, critical_path: float, position: int) -> None:
-        rank = (-critical_path, *(-amount for amount in size_of(request)), position)
-        heapq.heappush(self._heaps.setdefault(request, []), (rank, job))
-
-    def discard(self, jobs: set[str]) -> None:
-        heaps = {shape: sorted(item for item in heap if item[1] not in jobs) for shape, heap in self._heaps.items()}
-        self._heaps = {shape: heap for shape, heap in heaps.items() if heap}
-
-    def in_order(self) -> list[tuple[str, Resources]]:
-        waiting = [(not self._overdue(shape), *item, shape) for shape, heap in self._heaps.items() for item in heap]
-        return [(job, shape) for _, _, job, shape in sorted(waiting, key=lambda row: row[:2])]
-
-    def dispatch(self, capacities: list[Capacity]) -> Iterator[tuple[str, Placement]]:
-        """Take out, in order, every job that fits without delaying one ahead of it."""
-        stuck: set[Resources] = set()
-        while shapes := [shape for shape in self._heaps if shape not in stuck]:
-            shape = min(shapes, key=lambda shape: (not self._overdue(shape), self._heaps[shape][0]))
-            if placement := _place(shape, capacities):
-                yield self._pop(shape), placement
-                continue
-            stuck.add(shape)
-            if capable := [capacity for capacity in capacities if capacity.machine.could_run(shape)]:
-                max(capable, key=lambda capacity: capacity.free_share(shape)).reserve(shape)
-
-    def _pop(self, shape: Resources) -> str:
-        _, job = heapq.heappop(self._heaps[shape])
-        if not self._heaps[shape]:
-            del self._heaps[shape]
-        self._overtaken.update(other for other in self._heaps if size_of(other) > size_of(shape))
-        del self._overtaken[shape]
-        return job
-
-    def _overdue(self, shape: Resources) -> bool:
-        return self._overtaken[shape] >= MOST_OVERTAKES
-
-
-def size_of(request: Resources) -> Rank:
-    return request.gpus, request.cpus, request.memory, sum(amount for _, amount in request.custom)
+def size_of(request: Resources) -> tuple[float, ...]:
+    whole_gpus = 0 if request.gpu_memory else request.gpus
+    return whole_gpus, request.gpu_memory, request.cpus, request.memory, sum(amount for _, amount in request.custom)

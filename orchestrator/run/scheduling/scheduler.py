@@ -1,12 +1,23 @@
 """Decides what happens next. It is told what has happened and returns actions; it reads no clock and no disk."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from orchestrator.plan.resources import Resources
-from orchestrator.run.scheduling.placement import Capacity, Machine, Placement, Queue
+from orchestrator.run.scheduling.placement import (
+    Capacities,
+    Capacity,
+    Demand,
+    Machine,
+    Placement,
+    Service,
+    propose,
+    take,
+)
+from orchestrator.run.scheduling.queue import Queue, Shape
+from orchestrator.run.scheduling.services import ServiceRun, Services
 
 MOST_LOSSES = 3
 _MOST_BACKOFF_SECONDS = 300
@@ -21,6 +32,11 @@ class Job:
     resources: Resources
     retries: int = 0
     expected_seconds: float = 1
+    services: tuple[Service, ...] = ()
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.resources, self.services)
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,8 @@ class CacheMiss:
     """A look-up found no result, and nobody else making it."""
 
     job: str
+    demand: Demand | None = None
+    """What it needs now, if that may have changed."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,7 @@ class Failed:
     job: str
     lost: bool = False
     """Its Ray worker or node died. That costs none of its retries."""
+    for_good: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,23 @@ class Deferred:
 
     job: str
     seconds: float
+
+
+@dataclass(frozen=True)
+class ServiceReady:
+    service: Service
+
+
+@dataclass(frozen=True)
+class ServiceOutdated:
+    """Its users go on, and later ones get a new run of it."""
+
+    service: Service
+
+
+@dataclass(frozen=True)
+class ServiceEnded:
+    service: Service
 
 
 @dataclass(frozen=True)
@@ -64,7 +100,19 @@ class Start:
 @dataclass(frozen=True)
 class Stop:
     job: str
-    state: FinalState
+    state: FinalState | Literal["service_lost"]
+
+
+@dataclass(frozen=True)
+class StartService:
+    service: Service
+    placement: Placement
+    first_user: str
+
+
+@dataclass(frozen=True)
+class StopService:
+    service: Service
 
 
 @dataclass(frozen=True)
@@ -82,19 +130,25 @@ class Settle:
 
 
 Event = CacheMiss | Succeeded | Failed | Deferred
-Action = LookUp | Start | Stop | BackOff | Settle
+ServiceEvent = ServiceReady | ServiceOutdated | ServiceEnded
+JobAction = LookUp | Start | Stop | BackOff | Settle
+Action = JobAction | StartService | StopService
 
 
 class Scheduler:
     def __init__(self) -> None:
         self.queue = Queue()
         self.running: dict[str, Placement] = {}
+        self.waiting: dict[str, Placement] = {}
+        """Jobs that hold their resources while their services start, so that no service is up in vain."""
+        self.services = Services(self._unused)
         self.final_states: dict[str, FinalState] = {}
         self._jobs: dict[str, Job] = {}
         self._position: dict[str, int] = {}
         self._dependents: dict[str, list[str]] = defaultdict(list)
         self._critical_path: dict[str, float] = {}
         """The expected seconds from each job's start to the end of its last dependent."""
+        self._leads_to: dict[str, frozenset[str]] = {}
         self._wake_at: dict[str, float] = {}
         self._stopping: dict[str, FinalState | None] = {}
         """How each will end. None if it is wanted again, and so starts anew once it has stopped."""
@@ -105,10 +159,11 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return len(self.final_states) == len(self._jobs)
+        return len(self.final_states) == len(self._jobs) and not self.services.runs
 
     def handle(self, event: Event) -> list[Action]:
         """Takes how a job's look-up or attempt has ended."""
+        self.services.release(event.job, self._now)
         if self.running.pop(event.job, None) is None and isinstance(event, Failed) and event.lost:
             self.queue.discard({event.job})  # The cluster was lost while it waited.
         if event.job in self.final_states:
@@ -123,16 +178,33 @@ class Scheduler:
         if isinstance(event, Deferred):
             self._wake_at[event.job] = self._now + event.seconds
         else:
-            job = self._jobs[event.job]
-            self.queue.push(job.id, job.resources, self._critical_path[job.id], self._position[job.id])
+            self._enqueue(self._jobs[event.job], event.demand)
         return []
 
-    def capacities(self) -> list[Capacity]:
-        capacities = {machine.id: Capacity(machine, self._foreign_gpus) for machine in self._machines}
-        for job, placement in self.running.items():
-            if placement.machine in capacities:
-                capacities[placement.machine].take(self._jobs[job].resources, placement.gpus)
-        return list(capacities.values())
+    def handle_service(self, event: ServiceEvent) -> list[Action]:
+        run = self.services.runs[event.service]
+        if isinstance(event, ServiceOutdated):
+            run.retired = True
+            return []
+        if isinstance(event, ServiceReady):
+            run.start_seconds, run.idle_since = self._now - run.started_at, self._now
+            return list(self._start_served())
+        del self.services.runs[event.service]
+        # Those that have not started are looked up again, since the service may have failed for good.
+        unstarted = [job for job, demand in self.queue.in_order() if event.service in demand.services]
+        unstarted += sorted(run.users & self.waiting.keys())
+        self._withdraw(set(unstarted))
+        lost = (job for job in sorted(run.users) if job in self.running and job not in self._stopping)
+        return [*(Stop(job, "service_lost") for job in lost), *map(LookUp, unstarted)]
+
+    def placements(self) -> list[Placement]:
+        return [placement for _, placement in self._taken(())]
+
+    def in_order(self) -> list[tuple[str, Demand]]:
+        return self.queue.in_order({service.id for service in self.services.up()})
+
+    def capacities(self, without: Collection[Service] = ()) -> Capacities:
+        return take(self._unused(), self._taken(without))
 
     def add(self, jobs: Sequence[Job]) -> list[Action]:
         """`jobs` are in topological order. One that was cancelled or pruned is wanted again."""
@@ -146,6 +218,9 @@ class Scheduler:
         for job in reversed(jobs):
             longest = max((self._critical_path[dependent] for dependent in self._dependents[job.id]), default=0)
             self._critical_path[job.id] = job.expected_seconds + longest
+            later = (self._leads_to[dependent] for dependent in self._dependents[job.id])
+            self._leads_to[job.id] = frozenset(service.id for service in job.services).union(*later)
+            self.services.want(job.id, self._jobs[job.id].demand)
         doomed = [job.id for job in jobs if any(self.final_states.get(n) in ("failed", "blocked") for n in job.needs)]
         blocked = [action for job in doomed for action in self._settle(job, "blocked")]
         return [*blocked, *(LookUp(job.id) for job in jobs if self._is_ready(job.id))]
@@ -156,13 +231,16 @@ class Scheduler:
         due = [job for job, until in self._wake_at.items() if until <= now]
         for job in due:
             del self._wake_at[job]
-        starts = [Start(job, placement) for job, placement in self.queue.dispatch(self.capacities())]
-        self.running.update((start.job, start.placement) for start in starts)
-        return [*starts, *map(LookUp, due)]
+        actions: list[Action] = [*self._stop(self.services.unneeded()), *self._dispatch(), *self._start_served()]
+        if self.services.runs and not due:
+            waiting = [shape.demand for shape in self._shapes_in_order()]
+            stalled = not (self.running or self.waiting)
+            actions += self._stop(self.services.in_the_way(waiting, self.capacities, now, stalled=stalled))
+        return [*actions, *map(LookUp, due)]
 
     def cancel(self, jobs: set[str], state: FinalState) -> list[Action]:
         actions: list[Action] = []
-        self.queue.discard(jobs)
+        self._withdraw(jobs)
         for job in self._jobs:
             if job in jobs and job in self.running and not self._stopping.get(job):
                 self._stopping[job] = state
@@ -172,10 +250,83 @@ class Scheduler:
                 actions += self._settle(job, state)
         return actions
 
+    def _enqueue(self, job: Job, demand: Demand | None) -> None:
+        if demand and demand != job.demand:
+            self.services.unwant(job.id, job.demand)
+            self._jobs[job.id] = job = replace(job, resources=demand.resources, services=demand.services)
+            self.services.want(job.id, demand)
+        shape = Shape(job.demand, self._leads_to[job.id])
+        self.queue.push(job.id, shape, self._critical_path[job.id], self._position[job.id])
+
+    def _withdraw(self, jobs: set[str]) -> None:
+        self.queue.discard(jobs)
+        for job in jobs & self.waiting.keys():
+            del self.waiting[job]
+            self.services.release(job, self._now)
+
+    def _dispatch(self) -> Iterator[StartService]:
+        """Gives resources, in order, to every job that fits without delaying one ahead of it."""
+        free, services, stuck = self.capacities(), self.services, set[object]()
+        shapes = self._shapes_in_order()
+        while shapes:
+            demand, up = (shape := shapes.pop(0)).demand, services.up()
+            # A sweep may have a service for each trial. Those that are not up differ only in their size.
+            size = demand.sizes(), *(service for service in demand.services if service in services.runs)
+            if size in stuck or services.is_between_runs(demand):
+                continue
+            if not ((proposal := propose(demand, free, up)) and services.admits(proposal, up)):
+                stuck.add(size)
+                self._reserve(demand, free)
+                continue
+            job = self.queue.pop(shape)
+            self.waiting[job] = proposal.stage
+            take(free, [(demand.resources, proposal.stage), *((s.resources, p) for s, p in proposal.services.items())])
+            for service, placement in proposal.services.items():
+                services.runs[service] = ServiceRun(placement, self._now)
+                yield StartService(service, placement, job)
+            for service in demand.services:
+                services.runs[service].users.add(job)
+            shapes = self._shapes_in_order()
+
+    def _reserve(self, demand: Demand, free: Capacities) -> None:
+        """Not for a stage that has to wait for a service to end: that would keep the service's users from running."""
+        up = self.services.up()
+        at_best = self.services.room_beside(up)
+        if not ((proposal := propose(demand, at_best, up)) and self.services.admits(proposal, up)):
+            return
+        hosts = [proposal.stage.machine]
+        if not demand.services:
+            hosts = [machine for machine, capacity in at_best.items() if not capacity.lacking(demand.resources)]
+        host = max(hosts, key=lambda machine: free[machine].free_share(demand.resources))
+        free[host].reserve(demand.resources, at_best[host])
+        for service, placement in proposal.services.items():
+            free[placement.machine].reserve(service.resources, at_best[placement.machine])
+
+    def _start_served(self) -> Iterator[Start]:
+        for job in [job for job in self.waiting if self.services.are_ready(self._jobs[job].demand)]:
+            self.running[job] = self.waiting.pop(job)
+            yield Start(job, self.running[job])
+
+    def _stop(self, services: list[Service]) -> Iterator[StopService]:
+        for service in services:
+            run = self.services.runs[service]
+            run.retired = run.stopping = True
+            yield StopService(service)
+
+    def _shapes_in_order(self) -> list[Shape]:
+        return self.queue.shapes_in_order({service.id for service in self.services.up()})
+
+    def _unused(self) -> Capacities:
+        return {machine.id: Capacity(machine, self._foreign_gpus) for machine in self._machines}
+
+    def _taken(self, without: Collection[Service]) -> Iterator[tuple[Resources, Placement]]:
+        yield from ((self._jobs[job].resources, placed) for job, placed in (self.running | self.waiting).items())
+        yield from ((s.resources, run.placement) for s, run in self.services.runs.items() if s not in without)
+
     def _retry_or_fail(self, event: Failed) -> list[Action]:
         self._failures[event.job, event.lost] += 1
         count = self._failures[event.job, event.lost]
-        if count > (MOST_LOSSES if event.lost else self._jobs[event.job].retries):
+        if event.for_good or count > (MOST_LOSSES if event.lost else self._jobs[event.job].retries):
             return self._settle(event.job, "failed")
         seconds = 0 if event.lost else min(2 ** (count - 1), _MOST_BACKOFF_SECONDS)
         self._wake_at[event.job] = self._now + seconds
@@ -189,6 +340,7 @@ class Scheduler:
             if job in self.final_states:
                 continue
             self.final_states[job] = state
+            self.services.unwant(job, self._jobs[job].demand)
             actions.append(Settle(job, state))
             if state == "ok":
                 actions += [LookUp(dependent) for dependent in self._dependents[job] if self._is_ready(dependent)]

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.plan.resources import Resources
-from orchestrator.run.scheduling.placement import MOST_OVERTAKES, Machine
+from orchestrator.run.scheduling.placement import Machine
+from orchestrator.run.scheduling.queue import MOST_OVERTAKES
 from orchestrator.run.scheduling.scheduler import (
     MOST_LOSSES,
     BackOff,

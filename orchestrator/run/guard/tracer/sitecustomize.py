@@ -20,8 +20,12 @@ _INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
 class _Tracer:
-    def __init__(self, trace: str) -> None:
-        self._trace = trace
+    def __init__(self) -> None:
+        self.configure()
+
+    def configure(self) -> None:
+        """Again in a command that was forked from a preloaded process."""
+        self._trace = os.environ["ORCHESTRATOR_TRACE"]
         self._watched = tuple(f"{folder.rstrip('/')}/" for folder in _listed("ORCHESTRATOR_WATCHED"))
         self._results, self._receipts, self._own = _listed("ORCHESTRATOR_RESULTS") or ("\0", "", "")
         self._disposable = _listed("ORCHESTRATOR_DISPOSABLE")
@@ -111,8 +115,8 @@ def _absolute(name: Any) -> str | None:
         return None
 
 
-def _install(trace: str) -> None:
-    tracer = _Tracer(trace)
+def _install() -> None:
+    tracer = _Tracer()
     handlers: dict[str, Callable[..., None]] = {
         "open": tracer.opened,
         "exec": tracer.executed,
@@ -120,6 +124,7 @@ def _install(trace: str) -> None:
         "os.rename": tracer.moved,
         "os.remove": tracer.removed,
         "shutil.rmtree": tracer.removed,
+        "orchestrator.forked": tracer.configure,
     }
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -144,5 +149,5 @@ def _hand_over() -> None:
 
 if __name__ == "sitecustomize":
     if os.environ.get("ORCHESTRATOR_TRACE") and sys.version_info >= (3, 9):
-        _install(os.environ["ORCHESTRATOR_TRACE"])
+        _install()
     _hand_over()
