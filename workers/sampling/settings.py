@@ -15,6 +15,8 @@ RESERVED_ARGS = {"model", "enable_lora", "logprobs_mode", "generation_config", "
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # How many replies an engine on a GPU generates at once.
 MAX_REPLIES = 256
+# What vLLM takes of a GPU that is its own.
+WHOLE_GPU = 0.9
 # The rest of vLLM's memory is for activations and the cache.
 _MAX_WEIGHTS_SHARE = 0.7
 # Under a budget this small, starting an engine would take longer than all the sampling.
@@ -89,7 +91,7 @@ SHARED = Placement()
 
 
 def memory_share(settings: EngineSettings, placement: Placement) -> float:
-    return settings.vllm_memory or (0.9 if placement.own_gpus else 0.4 * placement.share)
+    return settings.vllm_memory or (WHOLE_GPU if placement.own_gpus else 0.4 * placement.share)
 
 
 def sampler_name(

@@ -3,26 +3,29 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from workers.models.policy import Policy
 from workers.sampling.sampler import Generation
-from workers.sampling.settings import EngineSettings, Placement, memory_share
+from workers.sampling.settings import LORA_RANKS, MAX_REPLIES, EngineSettings, Placement, engine_rank, memory_share
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+if TYPE_CHECKING:  # The service starts sooner without PEFT.
+    from workers.models.policy import Policy
+
 # An engine that saw these would try to join the trainers' process group.
 _TORCHRUN = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
 class LocalEngine:
+    needs_files = False  # It is gone once it is closed.
+
     def __init__(self, arguments: dict[str, Any], environment: dict[str, str]) -> None:
         self._arguments = arguments
         self._connection, theirs = Pipe()
@@ -72,38 +75,53 @@ class LocalEngine:
 
 
 def engine_arguments(
-    policy: Policy, settings: EngineSettings, placement: Placement, batch_size: int | None
+    policy: "Policy", settings: EngineSettings, placement: Placement, batch_size: int | None
 ) -> dict[str, Any]:
-    on_gpu = policy.device.type == "cuda"
-    # vLLM's LoRA kernels have no fp32 on a GPU.
-    dtype = torch.float16 if on_gpu and policy.dtype == torch.float32 else policy.dtype
+    on_gpu, rank = policy.device.type == "cuda", 0
+    if policy.adapter:
+        config = policy.adapter.peft_config["default"]
+        rank = max([config.r, *config.rank_pattern.values()])
+    arguments = common_arguments(
+        policy.source.folder,
+        dtype=str(policy.dtype).removeprefix("torch."),
+        max_length=policy.max_length,
+        lora_rank=rank,
+        layer_types=getattr(policy.model.config, "layer_types", None),
+        on_gpu=on_gpu,
+    )
+    arguments["tensor_parallel_size"] = len(placement.own_gpus) or 1
+    if on_gpu:
+        arguments["gpu_memory_utilization"] = memory_share(settings, placement)
+    if batch_size:
+        arguments["max_num_seqs"] = batch_size
+    return arguments | (settings.vllm_args or {})
+
+
+def common_arguments(
+    folder: Path, *, dtype: str, max_length: int, lora_rank: int, layer_types: Sequence[str] | None, on_gpu: bool
+) -> dict[str, Any]:
+    """What a stage's engine and the shared one are both given. `dtype` is the trainer's, and a rank of 0 is no LoRA."""
     arguments: dict[str, Any] = {
-        "model": str(policy.source.folder),
-        "dtype": str(dtype).removeprefix("torch."),
-        "max_model_len": policy.max_length,
-        "tensor_parallel_size": len(placement.own_gpus) or 1,
+        "model": str(folder),
+        "dtype": "float16" if on_gpu and dtype == "float32" else dtype,  # vLLM's LoRA kernels have no fp32 on a GPU.
+        "max_model_len": max_length,
         "language_model_only": True,
         "generation_config": "vllm",  # The model's own has no say.
         "logprobs_mode": "processed_logprobs",  # With the temperature, as the trainer's are.
         "enforce_eager": not on_gpu,
     }
     if on_gpu:
-        arguments["gpu_memory_utilization"] = memory_share(settings, placement)
+        # A hybrid model needs a cache block for each, or vLLM does not start. Other models' replies wait for room.
+        arguments["max_num_seqs"] = 128 if "linear_attention" in (layer_types or ()) else MAX_REPLIES
     else:
         arguments["kv_cache_memory_bytes"] = 2**30
-    if batch_size or on_gpu:
-        # A hybrid model needs a cache block for each, or vLLM does not start. Other models' replies wait for room.
-        is_hybrid = "linear_attention" in (getattr(policy.model.config, "layer_types", None) or ())
-        arguments["max_num_seqs"] = batch_size or (128 if is_hybrid else 256)
-    if policy.adapter:
-        config = policy.adapter.peft_config["default"]
-        rank = max([config.r, *config.rank_pattern.values()])
-        if rank > _LORA_RANKS[-1]:
-            raise StageError(
-                f"vLLM takes a LoRA rank of up to {_LORA_RANKS[-1]}, not {rank}. Set sampler=transformers."
-            )
-        arguments |= {"enable_lora": True, "max_lora_rank": min(size for size in _LORA_RANKS if size >= rank)}
-    return arguments | (settings.vllm_args or {})
+    if lora_rank > LORA_RANKS[-1]:
+        raise StageError(
+            f"vLLM takes a LoRA rank of up to {LORA_RANKS[-1]}, not {lora_rank}. Set sampler=transformers."
+        )
+    if lora_rank:
+        arguments |= {"enable_lora": True, "max_lora_rank": engine_rank(lora_rank)}
+    return arguments
 
 
 def engine_environment(inherited: Mapping[str, str], device: torch.device, placement: Placement) -> dict[str, str]:

@@ -27,6 +27,10 @@ _DEFAULT_ALPHA_PER_ROOT_RANK = 8.0  # Rank 16, alpha 32.
 
 
 class Engine(Protocol):
+    @property
+    def needs_files(self) -> bool:
+        """Whether an adapter's files must outlast `close`."""
+
     def start(self) -> None: ...
 
     def load(self, name: str, folder: Path) -> None:
@@ -44,6 +48,9 @@ class VllmSampler:
         self._engine, self._policy, self._folder, self._owner = engine, policy, folder, owner
 
     def load(self, weights: AdapterWeights) -> None:
+        # Other stages may share the engine's batches and cache.
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise StageError("the adapter has non-finite weights. If it was being trained, lower the learning rate.")
         # vLLM keys its weights and its prefix cache on an adapter's name and path, so neither is ever used again.
         name = f"{self._owner}-{uuid.uuid4().hex[:12]}"
         config = copy.copy(self._policy.adapter.peft_config["default"])

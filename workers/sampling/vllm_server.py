@@ -1,50 +1,67 @@
-"""A vLLM server that someone else runs, and that can read the stage's folder."""
+"""The client of a vLLM server that can read the stage's folder: the user's own, or the sweep's shared engine."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import socket
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 
 from workers.sampling.sampler import Generation
+from workers.sampling.service.settings import TOKEN_VARIABLE
+from workers.sampling.settings import MAX_REPLIES
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
 HOW_TO_SERVE = (
-    "Start the server with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora --max-lora-rank RANK "
-    "--logprobs-mode processed_logprobs --generation-config vllm"
+    "Start the server with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --host 127.0.0.1 --enable-lora "
+    "--max-lora-rank RANK --max-loras 8 --logprobs-mode processed_logprobs --generation-config vllm"
 )
 _REPLY_SECONDS = 3600
 _ADMINISTRATION_SECONDS = 120
+_DRAIN_SECONDS = 10
+
+
+class NoAnswerError(StageError):
+    """The server is gone, which says nothing of whether it suits the stage."""
 
 
 class Server:
+    """The one at `vllm_url`."""
+
+    advice = HOW_TO_SERVE
+    _title = "the vLLM server"
+    _access = "It must see the stage's folder at the same path. If it wants a key, set VLLM_API_KEY."
+    _length_setting = "the server's --max-model-len"
+
     def __init__(self, url: str, owner: str, max_length: int, batch_size: int | None) -> None:
         """The names of this client's adapters start with `owner`."""
-        key = os.environ.get("VLLM_API_KEY")
-        self._client = httpx2.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            # A connection for each request: the server closes idle ones, and may do so just as one is reused.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-            follow_redirects=True,
-        )
+        self._client = self._connect()
         self._url, self._owner, self._max_length = url, owner, max_length
-        self._pool = ThreadPoolExecutor(batch_size or 128)
+        self._pool = ThreadPoolExecutor(batch_size or MAX_REPLIES)
         self._base = ""
         self._adapter: str | None = None
+        self._replies: list[Future[Generation]] = []
+
+    @property
+    def needs_files(self) -> bool:
+        """The server may still hold a request. It reads an evicted adapter again, and dies if the files are gone."""
+        sent = [reply for reply in self._replies if not reply.cancelled()]
+        return any(not reply.done() or isinstance(reply.exception(), NoAnswerError) for reply in sent)
 
     def start(self) -> None:
         try:
             models = self._request("models")["data"]
             base = next(model for model in models if not model.get("parent"))
         except (KeyError, TypeError, StopIteration):
-            raise StageError(f"{self._url} serves no model. {HOW_TO_SERVE}") from None
+            raise StageError(f"{self._url} serves no model. {self.advice}") from None
         if (limit := base.get("max_model_len")) and limit < self._max_length:
             raise StageError(
-                f"the vLLM server at {self._url} takes {limit} tokens, and max_length is {self._max_length}. "
-                "Lower max_length, or raise the server's --max-model-len."
+                f"{self._title} at {self._url} takes {limit} tokens, and max_length is {self._max_length}. "
+                f"Lower max_length, or raise {self._length_setting}."
             )
         self._base = base["id"]
         for model in models:
@@ -64,19 +81,30 @@ class Server:
             (choice,) = self._request("completions", body, _REPLY_SECONDS)["choices"]
             return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
-        return list(self._pool.map(complete, prompts, parameters))
+        first = len(self._replies)  # Those of a call that failed stay.
+        for prompt, own in zip(prompts, parameters, strict=True):
+            self._replies.append(self._pool.submit(complete, prompt, own))
+        generations = [reply.result() for reply in self._replies[first:]]
+        self._replies = self._replies[:first]
+        return generations
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        if self.needs_files:
+            wait([reply for reply in self._replies if not reply.done()], _DRAIN_SECONDS)
         if self._adapter:
             with suppress(StageError):
                 self._unload(self._adapter)
         self._client.close()
 
+    def _connect(self) -> httpx2.Client:
+        return _client(os.environ.get("VLLM_API_KEY"), follow_redirects=True)
+
     def _unload(self, name: str) -> None:
         self._request("unload_lora_adapter", {"lora_name": name})
 
     def _request(self, route: str, body: JsonObject | None = None, seconds: float = _ADMINISTRATION_SECONDS) -> Any:
+        failure = StageError
         try:
             method = "GET" if body is None else "POST"
             response = self._client.request(method, f"{self._url}/v1/{route}", json=body, timeout=seconds)
@@ -85,7 +113,41 @@ class Server:
             cause = f"{response.status_code} {response.text[:500]}"
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
             cause = str(error) or type(error).__name__
-        raise StageError(
-            f"the vLLM server at {self._url} failed on /v1/{route}: {cause}\n{HOW_TO_SERVE}\n"
-            "It must see the stage's folder at the same path. If it wants a key, set VLLM_API_KEY."
-        )
+            failure = NoAnswerError if isinstance(error, httpx2.TransportError) else StageError
+        raise failure(f"{self._title} at {self._url} failed on /v1/{route}: {cause}\n{self.advice}\n{self._access}")
+
+
+class SharedServer(Server):
+    """The one at `vllm_service`, which `workers.serve` runs."""
+
+    advice = "To do without the shared engine, set sampler=transformers."
+    _title = "the shared vLLM engine"
+    _access = "The service's own log says more."
+    _length_setting = "the service's max_length"
+
+    @property
+    def needs_files(self) -> bool:
+        return False  # It keeps its own copies.
+
+    def _connect(self) -> httpx2.Client:
+        # The token goes to the service alone: through no proxy, and after no redirect.
+        return _client(os.environ.get(TOKEN_VARIABLE), follow_redirects=False, trust_env=False)
+
+
+def is_listening(url: str) -> bool:
+    try:
+        address = urlsplit(url)
+        socket.create_connection((address.hostname, 80 if address.port is None else address.port), timeout=10).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _client(key: str | None, *, follow_redirects: bool, trust_env: bool = True) -> httpx2.Client:
+    return httpx2.Client(
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        # A connection for each request: the server closes idle ones, and may do so just as one is reused.
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+        follow_redirects=follow_redirects,
+        trust_env=trust_env,
+    )
