@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import venv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 PEERS = Path(__file__).resolve().parent / "peers"
 _ENVIRONMENT = PEERS.parents[1] / ".venv-peers"
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -21,16 +24,28 @@ class Measurement:
     """The peak resident size of the largest process among the command and those that it waited for."""
 
 
-def peer_python() -> Path:
+def peer_python(*, with_vllm: bool = False) -> Path:
     """The interpreter of the peers' environment, which is made when it is missing or its requirements changed."""
-    python, requirements = _ENVIRONMENT / "bin" / "python", PEERS / "requirements.txt"
-    installed = _ENVIRONMENT / requirements.name
+    folder = _ENVIRONMENT / "with-vllm" if with_vllm else _ENVIRONMENT
+    python, requirements = folder / "bin" / "python", PEERS / ("with-vllm.txt" if with_vllm else "requirements.txt")
+    installed = folder / requirements.name
     if not installed.exists() or installed.read_bytes() != requirements.read_bytes():
-        print(f"Installing the peers in {_ENVIRONMENT}", flush=True)
-        venv.create(_ENVIRONMENT, symlinks=True, with_pip=True)
+        print(f"Installing the peers in {folder}", flush=True)
+        venv.create(folder, symlinks=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--requirement", requirements], check=True)
         installed.write_bytes(requirements.read_bytes())
     return python
+
+
+@contextmanager
+def work_folder(kept: Path | None) -> Iterator[Path]:
+    """An empty folder: `kept`, or else a temporary one."""
+    if kept and kept.exists():
+        sys.exit(f"{kept} exists, and results in it would be reused. Give another --work.")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (kept or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
 
 
 def measure(

@@ -5,9 +5,7 @@ python -m benchmarks.overhead scale
 """
 
 import argparse
-import compileall
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -16,15 +14,14 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measuring import PEERS, Measurement, measure, peer_python
+from benchmarks.launches import ORCHESTRATOR, TODAY, Version
+from benchmarks.measuring import CORES, PEERS, Measurement, measure, peer_python
 from orchestrator.run.cluster.embedded import prepare_embedded
 
 STAGES = "abcd"
-CORES = len(os.sched_getaffinity(0))
-ORCHESTRATOR = (sys.executable, "-m", "orchestrator")
 
 
-def ours(folder: Path, trials: int, *overrides: str) -> Measurement:
+def ours(folder: Path, trials: int, *overrides: str, version: Version = TODAY) -> Measurement:
     """With the default settings, the dashboard included."""
     stages = {
         name: {"cmd": ["touch", "${out:}/done-${n}"], "needs": list(STAGES[:position][-1:])}
@@ -33,7 +30,7 @@ def ours(folder: Path, trials: int, *overrides: str) -> Measurement:
     (folder / "sweeps").mkdir(exist_ok=True)
     config = {"n": 0, "sweep": {"params": {"n": f"range(0,{trials})"}}, "stages": stages}
     (folder / "sweeps" / "noop.yaml").write_text(json.dumps(config))
-    measured = measure([*ORCHESTRATOR, "+sweep=noop", *overrides], folder / "log", folder)
+    measured = measure([*ORCHESTRATOR, "+sweep=noop", *overrides], folder / "log", folder, version.environment())
     expect_files(folder, "outputs/stages/*/done-*", trials)
     return measured
 
@@ -125,8 +122,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=250)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    # As pip has done for the peers, and as a first run does unless PYTHONDONTWRITEBYTECODE is set.
-    compileall.compile_dir(PEERS.parents[1] / "orchestrator", quiet=1)
+    TODAY.prepare()
     if arguments.what == "peers":
         beside_peers(arguments.trials, arguments.repeats)
     else:

@@ -1,18 +1,22 @@
 """Times a sweep of 2 SFT x 3 RL learning rates with evaluation, beside Hydra's multirun over a TRL script.
 
-Both sides train SmolLM2-135M-Instruct on a CPU, on the same rows of eight Banking77 intents, for the same steps.
+Both sides train SmolLM2-135M-Instruct on the same rows of eight Banking77 intents, for the same steps. On a GPU, TRL
+samples with vLLM. With `--against release`, the other side is this project's first release.
 """
 
 import argparse
 import json
+import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from safetensors.numpy import load_file
+
 from benchmarks.banking77 import COMMAND, keep_intents
-from benchmarks.measuring import PEERS, measure, peer_python
+from benchmarks.launches import TODAY, Version, launch, print_profile, released
+from benchmarks.measuring import PEERS, measure, peer_python, work_folder
 from benchmarks.trainer_inputs import MODEL
 from workers.evaluation.metrics import by_problem, paired_interval, wilson_interval
 from workers.evaluation.predictions import read_predictions
@@ -32,6 +36,7 @@ class Trial:
     """Of SFT and of RL."""
     test: dict[str, float]
     """For each problem, 1 if the greedy reply was right."""
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -45,48 +50,80 @@ class Side:
         return [fmean(trial.test[problem] for trial in trials) for problem in sorted(trials[0].test)]
 
 
-def run_ours(options: argparse.Namespace, folder: Path) -> tuple[Side, Path]:
-    """Also returns the folder of one trial."""
+def run_ours(options: argparse.Namespace, folder: Path, version: Version) -> Side:
+    folder.mkdir()
+    for name in ("train.csv", "test.csv"):
+        keep_intents(options.data / name, folder / name)
     settings = {"sft.learning_rate": SFT_RATES, "rl.learning_rate": RL_RATES, "sft.batch_size": SFT_BATCH_SIZE}
-    settings |= {"rl.max_steps": options.rl_steps, "rl.batch_size": options.rl_batch_size, "device": "cpu"}
+    settings |= {"rl.max_steps": options.rl_steps, "rl.batch_size": options.rl_batch_size, "device": options.device}
     settings |= {"rl.max_tokens": MAX_TOKENS, "evaluate.max_tokens": MAX_TOKENS, "evaluate.samples": 0}
     settings |= {f"corpus.{split}_rows": getattr(options, f"{split}_rows") for split in ("sft", "validation", "test")}
     settings |= {f"stages.{name}.enabled": "false" for name in NOT_COMPARED} | {"sweep.name": "whole"}
     kept = [word for word in COMMAND if word.split("=")[0] not in settings]
-    argv = [sys.executable, "-m", "orchestrator", *kept, *(f"{name}={value}" for name, value in settings.items())]
-    seconds = measure(argv, folder / "ours.log", folder).seconds
+    done = launch(version, folder, *kept, *(f"{name}={value}" for name, value in settings.items()))
+    print_profile(version.name, done)
 
-    sweep, trials = folder / "outputs" / "sweeps" / "whole", {}
-    for trial in json.loads((sweep / "status.json").read_text(encoding="utf-8"))["trials"]:
-        stages = sweep / "trials" / trial["id"]
+    trials = {}
+    for trial in done.manifest["trials"]:
+        stages = done.sweep / "trials" / trial["id"]
         trials[trial["params"]["sft.learning_rate"], trial["params"]["rl.learning_rate"]] = Trial(
             [read_result(stages / name)["steps"] for name in ("sft", "rl")],
             by_problem(read_predictions(stages / "evaluate", "test"), "accuracy"),
+            stages,
         )
-    return Side(seconds, trials), stages
+    return Side(done.seconds, trials)
 
 
 def run_peer(options: argparse.Namespace, folder: Path, stages: Path) -> tuple[Side, float]:
     """It is given our model and splits. Also returns the seconds that it spent on SFT that it had done before."""
     settings = {"sft_rate": SFT_RATES, "rl_rate": RL_RATES, "sft_batch_size": SFT_BATCH_SIZE, "max_tokens": MAX_TOKENS}
-    settings |= {"rl_steps": options.rl_steps, "rl_batch_size": options.rl_batch_size}
+    settings |= {"rl_steps": options.rl_steps, "rl_batch_size": options.rl_batch_size, "device": options.device}
     paths = {"model": find_base(stages / "fetch").folder, "corpus": stages / "corpus"}
     paths["hydra.sweep.dir"] = folder / "multirun"
     settings |= {name: f"'{path.resolve()}'" for name, path in paths.items()}
-    argv = [str(peer_python()), "-m", "benchmarks.peers.trl_sweep", "--multirun"]
+    argv = [str(peer_python(with_vllm=options.device == "cuda")), "-m", "benchmarks.peers.trl_sweep", "--multirun"]
     argv += [f"{name}={value}" for name, value in settings.items()]
     seconds = measure(argv, folder / "peer.log", PEERS.parents[1], {"HF_HUB_OFFLINE": "1"}).seconds
 
     results = [json.loads(path.read_text(encoding="utf-8")) for path in folder.glob("multirun/*/result.json")]
-    trials = {tuple(result["rates"]): Trial(result["steps"], result["test"]) for result in results}
+    trials = {tuple(result["rates"]): Trial(result["steps"], result["test"], folder) for result in results}
     repeated = sum(result["seconds"]["sft"] for result in results) * (1 - 1 / len(RL_RATES.split(",")))
     return Side(seconds, trials), repeated
 
 
-def report(ours: Side, peer: Side, repeated_seconds: float) -> None:
-    work = [{rates: (trial.steps, set(trial.test)) for rates, trial in side.trials.items()} for side in (ours, peer)]
+def expect_same_work(*sides: Side) -> None:
+    work = [{rates: (trial.steps, set(trial.test)) for rates, trial in side.trials.items()} for side in sides]
     if work[0] != work[1]:
         sys.exit("The two sides did not do the same work: their trials, steps or test problems differ.")
+
+
+def report_against_release(ours: Side, release: Side) -> None:
+    speed = release.seconds / ours.seconds
+    print(f"\ntoday: {ours.seconds:.0f} s, the release: {release.seconds:.0f} s, {speed:.2f} times as fast")
+    expect_same_work(ours, release)
+    print("\n| SFT rate | RL rate | SFT's adapter | RL's adapter | verdicts that differ | accuracy | the release's |")
+    print("| --- " * 7 + "|")
+    for rates in sorted(ours.trials):
+        new, old = ours.trials[rates], release.trials[rates]
+        cells = [f"{rate:g}" for rate in rates]
+        cells += [_adapter_difference(new.folder / name, old.folder / name) for name in ("sft", "rl")]
+        cells.append(f"{sum(new.test[problem] != old.test[problem] for problem in new.test)} of {len(new.test)}")
+        cells += [f"{fmean(trial.test.values()):.3f}" for trial in (new, old)]
+        print(f"| {' | '.join(cells)} |")
+
+
+def _adapter_difference(*stages: Path) -> str:
+    files = [stage / "adapter" / "adapter_model.safetensors" for stage in stages]
+    if files[0].read_bytes() == files[1].read_bytes():
+        return "the same bytes"
+    new, old = map(load_file, files)
+    if new.keys() != old.keys():
+        return "other tensors"
+    return f"differs by up to {max(abs(new[name] - old[name]).max() for name in new):.1e}"
+
+
+def report(ours: Side, peer: Side, repeated_seconds: float) -> None:
+    expect_same_work(ours, peer)
     print("\n| SFT rate | RL rate | our test accuracy | the peer's |\n| --- | --- | --- | --- |")
     for rates in sorted(ours.trials):
         ours_own, peers_own = (fmean(side.trials[rates].test.values()) for side in (ours, peer))
@@ -108,29 +145,37 @@ def _span(interval: list[float] | None) -> str:
     return "{:.3f} to {:.3f}".format(*interval) if interval else "too few problems"
 
 
+def _has_gpu() -> bool:
+    """Asked in another process, so that this one holds nothing of the GPU."""
+    return not subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with Banking77's train.csv and test.csv")
     parser.add_argument("--work", type=Path, help="a new folder, in which both sides' results and logs are kept")
+    parser.add_argument("--against", choices=("peer", "release"), default="peer", help="the other side")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="of both sides")
     sizes = {"sft-rows": 128, "rl-steps": 6, "rl-batch-size": 32, "validation-rows": 32, "test-rows": 160}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="of each trial")
     options = parser.parse_args()
     if missing := [name for name in ("train.csv", "test.csv") if not (options.data / name).is_file()]:
         parser.error(f"{options.data} has no {missing[0]}")
-    if options.work and options.work.exists():
-        parser.error(f"{options.work} exists, and results in it would be reused")
+    if options.device == "cuda" and not _has_gpu():
+        parser.error("--device cuda needs a GPU, and torch finds none. Leave it out to compare on the CPU")
     # Neither side's time includes a download.
-    peer_python()
+    if options.against == "peer":
+        peer_python(with_vllm=options.device == "cuda")
+    TODAY.prepare()
     fetch_from_hub(MODEL, None)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (options.work or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in ("train.csv", "test.csv"):
-            keep_intents(options.data / name, folder / name)
-        ours, stages = run_ours(options, folder)
-        print(f"Ours took {ours.seconds:.0f} s. Now the peer.", flush=True)
-        report(ours, *run_peer(options, folder, stages))
+    with work_folder(options.work) as folder:
+        release = released(folder / "source") if options.against == "release" else None
+        ours = run_ours(options, folder / "ours", TODAY)
+        if release:
+            report_against_release(ours, run_ours(options, folder / "release", release))
+        else:
+            report(ours, *run_peer(options, folder, next(iter(ours.trials.values())).folder))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.gpu_check import CHECKS
 from benchmarks.gpu_check.table import within
+from benchmarks.shared_engine import most_at_once
 from tests.orchestrator.harness import REPOSITORY
 
 # What the project needs beyond torch, transformers and peft, and what those three bring.
@@ -78,3 +79,21 @@ def test_the_gpu_check_without_a_gpu_says_what_to_do(monkeypatch):
 @pytest.mark.parametrize(("error", "limit"), [(2.0, 1.0), (math.nan, 1.0), (0.0, math.nan), (0.0, math.inf)])
 def test_an_error_above_its_limit_or_a_number_that_is_not_finite_is_a_mismatch(error, limit):
     assert within("case", error, limit).failed
+
+
+@pytest.mark.slow
+def test_the_sweep_benchmark_on_cuda_without_a_gpu_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for name in ("train.csv", "test.csv"):
+        (tmp_path / name).touch()
+    command = [sys.executable, "-m", "benchmarks.whole_sweep", tmp_path, "--device", "cuda"]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "needs a GPU" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("spans", "most"), [([(0, 1), (1, 2)], 1), ([(0, 9), (1, 2), (3, 4)], 2), ([(0, 5), (1, 5), (4, 6)], 3)]
+)
+def test_attempts_count_as_at_once_only_while_all_of_them_run(spans, most):
+    assert most_at_once([{"started_at": start, "finished_at": end} for start, end in spans]) == most
