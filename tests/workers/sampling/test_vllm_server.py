@@ -1,21 +1,34 @@
 """The client of a vLLM server, against a fake one on loopback."""
 
 import json
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from workers.sampling.vllm_server import Server
+from workers.sampling.service.settings import TOKEN_VARIABLE
+from workers.sampling.vllm_server import NoAnswerError, Server, SharedServer
 from workers.stage.errors import StageError
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply({"data": [{"id": "base"}]})
+        if self.path.startswith("/moved"):
+            self.send_response(307)
+            self.send_header("Location", self.path.removeprefix("/moved"))
+            self.end_headers()
+        else:
+            self.reply({"data": [{"id": "base"}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if body.get("hangs_up"):
+            return
+        if body.get("waits"):
+            self.begun.set()
+            self.finish.wait()
         self.reply({"choices": [{"token_ids": body["prompt"][::-1], "logprobs": {"token_logprobs": [-0.5]}}]})
 
     def reply(self, answer):
@@ -31,9 +44,12 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def url(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in ("begun", "finish"):
+        monkeypatch.setattr(Handler, name, threading.Event(), raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
+        Handler.finish.set()
         server.shutdown()
 
 
@@ -50,3 +66,33 @@ def test_a_failed_request_names_its_route_and_cause(url, monkeypatch, scheme, ca
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     with pytest.raises(StageError, match=f"(?s)failed on /v1/models: .*{cause}.*VLLM_API_KEY"):
         Server(scheme + url.removeprefix("http://"), "owner", 8, None).start()
+
+
+def test_the_token_goes_to_the_service_alone(url, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.setenv(TOKEN_VARIABLE, "right")
+    with pytest.raises(StageError, match="401"):
+        Server(url, "owner", 8, None).start()
+    with pytest.raises(StageError, match="307"):
+        SharedServer(f"{url}/moved", "owner", 8, None).start()
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        assert SharedServer(url, "owner", 8, None).sample([[1, 2]], [{}]) == [([2, 1], [-0.5])]
+
+
+def test_a_users_server_needs_the_adapters_files_while_it_may_hold_a_request(url, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "right")
+    server = Server(url, "owner", 8, None)
+    with ThreadPoolExecutor() as pool:
+        sampling = pool.submit(server.sample, [[1], [2]], [{"waits": True}] * 2)
+        Handler.begun.wait()
+        needed = server.needs_files
+        Handler.finish.set()
+        sampling.result()
+    assert (needed, server.needs_files) == (True, False)
+    with pytest.raises(NoAnswerError):
+        server.sample([[1]], [{"hangs_up": True}])
+    server.close()
+    assert server.needs_files

@@ -1,6 +1,5 @@
 """Turns the service's settings into the arguments and environment of vLLM's own server, and runs that."""
 
-import importlib
 import ipaddress
 import json
 import os
@@ -55,6 +54,7 @@ def serve(settings: ServiceSettings) -> None:
 
 def _run_server(flags: list[str]) -> None:
     """What `vllm serve` does, but for the limit on its shutdown, which no flag sets."""
+    import uvloop  # type: ignore[import-not-found, unused-ignore]
     from vllm.entrypoints.launchers.api_server.entry import run_server
     from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.logger import configure_logging_from_args
@@ -65,7 +65,7 @@ def _run_server(flags: list[str]) -> None:
     validate_parsed_serve_args(args)
     collect_as_usual()
     # On SIGTERM vLLM ends its engine first, and would then wait for ever for the requests that were in it.
-    importlib.import_module("uvloop").run(run_server(args, timeout_graceful_shutdown=1))
+    uvloop.run(run_server(args, timeout_graceful_shutdown=1))
 
 
 def server_environment(inherited: Mapping[str, str], device: torch.device, adapters: Path) -> dict[str, str]:
