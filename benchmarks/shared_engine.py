@@ -4,6 +4,8 @@ cpu      4 RL trials of a miniature and their evaluations, with one real engine 
          Run it with an interpreter that has vLLM's CPU build.
 logical  qwen_sizes with 3 RL learning rates on a logical 80 GB GPU, beside the first release. It is planned for the
          real models, but its commands only sleep, so it needs neither a GPU nor vLLM, and says nothing of speed.
+
+Further arguments are overrides for today's sweeps.
 """
 
 import argparse
@@ -31,7 +33,7 @@ _OWN_ENGINE = "Sampling with vLLM on"
 _SHADOW = 'import sys\n\n__path__ = ([] if "workers.validate" in sys.orig_argv else __path__) + [{real!r}]\n'
 
 
-def on_cpu(folder: Path, steps: int) -> None:
+def on_cpu(folder: Path, steps: int, overrides: list[str]) -> None:
     from workers.models.miniature import build_miniature
 
     # vLLM's CPU attention has no smaller head. The weights are large enough for another trial's adapter to show.
@@ -43,7 +45,7 @@ def on_cpu(folder: Path, steps: int) -> None:
     words += [f"stages.{name}.enabled=false" for name in (*NOT_NEEDED, *NOT_COMPARED)]
     seconds = []
     for name, more in {"shared": [], "an engine for each stage": ["services.vllm.enabled=false"]}.items():
-        done = launch(TODAY, folder / name.replace(" ", "_"), *words, *more)
+        done = launch(TODAY, folder / name.replace(" ", "_"), *words, *overrides, *more)
         seconds.append(done.seconds)
         print_profile(name, done)
         own = sum(_OWN_ENGINE in Path(row["log"]).read_text(encoding="utf-8") for row in done.commands())
@@ -93,15 +95,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="of each trial on the CPU")
     parser.add_argument("--today-only", action="store_true", help="leave the release out of logical")
     parser.add_argument("--work", type=Path, help="a new folder, in which the results and logs are kept")
-    options = parser.parse_args()
+    options, overrides = parser.parse_known_args()
     if options.part == "cpu" and not has_vllm():
         parser.error(f"cpu needs vLLM, and {sys.executable} has none. `.ci/vllm` shows how to install its CPU build")
     TODAY.prepare()
     with work_folder(options.work) as folder:
         if options.part == "cpu":
-            on_cpu(folder, options.steps)
+            on_cpu(folder, options.steps, overrides)
             return
-        on_logical_gpu(TODAY, folder / "today", "cluster.gpu_memory=80GB")
+        on_logical_gpu(TODAY, folder / "today", "cluster.gpu_memory=80GB", *overrides)
         if not options.today_only:
             on_logical_gpu(released(folder / "source"), folder / "release")
 
