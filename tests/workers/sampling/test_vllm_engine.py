@@ -2,34 +2,43 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import httpx2
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from workers import baselines, evaluate, rl, sft
 from workers.models.adapters import set_weights, snapshot
 from workers.models.miniature import build_miniature
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.sampler import Request
-from workers.sampling.settings import EngineSettings, Placement, has_vllm
+from workers.sampling.service.settings import TOKEN_VARIABLE
+from workers.sampling.settings import EngineSettings, has_vllm
 from workers.sampling.transformers_sampler import TransformersSampler
-from workers.sampling.vllm_engine import engine_environment
 from workers.sampling.vllm_sampler import VllmSampler
-from workers.sampling.vllm_server import Server
+from workers.sampling.vllm_server import Server, SharedServer
 from workers.stage.command import parse
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
 
 if not has_vllm() and not os.environ.get("REQUIRE_VLLM"):
     pytest.skip("vLLM is not installed", allow_module_level=True)
+
+TOKEN = "made-for-this-launch"
+LONG_REPLY = {"max_tokens": 500, "ignore_eos": True, "logprobs": 0}
 
 
 @pytest.fixture(scope="module")
@@ -160,30 +169,63 @@ def test_the_engine_ends_when_its_stage_is_killed(argv):
 
 
 @pytest.fixture(scope="module")
-def server(model):
+def service(model, tmp_path_factory):
+    """`workers.serve`, with room for two adapters, so that a third evicts one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512 --enable-lora"
-    flags += " --max-lora-rank 16 --logprobs-mode processed_logprobs --kv-cache-memory-bytes 200000000"
-    flags += " --distributed-executor-backend uni --disable-uvicorn-access-log"
-    environment = engine_environment(os.environ, torch.device("cpu"), Placement())
-    environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    # This is what `vllm serve` runs. That command looks for a package named vllm, and the CPU build has another name.
-    command = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(model), *flags.split()]
-    with started(*command, env=environment) as process:
+    folder, url = tmp_path_factory.mktemp("service"), f"http://127.0.0.1:{port}"
+    flags = f"--model {model} --output-dir {folder}/out --port {port} --device cpu --max-length 512 --max-loras 2"
+    # At this level vLLM logs its routes. A key meant for another server must not get in the token's way.
+    environment = os.environ | {TOKEN_VARIABLE: TOKEN, "VLLM_LOGGING_LEVEL": "INFO", "VLLM_API_KEY": "another"}
+    with (
+        (folder / "log").open("w") as log,
+        started("-m", "workers.serve", *flags.split(), env=environment, stdout=log, stderr=log) as process,
+    ):
 
-        def answers():
-            assert process.poll() is None
-            with suppress(OSError):
-                return adapters_of(f"http://127.0.0.1:{port}") == []
+        def is_healthy():
+            assert process.poll() is None, (folder / "log").read_text()
+            with suppress(httpx2.TransportError):
+                return get(f"{url}/health").is_success
 
-        wait_until(answers)
-        yield f"http://127.0.0.1:{port}"
+        wait_until(is_healthy)
+        yield SimpleNamespace(url=url, process=process, log=folder / "log", output_dir=folder / "out")
+        # SIGTERM in mid-request is checked here, since a test of its own would cost another start.
+        engine = process.children(recursive=True)
+        with patch.dict(os.environ, {TOKEN_VARIABLE: TOKEN}):
+            client = SharedServer(url, "last", 512, None)
+        client.start()
+        sampling = ThreadPoolExecutor().submit(client.sample, [[1, 2, 3]] * 64, [LONG_REPLY] * 64)
+        wait_until(lambda: is_sampling(url))
+        process.terminate()
+        assert process.wait(60) == 0
+        assert isinstance(sampling.exception(), StageError)
+        wait_until(lambda: not alive(engine))
+        assert list((folder / "out").iterdir()) == []
+
+
+@pytest.fixture
+def server(service, monkeypatch):
+    """The service's address, for a stage that takes it for the user's own server."""
+    monkeypatch.setenv("VLLM_API_KEY", TOKEN)
+    return service.url
+
+
+@pytest.fixture
+def shared(service, monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
+    return service.url
+
+
+def get(url):
+    return httpx2.get(url, headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False, timeout=60)
+
+
+def is_sampling(url):
+    return re.search(r"num_requests_running\S* [1-9]", get(f"{url}/metrics").text)
 
 
 def adapters_of(url):
-    with urllib.request.urlopen(f"{url}/v1/models") as response:
-        return [entry["id"] for entry in json.load(response)["data"] if entry["parent"]]
+    return [entry["id"] for entry in get(f"{url}/v1/models").json()["data"] if entry["parent"]]
 
 
 def test_a_server_follows_the_policy_and_holds_one_adapter_at_a_time(server, argv, tmp_path, monkeypatch):
@@ -239,3 +281,121 @@ def test_an_engine_that_does_not_sample_the_policy_is_refused(server, model, mak
     with pytest.raises(StageError, match="does not apply the adapter"):
         opened(make_policy(model=model, max_length=512))
     assert adapters_of(server) == []
+
+
+def test_every_route_of_the_service_wants_the_token(service):
+    routes = {
+        (method.upper(), path)
+        for path, methods in get(f"{service.url}/openapi.json").json()["paths"].items()
+        for method in methods
+    }
+    for path, methods in re.findall(r"Route: (\S+), Methods: ([A-Z, ]+)", service.log.read_text()):
+        routes |= {(method, path) for method in methods.split(", ")}
+    assert {path for _, path in routes} >= {"/health", "/metrics", "/invocations", "/adapters", "/docs"}
+    routes |= {("OPTIONS", path) for _, path in routes} | {("GET", "/no-such-route")}
+    with httpx2.Client(base_url=service.url, trust_env=False, timeout=60) as client:
+        for headers in ({}, {"Authorization": "Bearer another"}):
+            statuses = {route: client.request(*route, headers=headers).status_code for route in routes}
+            assert statuses == dict.fromkeys(routes, 401)
+    processes = [service.process, *service.process.children(recursive=True)]
+    assert TOKEN not in service.log.read_text() + str([process.cmdline() for process in processes])
+    listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+    assert listening <= {"127.0.0.1", "::1"}
+
+
+def test_trials_that_share_the_service_each_sample_their_own_policy(shared, service, argv, tmp_path):
+    folders = {rate: tmp_path / rate for rate in ("1e-3", "3e-3", "1e-2")}
+    with ExitStack() as stack:
+        trials = []
+        for rate, folder in folders.items():
+            own = ["--output-dir", folder, "--learning-rate", rate, "--max-steps", "6", "--vllm-service", shared]
+            trials.append(stack.enter_context(started("-m", "workers.rl", *argv, *own, stdout=subprocess.PIPE)))
+        # Each is held at its first step until all are there, so that they sample at the same time.
+        for trial in trials:
+            assert any(line.startswith(b"Sampling with the shared vLLM engine") for line in trial.stdout)
+            assert any(line.startswith(b"step 1/") for line in trial.stdout)
+            trial.suspend()
+        assert len(adapters_of(shared)) >= 3
+        for trial in trials:
+            trial.resume()
+        assert [trial.wait() for trial in trials] == [0, 0, 0]
+    for folder in folders.values():
+        assert max(row["logprob_mismatch"] for row in read_jsonl(folder / "metrics.jsonl")) < 1e-3
+        assert read_result(folder)["sampler"] == "vllm"
+    assert adapters_of(shared) == []
+    assert list(service.output_dir.glob("*/*")) == []
+
+
+@pytest.fixture
+def bystanders(shared, model, make_policy, tmp_path):
+    """Two stages with different adapters, which fill the engine's slots. Calling it checks what they sample."""
+    requests = [Request([*range(20), last], 6, seed=last) for last in range(4)]
+    with ExitStack() as stack:
+        expected = {}
+        for scale in (1, -2):
+            policy = make_policy(model=model, max_length=512)
+            set_weights(policy, {n: t * scale if "lora_B" in n else t for n, t in snapshot(policy).items()})
+            choice = SamplerChoice(policy, EngineSettings(sampler="vllm", vllm_service=shared))
+            sampler = stack.enter_context(choice.open(tmp_path / f"bystander{scale}", None))
+            expected[sampler] = TransformersSampler(policy).sample(requests, 0)
+
+        def go_on():
+            with ThreadPoolExecutor() as pool:
+                sampled = list(pool.map(lambda sampler: sampler.sample(requests, 0), expected))
+            for replies, wanted in zip(sampled, expected.values(), strict=True):
+                assert [reply.tokens for reply in replies] == [reply.tokens for reply in wanted]
+                for reply, own in zip(replies, wanted, strict=True):
+                    assert reply.logprobs == pytest.approx(own.logprobs, abs=1e-3)
+
+        yield go_on
+
+
+VICTIM = f"""
+import pathlib, sys
+from workers.sampling.vllm_server import SharedServer
+
+client = SharedServer(sys.argv[1], "victim", 512, None)
+client.load("victim-1", pathlib.Path(sys.argv[2]))
+print("loaded", flush=True)
+input()
+client.sample([[1, 2, 3]] * 64, [{LONG_REPLY}] * 64)
+"""
+
+
+def test_the_others_go_on_when_a_client_is_killed_with_its_adapter_evicted_and_deleted(
+    shared, bystanders, model, make_policy, tmp_path
+):
+    make_policy(model=model).save_adapter(tmp_path / "victim")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with started("-c", VICTIM, shared, tmp_path / "victim", **pipes) as victim:
+        assert victim.stdout.readline() == "loaded\n"
+        bystanders()  # They take both slots.
+        shutil.rmtree(tmp_path / "victim")
+        print(file=victim.stdin, flush=True)
+        wait_until(lambda: is_sampling(shared))
+        victim.kill()
+        assert victim.wait() == -signal.SIGKILL
+    with closing(SharedServer(shared, "victim", 512, None)) as next_attempt:
+        next_attempt.start()
+    bystanders()
+    assert "victim-1" not in adapters_of(shared)
+
+
+def test_a_bad_adapter_fails_only_its_own_stage(shared, bystanders, model, make_policy, tmp_path):
+    def spoilt(name, change=lambda tensor: tensor, **config):
+        folder = tmp_path / name
+        make_policy(model=model).save_adapter(folder)
+        file, settings = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+        save_file({key: change(tensor) for key, tensor in load_file(file).items()}, file)
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | config))
+        return folder
+
+    (spoilt("damaged") / "adapter_model.safetensors").write_bytes(b"not tensors")
+    bad = [tmp_path / "damaged", tmp_path / "missing", spoilt("rank", r=64)]
+    bad += [spoilt("shape", lambda tensor: tensor.repeat(8, 8)), spoilt("overflow", lambda tensor: tensor * 1e30)]
+    for folder in bad:
+        with closing(SharedServer(shared, "bad", 512, None)) as client:
+            with pytest.raises(StageError, match=r"the shared vLLM engine .* failed"):  # noqa: PT012
+                client.load(f"bad-{folder.name}", folder)
+                client.sample([list(range(300))] * 8, [{"max_tokens": 8, "logprobs": 0}] * 8)
+            bystanders()
