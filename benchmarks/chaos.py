@@ -1,4 +1,4 @@
-"""Kills commands, Ray workers, the driver, `gc` and `archive` at random, among edits and narrowed launches.
+"""Kills commands, services, fork servers, Ray workers, the driver, `gc` and `archive`, among edits and launches.
 
 Whenever a launch ends well, an oracle runs every trial's script from scratch and compares. Exits 1 if a result is lost
 or stale, a stage is repeated without a cause or without the launch saying why, or a process survives.
@@ -22,11 +22,11 @@ import psutil
 
 TRIALS, STAGES = 24, ("s0", "s1", "s2")
 FAULTS = ("lost", "stale", "repeated without a cause", "repeated without a stated reason", "unparsable reads")
-RISKS = {"commands": 0.12, "workers": 0.015, "drivers": 0.012}
+RISKS = {"commands": 0.12, "services": 0.01, "fork servers": 0.03, "workers": 0.015, "drivers": 0.012}
 """Of each process, five times a second."""
 # Nothing that it reads is listed in the sweep. Each stage leaves a detached child behind.
 STAGE = """
-import hashlib, json, os, subprocess, sys, time
+import hashlib, json, os, socket, subprocess, sys, time
 stage, x, folder, before = sys.argv[1:5]
 if stage == "s0":
     own = open(f"data/{x}.txt").read()
@@ -38,6 +38,11 @@ else:
 if seconds := float(os.environ.get("CHAOS_SECONDS", 0)):
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     time.sleep(seconds)
+    if stage == "s1":
+        try:
+            socket.create_connection(("127.0.0.1", int(os.environ["SERVICE"].rpartition(":")[2]))).close()
+        except OSError:
+            own = "a wrong result that exits 0"
 chain = (open(f"{before}/chain").read() if stage != "s0" else x) + own
 open(f"{folder}/chain", "w").write(chain)
 json.dump({"score": int(hashlib.sha256(chain.encode()).hexdigest()[:8], 16)}, open(f"{folder}/result.json", "w"))
@@ -46,15 +51,19 @@ json.dump({"score": int(hashlib.sha256(chain.encode()).hexdigest()[:8], 16)}, op
 
 def write_project(folder: Path, slots: int) -> None:
     before = ("none", "${out:s0}", "${out:s1}")
-    stages: dict[str, object] = {
+    stages: dict[str, dict[str, object]] = {
         name: {
             "cmd": ["python", "stage.py", name, "${x}", "${out:}", need, *["named.txt"] * (name == "s2")],
             "retries": 3,
         }
         for name, need in zip(STAGES, before, strict=True)
     }
+    stages["s0"]["preload"] = stages["s1"]["preload"] = ["psutil"]
+    stages["s1"]["env"] = {"SERVICE": "${service:listener}"}
+    listener = {"cmd": ["python", "-m", "http.server", "--bind", "${host:}", "${port:}"], "resources": {"cpus": 0}}
     stages["best"] = {"cmd": ["cp", "${out:s2}/result.json", "${out:}/best.json"], "scope": "sweep", "retries": 2}
     sweep = {"x": 0, "sweep": {"params": {"x": list(range(TRIALS))}, "metric": "s2.score"}, "stages": stages}
+    sweep["services"] = {"listener": listener | {"retries": 2}}
     files = {"sweeps/chaos.yaml": json.dumps(sweep | {"cluster": {"cpus": slots, "dashboard": False}})}
     files |= {"stage.py": STAGE, "helper.py": "TEXT = ''\n", "named.txt": ""}
     for name, text in (files | {f"data/{x}.txt": "" for x in range(TRIALS)}).items():
@@ -157,6 +166,8 @@ class Chaos:
                 commands = [process for process, words in family.items() if " stage.py " in words]
                 workers = [process for process, words in family.items() if words.startswith("ray::chaos/")]
                 victims = {"commands": commands, "workers": workers, "drivers": [itself] if commands else []}
+                for kind, word in (("services", " http.server "), ("fork servers", "/fork_server.py ")):
+                    victims[kind] = [process for process, words in family.items() if word in words]
                 for kind, processes in victims.items():
                     for process in (process for process in processes if self.random.random() < RISKS[kind]):
                         process.kill()

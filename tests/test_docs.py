@@ -12,7 +12,7 @@ import pytest
 from docs import generate_cli
 from orchestrator.plan.resolution import RESOLVERS
 from orchestrator.plan.settings import SWEEP_FIELDS, ClusterSection, PruneSettings, SearchSettings
-from orchestrator.plan.stage import STAGE_FIELDS
+from orchestrator.plan.stage import RESOURCE_FIELDS, SERVICE_FIELDS, STAGE_FIELDS
 from tests.orchestrator.harness import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
@@ -64,7 +64,8 @@ def test_the_command_line_reference_is_current():
 
 def test_every_field_and_resolver_of_a_sweep_file_is_in_the_reference():
     reference = "".join(page.read_text() for page in (DOCS / "reference").glob("*.md"))
-    names = [f"${{{name}:" for name in RESOLVERS] + [f"`{name}`" for name in (*STAGE_FIELDS, *SWEEP_FIELDS)]
+    names = [f"${{{name}:" for name in RESOLVERS]
+    names += [f"`{name}`" for name in (*STAGE_FIELDS, *SERVICE_FIELDS, *RESOURCE_FIELDS, *SWEEP_FIELDS)]
     for section, model in {"cluster": ClusterSection, "search": SearchSettings, "prune": PruneSettings}.items():
         names += [f"`{section}.{name}`" for name in model.model_fields]
     assert [name for name in names if name not in reference] == []

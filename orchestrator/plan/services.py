@@ -34,9 +34,11 @@ def with_services(stage: StageSpec, services: tuple[ServiceSpec, ...]) -> StageS
                 "whole value of an unkeyed name in args or env, which can then be left out."
             )
     keyed = stage.keyed_services()
+    needs = tuple(dict.fromkeys([*stage.needs, *(need for service in services for need in service.needs)]))
     return replace(
         stage,
-        needs=tuple(dict.fromkeys([*stage.needs, *(need for service in services for need in service.needs)])),
+        needs=needs,
+        unkeyed_needs=tuple(need for need in needs if all(need not in spec.needs for spec in (stage, *keyed))),
         inputs=tuple(dict.fromkeys([*stage.inputs, *(path for service in keyed for path in service.inputs)])),
         scripts=tuple(dict.fromkeys([*stage.scripts, *(path for service in keyed for path in service.scripts)])),
         uses={need: globs for need, globs in stage.uses.items() if all(need not in s.needs for s in keyed)},

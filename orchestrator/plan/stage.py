@@ -135,6 +135,8 @@ class StageSpec:
     asks_check_for_gpu_memory: bool = False
     services: Annotated[tuple["ServiceSpec", ...], PlainValidator(tuple)] = ()
     """Those that it names."""
+    unkeyed_needs: tuple[str, ...] = ()
+    """Those that it has only for services which are not in its key."""
     scripts: tuple[str, ...] = ()
     """The code that `cmd` names, unless `version` stands in for it."""
     written_by_stages: tuple[str, ...] = ()
@@ -165,6 +167,9 @@ class StageSpec:
             "outputs": sorted(filled(self.outputs)),
             "version": self.version,
         }
+
+    def keyed_needs(self) -> list[str]:
+        return [need for need in self.needs if need not in self.unkeyed_needs]
 
     def keyed_services(self) -> list["ServiceSpec"]:
         """Those that it names in more than `unkeyed` settings."""
@@ -221,7 +226,7 @@ class ServiceSpec(StageSpec):
 _Spec = TypeVar("_Spec", bound=StageSpec)
 _NOT_KEYS = (
     *("name", "from_folder", "scripts", "written_by_stages", "typed_cmd"),
-    *("asks_check_for_gpu_memory", "services"),
+    *("asks_check_for_gpu_memory", "services", "unkeyed_needs"),
 )
 STAGE_FIELDS = (*(f.name for f in fields(StageSpec) if f.name not in _NOT_KEYS), "from", "settings", "enabled")
 SERVICE_FIELDS = (

@@ -162,7 +162,7 @@ def _distinct_writers(trials: list[Trial]) -> list[tuple[str, StageSpec]]:
     for trial in trials:
         ours: dict[str, int] = {}
         for name, stage in trial.stages.items():
-            parts = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.needs]]
+            parts = [stage.identity(), stage.read_paths(), [ours[need] for need in stage.keyed_needs()]]
             signature = name if stage.scope == "sweep" else json.dumps(parts, sort_keys=True)
             ours[name] = numbers.setdefault(signature, len(numbers))
             writers.setdefault(ours[name], (f"stages.{name} of trial {trial.id}", stage))

@@ -261,11 +261,11 @@ def test_a_share_that_was_granted_for_gpu_memory_holds_from_the_start_and_around
     assert gpu.limit == pytest.approx(0.25 - context)
 
 
-@pytest.mark.parametrize("granted", ["0.5", "0.75", ""])
+@pytest.mark.parametrize("granted", ["0.5", "0.75", "1", ""])
 def test_a_fraction_of_gpus_does_not_cap_a_model_that_has_yet_to_load(gpu, miniature, monkeypatch, granted):
     monkeypatch.setenv("ORCHESTRATOR_GPU_SHARE", granted)
     policy = load_policy(sft.Settings(model=miniature(), corpus="c", output_dir="o", gpus=0.5))
-    assert (policy.gpu_share, gpu.limit) == (0.5, 1)
+    assert (policy.gpu_share, gpu.limit) == (float(granted or 0.5), 1)
 
 
 @pytest.mark.parametrize("spare", [0, 1.5])

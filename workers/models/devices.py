@@ -45,9 +45,9 @@ def to_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype = 
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
-def granted_share() -> float:
-    """How much of its GPU the orchestrator has given this command."""
-    return float(os.environ.get("ORCHESTRATOR_GPU_SHARE") or 1)
+def granted_share(asked: float) -> float:
+    """How much of its GPU this command has. After it has run out of memory, that is more than it asked for."""
+    return float(os.environ.get("ORCHESTRATOR_GPU_SHARE") or asked)
 
 
 def free_memory(device: torch.device, share: float) -> int:

@@ -192,7 +192,7 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
     source = find_base(settings.model)
     device = choose_device(settings.device)
     asked = min(1.0, getattr(settings, "gpus", None) or 1.0)
-    share = min(asked, granted_share())
+    share = granted_share(asked)
     # Less than `gpus` was granted for `gpu_memory`. Running out of that brings a whole card, and spares the neighbours.
     if is_capped := share < asked:
         limit_memory(device, share)

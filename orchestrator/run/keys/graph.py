@@ -237,7 +237,8 @@ class Graph:
         return Path(filled(text, lambda kind, name: self.symbol_path(node, kind, name))).absolute()
 
     def _keys(self, nodes: dict[str, Node], node: Node, *, by_content: bool = True) -> dict[str, str]:
-        keys = {name: str(need.bound.result) for name, need in nodes.items() if need.finished}
+        keyed = (name for name, need in nodes.items() if need.finished and name not in node.spec.unkeyed_needs)
+        keys = {name: str(nodes[name].bound.result) for name in keyed}
         for name, globs in node.spec.uses.items() if by_content else ():
             if name in keys and (receipt := nodes[name].bound.receipt):
                 used = {file: record[2] for file, record in receipt.files.items() if matches_any(file, globs)}
@@ -292,7 +293,7 @@ class Graph:
     def _signature(self, spec: StageSpec, needs: dict[str, Node]) -> str:
         """Equal for equal stages, as a key is, but known before their needs have finished."""
         contents = [item.digest for item in self.binder.contents(spec)]
-        return digest_of([spec.identity(), contents, {name: need.id for name, need in needs.items()}])
+        return digest_of([spec.identity(), contents, {name: needs[name].id for name in spec.keyed_needs()}])
 
     def _add(self, trial: Trial, spec: StageSpec) -> None:
         ours = self.by_trial[trial.id]

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.plan.resources import Resources
-from orchestrator.run.scheduling.placement import Machine
+from orchestrator.run.scheduling.placement import Machine, Service, could_ever_run
 from orchestrator.run.scheduling.queue import MOST_OVERTAKES
 from orchestrator.run.scheduling.scheduler import (
     MOST_LOSSES,
@@ -15,13 +15,19 @@ from orchestrator.run.scheduling.scheduler import (
     Job,
     LookUp,
     Scheduler,
+    ServiceEnded,
+    ServiceOutdated,
+    ServiceReady,
     Settle,
     Start,
+    StartService,
     Stop,
+    StopService,
     Succeeded,
 )
+from orchestrator.run.scheduling.services import LEAST_IDLE_SECONDS
 
-BOX = Machine("box", "box", {"CPU": 4, "GPU": 2, "memory": 8})
+BOX = Machine("box", "box", {"CPU": 4, "GPU": 2, "memory": 8}, card_bytes=(80, 40))
 SMALL = Machine("small", "small", {"CPU": 2, "GPU": 1, "memory": 4})
 
 
@@ -33,6 +39,7 @@ class World:
         self.jobs = {job.id: job for job in jobs}
         self.machines, self.look_up, self.now = machines, look_up, 0
         self.running, self.final_states, self.launches, self.pauses = {}, {}, [], []
+        self.services, self.ready, self.stopping, self.service_starts, self.doomed = {}, set(), set(), [], set()
         self.perform(self.scheduler.add(jobs))
 
     def perform(self, actions):
@@ -49,6 +56,18 @@ class World:
                 self.running[action.job] = action.placement
                 self.launches.append(action.job)
                 self.check_resources()
+                for service in self.jobs[action.job].services:
+                    assert service in self.ready - self.stopping
+                    assert not service.local or self.services[service].machine == action.placement.machine
+            elif isinstance(action, StartService):
+                assert action.service not in self.services
+                assert action.service in self.jobs[action.first_user].services
+                self.services[action.service] = action.placement
+                self.service_starts.append(action.service.id)
+                self.check_resources()
+            elif isinstance(action, StopService):
+                assert not self.users_of(action.service) - self.doomed
+                self.stopping.add(action.service)
             elif isinstance(action, BackOff):
                 self.pauses.append(action.seconds)
             elif isinstance(action, Settle):
@@ -59,12 +78,14 @@ class World:
     def check_resources(self):
         for machine in self.machines:
             used, cards = Counter(), Counter()
-            for job, placement in self.running.items():
+            taken = [(self.jobs[job].resources, placement) for job, placement in self.running.items()]
+            for request, placement in [*taken, *((s.resources, placed) for s, placed in self.services.items())]:
                 if placement.machine == machine.id:
-                    request = self.jobs[job].resources
-                    used.update(request.amounts())
-                    cards.update(dict.fromkeys(placement.gpus, min(request.gpus, 1)))
+                    used.update(request.amounts() | {"GPU": 0})
                     assert len(placement.gpus) * min(request.gpus, 1) == request.gpus
+                    for card in placement.gpus:
+                        size = request.gpu_memory and machine.size_of(card)
+                        cards[card] += request.gpu_memory / size if size else min(request.gpus, 1)
             assert all(amount <= machine.amounts[name] + 1e-6 for name, amount in used.items())
             assert all(share <= 1 + 1e-6 and card < machine.amounts["GPU"] for card, share in cards.items())
 
@@ -75,12 +96,36 @@ class World:
 
     def end(self, event):
         del self.running[event.job]
+        self.doomed.discard(event.job)
         self.perform(self.scheduler.handle(event))
+
+    def users_of(self, service):
+        return {job for job in self.running if service in self.jobs[job].services}
+
+    def service_ready(self, service):
+        self.ready.add(service)
+        self.perform(self.scheduler.handle_service(ServiceReady(service)))
+
+    def service_ended(self, service):
+        self.doomed |= self.users_of(service)
+        del self.services[service]
+        self.ready.discard(service)
+        self.stopping.discard(service)
+        self.perform(self.scheduler.handle_service(ServiceEnded(service)))
+
+    def settle_services(self):
+        """Each does what it was asked to, and what fits after that is started."""
+        self.tick(0)
+        while changing := [s for s in self.services if s in self.stopping or s not in self.ready]:
+            (self.service_ended if changing[0] in self.stopping else self.service_ready)(changing[0])
+            self.tick(0)
 
     def succeed_one_by_one(self):
         while not self.scheduler.idle:
-            self.tick()
+            self.tick(2)
+            self.settle_services()
             self.end(Succeeded(next(iter(self.running))))
+            self.settle_services()
         return self.launches
 
 
@@ -121,6 +166,108 @@ def test_over_random_graphs_and_failures_the_rules_hold_and_it_ends(jobs, random
         needs_held = all(world.final_states[need] == "ok" for need in job.needs)
         assert world.final_states[job.id] in (("ok", "failed", "cancelled") if needs_held else ("blocked", "cancelled"))
         assert world.final_states[job.id] != "cancelled" or job.id in cancelled or not needs_held
+
+
+@st.composite
+def graphs_with_services(draw):
+    def resources():
+        gpus, gpu_memory = draw(
+            st.sampled_from([(0, 0), (0.3, 0), (0.6, 0), (1, 0), (2, 0), (1, 10), (1, 30), (1, 50)])
+        )
+        return Resources(
+            draw(st.sampled_from([0, 1, 2, 3])), gpus, draw(st.sampled_from([0, 3])), gpu_memory=gpu_memory
+        )
+
+    machines = draw(st.sampled_from([(BOX,), (SMALL,), (BOX, SMALL)]))
+    services, jobs = [Service(f"s{n}", resources(), draw(st.booleans())) for n in range(4)], []
+    for number in range(draw(st.integers(1, 16))):
+        needs = draw(st.sets(st.sampled_from([job.id for job in jobs]), max_size=2)) if jobs else ()
+        used = draw(st.lists(st.sampled_from(services), max_size=2, unique=True))
+        job = Job(str(number), tuple(sorted(needs)), resources(), 1, draw(st.integers(1, 9)), tuple(used))
+        jobs += [job] * could_ever_run(job.demand, machines)  # Planning refuses the others.
+    return jobs, machines
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(graphs_with_services(), st.randoms(use_true_random=True), st.sampled_from([0, 0.15]))
+def test_no_graph_with_services_deadlocks_or_leaves_one_up(graph, random, risk):
+    jobs, machines = graph
+    world = World(jobs, machines)
+    for _ in range(2000):
+        world.tick(random.choice([0, 1000]))
+        if world.scheduler.idle:
+            break
+        ends = [(world.end, Failed(job, lost=True) if job in world.doomed else Succeeded(job)) for job in world.running]
+        ends += [(world.service_ended, service) for service in world.services if service in world.stopping]
+        ends += [(world.service_ready, service) for service in world.services if service not in world.ready]
+        assert ends, "nothing runs, and so nothing ever will"
+        if world.services and random.random() < risk:
+            service = random.choice(list(world.services))
+            ends = [(world.service_ended, service), (world.scheduler.handle_service, ServiceOutdated(service))]
+            ends += [(lambda job: world.perform(world.scheduler.cancel({job}, "cancelled")), random.choice(jobs).id)]
+        happen, what = random.choice(ends)
+        happen(what)
+    assert (set(world.final_states), world.services, world.running) == (set(world.jobs), {}, {})
+    if not risk:
+        assert set(world.final_states.values()) <= {"ok"}
+        assert all(
+            world.service_starts.count(s.id) <= sum(s in job.services for job in jobs) for j in jobs for s in j.services
+        )
+
+
+def test_work_for_a_service_that_is_up_goes_first_so_each_starts_once():
+    gpu, jobs = Resources(gpus=1), []
+    for trial in range(3):
+        for service in (Service(name, gpu) for name in "ab"):
+            first, middle, last = (f"{service.id}{trial}-{step}" for step in range(3))
+            jobs += [
+                Job(first, (), gpu, 0, 1, (service,)),
+                Job(middle, (first,), gpu),
+                Job(last, (middle,), gpu, 0, 1, (service,)),
+            ]
+    world = World(jobs)
+    assert "".join(job[0] for job in world.succeed_one_by_one()) == "a" * 9 + "b" * 9
+    assert world.service_starts == ["a", "b"]
+
+
+def test_a_stage_that_needs_the_whole_card_waits_for_the_service_to_end_unless_the_service_waits_for_it():
+    part, whole = Resources(gpus=0.3), Resources(gpus=1)
+    engine = (Service("engine", part),)
+    users = [Job(f"user{n}", (), part, 0, 1, engine) for n in range(2 * MOST_OVERTAKES)]
+    world = World([*users, Job("timing", ("user0",), whole, 0, 99)], (SMALL,))
+    assert (world.succeed_one_by_one()[-1], world.service_starts) == ("timing", ["engine"])
+    world = World([users[0], Job("train", ("user0",), whole), Job("after", ("train",), part, 0, 1, engine)], (SMALL,))
+    assert (world.succeed_one_by_one(), world.service_starts) == (["user0", "train", "after"], ["engine"] * 2)
+
+
+def test_a_second_service_does_not_take_what_the_users_of_the_first_need():
+    a, b, light = Service("a", Resources(0, 0.3)), Service("b", Resources(0, 0.3)), Resources(0.5)
+    jobs = [Job("first", (), light, 0, 9, (a,)), Job("large", ("first",), Resources(gpus=0.6), 0, 1, (a,))]
+    world = World([*jobs, Job("other", (), light, 0, 1, (b,))], (SMALL,))
+    assert (world.succeed_one_by_one(), world.service_starts) == (["first", "large", "other"], ["a", "b"])
+
+
+def test_a_service_that_stays_idle_gives_its_card_to_a_waiting_stage():
+    gpu = Resources(gpus=1)
+    judge = (Service("judge", gpu),)
+    jobs = [Job("ask", (), Resources(), 0, 1, judge), Job("a", ("ask",), gpu), Job("b", ("ask",), gpu)]
+    world = World([*jobs, Job("ask again", ("a", "b"), Resources(), 0, 1, judge)])
+    world.settle_services()
+    world.end(Succeeded("ask"))
+    for seconds, running in ((LEAST_IDLE_SECONDS - 1, {"a"}), (2, {"a", "b"})):
+        world.tick(seconds)
+        world.settle_services()
+        assert set(world.running) == running
+
+
+def test_gpu_memory_is_a_share_of_the_card_that_it_gets_and_spreads_over_the_cards():
+    world = World([Job(name, (), Resources(0.5, 1, gpu_memory=20), 0, 9 - n) for n, name in enumerate("abcdefg")])
+    world.tick()
+    placed = [(*placement.gpus, placement.share) for placement in world.running.values()]
+    assert placed == [(0, 0.25), (1, 0.5), (0, 0.25), (0, 0.25), (1, 0.5), (0, 0.25)]
+    unknown = World([Job(name, (), Resources(1, 1, gpu_memory=1)) for name in "ab"], (SMALL,))
+    unknown.tick()
+    assert [placement.share for placement in unknown.running.values()] == [1]
 
 
 def test_retries_back_off_and_losses_are_retried_besides():
