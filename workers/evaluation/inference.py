@@ -1,5 +1,6 @@
 """Generates on a few validation prompts: to see that a saved model works, and to time it."""
 
+import os
 import platform
 import re
 import time
@@ -53,6 +54,7 @@ def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -
 
 
 def benchmark(settings: GenerationSettings, model: Artifact, prompts: int) -> None:
+    os.environ.pop("ORCHESTRATOR_CPUS_FILE", None)  # Borrowed cores would make the times depend on the other stages.
     policy, sampler, requests = _prepare(settings, model, prompts)
     rows, metrics = _time_requests(sampler, requests)
     metrics |= {

@@ -115,6 +115,8 @@ def common_arguments(
         arguments["max_num_seqs"] = 128 if "linear_attention" in (layer_types or ()) else MAX_REPLIES
     else:
         arguments["kv_cache_memory_bytes"] = 2**30
+        # On a CPU the engine dies when it splits the prompt of a request that has a seed.
+        arguments["enable_chunked_prefill"] = False
     if lora_rank > LORA_RANKS[-1]:
         raise StageError(
             f"vLLM takes a LoRA rank of up to {LORA_RANKS[-1]}, not {lora_rank}. Set sampler=transformers."

@@ -97,7 +97,7 @@ def _is_installed(package: str) -> bool:
     """The user's own modules may do at import what each run must do anew, such as seed a generator."""
     if (spec := importlib.util.find_spec(package)) is None:
         return False
-    place = next(iter(spec.submodule_search_locations or ()), None) or spec.origin or ""
+    place = str(next(iter(spec.submodule_search_locations or ()), None) or spec.origin)
     return not place.startswith("/") or "-packages/" in place or place.startswith(f"{Path(os.__file__).parent}/")
 
 

@@ -77,7 +77,7 @@ def test_a_fork_has_all_that_a_fresh_process_has_and_is_recorded_as_reading_the_
     project.sweep(
         """
         x: 1
-        preload: [library, numpy.random, torch]
+        preload: [library, numpy.random, torch, transformers, transformers.utils]
         cluster: {cpus: 2, gpus: 2, dashboard: false}
         sweep: {params: {x: [1, 2]}}
         stages:
