@@ -86,7 +86,8 @@ def _resources(mapping: Any) -> Resources:
     gpu_memory = 0 if section.gpu_memory == "auto" else int(section.gpu_memory)
     if gpu_memory and section.gpus not in (0, 1):
         raise ValueError(f"gpu_memory is a part of one card, but gpus is {section.gpus:g}. Leave one of them out.")
-    gpus = 1 if gpu_memory else section.gpus
+    is_implied = gpu_memory or (section.gpu_memory == "auto" and "gpus" not in section.model_fields_set)
+    gpus = 1 if is_implied else section.gpus
     return Resources(section.cpus, gpus, int(section.memory), section.accelerator, custom, gpu_memory)
 
 

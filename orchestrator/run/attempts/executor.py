@@ -1,6 +1,5 @@
 """Does for one stage what the scheduler asks, records it, and says which event follows."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +8,7 @@ from orchestrator.errors import UsageError
 from orchestrator.run.attempts.commands import Commands
 from orchestrator.run.attempts.running import ResultLocks, RunningAttempts
 from orchestrator.run.attempts.services import ServiceRuns
-from orchestrator.run.cluster.client import Cluster
+from orchestrator.run.cluster.client import Cluster, least_demand
 from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import GPU_MEMORY
@@ -115,20 +114,20 @@ class Executor:
 
     def _enlarge(self, node: Node, attempt: Attempt) -> bool:
         """Gives a stage that ran out of memory on a shared card a whole one, or all that its services leave of it."""
-        share, is_gpus = (
-            attempt.gpu_share or 0,
-            attempt.failure_analysis == GPU_MEMORY.replace("{stage}", node.spec.name),
-        )
-        if not (is_gpus and 0 < share < 1):
+        share, name = attempt.gpu_share or 0, node.spec.name
+        if attempt.failure_analysis != GPU_MEMORY.replace("{stage}", name) or not 0 < share < 1:
             return False
-        whole = replace(self.services.demand(node), resources=replace(node.spec.resources, gpus=1, gpu_memory=0))
-        smaller = (replace(whole, resources=replace(whole.resources, gpus=n / 100)) for n in range(99, 0, -1))
-        largest = next(filter(self._cluster.could_ever_run, itertools.chain([whole], smaller)), None)
-        if largest is None or largest.resources.gpus <= share:
+        demand = self.services.demand(node)
+        sizes = [replace(demand.resources, gpus=n / 100, gpu_memory=0) for n in range(100, 0, -1) if n / 100 > share]
+        larger = next((size for size in sizes if self._cluster.could_ever_run(replace(demand, resources=size))), None)
+        # Its optional services would then be left out.
+        if larger is None and self._cluster.could_ever_run(least_demand(replace(node.spec, resources=sizes[0]))):
+            larger = sizes[0]
+        if larger is None:
             return False
-        node.spec = replace(node.spec, resources=largest.resources)
-        offer = "a whole one" if largest == whole else "all that its services leave of one"
-        self._recorder.notice(f"{node.spec.name} ran out of memory on a shared GPU, and is tried again with {offer}.")
+        node.spec = replace(node.spec, resources=larger)
+        offer = "a whole one" if larger.gpus == 1 else "all that its services leave of one"
+        self._recorder.notice(f"{name} ran out of memory on a shared GPU, and is tried again with {offer}.")
         return True
 
 

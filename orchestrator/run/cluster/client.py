@@ -68,7 +68,7 @@ class Cluster:
 
     def refuse_impossible(self, stages: Iterable[StageSpec]) -> None:
         """Optional services do not count, since their users can go without."""
-        distinct = {_least_demand(stage): stage for stage in reversed(list(stages)) if not stage.from_folder}
+        distinct = {least_demand(stage): stage for stage in reversed(list(stages)) if not stage.from_folder}
         for demand, stage in distinct.items():
             if (machines := self._possible_machines(demand)) is None:
                 continue
@@ -177,7 +177,7 @@ class Cluster:
         return answer
 
 
-def _least_demand(stage: StageSpec) -> Demand:
+def least_demand(stage: StageSpec) -> Demand:
     return Demand(
         stage.resources, tuple(Service(s.name, s.resources, s.local) for s in stage.services if not s.optional)
     )

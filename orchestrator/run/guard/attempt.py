@@ -82,8 +82,11 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     before = _stamp_fixed_paths(command)
     failure = execution.run(lock, trace, protection_of_results(command), watch.check_when_due)
     was_stopped = failure is not None and failure.reason in ("cancelled", "pruned")
-    if not was_stopped and failure != WORKER_LOST:
-        failure = lost_service(command) or failure
+    is_misled = False
+    if not was_stopped and failure != WORKER_LOST and (lost := lost_service(command, execution.stop_wanted)):
+        # To have finished without its service, it must have made up the answers. A resume would build on those.
+        is_misled = failure is None and any(used.is_keyed for used in command.services)
+        failure = lost
     after = _stamp_fixed_paths(command) if before else {}
     untouched = [path for path in before if before[path] == after.get(path)]
     execution.record = replace(execution.record, untouched=[str(path) for path in untouched])
@@ -96,12 +99,17 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     with contextlib.suppress(OSError):
         digests.save()
     result = command.result
-    if edited := list(dict.fromkeys(watch.check())):
-        # Nobody can say which content it read. Its work is kept under a key that no config will ever have.
+    edited = list(dict.fromkeys(watch.check()))
+    if is_set_aside := bool(edited) or is_misled:
+        # Nobody can say what it was made from. Its work is kept under a key that no config will ever have.
         result = ResultId(result.stage, digest_of([result.key, command.marker]))
         execution.record = replace(execution.record, result=str(result), edited=edited)
+    if is_misled:
+        kept = command.root.result_folder(result)
+        notice = f"{result.stage} exited 0 although its service had died, so it starts afresh. Its files are in {kept}."
+        execution.record = replace(execution.record, notices=[*execution.record.notices, notice])
     receipt = None if failure else _receipt_for(command, execution.record, reads)
-    if edited and command.folder.exists():
+    if is_set_aside and command.folder.exists():
         command.folder.rename(command.root.result_folder(result))
     if receipt and write_receipt(command.root, receipt):
         trace.forget()

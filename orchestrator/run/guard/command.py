@@ -108,6 +108,11 @@ class Command:
         return max(1, math.floor(self.cpus))
 
     @property
+    def fresh_start_request(self) -> Path:
+        """A fork that cannot be the command after all writes why here. That is also a request to stop it."""
+        return self.segment.stop_requests / f"{self.marker}.fresh_start"
+
+    @property
     def cpus_file(self) -> Path:
         """While it exists, it says how many cores the command may use."""
         return self.segment.stop_requests / f"{self.marker}-cpus"

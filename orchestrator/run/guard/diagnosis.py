@@ -81,7 +81,7 @@ class Diagnosis:
 
 
 def service_lost(name: str = "") -> Diagnosis:
-    analysis = "The service is started again, and the stage resumes from its files. See the service's log."
+    analysis = "See the service's log. It is started again for the stage's next attempt."
     return Diagnosis("worker_lost", f"Its service {name} died." if name else "A service of it died.", analysis)
 
 

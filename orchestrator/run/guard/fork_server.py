@@ -13,17 +13,21 @@ import importlib.util
 import json
 import os
 import random
+import re
 import socket
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 # Compiled code reads these as it is loaded, where no one can watch.
 _NATIVE_PREFIXES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_", "TORCH_", "PYTORCH_")
+_SETS_A_VARIABLE = re.compile(
+    r"""^[^#\n]*?(?:environ\[['"](\w+)['"]\] *=[^=]|(?:environ\.setdefault|putenv)\(\s*['"](\w+))""", re.MULTILINE
+)
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With it, torch can look for GPUs without initialising CUDA.
 
 
@@ -38,12 +42,14 @@ class Libraries:
         self.importer: dict[str, str] = {}
         """For each package, the listed one that brought it."""
         self.path = list(sys.path)
-        is_ours = _NVML_CHECK not in os.environ
+        given = set(os.environ)
         os.environ.setdefault(_NVML_CHECK, "1")
         for module in modules:
             self._import(module, varying)
-        if is_ours:
+        if _NVML_CHECK not in given:
             del os.environ[_NVML_CHECK]
+        self.defaults = {name: value for name, value in os.environ.items() if name not in given}
+        """The variables that the imports have set."""
         self.output = os.pread(1, 1 << 20, 0)
         notes = [note.split(b" ", 3) for note in Path(os.environ["ORCHESTRATOR_TRACE"]).read_bytes().split(b"\0")]
         notes = [note for note in notes if len(note) == 4 and note[3] != os.fsencode(__file__)]
@@ -51,6 +57,12 @@ class Libraries:
         files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
         files += [os.fsdecode(note[3]) for note in notes if note[0] in (b"read", b"code")]
         self._stamps = {file: _stamp(file) for file in files if isinstance(file, str)}
+
+    def heed(self, variable: str, listed: Collection[str]) -> bool:
+        """Whether the import of those listed packages depended on it. Some look through all that have their name."""
+        if variable.startswith(_NATIVE_PREFIXES) or any(variable in self.variables[each] for each in listed):
+            return True
+        return self.importer.get(variable.partition("_")[0].lower()) in listed
 
     def is_stale(self) -> bool:
         return any(_stamp(file) != stamp for file, stamp in self._stamps.items())
@@ -142,6 +154,8 @@ def serve(control: socket.socket, libraries: Libraries) -> dict[str, Any]:
             folders = [folder for folder in [request["path"]] if folder is not None and folder not in libraries.path]
             if name := _shadowed(folders, sys.modules.keys() - {"__main__"}):
                 _answer(channel, refusal=f"a module of your own hides the library {name}")
+            elif name := _variable_set_by(request, libraries):
+                _answer(channel, refusal=f"it sets {name}, which a library reads on import. Set that in `env`")
             elif _fork_to_the_guard():
                 control.close()
                 os.setsid()
@@ -193,6 +207,8 @@ def _become(request: dict[str, Any], libraries: Libraries) -> None:
         numpy_random.seed()
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         generator.seed()
+    if "tempfile" in sys.modules:
+        vars(sys.modules["tempfile"])["tempdir"] = None  # It follows TMPDIR again.
     sys.path[:0] = [] if request["path"] is None else [request["path"]]
     importlib.invalidate_caches()
     vars(sys)["orig_argv"] = request["argv"]
@@ -212,21 +228,28 @@ def _show_as(argv: list[str], marker: str) -> None:
 
 
 def _watch_imports(request: dict[str, Any], libraries: Libraries) -> None:
-    """A script may set variables or `sys.path` for a library that it has yet to import. That is now too late."""
-    plain, pending = builtins.__import__, dict(libraries.variables)
+    """A script may prepare the ground for a library that it has yet to import. That would now be too late."""
+    plain, pending = builtins.__import__, list(libraries.variables)
+    for name in libraries.defaults:  # Until then, the script's own `setdefault` must take effect.
+        del os.environ[name]
     environment, known = dict(os.environ), set(sys.path)
+    modules = {package: sys.modules.get(package) for package in libraries.importer}
 
     def watched(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if not level and (importer := libraries.importer.get(package := name.partition(".")[0])) in pending:
-            reached = list(pending)[: list(pending).index(importer) + 1]
+            reached = pending[: pending.index(importer) + 1]
             for variable, _ in environment.items() ^ os.environ.items():
-                if variable.startswith(_NATIVE_PREFIXES) or any(variable in pending[each] for each in reached):
-                    _start_afresh(request, f"it sets {variable} before it imports {package}")
+                if libraries.heed(variable, reached):
+                    _ask_for_a_fresh_start(request, f"it sets {variable} before it imports {package}")
             last = max((n for n, folder in enumerate(sys.path) if folder in known), default=0)
-            if hidden := _shadowed((f for f in sys.path[:last] if f not in known), libraries.importer):
-                _start_afresh(request, f"it puts another {hidden} on sys.path")
-            for each in reached if package == importer else ():
-                del pending[each]
+            replaced = next((each for each, module in modules.items() if sys.modules.get(each) is not module), None)
+            if other := replaced or _shadowed((f for f in sys.path[:last] if f not in known), modules):
+                _ask_for_a_fresh_start(request, f"it replaces {other} before it imports {package}")
+            for variable, value in libraries.defaults.items():
+                if variable not in environment:
+                    environment[variable] = os.environ.setdefault(variable, value)
+            if package == importer:
+                del pending[: len(reached)]
             if not pending and builtins.__import__ is watched:
                 builtins.__import__ = plain
         return plain(name, globals, locals, fromlist, level)
@@ -235,11 +258,19 @@ def _watch_imports(request: dict[str, Any], libraries: Libraries) -> None:
         builtins.__import__ = watched
 
 
-def _start_afresh(request: dict[str, Any], why: str | None) -> NoReturn:
-    if why:
-        os.write(2, f"[The command starts again without preload, because {why}. Set that in `env`.]\n".encode())
-    os.chdir(request["cwd"])
-    os.execvpe(request["argv"][0], request["argv"], request["environment"])
+def _ask_for_a_fresh_start(request: dict[str, Any], why: str) -> NoReturn:
+    """Of the guard, which first ends all of the command's processes. This may be any of them."""
+    Path(request["fresh_start"]).write_text(why)
+    os._exit(1)
+
+
+def _variable_set_by(request: dict[str, Any], libraries: Libraries) -> str | None:
+    """One that the libraries heed, and that the script's text plainly sets. Then nothing need run twice."""
+    source = request["target"]
+    with suppress(OSError):
+        source = Path(source).read_text(errors="replace") if request["kind"] == "script" else source
+    named = ("".join(groups) for groups in _SETS_A_VARIABLE.findall(source))
+    return next((name for name in named if libraries.heed(name, libraries.variables)), None)
 
 
 def _main_module(request: dict[str, Any]) -> tuple[types.CodeType, types.ModuleType]:
@@ -259,7 +290,7 @@ def _main_module(request: dict[str, Any]) -> tuple[types.CodeType, types.ModuleT
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(f"{target}.__main__")
     if spec is None:
-        _start_afresh(request, None)  # For the interpreter's own error.
+        os.execvpe(request["argv"][0], request["argv"], request["environment"])  # For the interpreter's own error.
     vars(main).update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
     vars(main).update(__package__=spec.parent, __spec__=spec)
     sys.argv[0] = spec.origin

@@ -132,6 +132,7 @@ class ForkServers:
             return bool(stop_wanted()) or time.monotonic() > deadline
 
         request = asdict(call) | {"argv": argv, "cwd": str(command.cwd), "path": call.first_path(environment)}
+        request["fresh_start"] = str(command.fresh_start_request)
         for _ in range(2):  # A server that is stale or dead is replaced once.
             server = self._server_for(call, command, environment, give_up)
             answer = server.about

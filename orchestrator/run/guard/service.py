@@ -2,9 +2,11 @@
 
 import contextlib
 import ipaddress
+import math
 import shutil
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -18,11 +20,11 @@ from orchestrator.run.guard.execution import Execution
 from orchestrator.run.guard.supervision import NO_LONGER_NEEDED
 from orchestrator.run.guard.tracing import Trace
 from orchestrator.run.guard.upstream import protection_of_results
-from orchestrator.store.coordination import Lock, read_note, request_stop
+from orchestrator.store.coordination import Lock, request_stop
 
 _LOOPBACK = "127.0.0.1"
 _PROBE_SECONDS, _PROBE_INTERVAL = 5.0, 0.25
-_LAST_PROBES = 8
+_MOST_REFUSALS, _MOST_BUSY_SECONDS = 8, 300.0
 
 
 def run_service(execution: Execution, lock: Lock, note: LockNote, node_address: str) -> None:
@@ -65,23 +67,27 @@ def run_service(execution: Execution, lock: Lock, note: LockNote, node_address: 
         execution.fail(failure or Diagnosis("exit", "It ended by itself, with exit code 0.", analysis))
 
 
-def lost_service(user: Command) -> Diagnosis | None:
+def lost_service(user: Command, stop_wanted: Callable[[], object]) -> Diagnosis | None:
     """For when the user has ended. It may have taken a dead service's silence for an answer, and exited 0."""
     for used in user.services:
-        if not _has_lasted(used):
+        if not _has_lasted(used, stop_wanted):
             with contextlib.suppress(OSError):  # One that only fails its `ready` must be started again too.
                 request_stop(user.segment, used.command.marker, "unwell")
             return service_lost(used.command.result.stage)
     return None
 
 
-def _has_lasted(used: UsedService) -> bool:
-    host, _, port = used.address.removeprefix("http://").rpartition(":")
-    for _ in range(_LAST_PROBES):
-        if read_note(used.command.lock) is None and used.command.segment.attempt(used.command.attempt.id).exists():
-            break
-        if _probe(used.command, host.strip("[]"), int(port)) != "down":
+def _has_lasted(used: UsedService, stop_wanted: Callable[[], object]) -> bool:
+    """One that is busy with another user is waited for."""
+    service, (host, _, port) = used.command, used.address.removeprefix("http://").rpartition(":")
+    assert service.service is not None
+    deadline, refusals = time.monotonic() + min(service.service.patience or math.inf, _MOST_BUSY_SECONDS), 0
+    while not service.segment.attempt(service.attempt.id).exists():
+        if (answer := _probe(service, host.strip("[]"), int(port))) == "ready":
             return True
+        refusals += answer == "down"
+        if refusals >= _MOST_REFUSALS or time.monotonic() > deadline or stop_wanted():
+            break
         time.sleep(_PROBE_INTERVAL)
     return False
 

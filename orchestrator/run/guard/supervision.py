@@ -20,7 +20,7 @@ _CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on requ
 _PRUNED = Diagnosis("pruned", "It was pruned.", "Other trials did better. With sweep.prune=null it resumes.")
 WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver died.", LOST)
 NO_LONGER_NEEDED = Diagnosis("cancelled", "No stage needs it now.", "")
-_UNWELL = Diagnosis("worker_lost", "It stopped answering.", "It is started again. See its log.")
+_UNWELL = Diagnosis("worker_lost", "It stopped answering.", "See its log for why it no longer answered `ready`.")
 
 
 class Supervisor:

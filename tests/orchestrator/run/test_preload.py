@@ -17,6 +17,8 @@ import os
 with open(os.environ["PROJECT"] + "/../imports", "a") as file:
     file.write(__name__ + "\\n")
 HOME = os.environ.get("LIBRARY_HOME")
+CACHE = os.environ.setdefault("ITS_CACHE", "default")
+OPTIONS = [name for name in os.environ if name.startswith("LIBRARY_QUIET")]
 print("the library greets")
 """
 PORTRAIT = """
@@ -155,31 +157,45 @@ def test_nothing_that_a_command_gets_is_stale_or_another_commands(project):
     project.write("own.py", "VALUE = 1")
     project.write("vendored/library.py", "HOME = 'vendored'")
     project.write("vendored/beside.py", "import library; print(library.HOME)")
-    upgrade = "import library; open(library.__file__, 'a').write('HOME = \"upgraded\"')"
-    commands = {
-        "first": ["python", "-c", "import library, own; print(own.VALUE); open('own.py', 'w').write('VALUE = 22')"],
-        "edited": ["python", "-c", "import own; print(own.VALUE)"],
-        "before": ["python", "-c", "import os; os.environ['LIBRARY_HOME'] = 'b'; import library; print(library.HOME)"],
-        "after": [
-            "python",
-            "-c",
-            "import library, os; os.environ['LIBRARY_HOME'] = 'a'; import library as l; print(l.HOME)",
-        ],
-        "path": ["python", "-c", "import sys; sys.path.insert(0, 'vendored'); import library; print(library.HOME)"],
-        "beside": ["python", "vendored/beside.py"],
-        "variable": ["python", "-c", "import library; print(library.HOME)"],
-        "upgrade": ["python", "-c", upgrade],
-        "upgraded": ["python", "-c", "import library; print(library.HOME)"],
+    project.write("setting.py", "import os\ndef default(name, value): os.environ.setdefault(name, value)")
+    project.write(
+        "pool.py",
+        """
+        import multiprocessing, os, sys, setting
+        def home(_):
+            setting.default("LIBRARY_HOME", "pool")
+            import library
+            return library.HOME
+        os.mkdir(sys.argv[1] + "/made_once")
+        print(multiprocessing.Pool(1).map(home, [1])[0])
+        """,
+    )
+    show, default = "import library; print(library.HOME)", "import setting; setting.default"
+    scripts = {  # With the last word of each one's output.
+        "first": ("import library, own; print(own.VALUE); open('own.py', 'w').write('VALUE = 22')", "1"),
+        "edited": ("import own; print(own.VALUE)", "22"),
+        "plainly": (f"import os; os.environ['LIBRARY_HOME'] = 'plain'; {show}", "plain"),
+        "before": (f"{default}('LIBRARY_HOME', 'before'); {show}", "before"),
+        "after": (f"import library; {default}('LIBRARY_HOME', 'after'); {show}", "None"),
+        "default": (f"{default}('ITS_CACHE', 'mine'); import library; print(library.CACHE)", "mine"),
+        "its_default": ("import library, os; print(os.environ['ITS_CACHE'])", "default"),
+        "prefixed": (f"{default}('LIBRARY_QUIET', '1'); import library; print(len(library.OPTIONS))", "1"),
+        "path": (f"import sys; sys.path.insert(0, 'vendored'); {show}", "vendored"),
+        "variable": (show, "v"),
+        "upgrade": ("import library; open(library.__file__, 'a').write('HOME = 7')", "greets"),
     }
+    commands = {name: ["python", "-c", text] for name, (text, _) in scripts.items() if name != "upgrade"}
+    commands |= {"beside": ["python", "vendored/beside.py"], "pool": ["python", "pool.py", "${out:}"]}
+    commands |= {"upgrade": ["python", "-c", scripts["upgrade"][0]], "upgraded": ["python", "-c", show]}
     chain(project, commands, "[library, own, libary]")
     project.env["PYTHONPATH"] += f":{project.folder}"
     said = project.run("+sweep=s", "stages.variable.env.LIBRARY_HOME=v")
-    last = {name: log_of(project, name).split()[-1] for name in commands}
-    assert list(last.values()) == ["1", "22", "b", "None", "vendored", "vendored", "v", "greets", "upgraded"]
-    assert [name for name in commands if "starts again" in log_of(project, name)] == ["before", "path"]
-    assert all(
-        text in said for text in ("own is not preloaded", "libary is not preloaded", "hides the library library")
-    )
+    expected = {name: word for name, (_, word) in scripts.items()} | {"beside": "vendored", "pool": "pool"}
+    assert {name: log_of(project, name).split()[-1] for name in commands} == expected | {"upgraded": "7"}
+    restarted = [name for name in commands if f"\n{name} started again" in said]
+    assert restarted == ["before", "default", "prefixed", "path", "pool"]
+    told = ("own is not preloaded", "libary is not", "hides the library library", "plainly starts without")
+    assert [text for text in told if text not in said] == []
 
 
 @pytest.mark.slow

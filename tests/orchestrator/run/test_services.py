@@ -26,7 +26,7 @@ class Judge(http.server.BaseHTTPRequestHandler):
 print("judging", flush=True)
 http.server.ThreadingHTTPServer((sys.argv[1], int(sys.argv[2])), Judge).serve_forever()
 """
-# As careless scripts do, it takes a failed call for a verdict.
+# As careless scripts do, it takes a failed call for a verdict, and keeps that when it resumes.
 ASK = """
 import json, os, sys, time, urllib.request
 url, name, folder = sys.argv[1:]
@@ -36,10 +36,11 @@ if os.environ.get("HOLD"):
         time.sleep(0.05)
 request = urllib.request.Request(url, headers={"Authorization": "Bearer " + os.environ["ORCHESTRATOR_SERVICE_TOKEN"]})
 try:
-    verdict = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read().decode()
+    verdict = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5).read().decode()
 except OSError:
     verdict = "nothing"
-json.dump({"verdict": verdict, "node": os.environ.get("NODE")}, open(f"{folder}/result.json", "w"))
+if not os.path.exists(f"{folder}/result.json"):
+    json.dump({"verdict": verdict, "node": os.environ.get("NODE")}, open(f"{folder}/result.json", "w"))
 """
 SWEEP = """
 x: 1
@@ -111,16 +112,18 @@ def test_trials_share_a_service_that_shows_everywhere_and_starts_only_for_work(p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fate", ["killed", "unwell", "guard killed"])
+@pytest.mark.parametrize("fate", ["killed", "unwell", "frozen", "guard killed"])
 def test_when_a_service_dies_its_users_are_lost_whatever_they_exit_with_and_it_starts_again(project, fate):
-    launch = project.start("+sweep=s", env=HOLD)
+    launch = project.start("+sweep=s", *["services.judge.timeout=10"] * (fate == "frozen"), env=HOLD)
     project.wait_held("ask1", "ask2")
     (judge,) = launch.relatives("judge.py")
     if fate == "unwell":
         project.write(f"unwell{judge.pid}", "")
+    elif fate == "frozen":
+        judge.suspend()
     else:
         (judge if fate == "killed" else judge.parent()).kill()
-        until(lambda: not is_alive(judge))
+        until(lambda: not is_alive(judge) and len(project.rows("ask")) == 2)
     project.release("ask1", "ask2")
     launch.expect(0)
     assert (starts(project), verdicts(project)) == (["small"] * 2, ["small strict"] * 2)
@@ -211,7 +214,7 @@ def test_stages_share_a_card_by_memory_and_one_that_runs_out_gets_more_at_no_ret
         sweep
         + """stages:
   small: {cmd: [bash, train.sh, small], resources: {gpu_memory: 40GB}}
-  tiny: {cmd: [bash, train.sh, tiny], resources: {gpus: 1, gpu_memory: auto}, check: [python, check.py]}
+  tiny: {cmd: [bash, train.sh, tiny], resources: {gpu_memory: auto}, check: [python, check.py]}
   greedy: {cmd: [bash, train.sh, greedy], resources: {gpus: 0.1}, needs: [small]}
   served: {cmd: [bash, train.sh, served, "${service:judge}"], resources: {gpu_memory: 16GB}, needs: [small]}
   hopeless: {cmd: [bash, train.sh, hopeless], resources: {gpu_memory: 16GB}, needs: [small]}
