@@ -6,7 +6,7 @@ import pytest
 from workers.envs.settings import EnvSettings
 from workers.methods.rl.options import EvalEnvironment
 from workers.preflight.context import Context
-from workers.validate import findings_about
+from workers.validate import Review
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o", "--env", '{"reward": "exact"}']
 
@@ -43,7 +43,8 @@ FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o
 def test_what_cannot_work_is_refused_at_planning_time(flags, message, monkeypatch):
     for package in ("vllm", "wandb", "tensorboard"):
         monkeypatch.setitem(sys.modules, package, None)
-    (complaint,) = findings_about(["python", "-m", "workers.rl", *FOLDERS, *flags.split()], [], Context())
+    argv = ["python", "-m", "workers.rl", *FOLDERS, *flags.split()]
+    (complaint,) = Review([argv], Context()).findings_about(argv)
     assert message in complaint["message"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from workers.preflight.context import Context
 from workers.stage.command import BadSettings, parse
 from workers.stage.settings import Options
-from workers.validate import findings_about
+from workers.validate import Review
 
 FOLDERS = ["--model", "m", "--corpus", "c", "--output-dir", "o"]
 RL = ["python", "-m", "workers.rl", *FOLDERS, "--adapter", "a"]
@@ -55,7 +55,8 @@ def test_a_bad_flag_is_named(argv, message):
     ],
 )
 def test_bad_rl_settings_are_found_at_planning_time(flags, message):
-    (complaint,) = findings_about([*RL, *flags], [], Context())
+    argv = [*RL, *flags]
+    (complaint,) = Review([argv], Context()).findings_about(argv)
     assert message in complaint["message"]
 
 

@@ -20,7 +20,7 @@ from workers.envs.router.settings import ApiOptions, Worker
 from workers.preflight.context import Context
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
-from workers.validate import findings_about
+from workers.validate import Review
 
 QUESTION = [{"role": "user", "content": "What is 2 plus 2?"}]
 KEY = "sk-0123456789abcdef"
@@ -197,7 +197,7 @@ def test_the_headers_of_an_openai_account_reach_no_other_worker(provider, connec
 def test_a_key_written_into_the_config_is_refused_and_not_repeated(provider, fault):
     worker = provider.worker().model_dump_json()[:-1] + f", {fault}}}"
     argv = ["-m", "workers.check_workers", "--output-dir", "o", "--router", f'{{"workers": {{"a": {worker}}}}}']
-    (complaint,) = findings_about(argv, [], Context())
+    (complaint,) = Review([argv], Context()).findings_about(argv)
     assert complaint["argument"].startswith("router.workers.a.")
     assert "sk-secret1" not in complaint["message"]
 
