@@ -123,6 +123,8 @@ def _is_interpreter(program: str) -> bool:
 
 
 def _shell_words(script: str) -> tuple[str, ...]:
+    if re.fullmatch(r"[\w./=-]+", script, re.ASCII):
+        return (script,)  # As most are, and shlex is slow.
     try:
         lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
         lexer.whitespace_split = True

@@ -97,7 +97,7 @@ class Driver:
             self._lend_idle_cores()
             self.refresh()
             self._receive()
-        self._lend_idle_cores()
+        self._idle_cores.lend((), 0)
         self._executor.claims.keep_only(())
 
     def _perform(self, actions: list[Action]) -> None:
@@ -121,6 +121,7 @@ class Driver:
                 self._recorder.launched(node, command.attempt)
                 self._read_curves([node])  # Before the command can add to them.
                 self._running.submit(node, command, placement)
+                self._recorder.link(node)
             case Stop(state=state):
                 self._running.stop(node.id, state)
             case BackOff(seconds=seconds):
@@ -181,7 +182,7 @@ class Driver:
 
     def _lend_idle_cores(self) -> None:
         """Not on a cluster, where other jobs may have them. A service that reserves none still keeps one busy."""
-        if self._cluster.embedded:
+        if self._cluster.embedded and self._idle_cores.is_due():
             free = sum(capacity.free("CPU") for capacity in self._scheduler.capacities().values())
             unreserving = sum(not service.resources.cpus for service in self._scheduler.services.runs)
             self._idle_cores.lend(self._running.by_job.values(), free - unreserving)

@@ -1,5 +1,6 @@
 """Puts together all that a guard needs to run one attempt, of a stage or of a service."""
 
+import functools
 import os
 import secrets
 import sys
@@ -28,6 +29,8 @@ class Commands:
         self._recorder = recorder
         self._claims = claims
         self._token = secrets.token_hex(32)
+        self._environment = dict(os.environ)
+        self._secret_values = functools.cache(secret_values)
 
     def next_attempt(self, node: Node, placement: Placement, services: Mapping[str, UsedService]) -> Command:
         history, claims, number = self._graph.history, self._claims, self._recorder.next_attempt_number(node)
@@ -68,9 +71,9 @@ class Commands:
             segment=segment,
             cwd=Path.cwd(),
             python=sys.executable,
-            launch_env=dict(os.environ),
+            launch_env=self._environment,
             stage_env=self._offers(node, placement) | filled(spec.env, fill),
-            secrets=[*secret_values(also=spec.variables()), self._token],
+            secrets=[*self._secret_values(frozenset(spec.variables())), self._token],
             cpus=spec.resources.cpus,
             gpus=[claims.devices[index] for index in placement.gpus] if embedded else None,
             gpu_locks=[claims.lock_path(index) for index in placement.gpus] if embedded else [],

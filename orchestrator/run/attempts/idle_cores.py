@@ -11,7 +11,7 @@ from statistics import fmean
 from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.store.documents import replace_text
 
-_REVIEW_SECONDS = 1.0
+_REVIEW_SECONDS, _SAMPLE_SECONDS = 1.0, 0.1
 _NOISE = 0.4
 """In runnable threads: what Ray and the driver add."""
 
@@ -20,14 +20,17 @@ class IdleCores:
     def __init__(self) -> None:
         self._lent: dict[Path, int] = {}
         self._loads: list[int] = []
-        self._reviewed = time.monotonic()
+        self._reviewed = self._sampled = time.monotonic()
         self._idle = 0
         """How many cores no other program has wanted either."""
+
+    def is_due(self) -> bool:
+        return bool(self._lent) or time.monotonic() - self._sampled >= _SAMPLE_SECONDS
 
     def lend(self, attempts: Collection[RunningAttempt], unreserved: float) -> None:
         """`unreserved` are the CPUs that the scheduler has given to nothing."""
         self._watch_load()
-        now = time.monotonic()
+        self._sampled = now = time.monotonic()
         on_cpus = [attempt for attempt in attempts if not (attempt.command.gpus or attempt.command.service)]
         settled = [attempt.command for attempt in on_cpus if now - attempt.submitted_at > _REVIEW_SECONDS]
         each = min(math.floor(unreserved), self._idle) // len(on_cpus) if on_cpus else 0

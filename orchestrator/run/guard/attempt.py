@@ -114,6 +114,7 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     if receipt and write_receipt(command.root, receipt):
         trace.forget()
         return receipt
+    trace.leave_for_the_next_attempt(reads)
     execution.fail(failure or WORKER_LOST)
     return None
 

@@ -78,19 +78,20 @@ class Trace:
         }
 
     def end(self, digests: Digests) -> Reads:
-        """All that has been read. It is also left for the next attempt, until `forget`."""
+        """All that has been read."""
         command = self._command
         parts = [read_unfinished(command.root, command.result), self._so_far(digests)]
         for service in (used.command for used in command.services if used.is_keyed):
             parts.append(Trace(service)._of_a_service(digests, command.launch_env | service.stage_env))
-        reads = Reads(
+        return Reads(
             {name: digest for part in parts for name, digest in part.files.items()},
             {name: version for part in parts for name, version in part.libraries.items()},
         )
+
+    def leave_for_the_next_attempt(self, reads: Reads) -> None:
         with contextlib.suppress(OSError):
-            write_unfinished(command.root, command.result, reads)
+            write_unfinished(self._command.root, self._command.result, reads)
             self._file.unlink()
-        return reads
 
     def _of_a_service(self, digests: Digests, environment: Mapping[str, str]) -> Reads:
         """Its answers depend on what it has read, so its users' results do."""

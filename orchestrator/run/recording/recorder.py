@@ -91,7 +91,7 @@ class Recorder:
                 else:
                     self.update(node, run_ids=node.trials)
                 if node.finished:
-                    self._link(node)
+                    self.link(node)
             elif node.finished:
                 self.reused(node)
             else:
@@ -144,7 +144,6 @@ class Recorder:
     def launched(self, node: Node, attempt: Attempt) -> None:
         self._journal.add({"event": "launched", "id": node.id, "attempt": attempt})
         self.update(node, "started", **attempt_entry(attempt) | {"state": "running"})
-        self._link(node)
         self._journal.flush()  # Before it can start, so that the next driver knows to look for it.
 
     def service_launched(self, node: Node, attempt: Attempt) -> None:
@@ -172,7 +171,7 @@ class Recorder:
         self.update(node, **entry)
         if attempt.reason is None:
             self._succeeded.add(attempt.result)
-            self._link(node)
+            self.link(node)
 
     def reused(self, node: Node, *, quietly: bool = False) -> None:
         """A result gets a row of its own only if no attempt of this sweep made it."""
@@ -186,7 +185,7 @@ class Recorder:
             row = replace(row, finished_at=now, elapsed_seconds=0.0, returncode=0)
             self._journal.add({"event": "ended", "attempt": row})
         self.update(node, None if quietly else "reused", **self._graph.entry(node) | {"reused": True})
-        self._link(node)
+        self.link(node)
 
     def refresh(self, live: Callable[[], dict[str, StageEntry]], *, now: bool = False) -> Manifest | None:
         """The new manifest, if one was due."""
@@ -240,7 +239,7 @@ class Recorder:
             return False
         return True
 
-    def _link(self, node: Node) -> None:
+    def link(self, node: Node) -> None:
         folder, count = self._linked.get(node, (None, 0))
         for trial in node.trials[count if folder == node.bound.folder else 0 :] if node.spec.scope == "trial" else ():
             link_result(self.history.sweep, trial, node.spec.name, node.bound.folder)
