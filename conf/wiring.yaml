@@ -229,6 +229,7 @@ stages:
     args:
       # Without RL the final model is SFT's, which is measured already. The stage then loads no model.
       reuse: "${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}"
+    preload: ${if:${wiring.evaluates_anew},${wiring.libraries},[]}
     resources:
       gpus: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.gpus},0}
       memory: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.memory},null}

@@ -47,7 +47,7 @@ stages:
       gpus: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.gpus},0}
       gpu_memory: ${wiring.gpu_memory}
       memory: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.memory},null}
-    preload: ${wiring.libraries}
+    preload: ${if:${wiring.evaluates_anew},${wiring.libraries},[]}
     version: 3
 evaluate:
   max_length: 2048

@@ -85,7 +85,7 @@ class Libraries:
         before = set(sys.modules)
         os.environ.__class__ = Watched
         try:
-            importlib.import_module(module)
+            __import__(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise
