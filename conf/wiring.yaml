@@ -152,7 +152,9 @@ stages:
 
   sft:
     version: 2
-    uses: {corpus: [sft.jsonl]}
+    uses: {corpus: [sft.jsonl]}   # and the validation split, if it is seen to read it
+    grows: [max_steps, epochs]
+    disposable: ["checkpoints/*"]
     config:
       defaults: [own_demonstrations, _self_]   # a saved launch's pipeline file may not list that stage
       sweep: {choices: {sft.demonstrations: [given, own]}}
@@ -179,7 +181,8 @@ stages:
     enabled: ${wiring.full_training}
     version: 3
     uses: {corpus: [rl.jsonl]}   # and the other splits that it is seen to read
-    grows: max_cost_usd
+    grows: [epochs, max_steps, max_cost_usd]
+    disposable: ["checkpoints/*"]
     section:
       teacher: {default: null, help: "A model to distil from, with the policy's vocabulary: a Hub id or a local folder."}
     args: {adapter: "${out:sft}", teacher: "${first_out:fetch_teacher}"}

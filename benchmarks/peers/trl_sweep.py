@@ -40,6 +40,7 @@ class Trial:
     rl_rate: float = MISSING
     rl_batch_size: int = MISSING
     rl_steps: int = MISSING
+    rl_schedule: str = MISSING
     max_tokens: int = MISSING
     device: str = "cpu"
 
@@ -92,7 +93,11 @@ def run(trial: Trial, folder: Path) -> None:
     sft.train()
     sft_ended = time.perf_counter()
 
-    settings = common | {"learning_rate": trial.rl_rate, "max_steps": trial.rl_steps}
+    settings = common | {
+        "learning_rate": trial.rl_rate,
+        "max_steps": trial.rl_steps,
+        "lr_scheduler_type": trial.rl_schedule,
+    }
     settings |= {"num_generations": GROUP_SIZE, "max_completion_length": trial.max_tokens}
     settings |= WITH_VLLM if on_gpu else {}
     rl = grpo_trainer(model, rows["rl"], exact, trial.rl_batch_size, micro_batch_rows, **settings)
@@ -102,7 +107,7 @@ def run(trial: Trial, folder: Path) -> None:
 
     right = verdicts(model, rows["validation"] + rows["test"], trial.max_tokens)
     result = {
-        "rates": [trial.sft_rate, trial.rl_rate],
+        "point": [trial.sft_rate, trial.rl_rate, trial.rl_steps],
         "steps": [sft.state.global_step, rl.state.global_step],
         "seconds": {"sft": sft_ended - started, "rl": rl_ended - sft_ended, "evaluate": time.perf_counter() - rl_ended},
         "test": {row["id"]: right[row["id"]] for row in rows["test"]},

@@ -86,7 +86,12 @@ stages:
     uses:
       corpus:
       - rl.jsonl
-    grows: max_cost_usd
+    grows:
+    - epochs
+    - max_steps
+    - max_cost_usd
+    disposable:
+    - checkpoints/*
     grace: 60s
 rl:
   max_length: 2048

@@ -53,6 +53,11 @@ stages:
     uses:
       corpus:
       - sft.jsonl
+    grows:
+    - max_steps
+    - epochs
+    disposable:
+    - checkpoints/*
     grace: 60s
 sft:
   max_length: 2048
@@ -72,6 +77,7 @@ sft:
   wandb_run_name: null
   tensorboard: false
   epochs: 1
+  max_steps: null
   batch_size: 16
   lora_rank: 16
   lora_alpha: 32

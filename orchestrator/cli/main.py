@@ -74,6 +74,7 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb == "gc":
         add("--yes", action="store_true", help="delete them")
         add("--dropped", action="store_true", help="also what earlier launches made, and no later one has replaced")
+        add("--disposable", action="store_true", help="also results' disposable files, such as last checkpoints")
     if verb in ("rerun", "accept", "logs", "cancel", "pin"):
         add("--trial", action="append", default=[], metavar="GLOB", help="only the trials whose ids match")
     add("--root", metavar="FOLDER", help="where the results are (default: outputs)")

@@ -117,7 +117,8 @@ class StageSpec:
     uses: Annotated[dict[str, _Globs], BeforeValidator(entries)] = field(default_factory=dict)
     """Of these needs, the files whose content is keyed in place of the result."""
     disposable: _Globs = ()
-    grows: Text | None = None
+    grows: Texts = ()
+    """The names in `args` that only say how far to go."""
     version: Text | None = None
     version_covers: Texts = ()
     """The folders whose code `version` stands in for, if that is not all code."""
@@ -134,6 +135,8 @@ class StageSpec:
     check: _Words = ()
     preload: _Modules = ()
     asks_check_for_gpu_memory: bool = False
+    cannot_grow: dict[str, str] = field(default_factory=dict)
+    """Those of `grows` that its check has ruled out, and why."""
     services: Annotated[tuple["ServiceSpec", ...], PlainValidator(tuple)] = ()
     """Those that it names."""
     unkeyed_needs: tuple[str, ...] = ()
@@ -227,7 +230,7 @@ class ServiceSpec(StageSpec):
 _Spec = TypeVar("_Spec", bound=StageSpec)
 _NOT_KEYS = (
     *("name", "from_folder", "scripts", "written_by_stages", "typed_cmd"),
-    *("asks_check_for_gpu_memory", "services", "unkeyed_needs"),
+    *("asks_check_for_gpu_memory", "cannot_grow", "services", "unkeyed_needs"),
 )
 STAGE_FIELDS = (*(f.name for f in fields(StageSpec) if f.name not in _NOT_KEYS), "from", "settings", "enabled")
 SERVICE_FIELDS = (
@@ -253,8 +256,9 @@ def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
     for unkeyed in stage.unkeyed:
         if unkeyed not in names:
             raise UsageError(f"{place}.unkeyed: {unkeyed!r} is not in args or env.{near_match(unkeyed, names)}")
-    if stage.grows is not None and (stage.grows not in args or stage.grows in stage.unkeyed):
-        raise UsageError(f"{place}.grows: {stage.grows!r} is not a keyed name in args.{near_match(stage.grows, args)}")
+    for grown in stage.grows:
+        if grown not in args or grown in stage.unkeyed:
+            raise UsageError(f"{place}.grows: {grown!r} is not a keyed name in args.{near_match(grown, args)}")
     if not stage.from_folder:
         _check_command(f"{place}.cmd", given.get("cmd"))
     return stage

@@ -142,7 +142,8 @@ class Driver:
         for node in nodes:
             needs = tuple(dict.fromkeys(need.id for need in node.needs.values() if need.id in ids))
             services, seconds = self._services.demand(node).services, self._durations.seconds(node)
-            jobs.append(Job(node.id, needs, node.spec.resources, node.spec.retries, seconds, services))
+            spec, trials = node.spec, tuple(node.trials)
+            jobs.append(Job(node.id, needs, spec.resources, spec.retries, seconds, services, trials=trials))
         self._perform(self._scheduler.add(jobs))
 
     def _tick(self) -> None:

@@ -68,6 +68,8 @@ class Receipt:
     reads: Reads = field(default_factory=Reads)
     accepted: list[Acceptance] = field(default_factory=list)
     """If there are any, `files`, `outputs`, `figures` and `reads` are as the last one found them."""
+    disposable: list[str] = field(default_factory=list)
+    """The stage's globs of that name, when it ran."""
 
     @property
     def result(self) -> ResultId:

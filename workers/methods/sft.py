@@ -7,10 +7,12 @@ import torch
 
 from workers.chat.display import BRACKETS, bracketed, spans
 from workers.data.problem import Problem
+from workers.methods.sft_settings import SftSettings
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.stage.errors import StageError
 from workers.training.method import Batch, Method, batch_at, data_digest
+from workers.training.ranks import Ranks
 
 
 def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprobs: torch.Tensor) -> torch.Tensor:
@@ -20,7 +22,8 @@ def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprob
 class Supervised(Method):
     name = "sft"
 
-    def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
+    def __init__(self, settings: SftSettings, policy: Policy, ranks: Ranks, problems: Sequence[Problem]) -> None:
+        epochs, batch_size, seed = settings.epochs, settings.batch_size, settings.seed
         rendered = list(_rows(policy, problems))
         self._rows = [samples for samples in rendered if _length(samples) <= policy.max_length]
         too_long = len(rendered) - len(self._rows)

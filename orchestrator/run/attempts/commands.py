@@ -96,6 +96,7 @@ class Commands:
             scripts=named_scripts(spec.cmd),
             version_covers=None if spec.version is None else spec.version_covers,
             outputs=[Path(path) for path in filled(spec.outputs, fill)],
+            disposable=spec.disposable,
             metrics=Path(filled(spec.metrics, fill)),
             result_file=Path(filled(spec.result, fill)),
             result_file_setting=filled(spec.result),

@@ -173,6 +173,7 @@ def _receipt_for(command: Command, attempt: Attempt, reads: Reads) -> Receipt:
         figures=figures,
         figures_source=command.result_file_setting,
         reads=reads,
+        disposable=list(command.disposable),
     )
 
 

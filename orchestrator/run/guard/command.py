@@ -81,6 +81,7 @@ class Command:
     version_covers: tuple[str, ...] | None
     """None without a `version`."""
     outputs: list[Path]
+    disposable: tuple[str, ...]
     metrics: Path
     result_file: Path
     result_file_setting: str

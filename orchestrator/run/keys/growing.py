@@ -11,7 +11,7 @@ from orchestrator.store.receipts import Receipt
 
 def shorter_result(binder: Binder, node: Node) -> Receipt | None:
     """The one that is equal but for the nearest smaller value. No value counts as the largest."""
-    name, binding = node.spec.grows, node.bound
+    name, binding = next(iter(node.spec.grows[-1:]), None), node.bound
     if name is None or binding.why == "forced" or binding.resume_from or binding.folder.exists():
         return None
     goal, rest = _split(binding.identity, name)

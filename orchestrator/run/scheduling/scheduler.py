@@ -33,6 +33,9 @@ class Job:
     retries: int = 0
     expected_seconds: float = 1
     services: tuple[Service, ...] = ()
+    after: tuple[str, ...] = ()
+    """It waits for these to end, however they do."""
+    trials: tuple[str, ...] = ()
 
     @property
     def demand(self) -> Demand:
