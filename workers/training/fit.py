@@ -23,12 +23,21 @@ if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
 
 
-def train(settings: "TrainingSettings", build: Callable[[Policy, Ranks], Method]) -> None:
-    """Load the model and train it. `build` gives it the adapter to train, and returns the method."""
+def train(
+    settings: "TrainingSettings",
+    build: Callable[[Policy, Ranks], Method],
+    prepare: Callable[[Learner], None] | None = None,
+) -> None:
+    """Load the model and train it. `build` gives it the adapter to train, and returns the method.
+
+    `prepare` may give the learner a state to start from. A checkpoint takes its place.
+    """
     policy = load_policy(settings)
     with process_group(policy.device) as ranks:
         method = build(policy, ranks)
         learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing)
+        if prepare:
+            prepare(learner)
         fit(learner, method, settings)
 
 
