@@ -1,11 +1,11 @@
 """Decides what happens next. It is told what has happened and returns actions; it reads no clock and no disk."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from orchestrator.plan.resources import Resources
+from orchestrator.run.scheduling.jobs import Job, JobGraph
 from orchestrator.run.scheduling.placement import (
     Capacities,
     Capacity,
@@ -16,142 +16,71 @@ from orchestrator.run.scheduling.placement import (
     propose,
     take,
 )
+from orchestrator.run.scheduling.protocol import (
+    Action,
+    BackOff,
+    CacheMiss,
+    Deferred,
+    Event,
+    Failed,
+    FinalState,
+    JobAction,
+    LookUp,
+    ServiceEnded,
+    ServiceEvent,
+    ServiceOutdated,
+    ServiceReady,
+    Settle,
+    Start,
+    StartService,
+    Stop,
+    StopService,
+    Succeeded,
+)
 from orchestrator.run.scheduling.queue import Queue, Shape
 from orchestrator.run.scheduling.services import ServiceRun, Services
 
+__all__ = [
+    "MOST_LOSSES",
+    "Action",
+    "BackOff",
+    "CacheMiss",
+    "Deferred",
+    "Event",
+    "Failed",
+    "FinalState",
+    "Job",
+    "JobAction",
+    "LookUp",
+    "Scheduler",
+    "ServiceEnded",
+    "ServiceOutdated",
+    "ServiceReady",
+    "Settle",
+    "Start",
+    "StartService",
+    "Stop",
+    "StopService",
+    "Succeeded",
+]
+
 MOST_LOSSES = 3
 _MOST_BACKOFF_SECONDS = 300
-FinalState = Literal["ok", "failed", "blocked", "cancelled", "pruned"]
 _STOPPED = ("cancelled", "pruned")
-
-
-@dataclass(frozen=True)
-class Job:
-    id: str
-    needs: tuple[str, ...]
-    resources: Resources
-    retries: int = 0
-    expected_seconds: float = 1
-    services: tuple[Service, ...] = ()
-    after: tuple[str, ...] = ()
-    """It waits for these to end, however they do."""
-    trials: tuple[str, ...] = ()
-
-    @property
-    def demand(self) -> Demand:
-        return Demand(self.resources, self.services)
-
-
-@dataclass(frozen=True)
-class CacheMiss:
-    """A look-up found no result, and nobody else making it."""
-
-    job: str
-    demand: Demand | None = None
-    """What it needs now, if that may have changed."""
-
-
-@dataclass(frozen=True)
-class Succeeded:
-    job: str
-
-
-@dataclass(frozen=True)
-class Failed:
-    job: str
-    lost: bool = False
-    """Its Ray worker or node died. That costs none of its retries."""
-    for_good: bool = False
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """Nothing was tried. Look again later."""
-
-    job: str
-    seconds: float
-
-
-@dataclass(frozen=True)
-class ServiceReady:
-    service: Service
-
-
-@dataclass(frozen=True)
-class ServiceOutdated:
-    """Its users go on, and later ones get a new run of it."""
-
-    service: Service
-
-
-@dataclass(frozen=True)
-class ServiceEnded:
-    service: Service
-
-
-@dataclass(frozen=True)
-class LookUp:
-    job: str
-
-
-@dataclass(frozen=True)
-class Start:
-    job: str
-    placement: Placement
-
-
-@dataclass(frozen=True)
-class Stop:
-    job: str
-    state: FinalState | Literal["service_lost"]
-
-
-@dataclass(frozen=True)
-class StartService:
-    service: Service
-    placement: Placement
-    first_user: str
-
-
-@dataclass(frozen=True)
-class StopService:
-    service: Service
-
-
-@dataclass(frozen=True)
-class BackOff:
-    job: str
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Settle:
-    """The job has reached its final state."""
-
-    job: str
-    state: FinalState
-
-
-Event = CacheMiss | Succeeded | Failed | Deferred
-ServiceEvent = ServiceReady | ServiceOutdated | ServiceEnded
-JobAction = LookUp | Start | Stop | BackOff | Settle
-Action = JobAction | StartService | StopService
 
 
 class Scheduler:
     def __init__(self) -> None:
+        self._graph = JobGraph()
+        self._jobs = self._graph.jobs
+        self.final_states = self._graph.final_states
         self.queue = Queue()
         self.running: dict[str, Placement] = {}
         self.waiting: dict[str, Placement] = {}
         """Jobs that hold their resources while their services start, so that no service is up in vain."""
         self.services = Services(self._unused)
-        self.final_states: dict[str, FinalState] = {}
-        self._jobs: dict[str, Job] = {}
-        self._position: dict[str, int] = {}
-        self._dependents: dict[str, list[str]] = defaultdict(list)
-        self._critical_path: dict[str, float] = {}
-        """The expected seconds from each job's start to the end of its last dependent."""
-        self._leads_to: dict[str, frozenset[str]] = {}
+        self._held: set[str] = set()
+        """Jobs that are looked up once all that they wait for has ended."""
         self._wake_at: dict[str, float] = {}
         self._stopping: dict[str, FinalState | None] = {}
         """How each will end. None if it is wanted again, and so starts anew once it has stopped."""
@@ -162,7 +91,11 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return len(self.final_states) == len(self._jobs) and not self.services.runs
+        return not self._graph.unended and not self.services.runs
+
+    def waits_for(self, job: str) -> list[str]:
+        """Those in its `after` that have not ended."""
+        return self._graph.waits_for(job)
 
     def handle(self, event: Event) -> list[Action]:
         """Takes how a job's look-up or attempt has ended."""
@@ -175,7 +108,7 @@ class Scheduler:
             return self._settle(event.job, "ok")
         if event.job in self._stopping:
             stopped = self._stopping.pop(event.job)
-            return self._settle(event.job, stopped) if stopped else [LookUp(event.job)]
+            return self._settle(event.job, stopped) if stopped else self._look_up([event.job])
         if isinstance(event, Failed):
             return self._retry_or_fail(event)
         if isinstance(event, Deferred):
@@ -198,7 +131,7 @@ class Scheduler:
         unstarted += sorted(run.users & self.waiting.keys())
         self._withdraw(set(unstarted))
         lost = (job for job in sorted(run.users) if job in self.running and job not in self._stopping)
-        return [*(Stop(job, "service_lost") for job in lost), *map(LookUp, unstarted)]
+        return [*(Stop(job, "service_lost") for job in lost), *self._look_up(unstarted)]
 
     def placements(self) -> list[Placement]:
         return [placement for _, placement in self._taken(())]
@@ -210,23 +143,30 @@ class Scheduler:
         return take(self._unused(), self._taken(without))
 
     def add(self, jobs: Sequence[Job]) -> list[Action]:
-        """`jobs` are in topological order. One that was cancelled or pruned is wanted again."""
-        self._stopping.update((job.id, None) for job in jobs if job.id in self.running and job.id in self._stopping)
-        jobs = [job for job in jobs if job.id not in self._jobs or self.final_states.get(job.id) in _STOPPED]
+        """`jobs` come after those that they need. One that was cancelled or pruned is wanted again.
+
+        A known job may come with more `trials`, and with more in `after`, which it waits for unless it has started.
+        """
+        graph = self._graph
+        opened = [job.id for job in jobs if job.id not in self._jobs or self.final_states.get(job.id) in _STOPPED]
         for job in jobs:
-            if self.final_states.pop(job.id, None) is None:
-                self._jobs[job.id], self._position[job.id] = job, len(self._jobs)
-                for need in job.needs:
-                    self._dependents[need].append(job.id)
-        for job in reversed(jobs):
-            longest = max((self._critical_path[dependent] for dependent in self._dependents[job.id]), default=0)
-            self._critical_path[job.id] = job.expected_seconds + longest
-            later = (self._leads_to[dependent] for dependent in self._dependents[job.id])
-            self._leads_to[job.id] = frozenset(service.id for service in job.services).union(*later)
-            self.services.want(job.id, self._jobs[job.id].demand)
-        doomed = [job.id for job in jobs if any(self.final_states.get(n) in ("failed", "blocked") for n in job.needs)]
-        blocked = [action for job in doomed for action in self._settle(job, "blocked")]
-        return [*blocked, *(LookUp(job.id) for job in jobs if self._is_ready(job.id))]
+            if job.id in self.running and job.id in self._stopping:
+                self._stopping[job.id] = None
+            elif job.id in self.running or job.id in self.waiting:
+                job = replace(job, after=())
+            graph.add(job)
+        for name in opened:
+            graph.open(name)
+            self.services.want(name, self._jobs[name].demand)
+        graph.measure_paths()
+        queued = {name for name, _ in self.queue.in_order()}
+        self.queue.discard(queued)
+        for name in queued:
+            self._enqueue(self._jobs[name], None)
+        failed = ("failed", "blocked")
+        doomed = [name for name in opened if any(self.final_states.get(n) in failed for n in self._jobs[name].needs)]
+        blocked = [action for name in doomed for action in self._settle(name, "blocked")]
+        return [*blocked, *self._look_up(name for name in opened if name in graph.unended)]
 
     def advance(self, now: float, machines: Sequence[Machine], foreign_gpus: Collection[int] = ()) -> list[Action]:
         """Starts whatever fits. `foreign_gpus` are those that other sweeps hold, on an embedded Ray."""
@@ -239,11 +179,12 @@ class Scheduler:
             waiting = [shape.demand for shape in self._shapes_in_order()]
             stalled = not (self.running or self.waiting)
             actions += self._stop(self.services.in_the_way(waiting, self.capacities, now, stalled=stalled))
-        return [*actions, *map(LookUp, due)]
+        return [*actions, *self._look_up(due)]
 
     def cancel(self, jobs: set[str], state: FinalState) -> list[Action]:
         actions: list[Action] = []
         self._withdraw(jobs)
+        self._held -= jobs  # Or the end of one would have the next looked up.
         for job in self._jobs:
             if job in jobs and job in self.running and not self._stopping.get(job):
                 self._stopping[job] = state
@@ -258,8 +199,11 @@ class Scheduler:
             self.services.unwant(job.id, job.demand)
             self._jobs[job.id] = job = replace(job, resources=demand.resources, services=demand.services)
             self.services.want(job.id, demand)
-        shape = Shape(job.demand, self._leads_to[job.id])
-        self.queue.push(job.id, shape, self._critical_path[job.id], self._position[job.id])
+        if self._graph.waits_for(job.id):
+            self._held.add(job.id)
+            return
+        shape = Shape(job.demand, self._graph.leads_to[job.id])
+        self.queue.push(job.id, shape, self._graph.critical_path[job.id], self._graph.position[job.id])
 
     def _withdraw(self, jobs: set[str]) -> None:
         self.queue.discard(jobs)
@@ -337,20 +281,27 @@ class Scheduler:
 
     def _settle(self, job: str, state: FinalState) -> list[Action]:
         actions: list[Action] = []
-        settling = [(job, state)]
+        settling, freed = [(job, state)], []
         while settling:
             job, state = settling.pop()
             if job in self.final_states:
                 continue
-            self.final_states[job] = state
+            self._graph.end(job, state)
+            self._held.discard(job)
             self.services.unwant(job, self._jobs[job].demand)
             actions.append(Settle(job, state))
-            if state == "ok":
-                actions += [LookUp(dependent) for dependent in self._dependents[job] if self._is_ready(dependent)]
-            else:
-                settling += [(d, state if state in _STOPPED else "blocked") for d in self._dependents[job]]
-        return actions
+            freed += self._graph.successors(job)
+            if state != "ok":
+                settling += [(d, state if state in _STOPPED else "blocked") for d in self._graph.dependents[job]]
+        return [*actions, *self._look_up(job for job in dict.fromkeys(freed) if job in self._held)]
 
-    def _is_ready(self, job: str) -> bool:
-        needs = self._jobs[job].needs
-        return job not in self.final_states and all(self.final_states.get(need) == "ok" for need in needs)
+    def _look_up(self, jobs: Iterable[str]) -> list[Action]:
+        """Those that are ready. The others are held until they are."""
+        actions: list[Action] = []
+        for job in jobs:
+            if self._graph.is_ready(job):
+                self._held.discard(job)
+                actions.append(LookUp(job))
+            else:
+                self._held.add(job)
+        return actions
