@@ -28,6 +28,21 @@ class PlannedTrial(TypedDict):
     model_id: str | None
 
 
+class HalvingRound(TypedDict):
+    budget: float
+    trials: list[str]
+    promoted: list[str] | None
+    """Those of them that grow. None until the round has been judged, and in the last."""
+
+
+class HalvingProgress(TypedDict):
+    axis: str
+    """The setting that says how far to go."""
+    budgets: list[float]
+    rounds: list[HalvingRound]
+    """Those that have begun."""
+
+
 class SweepHeader(TypedDict):
     """What a plan says about ranking and labelling its trials."""
 
@@ -48,6 +63,7 @@ class SweepHeader(TypedDict):
     """If any are carried: how many trials the sweep file's `average_over` axes give each setting."""
     order: NotRequired[list[str]]
     """The ids of both kinds of trial, if any are carried."""
+    halving: NotRequired[HalvingProgress | None]
 
 
 class SegmentHeader(SweepHeader):
@@ -116,6 +132,8 @@ class StageEntry(TypedDict, total=False):
     error_message: str | None
     failure_analysis: str | None
     gpu_share: float | None
+    grew_from: str | None
+    saved_seconds: float | None
     address: str | None
     """Of a service, while it is ready."""
     # Known only to a running driver.
@@ -173,6 +191,10 @@ class StageRow(TypedDict):
     gpu_share: NotRequired[float | None]
     started_at: float | None
     elapsed_seconds: float | None
+    grew_from: NotRequired[str | None]
+    """The shorter result, as `STAGE-KEY`, of which its folder began as a copy."""
+    saved_seconds: NotRequired[float | None]
+    """What that result took, with those that it grew from."""
     progress: Progress | None
     queue_reason: str | None
     runs_ahead: int | None
@@ -281,8 +303,16 @@ class Manifest(Standings):
     notices: list[str]
     search: NotRequired[SearchProgress | None]
     pruned: NotRequired[list[Pruning]]
+    halving: NotRequired[HalvingProgress | None]
     whole_sweep: NotRequired[Standings]
     """With the results that earlier launches have left standing, if there are any."""
+
+
+class AdditionAnswer(TypedDict):
+    """What a running driver says to `add`."""
+
+    error: str | None
+    lines: list[str]
 
 
 class Acceptance(TypedDict):

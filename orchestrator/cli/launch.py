@@ -21,8 +21,10 @@ from orchestrator.plan.plan import Invocation
 from orchestrator.records import FinalStatus, Manifest, StageEntry
 from orchestrator.redaction import secret_values
 from orchestrator.run.accepting import accept_results
+from orchestrator.run.explanations import growth_words
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.keys.growing import Chains
 from orchestrator.run.launch import Launch, finding_lines, findings_of, notices_of_checks
 from orchestrator.run.recording.recorder import Transition
 from orchestrator.run.rerun import RerunRequest
@@ -86,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
     with _launch_of(arguments) as launch:
         plan = launch.plan()
         launch.lock()
-        return _run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
+        return run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
 
 
 def _launch_of(arguments: argparse.Namespace) -> Launch:
@@ -107,7 +109,7 @@ def _describe_work(graph: Graph) -> str:
     return f"{graph.plan.settings.name}: {trials}, {stages}: {to_run} to run, {finished} up to date{rest}."
 
 
-def _run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
+def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
     place = Place(launch.root.folder, launch.sweep.name, cwd)
     variables = {name for node in graph.to_run() for name in node.spec.variables()}
     display = LaunchDisplay(place, secret_values(also=variables))
@@ -160,6 +162,7 @@ def plan(arguments: argparse.Namespace) -> int:
     for text in graph.plan.notices:
         terminal.line(text)
     terminal.line(f"Trials: {', '.join(trial.id for trial in graph.plan.trials)}")
+    chains = Chains(graph)
     for node in graph.own_nodes():
         name = stage_name(graph.entry(node))
         if node.finished:
@@ -169,6 +172,8 @@ def plan(arguments: argparse.Namespace) -> int:
         else:
             terminal.line(f"run   {name}: {_why(node)} ({node.spec.resources.describe()})", "yellow")
             terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")
+            if words := growth_words(graph, chains, node):
+                terminal.line(f"        It {words}")
             for service in node.spec.services:
                 terminal.line(f"        service {service.name} ({service.resources.describe()})")
                 terminal.line(f"            {shlex.join(service.argv())}", "dim")
@@ -200,7 +205,7 @@ def rerun(arguments: argparse.Namespace) -> int:
     )
     with request.launch() as launch:
         launch.lock()
-        return _run_and_report(launch, request.graph(launch), arguments, cwd)
+        return run_and_report(launch, request.graph(launch), arguments, cwd)
 
 
 def accept(arguments: argparse.Namespace) -> int:

@@ -16,6 +16,7 @@ PROGRAM = "python -m orchestrator"
 VERBS = {
     "plan": ("launch", "show what would run or be reused, and why"),
     "rerun": ("launch", "run what failed or never ran, from the last launch's config"),
+    "add": ("adding", "give a sweep more trials: at once if it is running, as a new launch if not"),
     "accept": ("launch", "keep a stage's results as they are now, although they or their inputs have changed"),
     "status": ("status", "show a sweep, or list the sweeps"),
     "logs": ("control", "print stages' output"),
@@ -43,14 +44,16 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb in ("run", "plan"):
         add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
         add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
-    if verb in ("rerun", "accept", "status", "logs", "cancel"):
+    if verb in ("rerun", "add", "accept", "status", "logs", "cancel"):
         add("name", nargs="?" if verb == "status" else None, metavar="NAME", help="the sweep")
     if verb == "rerun":
         add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, for the stages that this rerun runs")
         add("--force", action="append", default=[], metavar="STAGE", help="run it anew, and all that follows it")
+    if verb == "add":
+        add("overrides", nargs="+", metavar="OVERRIDE", help="AXIS=A,B for more values, or sweep.search.trials=TOTAL")
     if verb == "accept":
         add("stage", metavar="STAGE", help="the stage")
-    if verb in ("run", "rerun"):
+    if verb in ("run", "rerun", "add"):
         add("--detach", action="store_true", help="go on in the background once the sweep has started")
     if verb == "status":
         add("--json", action="store_true", help="print the manifest")

@@ -23,7 +23,7 @@ from orchestrator.formatting import (
 from orchestrator.records import Manifest
 from orchestrator.store.manifest import overridden_stages, said_by_stages
 from orchestrator.store.ranking import Group, ranked_groups, shared_places
-from orchestrator.store.spending import Spending, paid_by, price_of, time_of
+from orchestrator.store.spending import Spending, paid_by, price_of, saved_by_growing, time_of
 from orchestrator.store.whole_sweep import whole_sweep
 
 _MOST_ROWS = 10
@@ -47,6 +47,9 @@ def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
     pruned = {trial["id"] for trial in manifest["trials"] if trial["state"] == "pruned"}
     if pruned:
         terminal.line(f"Pruned {len(pruned):,} of {counted(len(manifest['trials']), 'trial')}.")
+    if (halving := manifest.get("halving")) and len(halving["rounds"]) > 1:
+        longer = place.command("add", "AXIS=VALUE", f"{halving['axis']}={halving['budgets'][-1]:g}")
+        terminal.line(f"To grow a trial that halving left behind: {longer}")
     if words := budget_words(manifest["budget"]):
         terminal.line(words)
     _print_spending(terminal, manifest)
@@ -139,5 +142,8 @@ def _print_savings(terminal: Terminal, manifest: Manifest) -> None:
     reused = [stage for stage in timed if stage["reused"]]
     if shared >= 0.1:
         terminal.line(f"Sharing stages between trials saved {duration(shared)}.")
+    if grown := [stage for stage in timed if stage.get("grew_from")]:
+        saved = spending_words(saved_by_growing(grown))
+        terminal.line(f"Growing {counted(len(grown), 'stage')} from shorter results saved about {saved}.")
     if reused:
         terminal.line(f"Reusing {counted(len(reused), 'earlier result')} saved {spending_words(price_of(reused))}.")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import TypeVar, get_args
 
@@ -49,6 +49,7 @@ class _Use:
     gpu_memory: int | str | None
     upstream: tuple[tuple[str, Argv], ...]
     services: tuple[tuple[str, Argv], ...]
+    watched_metric: str | None
 
     def as_json(self) -> Json:
         return asdict(self) | {"upstream": dict(self.upstream), "services": dict(self.services)}
@@ -66,13 +67,14 @@ class _Answers:
     findings: Findings = field(default_factory=dict)
     gpu_memory: dict[tuple[str, str], int] = field(default_factory=dict)
     declined: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    cannot_grow: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
 
     def add(self, complaint: Json, uses: list[list[_Checked]]) -> None:
         """An error is told once, of the first stage with the argv. The rest goes to each stage of its uses."""
         found = [Finding(kind, str(complaint[kind])) for kind in get_args(FindingKind) if kind in complaint]
-        if "message" in complaint or not (found or complaint.keys() & {"gpu_memory", "without"}):
-            trial, spec = uses[0][0]
-            place = _place(trial.config, spec, complaint.get("argument"))
+        if "message" in complaint or not (found or complaint.keys() & {"gpu_memory", "without", "cannot_grow"}):
+            trial, spec = uses[complaint.get("use") or 0][0]
+            place = place_of(trial.config, spec, complaint.get("argument"))
             self.errors.setdefault(f"{place}: {complaint['message']}", trial_words(trial.id))
             return
         for checked in uses if complaint.get("use") is None else [uses[complaint["use"]]]:
@@ -80,6 +82,9 @@ class _Answers:
                 self.findings.setdefault((trial.id, spec.name), []).extend(found)
                 if spec.asks_check_for_gpu_memory and complaint.get("gpu_memory"):
                     self.gpu_memory[trial.id, spec.name] = max(0, int(complaint["gpu_memory"]))
+                if (why := complaint.get("cannot_grow")) and spec.grows:
+                    names = [complaint["argument"]] if complaint.get("argument") else spec.grows
+                    self.cannot_grow.setdefault((trial.id, spec.name), {}).update(dict.fromkeys(names, str(why)))
                 if complaint.get("without") in [service.name for service in spec.services if service.optional]:
                     self.declined.setdefault((trial.id, spec.name), []).append(complaint["without"])
 
@@ -89,6 +94,8 @@ class _Answers:
         for name, stage in trial.stages.items():
             if declined := self.declined.get((trial.id, name)):
                 stage = without_services(stage, declined)
+            if reasons := self.cannot_grow.get((trial.id, name)):
+                stage = replace(stage, cannot_grow=reasons)
             if stage.services:
                 stage = replace(stage, services=tuple(self._sized(trial, service) for service in stage.services))
             for service in stage.services:
@@ -103,9 +110,14 @@ class _Answers:
         return replace(spec, resources=replace(spec.resources, gpu_memory=size)) if size else spec
 
 
-def run_checks(trials: list[Trial], hardware: Callable[[], Hardware]) -> tuple[list[Trial], Findings]:
-    """Raises for an error in the arguments. Returns the trials as the checks leave them, and all else that they say."""
-    answers, by_check = _Answers(), _requests(trials)
+def run_checks(
+    trials: list[Trial], hardware: Callable[[], Hardware], watched: Mapping[str, str]
+) -> tuple[list[Trial], Findings]:
+    """Raises for an error in the arguments. Returns the trials as the checks leave them, and all else that they say.
+
+    `watched` has the metric that pruning reads, by stage.
+    """
+    answers, by_check = _Answers(), _requests(trials, watched)
     wants_gpus = any(use.gpus for requests in by_check.values() for uses in requests.values() for use in uses)
     known = hardware() if wants_gpus else Hardware()
     for check, requests in by_check.items():
@@ -127,7 +139,7 @@ def run_checks(trials: list[Trial], hardware: Callable[[], Hardware]) -> tuple[l
     return [answers.settle(trial) for trial in trials] if by_check else trials, answers.findings
 
 
-def _requests(trials: Iterable[Trial]) -> dict[Argv, _Requests]:
+def _requests(trials: Iterable[Trial], watched: Mapping[str, str]) -> dict[Argv, _Requests]:
     by_check: dict[Argv, _Requests] = defaultdict(dict)
     for trial in trials:
         services = {service.name: service for stage in trial.stages.values() for service in stage.services}
@@ -146,6 +158,7 @@ def _requests(trials: Iterable[Trial]) -> dict[Argv, _Requests]:
                     "auto" if spec.asks_check_for_gpu_memory else spec.resources.gpu_memory or None,
                     tuple((n, argvs[n]) for n in argvs if n in upstream and not specs[n].from_folder),
                     tuple((service.name, argvs[service.name]) for service in spec.services),
+                    watched.get(name),
                 )
                 by_check[spec.check].setdefault(argvs[name], {}).setdefault(use, []).append((trial, spec))
     return by_check
@@ -171,7 +184,7 @@ def _run_check(check: Argv, requests: _Requests, hardware: Hardware) -> list[lis
     return list(json.loads(process.stdout))
 
 
-def _place(config: Config, spec: StageSpec, argument: str | None) -> str:
+def place_of(config: Config, spec: StageSpec, argument: str | None) -> str:
     """The setting that the user would change to mend the argument."""
     for part in ("args", "settings") if argument else ():
         mapping = origin(config, f"{spec.place}.{part}")

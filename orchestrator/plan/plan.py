@@ -1,7 +1,7 @@
 """What planning produces."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.settings import SweepSettings
@@ -26,6 +26,16 @@ Findings = dict[tuple[str, str], list[Finding]]
 """By trial and stage."""
 
 
+class Addition(TypedDict):
+    """What one `add` gave a sweep."""
+
+    overrides: list[str]
+    points: list[Params]
+    amendments: list[list[str]]
+    """For each point, the reruns' overrides that it starts with."""
+    search_trials: int | None
+
+
 @dataclass(frozen=True)
 class Invocation:
     """All that it takes to plan a sweep again. Each segment saves its own, and a rerun starts from the last."""
@@ -39,6 +49,7 @@ class Invocation:
     """Whether `sweep.without_gpus` applied. None until the first planning decides."""
     amendments: dict[str, list[str]] = field(default_factory=dict)
     """The overrides of reruns, by trial. Those under `UNSUGGESTED` are for trials that a search has yet to add."""
+    added: list[Addition] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
-from orchestrator.plan.plan import UNSUGGESTED, Invocation, Params, Plan, Trial
+from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
 from orchestrator.plan.rewritten import (
     file_spellings,
@@ -58,6 +59,8 @@ class _Point:
 
     params: Params
     overrides: list[Override]
+    amendments: Sequence[str] = ()
+    """Those that it has from `add`, until it has its own."""
 
 
 class Planner:
@@ -88,6 +91,8 @@ class Planner:
         self._ids: dict[str, str] = {}
         self._spellings: dict[Spelling, None] = {}
         self._resolved = Resolved({})
+        self._added: list[tuple[Params, list[Override], list[str]]] = []
+        self._take_additions(invocation.added)
         declared = read_axes(wide["sweep"].get("params"), [], self._composer.files.options)
         self._group_size = math.prod(len(axis.values) for axis in declared if axis.key in self.settings.average_over)
         for case in self._cases:
@@ -114,9 +119,50 @@ class Planner:
             changes = " ".join(f"{override.key}={override.value}" for override in fallback)
             self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
 
+    @property
+    def added(self) -> list[Params]:
+        """The points that `add` has given the sweep."""
+        return [params for params, _, _ in self._added]
+
+    def keep_additions(self, last: Invocation) -> None:
+        """The same launch command again, as after a crash, keeps what `add` gave it and the config still allows."""
+        if self._is_saved or not last.added:
+            return
+        if (last.sweep, sorted(last.overrides)) != (self._invocation.sweep, sorted(self._invocation.overrides)):
+            self._notices["This is another command than the last launch's, so it leaves out what `add` gave that."] = (
+                None
+            )
+            return
+        self._take_additions(last.added)
+        kept: list[Addition] = []
+        for addition in last.added:
+            points = [params for params in addition["points"] if self._can_plan(params)]
+            kept.append({**addition, "points": points, "amendments": [[] for _ in points]})
+        self._take_additions(kept)
+
+    def _take_additions(self, additions: list[Addition]) -> None:
+        self._invocation, self._added = replace(self._invocation, added=additions), []
+        for addition in additions:
+            overrides = [parse_override(text, self._composer.files.options) for text in addition["overrides"]]
+            self._added += zip(addition["points"], itertools.repeat(overrides), addition["amendments"])
+            if (search := self.settings.search) and (budget := addition["search_trials"] or 0) > search.trials:
+                self.settings = self.settings.model_copy(
+                    update={"search": search.model_copy(update={"trials": budget})}
+                )
+
+    def _can_plan(self, params: Params) -> bool:
+        try:
+            if point := self._point(params):
+                self._trial("added", params, point.overrides)
+        except UsageError as error:
+            self._notices[f"A trial that `add` gave the sweep is left out: {error}"] = None
+            return False
+        return True
+
     def plan(self, points: Iterable[Params] | None = None, probes: Iterable[Params] = ()) -> Plan:
-        """`points` are the axes' values in each trial. By default, every combination."""
-        chosen = self._points(combinations(self.axes) if points is None else points)
+        """`points` are the axes' values in each trial. By default, every combination and those that were added."""
+        points = [*combinations(self.axes), *self.added] if points is None else points
+        chosen = self._points({params_text(params): params for params in points}.values())
         if not chosen:
             raise UsageError("sweep.cases: every trial is skipped.")
         everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
@@ -124,31 +170,49 @@ class Planner:
         self._check(trials, everything)
         if not self._is_saved:
             self._review_launch(trials)
-        trials, findings = run_checks(trials, self._hardware)
+        trials, findings = run_checks(trials, self._hardware, self._watched())
+        inherited = {t.id: list(p.amendments) for t, p in zip(trials, chosen, strict=False) if p.amendments}
         invocation = replace(
             self._invocation,
             files=self._composer.files.used,
             axes={axis.key: list(axis.values) for axis in self.axes},
             without_gpus=bool(self._fallback),
+            amendments=inherited | self._invocation.amendments,
         )
         shown = OmegaConf.to_yaml(self._composer.with_overrides([*self._fallback, *self._command_line]))
         planned = with_overlaps(trials[: len(chosen)])
         self._ids.update((params_text(trial.params), trial.id) for trial in planned)
         return Plan(invocation, self.settings, planned, shown, list(self._notices), trials[len(chosen) :], findings)
 
-    def plan_more(self, plan: Plan, points: Iterable[Params], validate: Callable[[Trial], None]) -> Plan:
-        """The new trials alone, with the invocation of all. `validate` may refuse them before the slow checks."""
-        amendments = plan.invocation.amendments.get(UNSUGGESTED, [])
-        everything = with_overlaps([*plan.trials, *self._trials(self._points(points), suggested=0)])
+    def plan_more(
+        self,
+        plan: Plan,
+        points: Iterable[Params],
+        validate: Callable[[Trial], None] = lambda _: None,
+        like: Sequence[str] | None = None,
+    ) -> Plan:
+        """The new trials alone, with the invocation of all. `validate` may refuse them before the slow checks.
+
+        `like` names, for each point, the trial whose amendments it takes. None may be skipped then.
+        """
+        chosen, known, added = self._points(points), plan.invocation.amendments, {}
+        if like is not None and len(like) != len(chosen):
+            raise UsageError("sweep.cases skips a trial that halving has to run.")
+        ids = trial_ids([(point.params, self._model_id(point)) for point in chosen], self._ids)
+        for trial_id, other in zip(ids, like or [UNSUGGESTED] * len(ids), strict=True):
+            added[trial_id] = list(dict.fromkeys([*known.get(other, []), *known.get(trial_id, [])]))
+        planned = [
+            self._trial_of(trial_id, point, added[trial_id]) for trial_id, point in zip(ids, chosen, strict=True)
+        ]
+        everything = with_overlaps([*plan.trials, *planned])
         trials = everything[len(plan.trials) :]
         for trial in trials:
             validate(trial)
         refuse_colliding_outputs(everything)
         # Without the cards' details, for which a check may take long to try the driver.
-        trials, _ = run_checks(trials, lambda: replace(self._hardware(), gpus=[]))
+        trials, _ = run_checks(trials, lambda: replace(self._hardware(), gpus=[]), self._watched())
         self._ids.update((params_text(trial.params), trial.id) for trial in trials)
-        added = {trial.id: amendments for trial in trials if amendments}
-        invocation = replace(plan.invocation, amendments=plan.invocation.amendments | added)
+        invocation = replace(plan.invocation, amendments=known | {name: own for name, own in added.items() if own})
         return replace(plan, invocation=invocation, trials=trials)
 
     def plan_earlier(self, plan: Plan, points: Iterable[Params]) -> Plan:
@@ -191,6 +255,9 @@ class Planner:
         conditions = [key for case in self._cases for key in case.when]
         return Readers(self._composer, trials, conditions, _LABELS.values(), [axis.key for axis in self.axes])
 
+    def _watched(self) -> dict[str, str]:
+        return {asha.stage: asha.metric} if (asha := self.settings.asha) else {}
+
     def skips(self, params: Params) -> bool:
         return self._point(params) is None
 
@@ -201,14 +268,21 @@ class Planner:
         """The points after the first `suggested` are a search's future, which reruns amend as one."""
         ids = trial_ids([(point.params, self._model_id(point)) for point in points], self._ids)
         for number, (trial_id, point) in enumerate(zip(ids, points, strict=True)):
-            amendments = self._invocation.amendments.get(trial_id if number < suggested else UNSUGGESTED, [])
-            try:
-                yield self._amended_trial(trial_id, point, amendments)
-            except UsageError as error:
-                raise UsageError(f"{error}{trial_words(trial_id)}") from None
+            name = trial_id if number < suggested else UNSUGGESTED
+            yield self._trial_of(trial_id, point, self._invocation.amendments.get(name, list(point.amendments)))
+
+    def _trial_of(self, trial_id: str, point: _Point, amendments: list[str]) -> Trial:
+        try:
+            return self._amended_trial(trial_id, point, amendments)
+        except UsageError as error:
+            raise UsageError(f"{error}{trial_words(trial_id)}") from None
 
     def _point(self, params: Params) -> _Point | None:
         known = {override.key: override for override in (*self._command_line, *self.axes)}
+        # A round of halving has an added point's values, and a budget beside them.
+        matching = ((given, amended) for point, given, amended in self._added if point.items() <= params.items())
+        added, amendments = next(matching, ([], []))
+        known |= {o.key: replace(o, adds=o.adds or known.get(o.key, o).adds) for o in added}
         axes = [
             replace(known.get(key, Override(key, (), key)), values=(params[key],), is_axis=False, deletes=False)
             for key in dict.fromkeys([*(axis.key for axis in self.axes if axis.key in params), *params])
@@ -223,7 +297,7 @@ class Planner:
         if any(case.skip for case in cases):
             return None
         from_cases = [override for case in cases for override in case.overrides]
-        return _Point(params, [*self._fallback, *axes, *from_cases, *command_line])
+        return _Point(params, [*self._fallback, *axes, *from_cases, *command_line], amendments)
 
     def _value(self, case: Case, key: str, params: Params, overrides: list[Override]) -> Any:
         choices = self._composer.composition(overrides).choices
@@ -308,8 +382,8 @@ class Planner:
         if sweep_stages := [name for name, stage in trials[0].stages.items() if stage.scope == "sweep"]:
             swept = self._composer.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
             refuse_swept_values(trials[0].config, swept, sweep_stages)
-        if self.settings.prune:
-            refuse_unprunable(self.settings.prune, trials)
+        if self.settings.asha:
+            refuse_unprunable(self.settings.asha, trials)
         refuse_colliding_outputs(trials)
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import omegaconf._utils
@@ -197,6 +198,22 @@ def refuse_swept_values(config: Config, swept: Iterable[str], stages: Iterable[s
             ) from None
 
 
+def refuse_own_results(config: Config, stages: Iterable[StageSpec], sweep: Path) -> None:
+    """A launch replaces its sweep's links and best/, so `${files_in:}` would find something else there on a rerun."""
+    for stage in stages:
+        if "files_in:" not in repr(config["stages"][stage.name].get("inputs")):
+            continue
+        for path in (Path(text).absolute() for text in stage.inputs if "\0" not in text):
+            if not any(above.resolve() == sweep.resolve() for above in path.parents):
+                continue
+            link = next((above for above in path.parents if above.parent.parent.name == "trials"), None)
+            lasting = f"the result's own folder, {os.path.relpath(link.resolve())}" if link else "a copy of that folder"
+            raise UsageError(
+                f"{stage.place}: it reads {os.path.relpath(path)}, which this launch of {sweep.name} would replace. "
+                f"Launch under another name, with sweep.name=NAME, or give {lasting}."
+            )
+
+
 def slug(text: object) -> str:
     return re.sub(r"[^a-z0-9]+", "-", str(text).lower()).strip("-")
 
@@ -239,6 +256,13 @@ def _local_paths(value: Any) -> list[str]:
     ][:1]
 
 
+def _files_in(folder: object, patterns: Iterable[str]) -> list[str]:
+    if not isinstance(folder, str) or not folder.strip() or "\0" in folder:
+        return []
+    base = Path(os.path.expanduser(folder))  # noqa: PTH111 - a Path raises for an unknown user
+    return sorted({str(path) for pattern in patterns for path in base.glob(pattern)})
+
+
 def _largest(*values: object) -> float | None:
     numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
     # Anything else is passed on, for the stage's own check to name.
@@ -263,6 +287,7 @@ RESOLVERS: dict[str, Callable[..., Any]] = {
     "slug": slug,
     "max": _largest,
     "local_paths": _local_paths,
+    "files_in": _files_in,
     "eq": lambda left, right: left == right,
     "if": lambda condition, then, otherwise: then if _condition(condition) else otherwise,
     "all": lambda *conditions: all(map(_condition, conditions)),

@@ -56,7 +56,9 @@ class SearchSettings(Section):
 
 
 class PruneSettings(Section):
-    method: Literal["asha", "none"] = Field("asha", exclude=True)  # The settings stored with a verdict lack it.
+    method: Literal["asha", "halving", "none"] = Field(
+        "asha", exclude=True
+    )  # The settings stored with a verdict lack it.
     stage: Text = ""
     metric: Text = ""
     goal: Goal = "max"
@@ -68,6 +70,13 @@ class PruneSettings(Section):
         if not self.model_fields_set or self.method == "none":
             return None
         given = self.model_dump(exclude_unset=True)
+        if self.method == "halving":
+            if not metric:
+                raise UsageError("sweep.prune.method: halving compares the trials' results, so it needs sweep.metric.")
+            for key, value in (("metric", metric), ("goal", goal)):
+                if given.get(key, value) != value:
+                    raise UsageError(f"sweep.prune.{key}: halving goes by sweep.{key}, {value}. Set this one to null.")
+            return self
         if not (stage := self.stage or (metric or "").partition(".")[0]):
             raise unexpected("sweep.prune.stage", given.get("stage"), "the stage whose metrics are watched")
         if not (name := given.get("metric")):
@@ -89,6 +98,14 @@ class SweepSettings(Section):
     require_of: RequireOf = "all"
     search: SearchSettings | None = None
     prune: PruneSettings | None = None
+
+    @property
+    def asha(self) -> PruneSettings | None:
+        return self.prune if self.prune and self.prune.method == "asha" else None
+
+    @property
+    def halving(self) -> PruneSettings | None:
+        return self.prune if self.prune and self.prune.method == "halving" else None
 
 
 class ClusterSection(Section):
@@ -116,6 +133,11 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
         raise UsageError("sweep.require_of: best needs sweep.metric, which says what the best trial is.")
     search = sweep.search and sweep.search.completed(sweep.metric)
     prune = sweep.prune and sweep.prune.completed(sweep.metric, sweep.goal)
+    if search and search.method == "tpe" and prune and prune.method == "halving":
+        raise UsageError(
+            "sweep.prune.method: halving starts with all its trials, so tpe would have nothing to learn from. "
+            "Set sweep.search.method=random, or prune with asha."
+        )
     return sweep.model_copy(update={"name": name, "search": search, "prune": prune})
 
 

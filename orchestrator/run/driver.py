@@ -5,9 +5,13 @@ from collections import deque
 from collections.abc import Iterable
 
 from orchestrator.errors import UsageError
+from orchestrator.formatting import counted
+from orchestrator.plan.additions import with_addition
+from orchestrator.plan.plan import Plan
 from orchestrator.records import Manifest
+from orchestrator.redaction import redacted
 from orchestrator.run.adaptive.pruning import Pruner
-from orchestrator.run.adaptive.search import Search
+from orchestrator.run.adaptive.steering import Steering
 from orchestrator.run.attempts.estimates import DurationEstimates
 from orchestrator.run.attempts.executor import Executor
 from orchestrator.run.attempts.idle_cores import IdleCores
@@ -19,6 +23,7 @@ from orchestrator.run.cluster.messages import MachinesChanged, RelayEnded
 from orchestrator.run.explanations import overtaken_by_edits
 from orchestrator.run.guard.command import Outcome
 from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.keys.growing import Chains, has_begun
 from orchestrator.run.recording.live import LiveView
 from orchestrator.run.recording.outcome import prepare_sweep_stages
 from orchestrator.run.recording.recorder import Recorder
@@ -38,6 +43,7 @@ from orchestrator.run.scheduling.scheduler import (
     Stop,
     StopService,
 )
+from orchestrator.store.coordination import addition_requests, answer_addition
 
 _POLL_SECONDS = 0.1
 _RECONNECT_SECONDS = 10
@@ -46,14 +52,14 @@ _MOST_RECONNECTS = 30
 
 class Driver:
     def __init__(
-        self, graph: Graph, cluster: Cluster, recorder: Recorder, search: Search | None, cancellation: Cancellation
+        self, graph: Graph, cluster: Cluster, recorder: Recorder, steering: Steering, cancellation: Cancellation
     ) -> None:
         self._graph = graph
         self._cluster = cluster
         self._recorder = recorder
-        self._search = search
+        self._steering = steering
         self._cancellation = cancellation
-        self._pruner = Pruner(graph, prune, recorder.notice) if (prune := graph.plan.settings.prune) else None
+        self._pruner = Pruner(graph, prune, recorder.notice) if (prune := graph.plan.settings.asha) else None
         self._nodes = {node.id: node for node in graph.all_nodes()}
         self._scheduler = Scheduler()
         self._executor = Executor(graph, cluster, recorder)
@@ -62,6 +68,8 @@ class Driver:
         self._idle_cores = IdleCores()
         self._live = LiveView(graph, self._scheduler, self._executor, cluster)
         self._durations = DurationEstimates(graph.history)
+        self._chains = Chains(graph)
+        self._settled_at_last_round = -1
         self._reconnects, self._reconnect_due = 0, 0.0
 
     def announce_cluster(self) -> None:
@@ -80,15 +88,17 @@ class Driver:
         self._read_curves(self._graph.nodes.values())
         nodes = [node for node in self._graph.to_run() if node.spec.scope == "trial"]
         has_work = bool(nodes) or self._is_searching()
-        self._drive(nodes)
+        self._drive(nodes, takes_trials=True)
         for text in overtaken_by_edits(self._graph) if has_work else ():
             self._recorder.notice(text)
         if nodes := prepare_sweep_stages(self._graph, self._recorder, cancelled=self._cancellation.whole_sweep):
             self.refresh(now=True)
-            self._drive(nodes)
+            self._drive(nodes, takes_trials=False)
 
-    def _drive(self, nodes: list[Node]) -> None:
+    def _drive(self, nodes: list[Node], *, takes_trials: bool) -> None:
         self._schedule(nodes)
+        if takes_trials:
+            self._halve()
         while not self._scheduler.idle or self._is_searching():
             self._poll_cancellation()
             self._prune()
@@ -97,6 +107,9 @@ class Driver:
             self._lend_idle_cores()
             self.refresh()
             self._receive()
+            if takes_trials:
+                self._answer_additions()
+                self._halve()
         self._idle_cores.lend((), 0)
         self._executor.claims.keep_only(())
 
@@ -137,13 +150,17 @@ class Driver:
 
     def _schedule(self, nodes: list[Node]) -> None:
         """`nodes` are unfinished, and include every unfinished node that they need."""
-        ids = {node.id for node in nodes}
+        ids, scheduler = {node.id for node in nodes}, self._scheduler
+        # A longer stage that is scheduled already may now have a nearer one to wait for.
+        longer = {other: None for node in nodes for other in self._chains.after(node) if other.id not in ids}
+        waiting = [n for n in longer if n.id not in scheduler.final_states and n.id not in scheduler.running]
         jobs = []
-        for node in nodes:
+        for node in [*nodes, *(n for n in waiting if not n.finished and self._graph.is_selected(n))]:
             needs = tuple(dict.fromkeys(need.id for need in node.needs.values() if need.id in ids))
             services, seconds = self._services.demand(node).services, self._durations.seconds(node)
             spec, trials = node.spec, tuple(node.trials)
-            jobs.append(Job(node.id, needs, spec.resources, spec.retries, seconds, services, trials=trials))
+            after = tuple(other.id for other in self._chains.before(node) if not (other.finished or has_begun(node)))
+            jobs.append(Job(node.id, needs, spec.resources, spec.retries, seconds, services, after, trials))
         self._perform(self._scheduler.add(jobs))
 
     def _tick(self) -> None:
@@ -223,20 +240,67 @@ class Driver:
         self._perform(self._scheduler.cancel({node.id for node in unwanted}, "cancelled"))
 
     def _is_searching(self) -> bool:
-        return self._search is not None and self._search.left > 0 and not self._cancellation.whole_sweep
+        return self._steering.is_searching and not self._cancellation.whole_sweep
+
+    def _add_trials(self, more: Plan) -> None:
+        nodes = self._graph.add_trials(more)
+        self._nodes.update((node.id, node) for node in nodes)
+        self._recorder.added(more, nodes)
+        self._read_curves(node for node in nodes if node.id not in self._running.by_job)
+        self._schedule([node for node in nodes if not node.finished and self._graph.is_selected(node)])
 
     def _add_suggested_trials(self) -> None:
-        if self._search is None or not self._is_searching():
+        if (search := self._steering.search) is None or not self._is_searching():
             return
-        for more in self._search.plans_for_free_slots(self._graph, self._cluster, self._recorder.notice):
-            nodes = self._graph.add_trials(more)
-            self._nodes.update((node.id, node) for node in nodes)
-            self._recorder.suggested(more, nodes)
-            self._read_curves(node for node in nodes if node.id not in self._running.by_job)
-            self._schedule([node for node in nodes if not node.finished])
+        for more in search.plans_for_free_slots(self._graph, self._cluster, self._recorder.notice):
+            self._add_trials(more)
             self._tick()
-        if self._search.failure:
-            self._recorder.search_failed(self._search.failure)
+        if search.failure:
+            self._recorder.search_failed(search.failure)
+
+    def _answer_additions(self) -> None:
+        for request, overrides in addition_requests(self._recorder.segment.paths):
+            try:
+                answer_addition(request, {"error": None, "lines": self._take_addition(overrides)})
+            except UsageError as error:
+                answer_addition(request, {"error": redacted(str(error)), "lines": []})
+
+    def _take_addition(self, overrides: list[str]) -> list[str]:
+        """Returns what to tell the user, once the journal has it."""
+        name = self._graph.history.sweep.name
+        if self._cancellation.whole_sweep:
+            raise UsageError(f"{name} is being cancelled. Add to it once it has stopped.")
+        if (invocation := with_addition(self._recorder.segment.header, overrides)) is None:
+            return [f"{name} has all of that already."]
+        more = self._steering.extend(self._graph, invocation)
+        self._add_trials(more)
+        self._settled_at_last_round = -1
+        lines = list(more.notices)
+        if more.trials:
+            lines.append(f"Added {counted(len(more.trials), 'trial')}: {', '.join(t.id for t in more.trials)}.")
+        if budget := invocation.added[-1]["search_trials"]:
+            lines.append(f"The search now suggests up to {budget} settings in all.")
+        for text in lines:
+            self._recorder.notice(text)
+        self.refresh(now=True)
+        return lines
+
+    def _halve(self) -> None:
+        halving, entries = self._steering.halving, self._recorder.segment.stages
+        settled = len(self._scheduler.final_states)
+        if not halving or settled == self._settled_at_last_round or self._cancellation.whole_sweep:
+            return
+        self._settled_at_last_round = settled
+        try:
+            while more := halving.next_plan(self._graph, lambda node: entries[node.id], self._cancellation.trials):
+                for text in halving.verdicts():
+                    self._recorder.notice(text)
+                self._add_trials(more)
+        except UsageError as error:
+            halving.failure = f"Halving cannot plan its next round: {error}"
+        self._recorder.halved(halving.progress())
+        if halving.failure:
+            self._recorder.search_failed(halving.failure)
 
     def _prune(self) -> None:
         running = (self._nodes[job] for job in self._scheduler.running)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from orchestrator.formatting import counted, duration
 from orchestrator.run.keys.binding import identity_changes
 from orchestrator.run.keys.graph import Graph, Node
+from orchestrator.run.keys.growing import Chains, has_begun, result_to_grow, shorter_results, what_it_lacks, why_afresh
 from orchestrator.store.layout import ResultId
 from orchestrator.store.libraries import changed_versions
 from orchestrator.store.ranking import stages_by_trial, trial_state
@@ -17,9 +18,11 @@ _MOST_LIBRARIES = 8
 
 
 def explanations(graph: Graph) -> list[str]:
+    chains = Chains(graph)
     lines = [
         *_other_trials(graph),
         *_repeated(graph),
+        *_not_growing(graph, chains),
         *_unfinished_successors(graph),
         *_accepted(graph),
         *_upgraded(graph),
@@ -35,6 +38,41 @@ def why_again(graph: Graph, node: Node, earlier: Receipt) -> str:
     reasons = [identity_changes(earlier, binding.identity)] if earlier.result.key != binding.result.key else []
     reasons += [graph.binder.why_unusable(node.spec, earlier, node.folders())]
     return "; ".join(filter(None, reasons)) or binding.why
+
+
+def growth_words(graph: Graph, chains: Chains, node: Node) -> str | None:
+    """What an unfinished stage grows from, or why it does not although there is something shorter."""
+    if origin := _origin(graph, chains, node):
+        return f"grows from {origin}."
+    why = _why_not_growing(graph, chains, node)
+    return why and f"trains afresh: {why}"
+
+
+def _origin(graph: Graph, chains: Chains, node: Node) -> str | None:
+    if not node.spec.grows or has_begun(node):
+        return None
+    nearest = next((other for other in chains.before(node) if other.finished or graph.is_selected(other)), None)
+    if nearest and not nearest.finished:
+        return f"{nearest.spec.name}{_whose([nearest])}"
+    return str(receipt.result) if (receipt := result_to_grow(graph, node)) else None
+
+
+def _why_not_growing(graph: Graph, chains: Chains, node: Node) -> str | None:
+    if not node.spec.grows or has_begun(node):
+        return None
+    results = shorter_results(graph, node)
+    reasons = [why_afresh(node.spec, length) for _, length in (*results, *chains.shorter(node))]
+    reasons += [f"in the shorter {r.result}, {lack}." for r, _ in results if (lack := what_it_lacks(graph, r))]
+    return next(filter(None, reasons), None)
+
+
+def _not_growing(graph: Graph, chains: Chains) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
+    for node in graph.to_run():
+        if (why := _why_not_growing(graph, chains, node)) and not _origin(graph, chains, node):
+            groups[node.spec.name, why].append(node)
+    for (stage, why), nodes in groups.items():
+        yield f"{stage}{_whose(nodes)} trains afresh: {why}"
 
 
 def overtaken_by_edits(graph: Graph) -> Iterator[str]:
@@ -75,6 +113,8 @@ def _repeated(graph: Graph) -> Iterator[str]:
     groups: dict[tuple[str, str], list[tuple[Node, Receipt]]] = defaultdict(list)
     for node in graph.to_run():
         if earlier := graph.last_receipt(node):
+            if (shorter := result_to_grow(graph, node)) and shorter.result == earlier.result:
+                continue
             why = f"runs again: {why_again(graph, node, earlier)}" if node.binding else _follows(node)
             groups[node.spec.name, why].append((node, earlier))
     for (stage, why), members in groups.items():

@@ -11,10 +11,10 @@ from functools import partial
 from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Finding, Invocation, Plan
 from orchestrator.plan.planner import Planner
-from orchestrator.plan.trials import params_text, trial_words
+from orchestrator.plan.trials import trial_words
 from orchestrator.records import FinalStatus, Manifest
 from orchestrator.run.adaptive.pruning import recall_verdicts
-from orchestrator.run.adaptive.search import Search
+from orchestrator.run.adaptive.steering import Steering
 from orchestrator.run.archived import archive_notices
 from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
@@ -27,7 +27,7 @@ from orchestrator.run.recording.recorder import Observer, Recorder
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import replace_text
-from orchestrator.store.history import History, Segment, earlier_trials
+from orchestrator.store.history import History, Segment
 from orchestrator.store.housekeeping import wait_for_removals
 from orchestrator.store.layout import Root
 from orchestrator.store.links import mend_links_after_a_move
@@ -48,12 +48,12 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     """A context that keeps the sweep's lock and its Ray, once taken, until it exits."""
 
     def __init__(self, invocation: Invocation, root: Root | None = None) -> None:
-        self.planner = Planner(invocation)
-        self.root = root or Root.at(self.planner.root)
-        self.sweep = self.root.sweep(self.planner.settings.name)
-        self.cluster = Cluster(self.planner.cluster, self.sweep)
+        planner = Planner(invocation)
+        self.root = root or Root.at(planner.root)
+        self.sweep = self.root.sweep(planner.settings.name)
+        self.cluster = Cluster(planner.cluster, self.sweep)
+        self.steering = Steering(planner, self.root, self.sweep, self.cluster)
         self._lock: Lock | None = None
-        self._search: Search | None = None
 
     def __exit__(self, *_: object) -> None:
         with self._lock or contextlib.nullcontext():
@@ -61,20 +61,10 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
 
     def plan(self, *, suggest: bool = True) -> Plan:
         """Without `suggest`, a search keeps to the trials that it has."""
-        earlier = earlier_trials(self.root, self.sweep)
-        ids = {params_text(trial["params"]): trial["id"] for trial in earlier}
-        self.planner.locate(self.cluster.has_gpus, self.cluster.hardware, ids)
-        points = [trial["params"] for trial in earlier]
-        if self.planner.settings.search is None:
-            return self.planner.plan_earlier(self.planner.plan(), points)
-        self._search = search = Search(self.planner, self.planner.settings.search, points)
-        if not suggest:
-            search.stop()
-        plan = search.first_plan()
-        return self.planner.plan_earlier(plan, [params for params in points if not search.may_suggest(params)])
+        return self.steering.plan(suggest=suggest)
 
     def has_work(self, graph: Graph) -> bool:
-        return bool(graph.to_run()) or self._is_searching()
+        return bool(graph.to_run()) or self.steering.is_searching
 
     def lock(self) -> None:
         self._lock = Lock.acquire(self.sweep.lock, patience=1)
@@ -90,24 +80,27 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
 
     def graph(self, plan: Plan, rerun: RerunScope | None = None) -> Graph:
         graph = Graph(plan, History.load(self.root, self.sweep.name), rerun)
+        search, halving = self.steering.search, self.steering.halving
+        self.steering.replay_rounds(graph)
         recall_verdicts(graph, rerun)
-        notices = [*plan.notices, *graph.history.damage, *archive_notices(graph)]
+        notices = [*plan.notices, *(halving.verdicts() if halving else ()), *graph.history.damage]
+        notices += archive_notices(graph)
         if duplicates := graph.duplicate_trials():
             both = " and ".join(duplicates)
             notices.append(f"Trials {both} have the same stages: what differs between them changes no key.")
         if graph.pruned:
             notices.append(f"Pruned trials stay pruned ({len(graph.pruned)}). To resume them, add sweep.prune=null.")
-        if self._search and not rerun and (warning := self._search.outdated_history(graph)):
+        if search and not rerun and (warning := search.outdated_history(graph)):
             notices.append(warning)
         settled = all(
             node.finished or graph.is_pruned(node) for node in graph.own_nodes() if node.spec.scope == "trial"
         )
-        if graph.sweep_nodes and settled and not self._is_searching():
+        if graph.sweep_nodes and settled and not self.steering.is_searching:
             header = with_carried_trials(sweep_header(graph))
             trials = ranked_trials(header, map(graph.entry, graph.nodes.values()))
             if best := best_trial(header, trials):
                 graph.bind_sweep_stages(best["id"], trials)
-        graph.plan = replace(plan, notices=[*notices, *explanations(graph)])
+        graph.plan = replace(graph.plan, notices=[*notices, *explanations(graph)])
         return graph
 
     def run(
@@ -133,7 +126,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         recorder = Recorder(graph, observer)
         recorder.open()
         cancellation = Cancellation(recorder.segment.paths, recorder.tell)
-        driver = Driver(graph, self.cluster, recorder, self._search, cancellation)
+        driver = Driver(graph, self.cluster, recorder, self.steering, cancellation)
         left_out = graph.by_trial.keys() - graph.selected
         with cancellation.handling_signals():
             driver.announce_cluster()
@@ -145,13 +138,10 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             driver.run()
             self.cluster.close()
             status = partial(
-                final_status, graph.history, cancelled=cancellation.whole_sweep, searching=self._is_searching()
+                final_status, graph.history, cancelled=cancellation.whole_sweep, searching=self.steering.is_searching
             )
             manifest = recorder.close(status())
         return LaunchResult(manifest, status(only=graph.by_trial.keys() - left_out))
-
-    def _is_searching(self) -> bool:
-        return self._search is not None and self._search.left > 0
 
     def _write_lock_note(self, *, starting: bool) -> None:
         assert self._lock is not None
@@ -165,7 +155,8 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         for folder in (paths.attempts, paths.stop_requests, paths.cancel_requests):
             folder.mkdir(parents=True, exist_ok=True)
         replace_text(paths.config, graph.plan.config_yaml)
-        graph.history.segments.append(Segment(paths, segment_header(graph, command_line)))
+        halving = self.steering.halving.progress() if self.steering.halving else None
+        graph.history.segments.append(Segment(paths, segment_header(graph, command_line, halving)))
 
 
 def findings_of(graph: Graph, node: Node) -> list[Finding]:

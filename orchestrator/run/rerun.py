@@ -11,7 +11,7 @@ import yaml
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
-from orchestrator.plan.plan import UNSUGGESTED, Invocation
+from orchestrator.plan.plan import UNSUGGESTED, Invocation, Trial
 from orchestrator.records import Json, SegmentHeader
 from orchestrator.run.keys.graph import Graph, RerunScope
 from orchestrator.run.launch import Launch
@@ -31,6 +31,7 @@ class RerunRequest:
         self._invocation = Invocation(**self._header["recipe"])
         self._selected = select_trials(self._header["trials"], trials)
         self._suggests = not trials and bool(self._header.get("search"))
+        self._is_narrowed, self._adds = bool(trials), False
         self._force = force
         os.chdir(launch_folder(self._header, root))
         self._overrides = {text: parse_override(text, ConfigFiles({}).options) for text in overrides}
@@ -38,14 +39,22 @@ class RerunRequest:
             self._refuse_new_trials(override)
         self._amendments = [text for text, override in self._overrides.items() if not is_sweep_wide(override.key)]
 
-    def launch(self) -> Launch:
+    def launch(self, extended: Invocation | None = None) -> Launch:
+        """`extended` is the last launch's invocation with one more addition."""
+        self._invocation, self._adds = extended or self._invocation, extended is not None
         wide = [text for text in self._overrides if text not in self._amendments]
         invocation = replace(self._amended(self._selected), overrides=[*self._invocation.overrides, *wide])
         return Launch(invocation, self._root)
 
     def graph(self, launch: Launch) -> Graph:
         plan = launch.plan(suggest=self._suggests)
-        reviewed = launch.planner.review_rerun(plan.trials, list(self._overrides.values()))
+        reviewed = launch.steering.planner.review_rerun(plan.trials, list(self._overrides.values()))
+        reviewed += launch.steering.review_addition(plan) if self._adds else []
+        launched = {trial["id"] for trial in self._header["trials"]}
+        self._selected += [trial.id for trial in plan.trials if trial.id not in launched and self._is_asked_for(trial)]
+        # Later rounds of halving come back as trials of this rerun, with what it changes.
+        changed = {*plan.invocation.amendments, *(self._selected if self._force else ())} & launched
+        plan = replace(plan, earlier=[trial for trial in plan.earlier if trial.id not in changed])
         stages = list(dict.fromkeys(name for trial in plan.trials for name in trial.stages))
         for name in self._force:
             if name not in stages:
@@ -54,15 +63,23 @@ class RerunRequest:
         graph = launch.graph(plan, RerunScope(self._selected, self._force, sets_pruning))
         reached = {text: self._trials_changed_by(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
-        invocation = replace(plan.invocation, amendments=self._amended(trials).amendments)
+        inherited = {name: own for name, own in graph.plan.invocation.amendments.items() if name not in launched}
+        invocation = replace(graph.plan.invocation, amendments=self._amended(trials).amendments | inherited)
         notices = [*graph.plan.notices, *reviewed, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
         if edited := ConfigFiles(self._invocation.files).edited_since_saved():
             notices.append(
                 f"{', '.join(edited)} has changed, but a rerun uses the saved config. To use the file as it is now:"
                 f"\n    {self._launch_command()}"
             )
-        graph.plan = replace(plan, invocation=invocation, notices=notices)
+        graph.plan = replace(graph.plan, invocation=invocation, notices=notices)
         return graph
+
+    def _is_asked_for(self, trial: Trial) -> bool:
+        """Of a trial that the last launch lacked. Without halving, a round's trial stands for the whole one."""
+        if not self._is_narrowed or not (halving := self._header.get("halving")):
+            return not self._is_narrowed
+        rounds = (row["params"] for row in self._header["trials"] if row["id"] in self._selected)
+        return any(params | {halving["axis"]: None} == trial.params | {halving["axis"]: None} for params in rounds)
 
     def _amended(self, trials: list[str]) -> Invocation:
         amendments = dict(self._invocation.amendments)
@@ -74,7 +91,15 @@ class RerunRequest:
         return replace(self._invocation, amendments=amendments)
 
     def _refuse_new_trials(self, override: Override) -> None:
-        fixed = (*self._invocation.axes, "sweep", *(["sweep.average_over"] if self._header.get("search") else []))
+        added = (key for addition in self._invocation.added for point in addition["points"] for key in point)
+        halved = [halving["axis"]] if (halving := self._header.get("halving")) else []
+        fixed = (
+            *self._invocation.axes,
+            *added,
+            *halved,
+            "sweep",
+            *(["sweep.average_over"] if self._header.get("search") else []),
+        )
         if override.is_axis or override.key in fixed or override.key.startswith(_FIXED_KEYS):
             raise UsageError(
                 f"{override.source} would change the sweep's axes or name, and `rerun` only finishes the trials that "

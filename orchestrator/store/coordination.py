@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
-from orchestrator.records import LockNote
+from orchestrator.records import AdditionAnswer, LockNote
 from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.layout import SegmentPaths
 
@@ -89,6 +89,30 @@ def take_cancel_requests(segment: SegmentPaths) -> list[list[str] | None]:
             requests.append(document["trials"])
         path.unlink()
     return requests
+
+
+def request_addition(segment: SegmentPaths, overrides: list[str]) -> Path:
+    request = segment.addition_requests / f"{time.time_ns()}-{os.urandom(4).hex()}.json"
+    replace_document(request, {"overrides": overrides})
+    return request
+
+
+def addition_requests(segment: SegmentPaths) -> list[tuple[Path, list[str]]]:
+    """The oldest first. Each stays until it is answered."""
+    documents = ((path, read_document(path)) for path in sorted(segment.addition_requests.glob("*.json")))
+    return [(path, document["overrides"]) for path, document in documents if document]
+
+
+def answer_addition(request: Path, answer: AdditionAnswer) -> None:
+    replace_document(request.with_suffix(".answer"), answer)
+    request.unlink(missing_ok=True)
+
+
+def take_answer(request: Path) -> AdditionAnswer | None:
+    if (document := read_document(request.with_suffix(".answer"))) is None:
+        return None
+    request.with_suffix(".answer").unlink()
+    return {"error": document["error"], "lines": document["lines"]}
 
 
 def request_stop(segment: SegmentPaths, marker: str, kind: str) -> None:

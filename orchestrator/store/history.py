@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypedDict, cast
+from typing import Literal, NotRequired, TypedDict, cast
 
 from orchestrator.errors import UsageError
 from orchestrator.records import (
     UNSETTLED,
     FinalStatus,
+    HalvingProgress,
+    Json,
     PlannedTrial,
     PruningVerdict,
     SegmentHeader,
@@ -55,6 +57,14 @@ class Suggested(TypedDict):
     event: Literal["suggested"]
     trials: list[PlannedTrial]
     amendments: dict[str, list[str]]
+    recipe: NotRequired[Json]
+    """With `search`, what `add` has made of the header's."""
+    search: NotRequired[Json | None]
+
+
+class Halved(TypedDict):
+    event: Literal["halved"]
+    halving: HalvingProgress
 
 
 class Pruned(TypedDict):
@@ -83,7 +93,8 @@ class Finished(TypedDict):
     at: float
 
 
-Event = StageUpdated | Launched | Withdrawn | Ended | Suggested | Pruned | SearchFailed | Notice | Dashboard | Finished
+_Steered = Suggested | Halved | Pruned | SearchFailed
+Event = StageUpdated | Launched | Withdrawn | Ended | _Steered | Notice | Dashboard | Finished
 """A line of a journal."""
 
 
@@ -128,8 +139,9 @@ class Segment:
                 self.ended.append(event["attempt"])
                 self.launched.add(event["attempt"].id)
             case "suggested":
-                self.header["trials"] += event["trials"]
-                self.header["recipe"]["amendments"].update(event["amendments"])
+                self._add_trials(event)
+            case "halved":
+                self.header["halving"] = event["halving"]
             case "pruned":
                 self.pruned.append(event["verdict"])
             case "search_failed":
@@ -141,6 +153,15 @@ class Segment:
             case "finished":
                 self.status, self.finished_at = event["status"], event["at"]
         self.events += 1
+
+    def _add_trials(self, event: Suggested) -> None:
+        header, ids = self.header, {trial["id"] for trial in event["trials"]}
+        header["trials"] += event["trials"]
+        if "carried" in header:
+            header["carried"] = [trial for trial in header["carried"] if trial["id"] not in ids]
+        if "recipe" in event:
+            header["recipe"], header["search"] = event["recipe"], event["search"]
+        header["recipe"]["amendments"].update(event["amendments"])
 
 
 class Journal:
@@ -226,11 +247,15 @@ def places_of(entry: StageEntry) -> list[tuple[str | None, str]]:
     return [(trial, entry["stage"]) for trial in (entry["run_ids"] if entry["scope"] == "trial" else [None])]
 
 
-def earlier_trials(root: Root, sweep: SweepPaths) -> list[PlannedTrial]:
-    """Of all segments, in order. Only a search adds any after its header is written."""
+def launch_headers(root: Root, sweep: SweepPaths) -> list[SegmentHeader]:
+    """Of all segments, in order, with the trials that were added while they ran."""
     headers = [(paths, header) for paths in sweep.segments() if (header := read_header(paths))]
-    whole = (_load_segment(root, sweep, p).header if header.get("search") else header for p, header in headers)
-    return [trial for header in whole for trial in header.get("trials", ())]
+    return [_load_segment(root, sweep, paths).header if _added_trials(paths) else header for paths, header in headers]
+
+
+def _added_trials(paths: SegmentPaths) -> bool:
+    """Far quicker than replaying the journal."""
+    return paths.journal.is_file() and b'{"event": "suggested"' in paths.journal.read_bytes()
 
 
 def read_header(paths: SegmentPaths) -> SegmentHeader | None:
@@ -327,6 +352,8 @@ def attempt_entry(attempt: Attempt) -> StageEntry:
         "host": attempt.host,
         "gpus": attempt.gpus,
         "gpu_share": attempt.gpu_share,
+        "grew_from": attempt.grew_from,
+        "saved_seconds": attempt.saved_seconds,
         "started_at": attempt.started_at,
         "elapsed_seconds": attempt.elapsed_seconds,
         "error_message": attempt.error_message,

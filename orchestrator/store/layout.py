@@ -49,6 +49,7 @@ class SegmentPaths:
     journal = _Child("journal.jsonl")
     trials = _Child("trials.json")
     cancel_requests = _Child("cancel")
+    addition_requests = _Child("add")
     stop_requests = _Child("stop")
     attempts = _Child("attempts")
     services = _Child("services")

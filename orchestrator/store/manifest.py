@@ -161,7 +161,10 @@ def _search(segment: Segment) -> SearchProgress | None:
     header = segment.header
     if not (search := header.get("search")):
         return None
-    used = len({settings_of(header, trial) for trial in header["trials"]})
+    added = [point for addition in header["recipe"].get("added", ()) for point in addition["points"]]
+    first = halving["rounds"][0]["trials"] if (halving := header.get("halving")) and halving["rounds"] else None
+    own = (t for t in header["trials"] if not any(point.items() <= t["params"].items() for point in added))
+    used = len({settings_of(header, trial) for trial in own if first is None or trial["id"] in first})
     return {"method": search["method"], "budget": search["trials"], "used": used, "failure": segment.search_failure}
 
 

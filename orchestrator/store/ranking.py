@@ -138,9 +138,13 @@ def deciding_gates(header: SweepHeader, trials: list[TrialRow], entries: list[St
     if not header["require"]:
         return {}
     groups = groups_of(header["average_over"], (trial for trial in trials if trial["state"] in ("ok", "failed")))
+    best = best_trial(header, trials)
     if header.get("require_of") == "best":
-        best = best_trial(header, trials)
         groups = [group for group in groups if best in group]
+    elif (halving := header.get("halving")) and (rounds := halving["rounds"]):
+        # As with pruned trials, those that were cut short answer for no gate, unless one is the winner.
+        short = {trial for earlier in rounds[:-1] for trial in earlier["trials"]}.difference(rounds[-1]["trials"])
+        groups = [group for group in groups if best in group or group[0]["id"] not in short]
     stages = stages_by_trial(entries)
     completed = {trial["id"] for group in groups for trial in group if trial["state"] == "ok"}
 

@@ -48,6 +48,10 @@ class Attempt:
     """Outputs that were there before it ran, and that it left as they were."""
     notices: list[str] = field(default_factory=list)
     service: bool = False
+    grew_from: str | None = None
+    """The shorter result of which its folder began as a copy."""
+    saved_seconds: float | None = None
+    """What that result took, with those that it grew from."""
 
     @classmethod
     def from_json(cls, document: Json) -> "Attempt":

@@ -74,6 +74,15 @@ def _time_of_latest(stage: StageRow) -> Spending:
     return Spending(seconds, seconds * (asked if held == 1 and 0 < asked < 1 else held) / 3600)
 
 
+def _time_saved(stage: StageRow) -> Spending:
+    return _time_of_latest({**stage, "elapsed_seconds": stage.get("saved_seconds")})
+
+
+def saved_by_growing(stages: Iterable[StageRow]) -> Spending:
+    """What the shorter results took, which these stages would have trained again."""
+    return Spending.total(map(_time_saved, stages))
+
+
 class TrialSpending:
     """What trials would have taken with no others beside them: what they share or reuse counts in full."""
 
@@ -109,6 +118,7 @@ class TrialSpending:
                     unlisted.add(number)
         times = [time_of(self._rows[n]) for n in sorted(attempts)]
         times += [_time_of_latest(self._stages[n]) for n in sorted(unlisted)]
+        times += [_time_saved(self._stages[n]) for n in sorted(stages)]
         return Spending.total([*times, *(Spending(cost_usd=self._stages[n].get("cost_usd")) for n in sorted(stages))])
 
     def _attempts_at(self, stage: StageRow, trial: str) -> list[int]:

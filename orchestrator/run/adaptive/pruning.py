@@ -10,6 +10,7 @@ from orchestrator.plan.settings import PruneSettings
 from orchestrator.plan.trials import params_text
 from orchestrator.records import Json, PruningVerdict
 from orchestrator.run.keys.graph import Graph, Node, RerunScope
+from orchestrator.run.keys.growing import Chains
 from orchestrator.store.history import metrics_path
 from orchestrator.store.metrics import is_number, mean_of, parsed_rows, value_at
 
@@ -139,13 +140,15 @@ class Pruner:
         # The seeds of one setting end alike, or their mean would be that of the lucky ones.
         if value is None or any(member.finished for member in ours):
             return None
-        groups = {self._groups.of(other) for other in self._curves} - {ours}
-        others = [mean for group in groups if (mean := self._mean(group, rung)) is not None]
+        # The stages of a chain have one curve between them.
+        groups = dict.fromkeys(self._groups.of(other) for other in self._curves)
+        means = {self._groups.chain(group): mean for group in groups if (mean := self._mean(group, rung)) is not None}
+        others = [mean for chain, mean in means.items() if chain != self._groups.chain(ours)]
         if is_promoted(sign * value, [sign * other for other in others], self._settings.factor):
             return None
         return {
             "result": str(node.bound.result),
-            "trials": _trials_of(ours),
+            "trials": self._groups.trials_to_prune(ours),
             "step": rung,
             "value": value,
             "place": 1 + sum(sign * other > sign * value for other in others),
@@ -166,6 +169,7 @@ class _SeedGroups:
         self._graph = graph
         self._by_settings: dict[str, list[str]] = defaultdict(list)
         self._repeats: dict[str, list[str]] = {}
+        self._chains = Chains(graph)
 
     def of(self, node: Node) -> frozenset[Node]:
         plan = self._graph.plan
@@ -177,9 +181,14 @@ class _SeedGroups:
         repeats = (self._graph.by_trial[repeat] for trial in node.trials for repeat in self._repeats[trial])
         return frozenset(stages[node.spec.name] for stages in repeats if node.spec.name in stages)
 
+    def chain(self, group: Iterable[Node]) -> frozenset[Node]:
+        """The same for groups that grow from one another."""
+        return frozenset(map(self._chains.first, group))
 
-def _trials_of(group: Iterable[Node]) -> list[str]:
-    return sorted({trial for member in group for trial in member.trials})
+    def trials_to_prune(self, group: Collection[Node]) -> list[str]:
+        """With those that would grow from it, and so would only train the same steps again."""
+        longer = [other for member in group for other in self._chains.after(member) if not other.finished]
+        return sorted({trial for member in (*group, *longer) for trial in member.trials})
 
 
 def recall_verdicts(graph: Graph, rerun: RerunScope | None) -> None:
@@ -205,7 +214,7 @@ def _standing_in_rerun(graph: Graph, rerun: RerunScope) -> Iterator[PruningVerdi
 
 def _standing_in_launch(graph: Graph) -> Iterator[PruningVerdict]:
     """In a launch a verdict holds for the result that it judged, unless a later segment let that result finish."""
-    if graph.plan.settings.prune is None:
+    if graph.plan.settings.asha is None:
         return
     groups = _SeedGroups(graph)
     by_result = {str(node.binding.result): node for node in graph.nodes.values() if node.binding}
@@ -214,12 +223,12 @@ def _standing_in_launch(graph: Graph) -> Iterator[PruningVerdict]:
         for verdict in segment.pruned:
             node = by_result.get(verdict["result"])
             if node and _has_present_settings(graph, verdict) and finished_later.isdisjoint(group := groups.of(node)):
-                yield {**verdict, "trials": _trials_of(group)}
+                yield {**verdict, "trials": groups.trials_to_prune(group)}
         finished_later.update(by_result.get(e["result"]) for e in segment.stages.values() if e["state"] == "ok")
 
 
 def _has_present_settings(graph: Graph, verdict: PruningVerdict) -> bool:
-    prune = graph.plan.settings.prune
+    prune = graph.plan.settings.asha
     return prune is not None and verdict["settings"] == prune.model_dump()
 
 

@@ -68,8 +68,9 @@ class Search:
                 self._suggestions.append(suggestion)
         points = [params for suggestion in self._suggestions for params in self._space.trials_of(suggestion)]
         extremes = self._space.extremes(self._suggestions[0]) if self.left and self._suggestions else ()
-        plan = self._planner.plan(points, probes=[params for s in extremes for params in self._space.trials_of(s)])
-        self._register(plan.trials)
+        probes = [params for s in extremes for params in self._space.trials_of(s)]
+        plan, suggested = self._planner.plan([*points, *self._planner.added], probes), set(map(params_text, points))
+        self._register([trial for trial in plan.trials if params_text(trial.params) in suggested])
         if self.left:
             notices.append(f"The search suggests up to {budget} settings in all, as slots come free.")
         return replace(plan, notices=[*plan.notices, *notices])
@@ -165,7 +166,9 @@ class Search:
         )
 
     def _is_wanted(self, suggestion: Params) -> bool:
-        return not all(map(self._planner.skips, self._space.trials_of(suggestion)))
+        """What `add` has named is run anyway, and costs no budget."""
+        added = self._planner.added
+        return not all(params in added or self._planner.skips(params) for params in self._space.trials_of(suggestion))
 
     def _register(self, trials: list[Trial]) -> None:
         for trial in trials:
@@ -214,7 +217,7 @@ def _refuse_doomed(graph: Graph, cluster: Cluster, trial: Trial) -> None:
     """Refuse a trial that cannot run, or needs a failed or pruned stage, so that it costs none of the budget."""
     if cluster.connected:
         cluster.refuse_impossible(trial.stages.values())
-    prune = graph.plan.settings.prune
+    prune = graph.plan.settings.asha
     for name, node in graph.shared_with(trial).items():
         if graph.history.segments[-1].stages[node.id]["state"] in ("failed", "blocked"):
             raise UsageError(f"they need a stage {name} that has failed.")

@@ -16,7 +16,7 @@ from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.guard.command import TOKEN_VARIABLE, Command, ServiceRole, UsedService
 from orchestrator.run.keys.graph import Graph, Node
-from orchestrator.run.keys.growing import shorter_result
+from orchestrator.run.keys.growing import result_to_grow
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.placement import Placement
 from orchestrator.store.receipts import Attempt
@@ -49,8 +49,8 @@ class Commands:
         role = None
         if isinstance(spec, ServiceSpec):
             role = ServiceRole(binding.folder, spec.ready, spec.timeout, on_loopback=embedded or spec.local)
-        if shorter := shorter_result(self._graph.binder, node):
-            self._recorder.tell(f"{spec.name} goes on from {shorter.result}, which had a smaller {spec.grows}.")
+        if shorter := result_to_grow(self._graph, node):
+            self._recorder.tell(f"{spec.name} goes on from the shorter {shorter.result}.")
         return Command(
             attempt=Attempt(
                 id=attempt_id,
@@ -65,6 +65,7 @@ class Commands:
                 started_at=time.time(),
                 gpu_share=placement.share if spec.resources.gpu_memory else spec.resources.gpus,
                 service=role is not None,
+                grew_from=str(shorter.result) if shorter else None,
             ),
             marker=os.urandom(8).hex(),
             root=history.root,

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 import socket
 import threading
 import time
@@ -15,6 +14,7 @@ from orchestrator.records import LockNote
 from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import DISK_FULL, Diagnosis
 from orchestrator.run.guard.execution import Execution
+from orchestrator.run.guard.folder import forget_growth, has_shorter_result, prepare_folder
 from orchestrator.run.guard.service import lost_service, run_service
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.guard.tracing import Trace
@@ -30,6 +30,10 @@ from orchestrator.store.reads import Reads
 from orchestrator.store.receipts import Attempt, Receipt, record_files, write_receipt
 
 _HEARTBEAT_SECONDS = 1.0
+_UNGROWN = (
+    "Its folder began as a copy of that shorter result, and it exited 0 without writing its own. "
+    "Let the command go on from there and write its result anew, or take `grows` away and rerun with --force."
+)
 
 
 def make_attempt(
@@ -78,7 +82,9 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
         execution.fail(damage)
         return None
     trace.inherit()
-    _prepare_folder(command)
+    growth = prepare_folder(command, digests)
+    grew_from, saved = (growth.grew_from, growth.saved_seconds) if growth else (None, None)
+    execution.record = replace(execution.record, grew_from=grew_from, saved_seconds=saved)
     before = _stamp_fixed_paths(command)
     failure = execution.run(lock, trace, protection_of_results(command), watch.check_when_due)
     was_stopped = failure is not None and failure.reason in ("cancelled", "pruned")
@@ -93,6 +99,8 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     if not failure and (missing := _missing_output(command, untouched)):
         analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
         failure = Diagnosis("missing_output", missing, analysis)
+    if not failure and growth and has_shorter_result(command, growth):
+        failure = Diagnosis("missing_output", f"Its {command.result_file.name} is still that of {grew_from}.", _UNGROWN)
     if (damage := upstream.after()) and not was_stopped:
         failure = damage
     reads = trace.end(digests)
@@ -113,24 +121,12 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
         command.folder.rename(command.root.result_folder(result))
     if receipt and write_receipt(command.root, receipt):
         trace.forget()
+        forget_growth(command)
+        execution.record = receipt.attempt
         return receipt
     trace.leave_for_the_next_attempt(reads)
     execution.fail(failure or WORKER_LOST)
     return None
-
-
-def _prepare_folder(command: Command) -> None:
-    folder = command.folder
-    origin = command.resume_from or (command.grows_from and command.grows_from.result)
-    if origin and not folder.exists():
-        # A copy, because the lost attempt may still have files of the old folder open.
-        source, partial = command.root.result_folder(origin), folder.with_name(f".{folder.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(source, partial, symlinks=True, copy_function=_copy_if_still_there)
-        partial.rename(folder)
-        if command.resume_from:
-            shutil.rmtree(source, ignore_errors=True)
-    folder.mkdir(parents=True, exist_ok=True)
 
 
 def _stamp_fixed_paths(command: Command) -> dict[Path, str]:
@@ -165,6 +161,8 @@ def _receipt_for(command: Command, attempt: Attempt, reads: Reads) -> Receipt:
         figures = read_result_file(command.result_file, command.secrets)
     except ValueError:
         figures = None
+    if figures and figures.get("started_afresh") is True:  # It could not use the copy, so nothing was saved.
+        attempt = replace(attempt, grew_from=None, saved_seconds=None)
     return Receipt(
         attempt=attempt,
         identity=command.identity,
@@ -175,11 +173,6 @@ def _receipt_for(command: Command, attempt: Attempt, reads: Reads) -> Receipt:
         reads=reads,
         disposable=list(command.disposable),
     )
-
-
-def _copy_if_still_there(source: str, target: str) -> None:
-    if Path(source).is_file():
-        shutil.copy2(source, target)
 
 
 @contextlib.contextmanager

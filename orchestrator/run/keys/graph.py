@@ -81,6 +81,7 @@ class Graph:
         self.history = history
         self.rerun = rerun
         last = history.segments[-1] if history.segments else None
+        self._launched = last.header["trials"] if last else []
         unfinished = last.header.get("forced", ()) if last and last.status != "ok" else ()
         self.forced = sorted({*rerun.force, *unfinished}) if rerun else []
         """The stages whose new generation is wanted although an earlier one is whole."""
@@ -97,7 +98,7 @@ class Graph:
         for trial in sorted(plan.trials, key=lambda trial: trial.id not in self.selected):
             self._add_trial(trial)
         self._carry(plan.earlier)
-        self._force, self._is_planned = (), True
+        self._is_planned = True
         self.sweep_nodes = {
             name: Node(f"sweep:{name}", spec, {}, [], self._previous.get((None, name)), name in forced)
             for name, spec in plan.trials[0].stages.items()
@@ -123,6 +124,12 @@ class Graph:
             results += map(node.binding.result.in_generation, range(node.binding.result.generation - 1, 0, -1))
         return next(filter(None, map(self.binder.receipt, filter(None, results))), None)
 
+    def was_made_since_forcing(self, receipt: Receipt) -> bool:
+        """By this rerun, or by the unfinished ones that it continues."""
+        segments = self.history.segments
+        unforced = (s.paths.number for s in reversed(segments) if s.status == "ok" or not s.header.get("forced"))
+        return receipt.attempt.sweep == self.history.sweep.name and receipt.attempt.segment > next(unforced, 0)
+
     def built_on(self, node: Node) -> list[Node]:
         """A sweep stage is told where every completed trial's results are."""
         of_trials = (self.by_trial[trial].values() for trial in node.trials if node.spec.scope == "sweep")
@@ -143,15 +150,26 @@ class Graph:
 
     def add_trials(self, more: Plan) -> list[Node]:
         """Add trials while the sweep runs. Returns their nodes, new or shared."""
-        self.plan = replace(self.plan, invocation=more.invocation, trials=[*self.plan.trials, *more.trials])
-        self.selected.update(trial.id for trial in more.trials)
+        trials, findings = [*self.plan.trials, *more.trials], self.plan.findings | more.findings
+        self.plan = replace(
+            self.plan, invocation=more.invocation, settings=more.settings, trials=trials, findings=findings
+        )
+        ids = {trial.id for trial in more.trials}
+        # A round of halving comes back in a rerun, which may be for other trials.
+        left_out = {t["id"] for t in self._launched} - set(self.rerun.trials) if self.rerun else set()
+        self.selected.update(ids - left_out)
+        self.carried = [trial for trial in self.carried if trial.id not in ids]
+        self.outdated = [trial for trial in self.outdated if trial not in ids]
+        self._index_signatures()
         for trial in more.trials:
-            self._add_trial(trial)
+            if trial.id not in self.by_trial:
+                self._add_trial(trial)
         return list(dict.fromkeys(node for trial in more.trials for node in self.by_trial[trial.id].values()))
 
     def shared_with(self, trial: Trial) -> dict[str, Node]:
         """The nodes that a trial would join."""
         known: dict[str, Node] = {}
+        self._index_signatures()
         for name, spec in trial.stages.items():
             if spec.scope == "trial" and all(need in known for need in spec.needs):
                 node = self._by_signature.get(self._signature(spec, {need: known[need] for need in spec.needs}))
@@ -282,7 +300,6 @@ class Graph:
             node.trials.remove(trial.id)
             if not node.trials:
                 del self.nodes[node.id]
-                self._by_signature = {text: other for text, other in self._by_signature.items() if other is not node}
 
     def _add_trial(self, trial: Trial) -> None:
         self.by_trial[trial.id] = {}
@@ -290,21 +307,26 @@ class Graph:
             if spec.scope == "trial":
                 self._add(trial, spec)
 
-    def _signature(self, spec: StageSpec, needs: dict[str, Node]) -> str:
+    def _index_signatures(self) -> None:
+        """Only once trials are added, which most sweeps never see."""
+        for node in () if self._by_signature else self.nodes.values():
+            self._by_signature.setdefault(self._signature(node.spec, node.needs, node.binding), node)
+
+    def _signature(self, spec: StageSpec, needs: dict[str, Node], binding: Binding | None = None) -> str:
         """Equal for equal stages, as a key is, but known before their needs have finished."""
-        contents = [item.digest for item in self.binder.contents(spec)]
+        contents = [item.digest for item in (binding.inputs if binding else self.binder.contents(spec))]
         return digest_of([spec.identity(), contents, {name: needs[name].id for name in spec.keyed_needs()}])
 
     def _add(self, trial: Trial, spec: StageSpec) -> None:
         ours = self.by_trial[trial.id]
         needs = {name: ours[name] for name in spec.needs}
         # A node's id depends on how far the sweep had come when it was added, so a later trial finds it by signature.
-        signature = self._signature(spec, needs) if self.plan.settings.search else ""
-        if self._is_planned and (shared := self._by_signature.get(signature)):
+        signature = self._signature(spec, needs) if self._is_planned else ""
+        if shared := self._by_signature.get(signature):
             ours[spec.name] = shared
             shared.trials = [*shared.trials, trial.id]
             return
-        force = spec.name in self._force and trial.id in self.selected
+        force = spec.name in self._force and self.rerun is not None and trial.id in self.rerun.trials
         previous = self._previous.get((trial.id, spec.name))
         node = Node("", spec, needs, trial.amended.get(spec.name, []), previous, force, [trial.id])
         if all(need.finished for need in needs.values()):

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator.plan.plan import Trial
-from orchestrator.records import PlannedTrial, SegmentHeader, SweepHeader
+from orchestrator.records import HalvingProgress, PlannedTrial, SegmentHeader, SweepHeader
 from orchestrator.run.keys.graph import Graph
 from orchestrator.store.ranking import stages_by_trial, trial_state
 from orchestrator.store.whole_sweep import with_carried_trials
@@ -51,7 +51,7 @@ def sweep_header(graph: Graph) -> SweepHeader:
     return header
 
 
-def segment_header(graph: Graph, command_line: list[str]) -> SegmentHeader:
+def segment_header(graph: Graph, command_line: list[str], halving: HalvingProgress | None) -> SegmentHeader:
     plan, root = graph.plan, graph.history.root
     return {
         "started_at": time.time(),
@@ -64,6 +64,7 @@ def segment_header(graph: Graph, command_line: list[str]) -> SegmentHeader:
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         **sweep_header(graph),
         "search": plan.settings.search.model_dump() if plan.settings.search else None,
+        "halving": halving,
         "recipe": asdict(plan.invocation),
         "journal_events": {},
         "forced": graph.forced,
@@ -78,7 +79,8 @@ def _standing(graph: Graph) -> dict[str, int]:
     ended = stages_by_trial(last.stages.values())
     whole = {trial for trial, stages in ended.items() if trial_state(stages) == "ok"}
     standing = {trial: number for trial, number in last.header.get("standing", {}).items() if trial not in whole}
-    forced = (trial for trial in graph.rerun.trials if not graph.by_trial[trial].keys().isdisjoint(graph.rerun.force))
+    present = (trial for trial in graph.rerun.trials if trial in graph.by_trial)
+    forced = (trial for trial in present if not graph.by_trial[trial].keys().isdisjoint(graph.rerun.force))
     return standing | {trial: last.paths.number for trial in forced if trial in whole}
 
 

@@ -35,6 +35,8 @@ class LiveView:
             if node.id not in self._scheduler.final_states and node.binding is None:
                 unfinished = [name for name, need in node.needs.items() if not need.finished] or ["all trials"]
                 live[node.id] = {"queue_reason": f"needs {', '.join(unfinished)}"}
+            if node.spec.grows and all(n.finished for n in node.needs.values()) and self._scheduler.waits_for(node.id):
+                live[node.id] = {"state": "pending", "queue_reason": "grows from a shorter run, once that has ended"}
         live.update((job, {"state": "queued", "queue_reason": why}) for job, why in self._executor.held_back.items())
         reasons: dict[object, str] = {}
         for ahead, (job, demand) in enumerate(self._scheduler.in_order()):

@@ -4,13 +4,13 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, Protocol, Unpack
 
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.stage import ServiceSpec
-from orchestrator.records import FinalStatus, Manifest, PruningVerdict, StageEntry, StageState
+from orchestrator.records import FinalStatus, HalvingProgress, Manifest, PruningVerdict, StageEntry, StageState
 from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.header import trial_rows
@@ -18,7 +18,7 @@ from orchestrator.run.scheduling.scheduler import FinalState
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import replace_document
-from orchestrator.store.history import REUSE, Journal, attempt_entry, spent_so_far
+from orchestrator.store.history import REUSE, Journal, Suggested, attempt_entry, spent_so_far
 from orchestrator.store.layout import drop_links_except, link_result
 from orchestrator.store.lead import lead_of
 from orchestrator.store.manifest import project, write_manifest
@@ -82,11 +82,11 @@ class Recorder:
         self.segment.header["journal_events"] = {str(s.paths.number): s.events for s in self.history.segments[-2:]}
         replace_document(self.segment.paths.header, self.segment.header, durable=True, indent=2)
 
-    def suggested(self, more: Plan, nodes: list[Node]) -> None:
-        """Enter a search's new trials: after their stages, so that none is partly recorded, and before any starts."""
+    def added(self, more: Plan, nodes: list[Node]) -> None:
+        """Enter new trials: after their stages, so that none is partly recorded, and before any starts."""
         for node in nodes:
             if node.id in self.segment.stages:
-                if self.segment.stages[node.id]["state"] in ("cancelled", "pruned"):
+                if self.segment.stages[node.id]["state"] in ("cancelled", "pruned") and self._graph.is_selected(node):
                     self.update(node, run_ids=node.trials, state="pending")
                 else:
                     self.update(node, run_ids=node.trials)
@@ -96,9 +96,19 @@ class Recorder:
                 self.reused(node)
             else:
                 self.update(node, **self._graph.entry(node))
+                if not self._graph.is_selected(node):
+                    self.update(node, state="cancelled")
         amendments = {t.id: more.invocation.amendments[t.id] for t in more.trials if t.id in more.invocation.amendments}
-        self._journal.add({"event": "suggested", "trials": trial_rows(more.trials), "amendments": amendments})
+        event: Suggested = {"event": "suggested", "trials": trial_rows(more.trials), "amendments": amendments}
+        if len(more.invocation.added) > len(self.segment.header["recipe"]["added"]):
+            search = more.settings.search
+            event |= {"recipe": asdict(more.invocation), "search": search.model_dump() if search else None}
+        self._journal.add(event)
         self._journal.flush(durable=True)
+
+    def halved(self, halving: HalvingProgress) -> None:
+        if halving != self.segment.header.get("halving"):
+            self._journal.add({"event": "halved", "halving": halving})
 
     def pruned(self, verdict: PruningVerdict) -> None:
         self._journal.add({"event": "pruned", "verdict": verdict})

@@ -1,0 +1,59 @@
+"""`add`: more trials for a sweep, given to its driver if it is running, and launched if not."""
+
+import argparse
+import time
+from pathlib import Path
+
+from orchestrator.cli.launch import run_and_report
+from orchestrator.cli.terminal import Place, Terminal
+from orchestrator.errors import UsageError
+from orchestrator.plan.additions import with_addition
+from orchestrator.records import AdditionAnswer
+from orchestrator.run.rerun import RerunRequest
+from orchestrator.store.coordination import is_held, request_addition, take_answer
+from orchestrator.store.history import History
+from orchestrator.store.layout import Root, SweepPaths
+from orchestrator.store.manifest import started_sweep
+
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 15
+
+
+def add(arguments: argparse.Namespace) -> int:
+    root, terminal, cwd = Root.at(arguments.root), Terminal(), Path.cwd()
+    while is_held((sweep := started_sweep(root, arguments.name, wait=True)).lock):
+        if answer := _ask_driver(sweep, arguments.overrides, terminal):
+            if answer["error"]:
+                raise UsageError(answer["error"])
+            for text in answer["lines"]:
+                terminal.line(text)
+            return 0
+    request = RerunRequest(root, sweep.name, [], [], [])
+    segments = History.load(root, sweep.name).segments
+    if (invocation := with_addition(segments[-1].header, arguments.overrides)) is None:
+        terminal.line(f"{sweep.name} has all of that already.")
+        if segments[-1].status != "ok":
+            terminal.line(f"To finish it: {Place(root.folder, sweep.name, cwd).command('rerun')}")
+        return 0
+    with request.launch(invocation) as launch:
+        launch.lock()
+        if len(sweep.segments()) != len(segments):
+            raise UsageError(f"{sweep.name} was launched meanwhile. Run this command again.")
+        return run_and_report(launch, request.graph(launch), arguments, cwd)
+
+
+def _ask_driver(sweep: SweepPaths, overrides: list[str], terminal: Terminal) -> AdditionAnswer | None:
+    """None if its launch ends without an answer, as one does whose trials are over."""
+    segment = sweep.segments()[-1]
+    request, due = request_addition(segment, overrides), time.monotonic() + _PATIENCE_SECONDS
+    try:
+        while is_held(sweep.lock) and sweep.segments()[-1] == segment:
+            if answer := take_answer(request):
+                return answer
+            if time.monotonic() >= due:
+                terminal.line(f"Waiting for {sweep.name}. If its trials are over, these start once it has ended.")
+                due = float("inf")
+            time.sleep(_POLL_SECONDS)
+        return take_answer(request)
+    finally:
+        request.unlink(missing_ok=True)
