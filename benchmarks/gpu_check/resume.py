@@ -21,6 +21,7 @@ from workers.training.fit import fit
 from workers.training.learner import Learner
 from workers.training.method import Batch
 from workers.training.ranks import Ranks
+from workers.training.recipe import Growth
 
 STEPS, SAVED_AFTER, KILLED_IN = 5, 2, 4
 # A GPU's kernels add in no fixed order, and two runs that happen to agree do not show how far a third may drift.
@@ -81,18 +82,25 @@ def _train(bench: Bench, dtype: torch.dtype, folder: Path, before_step: Callable
     settings: Any = SimpleNamespace(
         output_dir=folder,
         keyed_values=dict,
+        growth=Growth(),
         seed=0,
+        epochs=STEPS,
+        max_steps=None,
+        batch_size=4,
+        validation=SimpleNamespace(interval=None),
         step_cap=STEPS,
         learning_rate=1e-4,
         schedule="linear",
+        min_learning_rate=0.0,
         warmup_ratio=0.0,
+        warmup_steps=0,
         checkpoint_steps=SAVED_AFTER,
         checkpoint_seconds=float("inf"),
         keep_checkpoints=2,
         wandb_project=None,
         tensorboard=False,
     )
-    fit(learner, Watched(policy, read_split(bench.folder, "sft"), epochs=STEPS, batch_size=4, seed=0), settings)
+    fit(learner, Watched(settings, policy, learner.ranks, read_split(bench.folder, "sft")), settings)
 
 
 def _leaves(state: Any) -> list[Any]:

@@ -1,18 +1,24 @@
 """Supervised fine-tuning: cross-entropy on demonstrations."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from workers.chat.display import BRACKETS, bracketed, spans
-from workers.data.problem import Problem
-from workers.methods.sft_settings import SftSettings
+from workers.data.problem import Problem, read_split
+from workers.methods.sft_validation import Validator
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.stage.errors import StageError
-from workers.training.method import Batch, Method, batch_at, data_digest
+from workers.stage.files import JsonObject
+from workers.training.method import Batch, Method, Metrics, State, batch_at, data_digest
 from workers.training.ranks import Ranks
+
+if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
+    from workers.methods.sft_settings import SftSettings
 
 
 def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprobs: torch.Tensor) -> torch.Tensor:
@@ -22,7 +28,7 @@ def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprob
 class Supervised(Method):
     name = "sft"
 
-    def __init__(self, settings: SftSettings, policy: Policy, ranks: Ranks, problems: Sequence[Problem]) -> None:
+    def __init__(self, settings: "SftSettings", policy: Policy, ranks: Ranks, problems: Sequence[Problem]) -> None:
         epochs, batch_size, seed = settings.epochs, settings.batch_size, settings.seed
         rendered = list(_rows(policy, problems))
         self._rows = [samples for samples in rendered if _length(samples) <= policy.max_length]
@@ -37,7 +43,8 @@ class Supervised(Method):
         if too_long:
             print(f"Leaving out {too_long} of {len(rendered)} rows: longer than {policy.max_length} tokens", flush=True)
         self._batch_size, self._seed = min(batch_size, len(self._rows)), seed
-        self.steps = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
+        steps_for_epochs = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
+        self.steps = settings.max_steps or steps_for_epochs
         self.data_digest = data_digest(problems)
         self.summary = {"rows": len(self._rows), "rows_too_long": too_long}
         notes = policy.renderer.counted_notes(len(problems))
@@ -47,6 +54,12 @@ class Supervised(Method):
             print(*notes, sep="\n", flush=True)
             self.summary["highlights"] = notes
         self._tokenizer = policy.renderer.tokenizer
+        self._validator = None
+        if settings.validation.interval:  # After the notes, which are about the training rows.
+            held_out = read_split(settings.held_out or settings.corpus, "validation")
+            samples = _validation_samples(policy, held_out, settings.validation.num_examples)
+            self._validator = Validator(settings, policy, ranks, samples)
+            self.data_digest = data_digest([*problems, *held_out])
 
     def start(self, total_steps: int) -> None:
         if total_steps:
@@ -57,6 +70,40 @@ class Supervised(Method):
         samples = [sample for row in batch_at(self._rows, self._batch_size, self._seed, step) for sample in row]
         counts = {"samples": len(samples), "tokens": sum(len(sample.tokens) for sample in samples)}
         return Batch(samples, cross_entropy, dict(counts))
+
+    def go_on(self, done: int, total_steps: int) -> Metrics:
+        return self._validator.go_on(done, total_steps) if self._validator else {}
+
+    def stop_reason(self) -> str | None:
+        return self._validator.stop_reason() if self._validator else None
+
+    def evaluates_at(self, step: int) -> bool:
+        return self._validator.is_due(step) if self._validator else False
+
+    def after_step(self, step: int) -> Metrics:
+        return self._validator.after_step(step) if self._validator else {}
+
+    def state_dict(self) -> State:
+        return self._validator.state_dict() if self._validator else {}
+
+    def load_state_dict(self, state: State) -> None:
+        if self._validator:
+            self._validator.load_state_dict(state)
+
+    def finish(self) -> JsonObject:
+        return self._validator.finish() if self._validator else {}
+
+
+def _validation_samples(policy: Policy, problems: Sequence[Problem], most_rows: int) -> list[Sample]:
+    fitting = (row for row in _rows(policy, problems) if _length(row) <= policy.max_length)
+    if samples := [sample for row in itertools.islice(fitting, most_rows) for sample in row]:
+        return samples
+    if any(_rows(policy, problems)):
+        raise StageError(f"every validation row is longer than {policy.max_length} tokens. Raise sft.max_length.")
+    raise StageError(
+        "the validation split has no demonstrations or answers, so there is no val/loss. "
+        "Set task.demonstration or task.answer, or unset sft.validation.interval."
+    )
 
 
 def _rows(policy: Policy, problems: Sequence[Problem]) -> Iterator[list[Sample]]:

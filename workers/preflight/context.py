@@ -25,6 +25,8 @@ class Use(BaseModel):
     """The argvs of the stages that it follows, by name."""
     services: dict[str, list[str]] = {}
     """The argvs of the services that it names."""
+    watched_metric: str | None = None
+    """`sweep.prune.metric`, if pruning watches this stage's metrics."""
 
     @property
     def asks_for_estimate(self) -> bool:

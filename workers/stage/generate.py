@@ -1,6 +1,7 @@
 """Writes conf/stage/ and the reference page of settings, from the settings classes and conf/wiring.yaml."""
 
 import importlib
+import json
 import math
 import pkgutil
 import re
@@ -83,17 +84,29 @@ def _stage(name: str, wiring: Yaml) -> Yaml:
     }
     if set(cls.model_fields) - set(args):
         stage["settings"] = f"${{{name}}}"
-    stage |= {"args": args, "unkeyed": [n for n, field in cls.model_fields.items() if UNKEYED in field.metadata]}
+    unkeyed = [n for n, field in cls.model_fields.items() if UNKEYED in field.metadata]
+    stage |= {"args": args | _added_groups(name, cls), "unkeyed": unkeyed}
     for fields in (*(fields for arg, fields in wiring["with_arg"].items() if arg in args), own):
         inputs = [*stage.get("inputs", ()), *fields.get("inputs", ())]
         stage |= fields | {"inputs": inputs, "resources": stage.get("resources", {}) | fields.get("resources", {})}
     return {field: value for field, value in stage.items() if value not in ([], {}, None)}
 
 
+def _added_groups(name: str, cls: type[Options]) -> dict[str, str]:
+    """An argument for each `ADDED` group, which passes no flag while the group is at its defaults."""
+    groups = {}
+    for field, declared in cls.model_fields.items():
+        if ADDED in declared.metadata and isinstance(declared.default, Options):
+            defaults = json.dumps(declared.default.model_dump(), separators=(",", ":")).replace('"', "")
+            groups[field] = f"${{if:${{eq:${{{name}.{field}}},{defaults}}},null,${{{name}.{field}}}}}"
+    return groups
+
+
 def _section(name: str, stage: Yaml, wiring: Yaml) -> Iterator[Setting]:
     own, cls = _declared(name, wiring), _settings_class(name, wiring)
     given = own.get("section", {})
-    names = [n for n in cls.model_fields if n not in stage["args"]] if "settings" not in own else []
+    wired = stage["args"].keys() - _added_groups(name, cls).keys()
+    names = [n for n in cls.model_fields if n not in wired] if "settings" not in own else []
     if leader := own.get("follows"):
         shared = set(_settings_class(leader, wiring).model_fields).intersection(names) - set(own.get("own", ()))
         given = {n: {"default": f"${{{leader}.{n}}}"} for n in shared} | given
@@ -115,7 +128,10 @@ def _settings(
         raise SystemExit(f"{key} has no default. Give it one, or pass it in `args` in conf/wiring.yaml.")
     default = usual = field.get_default(call_default_factory=True) if within is None else getattr(within, name)
     for marker in field.metadata:
-        default = marker.value if isinstance(marker, InConfig) else None if marker is ADDED else default
+        if isinstance(marker, InConfig):
+            default = marker.value
+        elif marker is ADDED and not isinstance(default, Options):
+            default = None
     if isinstance(default, Options):
         for member in type(default).model_fields:
             yield from _settings(key, type(default), member, keyed, default)

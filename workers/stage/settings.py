@@ -17,7 +17,7 @@ UNKEYED = Keying.UNKEYED
 """Marks a setting that changes how a stage runs and not its result, so it may differ between attempts."""
 ADDED = Keying.ADDED
 """Marks a setting that is newer than stored results. It is null in the config, and is neither in the key nor recorded
-until it is set, so an upgrade retrains nothing."""
+until it is set, so an upgrade retrains nothing. A group of settings shows its members, and is set once one changes."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,17 +1,20 @@
-"""What a stopped run leaves for the next attempt: its checkpoints."""
+"""What a run leaves for its next attempt, and for a longer run: its checkpoints."""
 
 import pickle
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, replacing_bytes
 from workers.training.method import State
-from workers.training.recipe import with_raised_limit
+from workers.training.schedule import steps_before_decay
+
+if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
+    from workers.training.settings import TrainingSettings
 
 CHECKPOINT_VERSION = 1
 _FOLDER = "checkpoints"
@@ -28,40 +31,59 @@ class Checkpoint:
     """The step's row of metrics, if it still waits for an evaluation."""
 
 
+class ForeignCheckpoint(StageError):
+    """The folder's checkpoints are all of states that this run does not pass through."""
+
+
 class Checkpoints:
-    def __init__(self, output_dir: Path, recipe: JsonObject, keep: int, limit: str | None = None) -> None:
-        """`limit` names the one setting that may be higher than when a checkpoint was saved."""
-        self._folder = output_dir / _FOLDER
-        self._recipe = recipe
-        self._keep = keep
-        self._limit = limit
+    def __init__(self, settings: "TrainingSettings", recipe: JsonObject, total_steps: int) -> None:
+        self._settings, self._recipe, self._total_steps = settings, recipe, total_steps
+        self._folder = settings.output_dir / _FOLDER
+        shared = self._last_shared_step(total_steps)
+        self.branch_step = shared if shared != total_steps else None
+        """Where a longer run parts from this one, if that is before its end. That step's checkpoint always stays."""
 
     def save(self, checkpoint: Checkpoint, keep: int | None = None) -> None:
+        run = {"recipe": self._recipe, "total_steps": self._total_steps}
         with replacing_bytes(self._folder / f"step-{checkpoint.step:08d}.pt") as file:
-            torch.save({"schema_version": CHECKPOINT_VERSION, "recipe": self._recipe, **vars(checkpoint)}, file)
-        # Files of later steps are damaged ones that `latest` passed over, and must not push this one out.
-        sound = [p for p in _newest_first(self._folder) if int(p.stem.removeprefix("step-")) <= checkpoint.step]
-        for path in set(self._folder.iterdir()).difference(sound[: keep or self._keep]):
+            torch.save({"schema_version": CHECKPOINT_VERSION, **run, **vars(checkpoint)}, file)
+        paths = _newest_first(self._folder)
+        kept = paths[: keep or self._settings.keep_checkpoints] + [p for p in paths if _step(p) == self.branch_step]
+        for path in set(self._folder.iterdir()).difference(kept):
             path.unlink()
 
     def latest(self) -> Checkpoint | None:
+        """The newest that this run could have saved itself, although a shorter one may have."""
+        refusals = []
         for path, saved in _readable(self._folder):
-            earlier = with_raised_limit(saved["recipe"], self._recipe, self._limit)
-            if changed := [name for name, value in earlier.items() if self._recipe.get(name) != value]:
-                raise StageError(
-                    f"{path} belongs to a run with another {', '.join(changed)}. "
-                    f"Use another output folder, or delete {self._folder} to start again."
-                )
-            return Checkpoint(saved["step"], saved["totals"], saved["learner"], saved["method"], saved["unlogged"])
+            if not (changed := self._differences(saved)):
+                return Checkpoint(saved["step"], saved["totals"], saved["learner"], saved["method"], saved["unlogged"])
+            refusals.append(f"{path} belongs to a run with another {', '.join(changed)}")
+        if refusals:
+            raise ForeignCheckpoint(
+                f"{refusals[0]}. Use another output folder, or delete {self._folder} to start again."
+            )
         return None
 
-    def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def remove_after(self, start: Checkpoint | None) -> None:
+        """Those that `latest` passed over, which would otherwise be taken for this run's newest."""
+        for path in _newest_first(self._folder):
+            if start is None or _step(path) > start.step:
+                path.unlink()
 
+    def _differences(self, saved: State) -> list[str]:
+        growth, earlier, total = self._settings.growth, saved["recipe"], saved.get("total_steps")
+        if total is None:  # An older release's, whose recipe may lack settings that came later.
+            return growth.differences(earlier, self._recipe) + growth.raised_lengths(earlier, self._recipe)
+        shared = total if total == self._total_steps else self._last_shared_step(total)
+        has_parted = shared is None or saved["step"] > shared
+        changed = growth.differences(dict.fromkeys(self._recipe) | earlier, self._recipe)
+        return changed + (growth.raised_lengths(earlier, self._recipe) if has_parted else [])
 
-def newest_step(output_dir: Path) -> int | None:
-    """Of the newest checkpoint that is not damaged, whichever run it belongs to."""
-    return next((saved["step"] for _, saved in _readable(output_dir / _FOLDER)), None)
+    def _last_shared_step(self, total_steps: int) -> int | None:
+        """Up to which a run of so many steps is the same as any longer one."""
+        growth = self._settings.growth
+        return steps_before_decay(self._settings, total_steps) if growth.lengths and not growth.obstacle else None
 
 
 def _readable(folder: Path) -> Iterator[tuple[Path, State]]:
@@ -78,3 +100,7 @@ def _readable(folder: Path) -> Iterator[tuple[Path, State]]:
 
 def _newest_first(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*.pt"), reverse=True)
+
+
+def _step(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))

@@ -1,6 +1,5 @@
 """The one training loop: steps, metrics, checkpoints and stopping."""
 
-import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -11,13 +10,15 @@ from typing import TYPE_CHECKING, Self
 from transformers import set_seed
 
 from workers.models.policy import Policy, load_policy
-from workers.stage.files import JsonObject, result_if_any, write_result
+from workers.stage.files import JsonObject
+from workers.training import continuation
 from workers.training.checkpoints import Checkpoint, Checkpoints
+from workers.training.launch import is_main_process
 from workers.training.learner import Learner
 from workers.training.method import Method
-from workers.training.metrics_log import MetricsLog, forget_run_id
+from workers.training.metrics_log import MetricsLog
 from workers.training.ranks import Ranks, process_group
-from workers.training.recipe import with_raised_limit
+from workers.training.schedule import learning_rate_at
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
@@ -32,6 +33,8 @@ def train(
 
     `prepare` may give the learner a state to start from. A checkpoint takes its place.
     """
+    if is_main_process():
+        continuation.reopen(settings)
     policy = load_policy(settings)
     with process_group(policy.device) as ranks:
         method = build(policy, ranks)
@@ -46,50 +49,37 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     inputs = {"adapter": policy.artifact.digest, "data": method.data_digest}
     recipe = settings.keyed_values() | policy.source.fields() | inputs
-    checkpoints = Checkpoints(folder, recipe, settings.keep_checkpoints, method.limit_setting)
-    earlier = result_if_any(folder)
-    finished = with_raised_limit(earlier.get("recipe", {}), recipe, method.limit_setting) == recipe
-    # One view for all ranks, taken before any of them writes.
-    if ranks.all_gather([finished])[0]:
-        if ranks.is_main and earlier["recipe"] != recipe:
-            write_result(folder, earlier | {"recipe": recipe})
+    if ranks.all_gather([ranks.is_main and continuation.keep_if_finished(settings, recipe)])[0]:
         print(f"{folder} holds this run, finished. Delete it to train again.", flush=True)
         return
     total_steps = min(method.steps, settings.step_cap or method.steps)
-    start = _resume(learner, method, checkpoints)
+    checkpoints = Checkpoints(settings, recipe, total_steps)
+    found = _load(learner, method, continuation.find_start(settings, recipe, checkpoints))
     ranks.barrier()  # No rank may still be reading checkpoints when the main rank removes some.
     if ranks.is_main:
-        (folder / "result.json").unlink(missing_ok=True)
+        checkpoints.remove_after(found)
+        continuation.begin(settings, recipe, method, found)
         method.start(total_steps)
+    ranks.barrier()  # Nor may one spend before a discarded run's spending is set aside.
+    start = found or Checkpoint(0, {}, {}, {}, {"step": 0})
+    withdrawn = method.go_on(start.step, total_steps)
+    start = replace(start, method=method.state_dict())
     logged = start.step - 1 if start.unlogged else start.step
     with (
-        MetricsLog(settings, logged, recipe) if ranks.is_main else nullcontext() as log,
+        MetricsLog(settings, logged, recipe, total_steps, withdrawn) if ranks.is_main else nullcontext() as log,
         method.running(start.step, total_steps),
         StopRequest() as stop,
     ):
         end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
     if log:
         # Before `finish`, which may give the policy the weights of an earlier step.
-        if can_go_on := method.stopped_at_limit():
-            unlogged = log.last if method.missed_evaluation(end.step) else None
-            checkpoints.save(replace(end, learner=learner.state_dict(), unlogged=unlogged), keep=1)
+        unlogged = log.last if method.missed_evaluation(end.step) else None
+        checkpoints.save(replace(end, learner=learner.state_dict(), unlogged=unlogged), keep=1)
         result = method.finish()
         policy.save(folder, method.name)
         result |= {name: log.last[name] for name in method.result_metrics if name in log.last}
         result |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
-        write_result(folder, policy.source.fields() | method.summary | result)
-        if not can_go_on:
-            checkpoints.remove()
-        forget_run_id(folder)
-
-
-def learning_rate_at(settings: "TrainingSettings", step: int, total_steps: int) -> float:
-    warmup = math.ceil(settings.warmup_ratio * total_steps)
-    if step <= warmup:
-        return settings.learning_rate * step / warmup
-    gone = (step - warmup - 1) / (total_steps - warmup)
-    shares = {"constant": 1.0, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
-    return settings.learning_rate * shares[settings.schedule]
+        continuation.finish(folder, policy.source.fields() | method.summary | result)
 
 
 class Interrupted(BaseException):
@@ -146,7 +136,9 @@ class _Loop:
             stopping = any(ranks.all_gather([self.stop.made]))
             due = time.monotonic() - saved_at >= settings.checkpoint_seconds
             due |= bool(settings.checkpoint_steps and now.step % settings.checkpoint_steps == 0)
-            if ranks.is_main and now.step and now is not saved and (stopping or (due and not now.unlogged)):
+            wanted = now.step > 0 and (stopping or (due and not now.unlogged))
+            branches = now.step == checkpoints.branch_step and not now.unlogged
+            if ranks.is_main and now is not saved and (wanted or branches):
                 started = time.monotonic()
                 checkpoints.save(replace(now, learner=self.learner.state_dict()))
                 saved, saved_at = now, time.monotonic()
@@ -190,10 +182,9 @@ class _Loop:
         return replace(now, method=self.method.state_dict(), unlogged=None)
 
 
-def _resume(learner: Learner, method: Method, checkpoints: Checkpoints) -> Checkpoint:
-    checkpoint = checkpoints.latest()
+def _load(learner: Learner, method: Method, checkpoint: Checkpoint | None) -> Checkpoint | None:
     if checkpoint is None:
-        return Checkpoint(0, {}, {}, method.state_dict(), {"step": 0})
+        return None
     learner.load_state_dict(checkpoint.learner)
     method.load_state_dict(checkpoint.method)
     print(f"Resuming after step {checkpoint.step}", flush=True)

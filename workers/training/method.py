@@ -40,7 +40,7 @@ class Batch:
 
 
 class Method(ABC):
-    """Makes each step's batch. Every rank has one, and makes the same calls on it but for `start` and `finish`."""
+    """Makes each step's batch. Every rank has one, and makes the same calls on it unless it says otherwise."""
 
     name: str
     """Stands in the lineage of the model that it trains."""
@@ -51,9 +51,6 @@ class Method(ABC):
     """Keys for the stage's result, such as the number of rows."""
     result_metrics: tuple[str, ...] = ("loss",)
     """The metrics whose last value goes into the result."""
-    limit_setting: str | None = None
-    """A setting that only ends the run early. With a higher value, a checkpoint resumes and a result stands, so the
-    stage must first remove a result that the limit cut short."""
 
     @abstractmethod
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
@@ -62,6 +59,17 @@ class Method(ABC):
     def start(self, total_steps: int) -> None:
         """Called on the main rank once it is known that there is training to do."""
         return
+
+    def discard_shorter_run(self) -> None:
+        """Called on the main rank when a shorter run in the folder cannot be continued, so that training is afresh."""
+        return
+
+    def go_on(self, done: int, total_steps: int) -> Metrics:
+        """Called before the first step. The state may be that of a shorter run, which ended after step `done`.
+
+        It undoes what was done only because that step was the last. Returns the metrics that this changes in its row.
+        """
+        return {}
 
     def running(self, done: int, total_steps: int) -> AbstractContextManager[None]:
         """Holds what the steps need, such as an engine. The policy has the weights of step `done`."""
@@ -75,12 +83,8 @@ class Method(ABC):
         """Why there should be no further step. It is asked before each, and is the same on every rank."""
         return None
 
-    def stopped_at_limit(self) -> bool:
-        """Whether `limit_setting` ended the run, which then keeps a checkpoint. Asked on the main rank alone."""
-        return False
-
     def missed_evaluation(self, step: int) -> bool:
-        """Whether the limit left nothing for the evaluation after `step`, so that a run which goes on owes it."""
+        """Whether a limit left nothing for the evaluation after `step`. Asked on the main rank, at the end."""
         return False
 
     def evaluates_at(self, step: int) -> bool:
@@ -99,7 +103,7 @@ class Method(ABC):
         return None
 
     def finish(self) -> JsonObject:
-        """Give the policy the weights that are to be saved. Returns further keys for the result."""
+        """On the main rank, give the policy the weights that are to be saved. Returns further keys for the result."""
         return {}
 
 

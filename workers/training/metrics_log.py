@@ -39,10 +39,17 @@ class MetricsLog(AbstractContextManager["MetricsLog"]):
     The file is the record, so no failure of a tracker ends training.
     """
 
-    def __init__(self, settings: "TrainingSettings", last_step: int, config: JsonObject) -> None:
-        """The rows up to `last_step` stay."""
+    def __init__(
+        self, settings: "TrainingSettings", last_step: int, config: JsonObject, total_steps: int, withdrawn: JsonObject
+    ) -> None:
+        """The rows up to `last_step` stay. They may be a shorter run's, whose last one gets the values `withdrawn`."""
+
+        def own(row: JsonObject) -> JsonObject:
+            changes = {"total_steps": total_steps} | (withdrawn if row["step"] == last_step else {})
+            return {name: changes.get(name, value) for name, value in row.items()}
+
         self._path, self._run_id = settings.output_dir / "metrics.jsonl", run_id(settings.output_dir)
-        write_jsonl(self._path, (row for row in read_log(self._path) if row["step"] <= last_step))
+        write_jsonl(self._path, (own(row) for row in read_log(self._path) if row["step"] <= last_step))
         self.last = last_row(self._path)
         self._trackers: dict[str, _Wandb | _TensorBoard] = {}
         self._failed: set[str] = set()

@@ -8,9 +8,10 @@ import pytest
 from workers.data.problem import Problem
 from workers.envs.env import Reward
 from workers.methods.rft import imitation_weights
-from workers.methods.rl.stopping import Plateau
+from workers.methods.rl.stopping import plateau_reason
 from workers.sampling.rollout import Episode
 from workers.stage.files import read_result
+from workers.training.plateau import Plateau
 
 
 def episode(text, value, correct, diversity=None, stop_reason="stop", valid=True):
@@ -83,9 +84,10 @@ def test_the_loss_of_grpo_follows_the_annealed_temperature(train):
 def test_a_plateau_names_the_best_reward_and_its_batch(rl_settings, rewards, changes, stop, best):
     settings, plateau = rl_settings(plateau_patience=2, **changes), Plateau()
     for step, reward in enumerate(rewards[:stop], 1):
-        assert plateau.stop_reason(settings) is None
-        plateau = plateau.after(step, reward, settings)
-    assert plateau.stop_reason(settings) == f"REWARD PLATEAU: No improvement for 2 batches. Best mean reward {best}."
+        assert plateau_reason(plateau, settings) is None
+        plateau = plateau.after(step, reward, settings.plateau_min_delta, settings.plateau_window)
+    reason = plateau_reason(plateau, settings)
+    assert reason == f"REWARD PLATEAU: No improvement for 2 batches. Best mean reward {best}."
 
 
 def test_a_plateau_ends_the_stage_well_across_a_resume_and_only_if_asked(train, reward, tmp_path):

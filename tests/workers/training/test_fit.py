@@ -88,7 +88,7 @@ def assert_same_run(folder, unbroken):
     assert metrics(folder) == metrics(unbroken)
     assert torch.equal(weights(folder), weights(unbroken))
     assert read_result(folder) == read_result(unbroken)
-    assert not (folder / "checkpoints").exists()
+    assert checkpoint_names(folder) == ["step-00000006.pt"]
 
 
 def checkpoint_names(folder):

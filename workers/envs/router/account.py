@@ -19,6 +19,7 @@ _COST_LIMIT = "COST LIMIT"
 
 class Account(Ledger):
     limit_setting = "max_cost_usd"
+    metric_names = ("cost_usd",)
 
     def __init__(self, folder: Path, options: ApiOptions | None, max_cost_usd: float | None, stack: ExitStack) -> None:
         super().__init__(folder)
@@ -58,7 +59,8 @@ class Account(Ledger):
         spent, limit = self.cost_usd(), self._max_cost_usd
         return f"{_COST_LIMIT}: ${spent:.6g} spent after batch {step}, and max_cost_usd is {limit:g}."
 
-    def is_stop_reason(self, reason: str | None) -> bool:
+    @staticmethod
+    def is_stop_reason(reason: str | None) -> bool:
         """Whether a run with this `stop_reason` ended because it was exhausted."""
         return (reason or "").startswith(_COST_LIMIT)
 

@@ -46,6 +46,12 @@ class RewardAlerts:
                 streak.said = True
                 print(f"ALERT: {self._sentence(name, streak)}", flush=True)
 
+    def go_on(self, done: int, total_steps: int) -> None:
+        """A run of fewer steps than the first few has spoken sooner than this one would."""
+        if done < min(_FIRST_STEPS, total_steps):
+            for streak in self._streaks.values():
+                streak.said = False
+
     def result(self, miniature: bool) -> JsonObject:
         """A streak that ended is only a warning. So is a miniature's that earned nothing, as random weights do."""
         said: dict[str, list[str]] = {"alerts": list(self._probed), "warnings": []}

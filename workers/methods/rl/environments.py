@@ -31,8 +31,12 @@ class EvalTask:
     options: Evaluation
     """The environment's own, over those of `rl.eval` or `rl.validation`."""
 
+    def is_scheduled(self, step: int) -> bool:
+        """Whether it is due whatever the run's length."""
+        return self.options.eval_base_model if step == 0 else step % self.options.interval == 0
+
     def is_due(self, step: int, total_steps: int) -> bool:
-        return self.options.eval_base_model if step == 0 else step % self.options.interval == 0 or step == total_steps
+        return self.is_scheduled(step) or 0 < step == total_steps
 
 
 def load_training(settings: RlSettings, resources: Resources) -> list[Environment]:

@@ -3,34 +3,23 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypedDict
 
 from workers.methods.rl.actor import Actor, Groups, RolloutRequest
 from workers.methods.rl.environments import VALIDATION, EvalTask
 from workers.methods.rl.metrics import evaluation_metrics, mean_reward
 from workers.methods.rl.settings import RlSettings
-from workers.models.adapters import AdapterWeights, set_weights, snapshot
 from workers.models.policy import Policy
 from workers.sampling.rollout import Limits
-from workers.stage.files import JsonObject
+from workers.training.best_step import BestStep
 from workers.training.method import Metrics
 from workers.training.ranks import Ranks
-
-
-class Best(TypedDict):
-    """The step with the highest validation reward so far."""
-
-    step: int
-    reward: float
-    weights: AdapterWeights
-    """Empty unless they are to be kept."""
 
 
 class Evaluator:
     def __init__(self, tasks: Sequence[EvalTask], settings: RlSettings, policy: Policy, ranks: Ranks) -> None:
         self._settings, self._policy, self._ranks = settings, policy, ranks
         self._tasks = [(task, self._request(task)) for task in tasks]
-        self.best: Best | None = None
+        self.best = BestStep(policy, settings.keep)
 
     def is_due(self, step: int, total_steps: int) -> bool:
         return any(task.is_due(step, total_steps) for task, _ in self._tasks)
@@ -53,28 +42,23 @@ class Evaluator:
             return {}
         return metrics | {"time/eval": time.monotonic() - started if evaluated else 0.0}
 
-    def keep_chosen_weights(self, last_step: int) -> JsonObject:
-        """Give the policy the weights that `rl.keep` asks for. Returns what the result says of the choice."""
-        best, keeps_best = self.best, self._settings.keep == "best"
-        if best and keeps_best:
-            set_weights(self._policy, best["weights"])
-            print(f"Keeping the adapter of step {best['step']}, the best by validation", flush=True)
-        elif keeps_best:
-            print("No validation could be scored: keeping the adapter of the last step", flush=True)
-        return {
-            "kept_step": best["step"] if best and keeps_best else last_step,
-            "best_step": best and best["step"],
-            "best_validation_reward": best and best["reward"],
-        }
+    def withdraw(self, step: int, total_steps: int) -> Metrics:
+        """Forget the evaluations that were made after `step` only because a shorter run ended there."""
+        metrics: Metrics = {} if self.is_due(step, total_steps) else {"time/eval": 0.0}
+        for task, request in self._tasks:
+            if not task.is_due(step, total_steps):
+                metrics |= {f"{task.prefix}/{name}": None for name in evaluation_metrics([], request.group_size)}
+                if task.prefix == VALIDATION:
+                    self.best.forget_closing()
+        return metrics
 
     def _record(self, task: EvalTask, groups: Groups, step: int) -> None:
         reward = mean_reward(groups)
         if self._ranks.is_main:
             shown = f"nothing was scored: {groups[0][0].reward.error}" if reward is None else f"reward {reward:.3f}"
             print(f"{task.prefix} at step {step}: {shown}", flush=True)
-        if task.prefix == VALIDATION and reward is not None and (not self.best or reward > self.best["reward"]):
-            weights = snapshot(self._policy) if self._settings.keep == "best" else {}
-            self.best = {"step": step, "reward": reward, "weights": {name: w.cpu() for name, w in weights.items()}}
+        if task.prefix == VALIDATION and reward is not None:
+            self.best.observe(step, reward, scheduled=task.is_scheduled(step))
 
     def _request(self, task: EvalTask) -> RolloutRequest:
         """The same problems and draws each time, so that a change in a metric is a change in the policy."""

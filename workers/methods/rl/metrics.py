@@ -145,6 +145,12 @@ def write_transcripts(output_dir: Path, step: int, by_environment: Mapping[str, 
             file.writelines(_text(name, each) for each in {id(each): each for each in shown}.values())
 
 
+def remove_transcripts_after(output_dir: Path, step: int) -> None:
+    for path in output_dir.glob("rollouts/step-*.txt"):
+        if int(path.stem.removeprefix("step-")) > step:
+            path.unlink()
+
+
 def _text(environment: str, graded: Graded) -> str:
     episode, reward = graded.episode, graded.episode.reward
     facts = [f"policy {episode.policy_version}", f"ended by {episode.stop_reason}"]

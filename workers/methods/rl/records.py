@@ -50,7 +50,7 @@ class RunRecord(AbstractContextManager["RunRecord"]):
             # An attempt that never began leaves a finished run's status alone.
             if (self._settings.output_dir / "result.json").exists():
                 if error is None:
-                    self._record_raised_limit()
+                    self._record_finished()
                 return
             self._open()
         if error is None:
@@ -60,11 +60,13 @@ class RunRecord(AbstractContextManager["RunRecord"]):
         elif isinstance(error, Exception):
             self._write({"status": "FAILED", "completed_at": _now()} | _failure(error))
 
-    def _record_raised_limit(self) -> None:
-        """A run that never reached its limit stands for one with a higher limit too."""
+    def _record_finished(self) -> None:
+        """The result may be that of a run with a lower limit, or of an attempt that was killed just after it."""
         self._run, described = self._stored(), _described(self._settings)
         if self._run and self._run["run_config"] != described["run_config"]:
             self._write({name: described[name] for name in ("name", "run_config")})
+        if self._run and self._run["status"] != "COMPLETED":
+            self._write({"status": "COMPLETED", "completed_at": _now()})
 
     def _stored(self) -> JsonObject:
         return json.loads(self._path.read_text(encoding="utf-8"))["run"] if self._path.exists() else {}

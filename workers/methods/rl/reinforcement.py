@@ -10,10 +10,9 @@ import torch
 from workers.envs.registry import Resources
 from workers.methods.rl.actor import Actor
 from workers.methods.rl.alerts import RewardAlerts
-from workers.methods.rl.continuation import STARTED_AFRESH
 from workers.methods.rl.environments import Environment, EvalTask
 from workers.methods.rl.evaluation import Evaluator
-from workers.methods.rl.metrics import batch_metrics, write_transcripts
+from workers.methods.rl.metrics import batch_metrics, remove_transcripts_after, write_transcripts
 from workers.methods.rl.objective import Graded, Objective
 from workers.methods.rl.records import RunRecord, write_report
 from workers.methods.rl.rollouts import Rollouts
@@ -21,14 +20,19 @@ from workers.methods.rl.settings import RlSettings
 from workers.methods.rl.stopping import EarlyStopping
 from workers.models.policy import Policy
 from workers.stage.files import JsonObject
+from workers.training.continuation import started_afresh
 from workers.training.method import Batch, Method, Metrics, State, data_digest
 from workers.training.ranks import Ranks
+
+_PAID_AGAIN = (
+    "RL started afresh and paid for its calls again: it could not go on from the shorter run in its folder. "
+    "That run's spending does not count towards this one's."
+)
 
 
 class Reinforcement(Method):
     name = "rl"
     result_metrics = ("loss", "reward/all/mean")
-    limit_setting = Resources.limit_setting
 
     def __init__(
         self,
@@ -70,9 +74,18 @@ class Reinforcement(Method):
     def start(self, total_steps: int) -> None:
         self._record.start(self._policy, total_steps, self.summary["teacher"], self.summary["sampler"])
 
+    def discard_shorter_run(self) -> None:
+        self._resources.set_aside()
+
+    def go_on(self, done: int, total_steps: int) -> Metrics:
+        self._total_steps, self._done, self._resumed_after = total_steps, done, done
+        if self._ranks.is_main:
+            remove_transcripts_after(self._settings.output_dir, done)
+        self._alerts.go_on(done, total_steps)
+        return self._evaluator.withdraw(done, self._last_step(done))
+
     @contextmanager
     def running(self, done: int, total_steps: int) -> Iterator[None]:
-        self._total_steps, self._done, self._resumed_after = total_steps, done, done
         if self._ranks.is_main and (done or not self.evaluates_at(0)):
             self._resources.amend_metrics()  # The rows after the checkpoint are gone, but what they used stays used.
         with self._actor.running(done):
@@ -110,11 +123,9 @@ class Reinforcement(Method):
         paid_ahead = self._resumed_after + self._actor.begun_in_budget > self._done  # One request is one step's.
         return self._stopping.reason(self._done, paid_ahead)
 
-    def stopped_at_limit(self) -> bool:
-        return self._resources.is_stop_reason(self._stopping.final_reason(self._done))
-
     def missed_evaluation(self, step: int) -> bool:
-        return self._stopping.cut_short and self.evaluates_at(step)
+        at_limit = self._resources.is_stop_reason(self._stopping.final_reason(self._done))
+        return at_limit and self._stopping.cut_short and self.evaluates_at(step)
 
     def evaluates_at(self, step: int) -> bool:
         return self._evaluator.is_due(step, self._last_step(step))
@@ -127,17 +138,18 @@ class Reinforcement(Method):
 
     def state_dict(self) -> State:
         state = self._rollouts.state_dict() | self._stopping.state_dict() | self._alerts.state_dict()
-        return state | {"best": self._evaluator.best}
+        return state | self._evaluator.best.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         self._rollouts.load_state_dict(state)
         self._stopping.load_state_dict(state)
         self._alerts.load_state_dict(state)
-        self._evaluator.best = state["best"]
+        self._evaluator.best.load_state_dict(state)
 
     def finish(self) -> JsonObject:
         settings, device = self._settings, self._policy.device
-        kept = self._evaluator.keep_chosen_weights(self._done)
+        best = self._evaluator.best
+        kept = best.keep_chosen_weights(self._done) | {"best_validation_reward": best.score}
         if reason := self._stopping.final_reason(self._done):
             print(f"Stopped early. {reason}", flush=True)
         self._resources.amend_metrics()  # Sampling may have run ahead of the last row.
@@ -145,8 +157,8 @@ class Reinforcement(Method):
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         write_report(settings, self._resources, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
         said = self._alerts.result(self._policy.source.miniature)
-        if self._resources.has_set_aside:
-            said["highlights"] = [STARTED_AFRESH]
+        if self._resources.has_set_aside and started_afresh(settings.output_dir):
+            said["highlights"] = [_PAID_AGAIN]
         return self._resources.result() | {"stopped_early": reason is not None, "stop_reason": reason} | kept | said
 
     def _last_step(self, step: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -16,16 +16,19 @@ from pydantic import (
     model_validator,
 )
 
-from workers.envs.registry import TrainingResourceSettings
+from workers.envs.registry import Resources, TrainingResourceSettings
 from workers.envs.settings import EnvSettings
 from workers.methods.rl.options import Buffer, Evaluation, Filters, Name, TrainingEnvironment, Validation
 from workers.models.settings import SamplingSettings
 from workers.sampling.settings import EngineSettings, require_vllm
 from workers.stage.settings import UNKEYED, InConfig
+from workers.training.recipe import Growth
 from workers.training.settings import TrainingSettings
 
 
 class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, TrainingSettings):
+    stage: ClassVar[str] = "rl"
+
     adapter: Path
     """The folder of the sft stage, or of a PEFT adapter."""
     env: EnvSettings
@@ -127,6 +130,36 @@ class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, Tra
     def temperature_at(self, step: int, total_steps: int) -> float:
         start, end = self.temp_start or self.temperature, self.temp_end or self.temperature
         return start + (end - start) * (step - 1) / max(1, total_steps - 1)
+
+    @property
+    def may_pay(self) -> bool:
+        """Whether any of its environments has a plug-in, whose calls may cost money."""
+        scored = (*self.environments.values(), *self.eval.environments.values())
+        return bool(self.env.plugin) or any(each.scoring(self.env).plugin for each in scored)
+
+    @property
+    def growth(self) -> Growth:
+        obstacle = self._schedule_obstacle() or self._sampling_obstacle() or self._spending_obstacle()
+        return Growth(("epochs", "max_steps"), obstacle, Resources.limit_setting, Resources.is_stop_reason)
+
+    def _sampling_obstacle(self) -> str | None:
+        if (self.temp_start or self.temperature) != (self.temp_end or self.temperature):
+            why = "rl.temp_start and rl.temp_end make every step's temperature depend on the length"
+            return self._obstacle(why, "set only rl.temperature")
+        if self.max_async_level:
+            why = "with rl.max_async_level above 0, a longer run samples ahead where a shorter one ends"
+            return self._obstacle(why, "set it to 0")
+        return None
+
+    def _spending_obstacle(self) -> str | None:
+        """What was paid cannot be taken back, and would count in the longer run's costs and towards its limit."""
+        if self.may_pay and self.schedule == "wsd":
+            why = "with rl.schedule=wsd, a shorter run pays workers for a decay that a longer one does not have"
+            return self._obstacle(why, "set rl.schedule=constant")
+        if self.may_pay and (self.validation.interval or self.eval.environments):
+            why = "a shorter run pays workers for a last evaluation that a longer one does not make"
+            return self._obstacle(why, "unset rl.validation.interval and rl.eval.environments")
+        return None
 
     @field_validator("env")
     @classmethod

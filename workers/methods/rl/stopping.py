@@ -1,50 +1,27 @@
 """Why RL ends early: a reward that has stopped rising or scores nothing, or resources that have run out."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from statistics import fmean
+from dataclasses import asdict
 
 from workers.envs.registry import Resources
 from workers.methods.rl.rollouts import Selection
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
 from workers.training.method import State
+from workers.training.plateau import Plateau
 from workers.training.ranks import Ranks
 
 # A reward that has scored nothing in this many steps is broken, not unlucky.
 _UNSCORED_STEPS = 3
 
 
-@dataclass(frozen=True)
-class Plateau:
-    recent: tuple[float, ...] = ()
-    best: float | None = None
-    best_step: int = 0
-    mark: float | None = None
-    """The reward at the last rise that was large enough to count."""
-    waited: int = 0
-
-    def after(self, step: int, reward: float | None, settings: RlSettings) -> "Plateau":
-        """A batch that could not be scored says nothing, either way."""
-        if reward is None:
-            return self
-        now = replace(self, recent=(*self.recent, reward)[-settings.plateau_window :])
-        if len(now.recent) < settings.plateau_window:
-            return now
-        mean = fmean(now.recent)
-        if now.best is None or mean > now.best:
-            now = replace(now, best=mean, best_step=step)
-        if now.mark is None or mean > now.mark + settings.plateau_min_delta:
-            return replace(now, mark=mean, waited=0)
-        return replace(now, waited=now.waited + 1)
-
-    def stop_reason(self, settings: RlSettings) -> str | None:
-        if not settings.plateau_patience or self.waited < settings.plateau_patience:
-            return None
-        return (
-            f"REWARD PLATEAU: No improvement for {self.waited} batches. "
-            f"Best mean reward {self.best:.3f} at batch {self.best_step}."
-        )
+def plateau_reason(plateau: Plateau, settings: RlSettings) -> str | None:
+    if not plateau.outlasts(settings.plateau_patience):
+        return None
+    return (
+        f"REWARD PLATEAU: No improvement for {plateau.waited} batches. "
+        f"Best mean reward {plateau.best:.3f} at batch {plateau.best_step}."
+    )
 
 
 class EarlyStopping:
@@ -55,7 +32,7 @@ class EarlyStopping:
 
     @property
     def has_plateaued(self) -> bool:
-        return self._plateau.stop_reason(self._settings) is not None
+        return self._plateau.outlasts(self._settings.plateau_patience)
 
     @property
     def cut_short(self) -> bool:
@@ -72,14 +49,15 @@ class EarlyStopping:
         if errors and self._ranks.is_main:
             print(f"Leaving out {len(errors)} episodes that could not be scored: {errors[0]}", flush=True)
         # The episodes that ended before the budget did are no fair sample.
-        self._plateau = self._plateau.after(step, None if self._cut_short else chosen.reward, self._settings)
+        reward, settings = None if self._cut_short else chosen.reward, self._settings
+        self._plateau = self._plateau.after(step, reward, settings.plateau_min_delta, settings.plateau_window)
 
     def reason(self, done: int, paid_ahead: bool = False) -> str | None:
         """Why no step should follow step `done`. All ranks must ask together.
 
         With `paid_ahead`, the next step's episodes were begun in time, and to drop them would waste what they cost.
         """
-        self._reason = self._plateau.stop_reason(self._settings)
+        self._reason = plateau_reason(self._plateau, self._settings)
         if not self._reason and self._on_any_rank(self._resources.exhausted()) and not self._on_any_rank(paid_ahead):
             self._reason = self._resources.stop_reason(done)
         return self._reason

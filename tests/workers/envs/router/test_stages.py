@@ -204,7 +204,7 @@ def test_a_higher_limit_goes_on_from_where_the_money_ran_out(run, grow, provider
         assert history(later)[: len(history(earlier))] == history(earlier) != history(later)
         assert {row["run_id"] for row in metrics(later)} == {run_record(later)["id"]} != {run_record(earlier)["id"]}
     result = read_result(last)
-    assert (steps(last), checkpoints(last)) == ([1, 2, 3, 4, 5, 6, 7, 8], [])
+    assert (steps(last), checkpoints(last)) == ([1, 2, 3, 4, 5, 6, 7, 8], ["step-00000008.pt"])
     assert (result["stop_reason"], report(last)["stopped_early"], result["recipe"]["max_cost_usd"]) == (
         None,
         False,
@@ -224,6 +224,18 @@ def test_a_run_stopped_between_steps_goes_on_to_the_weights_and_cost_of_an_unbro
     for name in ("step", "loss", "entropy", "cost_usd", "val/avg@1"):
         assert [row.get(name) for row in metrics(grown)] == [row.get(name) for row in metrics(unbroken)]
     assert (weights(grown), read_result(grown)) == (weights(unbroken), read_result(unbroken))
+
+
+@pytest.mark.slow
+def test_more_steps_pay_only_for_those_steps_and_cost_what_a_straight_run_does(run, grow, provider):
+    straight, shorter = run(rl, "straight", max_steps=3), run(rl, max_steps=2)
+    grown = grow(shorter, max_steps=3)
+    assert (weights(grown), read_result(grown), report(grown)) == (
+        weights(straight),
+        read_result(straight),
+        report(straight),
+    )
+    assert 2 * read_result(grown)["cost_usd"] == pytest.approx(CALL * len(provider.requests))
 
 
 def test_a_run_that_goes_on_and_is_killed_shows_no_result_and_resumes(run, settings, provider, tmp_path):
@@ -256,7 +268,7 @@ def test_a_higher_limit_pays_nothing_for_a_run_that_had_money_left(run, grow, pr
     grown = grow(first, max_cost_usd=2, **ending)
     assert (len(provider.requests), weights(grown), metrics(grown)) == (calls, weights(first), metrics(first))
     assert read_result(grown) == result | {"recipe": result["recipe"] | {"max_cost_usd": 2}}
-    assert (run_record(grown)["run_config"]["max_cost_usd"], checkpoints(grown)) == (2, [])
+    assert (run_record(grown)["run_config"]["max_cost_usd"], checkpoints(grown)) == (2, checkpoints(first))
 
 
 @pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["absent", "damaged"])
@@ -266,6 +278,7 @@ def test_without_a_checkpoint_a_higher_limit_starts_afresh_and_says_so(run, grow
     fresh, grown = run(rl, "fresh", max_steps=2, max_cost_usd=1), grow(stopped, max_steps=2, max_cost_usd=1)
     result = read_result(grown)
     assert "started afresh" in result.pop("highlights")[0]
+    assert result.pop("started_afresh") is True
     assert (result, weights(grown), steps(grown)) == (read_result(fresh), weights(fresh), [1, 2])
     assert (grown / "calls.earlier.jsonl").read_text() == (stopped / "calls.jsonl").read_text()
 
