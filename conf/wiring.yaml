@@ -31,12 +31,29 @@ names:
     - transformers.models.qwen3.modeling_qwen3
   miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
 
+  # With rl.init, the sft stage only hands that model on. A saved launch's files may be older than these settings.
+  rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
+  trains_sft: ${eq:${wiring.rl_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.rl_init}}
+  no_init: ${eq:${wiring.init},null}
+  # An adapter in a folder must suit the trial's model. Any other init decides what the base model is.
+  init_adapter: ${files_in:${wiring.init},[adapter_config.json,adapter/adapter_config.json]}
+  keeps_model: ${if:${wiring.no_init},true,${if:${wiring.init_adapter},true,false}}
+  adapter_files: [adapter_config.json, adapter_model.*, adapter/adapter_config.json, adapter/adapter_model.*, artifact.json]
+  model_files: ["*.safetensors", "*.bin", "*config.json", "*token*", "*.index.json", vocab.json, merges.txt, "*.jinja",
+    "*.model", model, artifact.json]
+
   full_training: ${eq:${training_mode},full}
   no_teacher: ${eq:${rl.teacher},null}
   has_teacher: ${if:${wiring.no_teacher},false,true}
-  skips_sft: ${eq:${sft.epochs},0}
+  skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  planned:
+    model: ${model.id}
+    revision: ${model.revision}
+    rehearsal: ${budget.rehearsal}
+    own_demonstrations: ${wiring.asks_for_own_demonstrations}
   smoke: ${eq:${budget.name},smoke}
   real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
   evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
@@ -48,6 +65,7 @@ args:
   adapter: ${wiring.final_model}
   base: "${first_out:baselines}"
   sft: ${wiring.sft_evaluation}
+  sft_is_init: ${if:${wiring.trains_sft},null,true}
   rl: ${wiring.rl_evaluation}
   trials: "${trials:}"
   env: ${task_env}
@@ -113,10 +131,11 @@ stages:
     version: 1
     needs: ${wiring.early_checks}
     args:
-      id: ${model.id}
-      revision: ${if:${budget.rehearsal},null,${model.revision}}
+      id: ${if:${wiring.keeps_model},${model.id},${wiring.init}}
+      revision: ${if:${budget.rehearsal},null,${if:${wiring.keeps_model},${model.revision},null}}
       miniature: ${wiring.miniature}
-    inputs: ["${local_paths:${model.id}}"]
+      as_init: ${if:${wiring.keeps_model},null,true}
+    inputs: ["${if:${wiring.keeps_model},${local_paths:${model.id}},${files_in:${wiring.init},${wiring.model_files}}}"]
     preload: ${wiring.miniature_libraries}
 
   corpus:
@@ -125,7 +144,7 @@ stages:
 
   # The stages that train name what they use of the corpus, so that new test data does not run them again.
   demonstrate:
-    enabled: ${router.enabled}
+    enabled: ${all:${router.enabled},${wiring.trains_sft}}
     version: 1
     uses: {corpus: [sft.jsonl, rl.jsonl]}
     args:
@@ -166,6 +185,12 @@ stages:
       # Named outright, so that switching that stage off is an error and not a quiet return to the given rows.
       corpus: "${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}"
       demonstrations: null   # it chooses that folder, and is no flag
+      held_out: "${if:${eq:${sft.validation.interval},null},null,${out:corpus}}"
+      hand_on: ${wiring.rl_init}
+      planned: ${if:${wiring.no_init},null,${wiring.planned}}
+    inputs:
+      - ${files_in:${wiring.init},${wiring.adapter_files}}
+      - ${files_in:${if:${sft.init_optimizer},${sft.init},null},[checkpoints/step-*.pt]}
     grace: 60s
 
   fetch_teacher:
@@ -173,20 +198,26 @@ stages:
     file: rl
     enabled: ${all:${wiring.full_training},${wiring.has_teacher}}
     version: 1
-    args: {id: "${rl.teacher}", revision: null, miniature: "${wiring.miniature}"}
+    args: {id: "${rl.teacher}", revision: null, miniature: "${wiring.miniature}", as_init: null}
     inputs: ["${local_paths:${rl.teacher}}"]
     preload: ${wiring.miniature_libraries}
 
   rl:
     enabled: ${wiring.full_training}
     version: 3
-    uses: {corpus: [rl.jsonl]}   # and the other splits that it is seen to read
+    uses:
+      corpus: [rl.jsonl]   # and the other splits that it is seen to read
+      sft: ${if:${wiring.trains_sft},null,[adapter/*]}   # so that settings of an SFT that is not trained rerun nothing
     grows: [epochs, max_steps, max_cost_usd]
     disposable: ["checkpoints/*"]
     section:
       teacher: {default: null, help: "A model to distil from, with the policy's vocabulary: a Hub id or a local folder."}
     args: {adapter: "${out:sft}", teacher: "${first_out:fetch_teacher}"}
-    inputs: ["${local_paths:${rl.environments}}", "${local_paths:${rl.eval.environments}}"]
+    inputs:
+      - ${local_paths:${rl.environments}}
+      - ${local_paths:${rl.eval.environments}}
+      - ${files_in:${rl.init},${wiring.adapter_files}}
+      - ${files_in:${if:${rl.init_optimizer},${rl.init},null},[checkpoints/step-*.pt]}
     grace: 60s
 
   merge:

@@ -10,7 +10,7 @@ class Settings(ComparisonSettings):
 
 
 def run(settings: Settings) -> None:
-    write_ablations(settings.policies(), settings.output_dir)
+    write_ablations(settings.policies(), settings.output_dir, sft_is_init=settings.sft_is_init)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,37 @@
-"""Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter."""
+"""Reinforcement learning with GRPO or rejection fine-tuning, from the SFT adapter or from --init."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import model_validator
 
 from workers.methods.rl.alerts import RewardAlerts
 from workers.methods.rl.continuation import reopen_if_limit_raised
 from workers.methods.rl.environments import load_eval_tasks, load_training
 from workers.methods.rl.records import RunRecord
 from workers.methods.rl.settings import RlSettings
+from workers.methods.sft_settings import SftSettings
+from workers.models.artifact import find_trained
+from workers.models.curves import keep_curves
 from workers.stage.command import main
+from workers.stage.errors import StageError
+from workers.training.branching import Branch, BranchSettings
 from workers.training.launch import data_parallel, is_main_process
 
 
-class Settings(RlSettings):
-    pass
+class Settings(BranchSettings, RlSettings):
+    @model_validator(mode="before")
+    @classmethod
+    def _init_is_the_adapter(cls, given: Any) -> Any:
+        return {"adapter": given["init"]} | given if isinstance(given, dict) and given.get("init") else given
 
 
 def run(settings: Settings) -> None:
+    branch = Branch.of(settings.init, settings.model, optimizer=settings.init_optimizer) if settings.init else None
+    adapter = _first_adapter(settings, branch) if branch else settings.adapter
+    if branch and is_main_process():
+        print(f"Starting from {branch.init.name}", flush=True)
+        branch.keep_curves(settings.output_dir)
     opening = settings.open_resources(settings.output_dir, writes_metrics=is_main_process())
     with RunRecord(settings) as record, opening as resources:
         if is_main_process():
@@ -32,10 +50,29 @@ def run(settings: Settings) -> None:
         objective = Grpo if settings.method == "grpo" else Rft
 
         def build(policy: Policy, ranks: Ranks) -> Reinforcement:
-            policy.load_adapter(settings.adapter, trainable=True)
+            if adapter:
+                policy.load_adapter(adapter, trainable=True)
+            else:
+                rank, alpha = (SftSettings.model_fields[name].default for name in ("lora_rank", "lora_alpha"))
+                policy.add_lora(rank, alpha, settings.seed)
+            if branch:
+                branch.adopt(policy)
             return Reinforcement(settings, policy, ranks, objective, training, tasks, resources, record, alerts)
 
-        train(settings, build)
+        train(settings, build, branch.prepare if branch else None)
+    if not branch:
+        keep_curves([], settings.output_dir)  # It may have replaced a branch.
+
+
+def _first_adapter(settings: Settings, branch: Branch) -> Path | None:
+    """None for a new one. Beside an init, `adapter` can only be the sft stage that has handed it on."""
+    init = branch.init
+    if settings.adapter == Path(settings.init or ""):
+        return init.adapter
+    given = find_trained(settings.adapter)
+    if not (given.digest == init.model.digest if init.adapter else given.origins and not given.own_lineage):
+        raise StageError(f"RL cannot start from both the init {settings.init} and {settings.adapter}. Leave one out.")
+    return settings.adapter
 
 
 if __name__ == "__main__":

@@ -1,16 +1,105 @@
-"""Supervised fine-tuning of a new LoRA adapter on the corpus's demonstrations."""
+"""Supervised fine-tuning of a LoRA adapter, new or that of --init, on the corpus's demonstrations."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Self
+
+from pydantic import model_validator
 
 from workers.data.problem import read_split
 from workers.methods.sft_settings import SftSettings
+from workers.models.artifact import Artifact, Base, SavedWeights, find_base
+from workers.models.curves import keep_curves
+from workers.models.init import Init, is_hub_id, local_init, require_base
 from workers.stage.command import main
-from workers.training.launch import data_parallel
+from workers.stage.errors import StageError
+from workers.stage.files import JsonObject, replacing_folder, result_if_any, write_result
+from workers.stage.settings import ADDED, UNKEYED, Options
+from workers.training.branching import Branch, BranchSettings, as_complaint
+from workers.training.launch import data_parallel, is_main_process
+
+_LORA = {"lora_rank": "r", "lora_alpha": "lora_alpha"}
+_FROM_THE_PIPELINE = (
+    "model",
+    "corpus",
+    "output_dir",
+    "chat_template_kwargs",
+    "step_cap",
+    "gpu_dtype",
+    "held_out",
+    "hand_on",
+)
 
 
-class Settings(SftSettings):
-    pass
+class Planned(Options):
+    """What the rest of the trial's config says, so that `plan` can refuse an init that does not suit it."""
+
+    model: str
+    revision: str | None = None
+    rehearsal: bool = False
+    own_demonstrations: bool = False
 
 
-def run(settings: Settings) -> None:
+class Settings(BranchSettings, SftSettings):
+    hand_on: Annotated[str | None, ADDED] = None
+    """RL's init. Nothing is trained: the result is that adapter, or one that changes nothing in that full model."""
+    planned: Annotated[Planned | None, UNKEYED] = None
+    """The trial's model, as JSON."""
+
+    @model_validator(mode="after")
+    def _init_suits_the_trial(self) -> Self:
+        if self.init is not None and self.hand_on is not None:
+            raise ValueError("sft.init and rl.init are both set, but with rl.init no SFT is trained. Set one to null")
+        if (init := self.init if self.hand_on is None else self.hand_on) is None:
+            return self
+        with as_complaint("init" if self.hand_on is None else "rl.init"):
+            if not is_hub_id(init) and (found := local_init(init)).adapter:
+                if planned := self.planned:
+                    require_base(found.model.base, Base(planned.model, planned.revision, planned.rehearsal), init)
+                self.going_on_with(found)
+        return self
+
+    def going_on_with(self, init: Init) -> Self:
+        """With an adapter's own rank and alpha. A default gives way to them, and any other value is refused."""
+        if not init.adapter:
+            return self
+        if self.planned and self.planned.own_demonstrations and self.hand_on is None:
+            raise StageError(
+                "sft.demonstrations=own would sample the base model, not this adapter. Set sft.demonstrations=given, "
+                "or start from its merged model, such as best/model."
+            )
+        config = init.model.adapter_config
+        theirs = {name: config[key] for name, key in _LORA.items() if key in config}
+        for name, value in theirs.items():
+            if (ours := getattr(self, name)) not in (value, Settings.model_fields[name].default):
+                raise StageError(
+                    f"the adapter {init.name} has the {name} {value}, which cannot become {ours}. Set "
+                    f"sft.{name}={value}, or start a new adapter on its merged model, such as best/model."
+                )
+        return self.model_copy(update=theirs)
+
+
+def run(given: Settings) -> None:
+    if (init := given.hand_on or given.init) is None:
+        _train(given, None)
+        keep_curves([], given.output_dir)  # It may have replaced a branch.
+        return
+    branch = Branch.of(init, given.model, optimizer=given.init_optimizer)
+    settings, folder = given.going_on_with(branch.init), given.output_dir
+    notes = list(_notes(given, settings, branch))
+    print(f"Starting from {branch.init.name}", *notes, sep="\n", flush=True)
+    if is_main_process():
+        branch.keep_curves(folder)
+    if not given.hand_on:
+        _train(settings, branch)
+    if is_main_process():
+        result = _hand_on(settings, branch) if given.hand_on else result_if_any(folder)
+        highlights = list(dict.fromkeys([*notes, *result.get("highlights", ())]))
+        write_result(folder, result | {"init": branch.origin, "highlights": highlights})
+
+
+def _train(settings: Settings, branch: Branch | None) -> None:
     problems = read_split(settings.corpus, "sft")
 
     from workers.methods.sft import Supervised
@@ -19,10 +108,56 @@ def run(settings: Settings) -> None:
     from workers.training.ranks import Ranks
 
     def build(policy: Policy, ranks: Ranks) -> Supervised:
-        policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+        if branch and branch.init.adapter:
+            policy.load_adapter(branch.init.adapter, trainable=True)
+        else:
+            policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+        if branch:
+            branch.adopt(policy)
         return Supervised(settings, policy, ranks, problems)
 
-    train(settings, build)
+    train(settings, build, branch.prepare if branch else None)
+
+
+def _hand_on(settings: Settings, branch: Branch) -> JsonObject:
+    """So that the stages which measure "SFT" measure the model that RL starts from."""
+    adapter, base = settings.output_dir / "adapter", find_base(settings.model)
+    if branch.init.adapter:
+        with replacing_folder(adapter) as partial:
+            for path in branch.init.adapter.glob("adapter_*"):
+                shutil.copyfile(path, partial / path.name)
+    else:
+        from workers.models.policy import load_policy
+
+        policy = load_policy(settings)
+        policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+        policy.save_adapter(adapter)
+    replace(branch.start(Artifact(base)), weights=SavedWeights("adapter", adapter)).write(settings.output_dir)
+    return {**base.fields(), "steps": 0}
+
+
+def _notes(given: Settings, settings: Settings, branch: Branch) -> Iterator[str]:
+    base = find_base(given.model)
+    yield from branch.notes(base)
+    if given.planned and given.planned.model != base.id and not branch.init.adapter:
+        yield f"The init {branch.init.name} is a full model, and takes the place of the trial's model.id"
+    elif given.planned and given.planned.model != base.id:
+        yield f"The init's own base, {base.id}, takes the place of the trial's model.id"
+    for name in _LORA:
+        if (theirs := getattr(settings, name)) != (ours := getattr(given, name)):
+            yield f"The init keeps its {name} of {theirs}, so sft.{name}={ours} has no effect"
+    if not given.hand_on:
+        return
+    used = (*_FROM_THE_PIPELINE, *_LORA, *["seed"] * (not branch.init.adapter))
+    unused = [
+        f"sft.{name}"
+        for name, field in Settings.model_fields.items()
+        if name not in used and UNKEYED not in field.metadata and getattr(given, name) != field.default
+    ]
+    if given.planned and given.planned.own_demonstrations:
+        unused.append("sft.demonstrations")
+    if unused:
+        yield f"With rl.init no SFT is trained, so these have no effect: {', '.join(unused)}"
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 # Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   demonstrate:
-    enabled: ${router.enabled}
+    enabled: ${all:${router.enabled},${wiring.trains_sft}}
     cmd:
     - python
     - -m
@@ -34,3 +34,6 @@ stages:
 demonstrate:
   rows: 256
   seed: 0
+wiring:
+  rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
+  trains_sft: ${eq:${wiring.rl_init},null}

@@ -15,13 +15,14 @@ stages:
     - workers
     args:
       output_dir: ${out:}
-      id: ${model.id}
-      revision: ${if:${budget.rehearsal},null,${model.revision}}
+      id: ${if:${wiring.keeps_model},${model.id},${wiring.init}}
+      revision: ${if:${budget.rehearsal},null,${if:${wiring.keeps_model},${model.revision},null}}
       miniature: ${wiring.miniature}
+      as_init: ${if:${wiring.keeps_model},null,true}
     version: 1
     needs: ${wiring.early_checks}
     inputs:
-    - ${local_paths:${model.id}}
+    - ${if:${wiring.keeps_model},${local_paths:${model.id}},${files_in:${wiring.init},${wiring.model_files}}}
     preload: ${wiring.miniature_libraries}
 wiring:
   miniature: ${if:${budget.rehearsal},${model.architecture},null}
@@ -36,3 +37,21 @@ wiring:
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
   miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
+  rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
+  trains_sft: ${eq:${wiring.rl_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.rl_init}}
+  no_init: ${eq:${wiring.init},null}
+  init_adapter: ${files_in:${wiring.init},[adapter_config.json,adapter/adapter_config.json]}
+  keeps_model: ${if:${wiring.no_init},true,${if:${wiring.init_adapter},true,false}}
+  model_files:
+  - '*.safetensors'
+  - '*.bin'
+  - '*config.json'
+  - '*token*'
+  - '*.index.json'
+  - vocab.json
+  - merges.txt
+  - '*.jinja'
+  - '*.model'
+  - model
+  - artifact.json

@@ -18,6 +18,7 @@ stages:
       id: ${rl.teacher}
       revision: null
       miniature: ${wiring.miniature}
+      as_init: null
     version: 1
     inputs:
     - ${local_paths:${rl.teacher}}
@@ -77,6 +78,8 @@ stages:
     - ${local_paths:${task_env}}
     - ${local_paths:${rl.environments}}
     - ${local_paths:${rl.eval.environments}}
+    - ${files_in:${rl.init},${wiring.adapter_files}}
+    - ${files_in:${if:${rl.init_optimizer},${rl.init},null},[checkpoints/step-*.pt]}
     resources:
       gpus: ${wiring.gpus}
       gpu_memory: ${wiring.gpu_memory}
@@ -86,6 +89,7 @@ stages:
     uses:
       corpus:
       - rl.jsonl
+      sft: ${if:${wiring.trains_sft},null,[adapter/*]}
     grows:
     - epochs
     - max_steps
@@ -98,7 +102,10 @@ rl:
   micro_batch_tokens: null
   learning_rate: 2.0e-05
   schedule: constant
+  decay_ratio: null
+  min_learning_rate: null
   warmup_ratio: 0.0
+  warmup_steps: null
   weight_decay: 0.0
   max_grad_norm: 1.0
   seed: 0
@@ -173,6 +180,8 @@ rl:
       chat_template_kwargs: null
   keep: last
   transcript_steps: 10
+  init: null
+  init_optimizer: null
   teacher: null
 wiring:
   on_gpu: ${eq:${device},cuda}
@@ -193,6 +202,14 @@ wiring:
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
   miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
+  rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
+  trains_sft: ${eq:${wiring.rl_init},null}
+  adapter_files:
+  - adapter_config.json
+  - adapter_model.*
+  - adapter/adapter_config.json
+  - adapter/adapter_model.*
+  - artifact.json
   full_training: ${eq:${training_mode},full}
   no_teacher: ${eq:${rl.teacher},null}
   has_teacher: ${if:${wiring.no_teacher},false,true}

@@ -32,6 +32,10 @@ stages:
       gpus: ${stages.sft.resources.gpus}
       output_dir: ${out:}
       demonstrations: null
+      held_out: ${if:${eq:${sft.validation.interval},null},null,${out:corpus}}
+      hand_on: ${wiring.rl_init}
+      planned: ${if:${wiring.no_init},null,${wiring.planned}}
+      validation: ${if:${eq:${sft.validation},{interval:null,num_examples:64}},null,${sft.validation}}
     unkeyed:
     - device
     - micro_batch_tokens
@@ -44,10 +48,14 @@ stages:
     - wandb_entity
     - wandb_run_name
     - tensorboard
+    - planned
     resources:
       gpus: ${wiring.gpus}
       gpu_memory: ${wiring.gpu_memory}
       memory: ${wiring.memory}
+    inputs:
+    - ${files_in:${wiring.init},${wiring.adapter_files}}
+    - ${files_in:${if:${sft.init_optimizer},${sft.init},null},[checkpoints/step-*.pt]}
     preload: ${wiring.libraries}
     version: 2
     uses:
@@ -64,7 +72,10 @@ sft:
   micro_batch_tokens: null
   learning_rate: 0.0002
   schedule: linear
+  decay_ratio: null
+  min_learning_rate: null
   warmup_ratio: 0.0
+  warmup_steps: null
   weight_decay: 0.0
   max_grad_norm: 1.0
   seed: 0
@@ -81,6 +92,14 @@ sft:
   batch_size: 16
   lora_rank: 16
   lora_alpha: 32
+  validation:
+    interval: null
+    num_examples: 64
+  keep: null
+  plateau_patience: null
+  plateau_min_delta: null
+  init: null
+  init_optimizer: null
   demonstrations: given
 wiring:
   on_gpu: ${eq:${device},cuda}
@@ -97,6 +116,21 @@ wiring:
   - transformers.models.llama.modeling_llama
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
-  skips_sft: ${eq:${sft.epochs},0}
+  rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
+  trains_sft: ${eq:${wiring.rl_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.rl_init}}
+  no_init: ${eq:${wiring.init},null}
+  adapter_files:
+  - adapter_config.json
+  - adapter_model.*
+  - adapter/adapter_config.json
+  - adapter/adapter_model.*
+  - artifact.json
+  skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  planned:
+    model: ${model.id}
+    revision: ${model.revision}
+    rehearsal: ${budget.rehearsal}
+    own_demonstrations: ${wiring.asks_for_own_demonstrations}

@@ -129,6 +129,7 @@ class Line:
     """Empty for a file, whose curves join those of the same name from any stage."""
     series: dict[str, Series]
     unit: str = "step"
+    is_parent: bool = False
 
 
 @dataclass

@@ -45,7 +45,10 @@ def curve_blocks(lines: list[Line], ranking_metrics: set[str]) -> list[Block]:
 
     data: ChartData = {
         "runs": list(dict.fromkeys(run for line in lines for run in line.runs)),
-        "lines": [{"name": line.name, "runs": line.runs, "unit": line.unit} for line in lines],
+        "lines": [
+            {"name": line.name, "runs": line.runs, "unit": line.unit} | ({"parent": True} if line.is_parent else {})
+            for line in lines
+        ],
         "charts": [
             {"stage": key[0], "metric": key[1], "series": [packed(index, key[1]) for index in charts[key]]}
             for key in sorted(charts, key=interest)

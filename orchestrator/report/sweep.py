@@ -14,6 +14,7 @@ from orchestrator.report.attempts import failure_blocks, sweep_timeline
 from orchestrator.report.blocks import Block, Fact, Fold, Line, Note, Pairs, Source, gate_fact
 from orchestrator.report.evaluations import Score, before_and_after, score_at
 from orchestrator.report.files import file_source, read_file
+from orchestrator.report.lineage import Lineages, parents_of
 from orchestrator.report.series import series_of
 from orchestrator.store.gates import BUILT_IN_GATES
 from orchestrator.store.history import metrics_path
@@ -112,10 +113,12 @@ class Sweep:
         """The best trials' first, until so many bytes are read that the page would be slow to make."""
         places = {trial["id"]: place for place, trial in enumerate(self._trials)}
         stages = [stage for stage in self.manifest["stages"] if stage["path"] and stage["run_ids"]]
-        lines, left_out = [], 0
+        lines, left_out, lineages = [], 0, Lineages()
         for stage in sorted(stages, key=lambda stage: min(places.get(trial, 0) for trial in stage["run_ids"])):
             if not (path := metrics_path(stage)) or not (size := _size_of(path)):
                 continue
+            parents = parents_of(stage["path"] or "")
+            size += sum(_size_of(str(parent.metrics)) for parent in parents)
             if size > room:
                 left_out += 1
                 continue
@@ -124,12 +127,18 @@ class Sweep:
             name = self.run(f"shared by {len(runs):,} trials") if runs[1:] else runs[0]
             with contextlib.suppress(RecursionError):
                 state = "" if stage["state"] == "ok" else f" ({stage['state']})"
-                lines.append(Line(name + state, runs, stage["stage"], series_of(metrics_rows(Path(path)))))
+                line = Line(name + state, runs, stage["stage"], series_of(metrics_rows(Path(path))))
+                lines.append(lineages.continued(line, parents) if parents else line)
         words = (
             f"The curves of {counted(left_out, 'stage')} are left out: a page takes {MOST_METRICS_BYTES // 10**6} MB "
             "of metrics, the best trials' first. To see one, give its metrics.jsonl to the report command."
         )
-        return lines, [Note(words, "warn")] if left_out else []
+        notes: list[Block] = [Note(words, "warn")] if left_out else []
+        if lineages.lines:
+            notes.append(
+                Note("A branch's curve continues its parent's, which is dashed. Its steps include the parent's.")
+            )
+        return [*lines, *lineages.lines], notes
 
     def _before_and_after(self) -> list[Block]:
         folds: list[Block] = []

@@ -33,11 +33,15 @@ INTERMEDIATE = list(METHODS)[:-1]
 
 
 class Comparison:
-    def __init__(self, policies: Policies) -> None:
+    def __init__(self, policies: Policies, *, sft_is_init: bool = False) -> None:
+        self._sft_is_init = sft_is_init
         self.policies, self.final = policies, list(policies)[-1]
         self.result = read_evaluation(policies[self.final])
         self.rows = read_predictions(policies[self.final], "validation")
         self.metric = primary_metric(self.rows)
+
+    def label(self, name: str) -> str:
+        return "the init" if name == "sft" and self._sft_is_init else policy_label(name)
 
     def gain(self, earlier: str, later: str, split: str = "validation") -> Gain:
         """Null unless they are two policies that were both evaluated."""
@@ -60,11 +64,13 @@ class Comparison:
         """The gates see only the end of training, where one method's gain can hide another's harm."""
         first = next(iter(METHODS))
         steps = {new.upper(): (old, new) for old, new in pairwise(self.policies) if old != "base" or new == first}
+        if self._sft_is_init and "SFT" in steps:
+            steps["The init's training"] = steps.pop("SFT")
         if self.final != first:
             steps["Training as a whole"] = ("base", self.final)
         return [
             f"{step} surely {'raised' if self.metric == 'loss' else 'lowered'} validation {LABELS[self.metric]}: "
-            f"the {GAIN_LABELS[self.metric]} over {policy_label(old)} is {format_gain(gain)}"
+            f"the {GAIN_LABELS[self.metric]} over {self.label(old)} is {format_gain(gain)}"
             for step, (old, new) in steps.items()
             if (interval := (gain := self.gain(old, new))["interval"]) and interval[1] < 0
         ]
@@ -72,8 +78,8 @@ class Comparison:
     def warnings(self) -> list[str]:
         """What makes a gain mean less than it seems to."""
         warnings, final = [], self.result["recipe"]
-        for name, folder in self.policies.items():
-            result = read_evaluation(folder)
+        for key, folder in self.policies.items():
+            name, result = _in_words(key, self._sft_is_init), read_evaluation(folder)
             warnings += [warning for plugin in PLUGINS for warning in plugin.evaluation_warnings(result, name)]
             if differing := [key for key in ("model", "revision", *CONDITIONS) if result["recipe"][key] != final[key]]:
                 warnings.append(f"{name} was evaluated with another {differing[0]} than the final model")
@@ -95,7 +101,7 @@ class Comparison:
 
     def notes(self) -> list[str]:
         return [
-            f"{name}, {split}: {note}"
+            f"{_in_words(name, self._sft_is_init)}, {split}: {note}"
             for name, folder in self.policies.items()
             for split, prefix in KEY_PREFIXES.items()
             if (note := read_evaluation(folder)[f"{prefix}note"])
@@ -106,7 +112,11 @@ def policy_label(name: str) -> str:
     return "the base model" if name == "base" else name.upper()
 
 
-def write_ablations(policies: Policies, folder: Path) -> None:
+def _in_words(key: str, sft_is_init: bool) -> str:
+    return (key.replace("sft", "init") if sft_is_init else key).replace("_", " ")
+
+
+def write_ablations(policies: Policies, folder: Path, *, sft_is_init: bool = False) -> None:
     """Every policy's metrics, greedy and sampled, and its gain over each earlier one."""
     result: JsonObject = {}
     paragraphs = []
@@ -114,8 +124,11 @@ def write_ablations(policies: Policies, folder: Path) -> None:
         metric, metrics, gains = _ablate(policies, split)
         # Flat, because the manifest leaves out a value that is large.
         result |= {"measure": metric} | {prefix + name: own for name, own in (metrics | gains).items()}
-        paragraphs += [f"## {split}", metrics_table({name.replace("_", " "): own for name, own in metrics.items()})]
-        if rows := [[name.replace("_", " "), gain["problems"], format_gain(gain)] for name, gain in gains.items()]:
+        paragraphs += [
+            f"## {split}",
+            metrics_table({_in_words(name, sft_is_init): own for name, own in metrics.items()}),
+        ]
+        if rows := [[_in_words(name, sft_is_init), g["problems"], format_gain(g)] for name, g in gains.items()]:
             paragraphs.append(markdown_table(["comparison", "problems", GAIN_LABELS[metric]], rows))
     text = "\n\n".join(paragraphs)
     print(text)

@@ -16,7 +16,7 @@ from workers.evaluation.formatting import GAIN_LABELS, format_gain, format_metri
 from workers.evaluation.metrics import split_metrics, with_replies
 from workers.evaluation.predictions import KEY_PREFIXES, Prediction
 from workers.evaluation.settings import ComparisonSettings
-from workers.models.artifact import methods_behind
+from workers.models.artifact import methods_behind, read_artifact
 from workers.stage.files import JsonObject, read_jsonl, result_if_any, write_jsonl, write_result
 
 Gate = Literal["improved", "anti_hacking_passed"]
@@ -62,7 +62,7 @@ class HackingMetrics(TypedDict):
 
 def decide_gates(settings: GateSettings) -> None:
     """Write the files of `compare`."""
-    compared = Comparison(settings.policies())
+    compared = Comparison(settings.policies(), sft_is_init=settings.sft_is_init)
     hacking, exploits = _hacking_metrics(compared.rows, settings)
     failures = {"improved": _gain_failures(compared), "anti_hacking_passed": _hacking_failures(hacking, settings)}
     if miniature := compared.result["miniature"]:
@@ -87,7 +87,7 @@ def decide_gates(settings: GateSettings) -> None:
     }
     write_jsonl(settings.output_dir / "exploits.jsonl", exploits)
     write_result(settings.output_dir, result)
-    _print_summary(result)
+    _print_summary(result, compared)
 
 
 def _gain_failures(compared: Comparison) -> list[str] | None:
@@ -182,7 +182,8 @@ def _kept_step(training: Path | None) -> list[str]:
     kept, steps = result.get("kept_step"), result.get("steps")
     if kept is None or kept == steps:
         return []
-    *_, start, method = map(policy_label, ["base", *methods_behind(training)])
+    first = "the init" if training and read_artifact(training).origins else policy_label("base")
+    *_, start, method = first, *map(policy_label, methods_behind(training))
     if kept == 0:
         return [
             f"No validation in {method}'s {steps} steps beat its start, so the final adapter is {start}'s, unchanged"
@@ -190,8 +191,8 @@ def _kept_step(training: Path | None) -> list[str]:
     return [f"The final adapter is that of {method}'s step {kept} of {steps}, the best by validation"]
 
 
-def _print_summary(result: JsonObject) -> None:
-    keys = {"gain": policy_label("base")} | {f"gain_over_{method}": policy_label(method) for method in INTERMEDIATE}
+def _print_summary(result: JsonObject, compared: Comparison) -> None:
+    keys = {"gain": policy_label("base")} | {f"gain_over_{method}": compared.label(method) for method in INTERMEDIATE}
     for split, prefix in KEY_PREFIXES.items():
         gains = [f"over {label} {format_metric(result, prefix + key, signed=True)}" for key, label in keys.items()]
         print(f"{split}: {GAIN_LABELS[result['measure']]} {', '.join(gains)}")

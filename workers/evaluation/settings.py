@@ -10,7 +10,7 @@ from workers.envs.settings import EnvSettings
 from workers.models.artifact import METHODS
 from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.sampling.settings import EngineSettings
-from workers.stage.settings import UNKEYED, InConfig, Options
+from workers.stage.settings import ADDED, UNKEYED, InConfig, Options
 
 CONDITIONS = ("env", "max_tokens", "token_cap", "max_length", "chat_template_kwargs")
 """The settings on which two evaluations must agree to be compared fairly."""
@@ -81,6 +81,8 @@ class ComparisonSettings(Options):
     """The folder of the SFT adapter's evaluation."""
     rl: Path | None = None
     """The folder of the RL adapter's evaluation."""
+    sft_is_init: Annotated[bool, ADDED] = False
+    """No SFT was trained: what --sft measured is RL's init."""
     output_dir: Path
 
     @model_validator(mode="after")

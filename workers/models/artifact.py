@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict
 
-from workers.models.weights import download
+from workers.models.weights import download, fingerprint
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any, write_json
 
@@ -29,6 +29,8 @@ class Base:
     id: str
     revision: str | None = None
     miniature: bool = False
+    fingerprint: str | None = field(default=None, compare=False)
+    """Of its weights, where no commit on the Hub stands for them."""
 
     def fields(self) -> dict[str, str | bool | None]:
         """How a result or a record names it."""
@@ -47,6 +49,17 @@ class SavedWeights:
     folder: Path
 
 
+class Origin(TypedDict):
+    """An init: a model that a training stage was told to start from."""
+
+    name: str
+    kind: WeightsKind
+    methods: list[str]
+    """Its own lineage."""
+    optimizer: bool
+    """Whether its optimizer state was taken too."""
+
+
 @dataclass(frozen=True)
 class Artifact:
     base: Base
@@ -56,6 +69,14 @@ class Artifact:
     """The methods that led from the base to these weights, in order."""
     parent: str | None = None
     """The digest of the adapter that the last method started from."""
+    origins: tuple[Origin, ...] = ()
+    """The inits on the way to these weights, oldest first."""
+
+    @property
+    def own_lineage(self) -> tuple[str, ...]:
+        """The methods since the last init."""
+        inherited = self.origins[-1]["methods"] if self.origins and self.origins[-1]["kind"] == "adapter" else ()
+        return self.lineage[len(inherited) :]
 
     @property
     def folder(self) -> Path:
@@ -79,13 +100,14 @@ class Artifact:
     def child(self, method: str, kind: WeightsKind, stage: Path) -> "Artifact":
         """What `method` makes of this model, with its weights in the folder `stage`."""
         weights = SavedWeights(kind, stage / WEIGHTS_FOLDERS[kind])
-        return Artifact(self.base, weights, (*self.lineage, method), self.digest)
+        return Artifact(self.base, weights, (*self.lineage, method), self.digest, self.origins)
 
     def write(self, stage: Path) -> None:
         """Call it after saving the weights and before writing the result, so that a finished stage has all three."""
         weights = self.weights and {"kind": self.weights.kind, "path": str(self.folder.relative_to(stage))}
         record = {"base": self.base.fields(), "weights": weights, "lineage": self.lineage, "parent": self.parent}
-        write_json(stage / RECORD, {"schema_version": RECORD_VERSION, **record})
+        added = {"base_fingerprint": self.base.fingerprint, "origins": self.origins}
+        write_json(stage / RECORD, {"schema_version": RECORD_VERSION, **record} | {k: v for k, v in added.items() if v})
 
 
 def read_artifact(folder: Path) -> Artifact:
@@ -99,9 +121,8 @@ def read_artifact(folder: Path) -> Artifact:
             raise StageError(f"{path} was written by a newer release. Upgrade this one, or run that stage again.")
         base, saved = record["base"], record["weights"]
         weights = saved and SavedWeights(saved["kind"], folder / saved["path"])
-        return Artifact(
-            Base(base["model"], base["revision"], base["miniature"]), weights, (*record["lineage"],), record["parent"]
-        )
+        base = Base(base["model"], base["revision"], base["miniature"], record.get("base_fingerprint"))
+        return Artifact(base, weights, (*record["lineage"],), record["parent"], (*record.get("origins", ()),))
     except (ValueError, KeyError, TypeError):
         raise StageError(f"{path} is damaged. Delete it: the weights beside it load without it.") from None
 
@@ -111,7 +132,7 @@ def _unrecorded(folder: Path) -> Artifact:
     result = result_if_any(folder)
     miniature = result.get("miniature", result.get("source") == "miniature")
     base = Base(result.get("model", UNKNOWN), result.get("revision"), miniature)
-    if adapter := next(filter(_is_adapter, (folder / "adapter", folder)), None):
+    if adapter := next(filter(is_adapter, (folder / "adapter", folder)), None):
         if not isinstance(recipe := result.get("recipe"), dict):
             return Artifact(base, SavedWeights("adapter", adapter), (UNKNOWN,))
         parent = recipe.get("adapter")
@@ -125,14 +146,14 @@ def _unrecorded(folder: Path) -> Artifact:
     return Artifact(base, full, ("sft", "merge") if result["rl_relative_gap"] is None else ("sft", "rl", "merge"))
 
 
-def _is_adapter(folder: Path) -> bool:
+def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file() and any(folder.glob("adapter_model.*"))
 
 
 def find_base(folder: Path) -> LocalBase:
     """What `--model` names: the folder of `fetch`, or of a Transformers model."""
     if (folder / "config.json").is_file():
-        return LocalBase(str(folder), folder=folder)
+        return LocalBase(str(folder), fingerprint=_fingerprint_if_whole(folder), folder=folder)
     fetched = result_if_any(folder)
     if "source" not in fetched:
         raise StageError(
@@ -141,14 +162,23 @@ def find_base(folder: Path) -> LocalBase:
     base = read_artifact(folder).base
     # A node whose cache lacks the commit downloads it.
     files = download(base.id, str(base.revision), fetched["files"]) if fetched["source"] == "hub" else folder / "model"
-    return LocalBase(base.id, base.revision, base.miniature, folder=files)
+    mark = None if base.revision else _fingerprint_if_whole(files)
+    return LocalBase(base.id, base.revision, base.miniature, mark, folder=files)
+
+
+def _fingerprint_if_whole(folder: Path) -> str | None:
+    """Some commands need only the tokenizer, and the others say what is missing."""
+    try:
+        return fingerprint(folder)
+    except (StageError, OSError, ValueError, KeyError):
+        return None
 
 
 def find_trained(folder: Path) -> Artifact:
     """What `--adapter` names: the folder of a training stage, or of a PEFT adapter."""
     # By hand, a merge may have left its own record in the adapter's folder.
     for read in (read_artifact, _unrecorded):
-        if (model := read(folder)).weights and _is_adapter(model.folder):
+        if (model := read(folder)).weights and is_adapter(model.folder):
             return model
     raise StageError(f"{folder} holds no adapter. Name the folder of a finished training stage, or of a PEFT adapter.")
 
@@ -157,8 +187,12 @@ def methods_behind(folder: Path | None, stage: str | None = None) -> list[str]:
     """The training methods that made a stage's model, each once. Where no record names them all, SFT came first.
 
     With no name given, the stage is the last method in its record, or else the pipeline's last.
+    What made an init is left out.
     """
-    lineage = read_artifact(folder).lineage if folder else ()
+    model = read_artifact(folder) if folder else None
+    if model and model.origins:
+        return list(dict.fromkeys(model.own_lineage))
+    lineage = model.lineage if model else ()
     stage = stage or [method for method in (*METHODS, *lineage) if method in METHODS][-1]
     recorded = lineage[-1:] == (stage,) and METHODS.keys() >= set(lineage)
     return list(dict.fromkeys(lineage if recorded else ("sft", stage)))

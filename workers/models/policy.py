@@ -22,6 +22,7 @@ from workers.models import cpu, gpu_layers
 from workers.models.adapters import is_text_part, named_as_in_checkpoint
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
 from workers.models.devices import choose_device, free_memory, granted_share, limit_memory
+from workers.models.init import require_base_of_a_branch
 from workers.models.loading import LLAMA_LIKE, load_model
 from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
 from workers.models.packing import MicroBatch, pack
@@ -130,6 +131,7 @@ class Policy:
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         self.artifact = replace(find_trained(folder), base=self.source)
         found = self.artifact.folder
+        require_base_of_a_branch(found, self.source)
         try:
             if (kind := self.artifact.adapter_config.get("peft_type")) not in [*PeftType]:
                 raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")

@@ -1,5 +1,6 @@
 """Which files make up a model, and how they are got from the Hub or from a folder."""
 
+import hashlib
 import json
 import math
 import os
@@ -15,6 +16,7 @@ ALTERNATIVES = (
     "budget=rehearsal, or start with +sweep=quickstart."
 )
 HUB_TIMEOUT_SECONDS = 10
+HUB_ID = r"\w([\w.-]*\w)?(/\w([\w.-]*\w)?)?"
 
 _SMALL_FILES = (
     "config.json",
@@ -31,6 +33,8 @@ _SMALL_FILES = (
 )
 # In order of preference: a repository often holds the same weights in several formats.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_SLICES, _SLICE_BYTES = 256, 4096
 
 
 def needed_files(model_id: str, present: Collection[str], get: Callable[[str], Path]) -> list[str]:
@@ -66,6 +70,18 @@ def parameter_count(folder: Path, names: Collection[str]) -> int | None:
         except SafetensorError:  # The stage that loads it says what is wrong.
             return None
     return count or None
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells a model's weights from another's, by slices of them: reading all would take minutes."""
+    digest = hashlib.sha256()
+    for name in (name for name in files_in(folder, str(folder)) if name.endswith((".safetensors", ".bin"))):
+        with (folder / name).open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            for number in range(_SLICES):
+                file.seek(size * number // _SLICES)
+                digest.update(file.read(_SLICE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def copy_model(folder: Path, target: Path) -> list[str]:
@@ -104,6 +120,26 @@ def fetch_from_hub(model_id: str, revision: str | None) -> tuple[str, list[str]]
     names = needed_files(model_id, present, lambda name: download(model_id, str(info.sha), [name]) / name)
     # By revision and not by commit, so that the cache learns what a branch stands for, as an offline run must know.
     return _snapshot(model_id, revision, names).name, names
+
+
+def fetch_adapter(model_id: str) -> Path | None:
+    """The folder in the Hub cache of an adapter's newest commit, named after it. None if it is no adapter."""
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    try:
+        info = HfApi().model_info(model_id, timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:
+        if isinstance(try_to_load_from_cache(model_id, "config.json"), str):
+            return None
+        if not isinstance(config := try_to_load_from_cache(model_id, _ADAPTER_CONFIG), str):
+            raise StageError(
+                f"the init {model_id} is no folder, and cannot be downloaded from the Hub: {type(error).__name__}. "
+                "Check the path or the id, the network and, for a private model, HF_TOKEN."
+            ) from None
+        return Path(config).parent
+    present = [file.rfilename for file in info.siblings or []]
+    found = [name for name in _ADAPTER_WEIGHTS if name in present]
+    return _snapshot(model_id, None, [_ADAPTER_CONFIG, found[0]]) if found and _ADAPTER_CONFIG in present else None
 
 
 def download(model_id: str, commit: str, names: list[str]) -> Path:

@@ -20,20 +20,21 @@ from workers.evaluation.formatting import (
 )
 from workers.evaluation.gates import GATES
 from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels
-from workers.models.artifact import METHODS
+from workers.models.artifact import METHODS, Origin
 from workers.publishing.standings import Standings
 from workers.stage.files import read_jsonl
 from workers.stage.markdown import code, one_line, text
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
-_SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env"}
+_KINDS = {"adapter": "adapter", "full": "full weights"}
+_SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env", "init", "init_optimizer"}
 _MEASURED_ON_TEST = re.compile(
     rf"(evaluate|evaluate_({'|'.join(INTERMEDIATE)})|baselines|ablations)\.(?!validation_|splits\.)|robustness\.|compare\.gain"
 )
 
 
 def model_card(standings: Standings, name: str, license_id: str | None) -> str:
-    sections = (_summary, _results, _plugins, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
+    sections = (_summary, _lineage, _results, _plugins, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
     paragraphs = [paragraph for section in sections for paragraph in section(standings)]
     return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {text(name)}", *paragraphs]) + "\n"
 
@@ -84,7 +85,8 @@ def _summary(standings: Standings) -> Iterator[str]:
     )
     method = " and then ".join(METHODS[stage] for stage in standings.lineage)
     trial = f"trial {code(standings.best['id'])} of {code(standings.sweep)}"
-    yield f"A LoRA adapter for {base}, trained by {method}: {trial}."
+    start = f" from {code(standings.origins[-1]['name'])}" if standings.origins else ""
+    yield f"A LoRA adapter for {base}, trained{start} by {method}: {trial}."
     if fetched.get("source") == "miniature":
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in standings.lineage):
@@ -107,11 +109,39 @@ def _summary(standings: Standings) -> Iterator[str]:
             yield f"> **Warning from `{stage}`:** {text(warning)}."
 
 
+def _lineage(standings: Standings) -> Iterator[str]:
+    if not (origins := standings.origins):
+        return
+    yield "## Lineage"
+    rows = [
+        [
+            code(origin["name"]),
+            _KINDS[origin["kind"]] + " and optimizer state" * origin["optimizer"],
+            _made_by(origin, before),
+        ]
+        for before, origin in zip((None, *origins), origins, strict=False)
+    ]
+    own = [f"{METHODS[stage]} ({standings.result(stage).get('steps', '?')} steps)" for stage in standings.lineage]
+    yield "Each model was trained from the one above it. The data and the settings below are those of the last alone."
+    yield markdown_table(["model", "handed on", "made by"], [*rows, ["this model", "", ", then ".join(own)]])
+    yield "Nothing checks that the earlier training left out the problems that are held out here."
+
+
+def _made_by(origin: Origin, before: Origin | None) -> str:
+    inherited = len(before["methods"]) if before and before["kind"] == "adapter" else 0
+    names = {**METHODS, "merge": "merging"}
+    return (
+        ", then ".join(names.get(method, "not recorded") for method in origin["methods"][inherited:]) or "not recorded"
+    )
+
+
 def _results(standings: Standings) -> Iterator[str]:
     base, final = standings.result("baselines"), standings.result("evaluate")
     if not final:
         return
     policies = {label: base[name] for name, label in baseline_labels(base).items()} | {"base model": base}
+    if standings.origins and "sft" not in standings.lineage:
+        policies["init"] = standings.result("evaluate_sft")
     labels = list(accumulate(map(str.upper, standings.lineage), "{} and {}".format))
     for stage, label in zip(standings.lineage[:-1], labels, strict=False):
         policies[label] = standings.result(f"evaluate_{stage}")
@@ -147,8 +177,13 @@ def _gates(standings: Standings) -> Iterator[str]:
     yield "Decided on the validation split. " + " ".join(f"`{gate}`: {_VERDICTS[compared[gate]]}." for gate in GATES)
     labels = {"gain": "over the base model"}
     for method in (method for method in INTERMEDIATE if method != compared["policy"]):
-        labels[f"gain_over_{method}"] = f"over {method.upper()}"
-        labels[f"{method}_gain"] = f"of {method.upper()} alone, over the base model"
+        is_init = standings.origins and method not in standings.lineage
+        name = "the init" if is_init else method.upper()
+        alone = (
+            "the init and SFT" if standings.origins and standings.origins[-1]["kind"] == "adapter" else f"{name} alone"
+        )
+        labels[f"gain_over_{method}"] = f"over {name}"
+        labels[f"{method}_gain"] = f"of {name if is_init else alone}, over the base model"
     gains = [
         [label, *(format_metric(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
         for key, label in labels.items()
@@ -274,6 +309,9 @@ def _usage(standings: Standings) -> Iterator[str]:
 def _shared_system(standings: Standings) -> str | None:
     """The system message of every test problem, whether `task.system` gave it or the source did."""
     # A plug-in has a system message of its own, which its demonstrations hold.
+    env = standings.result(standings.lineage[-1]).get("recipe", {}).get("env") or {}
+    if "sft" not in standings.lineage and any(plugin.name in env for plugin in PLUGINS):
+        return None
     stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
     if not (folder := standings.folder(stage)) or not (path := folder / f"{split}.jsonl").is_file():
         return None
@@ -285,7 +323,8 @@ def _shared_system(standings: Standings) -> str | None:
 def _model_name(standings: Standings) -> str:
     fetched = standings.result("fetch")
     name = str(fetched.get("model") or standings.best["model_id"])
-    return Path(name).name if fetched.get("source") == "folder" else name
+    is_local = fetched.get("source") == "folder" or ("init" in fetched and Path(name).is_dir())
+    return Path(name).name if is_local else name
 
 
 def _code(value: object) -> str:

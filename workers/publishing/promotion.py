@@ -4,11 +4,13 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workers.evaluation.gates import GATES, Gate
-from workers.models.artifact import WEIGHTS_FOLDERS, Artifact
+from workers.models.artifact import WEIGHTS_FOLDERS, Artifact, SavedWeights
+from workers.models.curves import curves_behind, keep_curves
 from workers.models.weights import link_or_copy
 from workers.publishing.privacy import Scrubber
 from workers.publishing.standings import DRY_RUNS, Standings
@@ -42,6 +44,10 @@ def promote(standings: Standings, model: Artifact, merged: Path | None, card: Pa
         (adapter := partial / WEIGHTS_FOLDERS["adapter"]).mkdir()
         for path in model.folder.glob("adapter_*"):
             shutil.copyfile(path, adapter / path.name)
+        # So that a branch from this folder knows its base and its past.
+        replace(model, weights=SavedWeights("adapter", adapter)).write(partial)
+        stage = model.folder.parent if model.folder.name == WEIGHTS_FOLDERS["adapter"] else model.folder
+        keep_curves(curves_behind(stage, f"{standings.sweep}/{best['id']}"), partial)
         if merged:
             full = WEIGHTS_FOLDERS["full"]
             shutil.copytree(merged / full, partial / full, copy_function=link_or_copy)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from workers.models.artifact import METHODS, methods_behind
+from workers.models.artifact import METHODS, Origin, methods_behind, read_artifact
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any
 
@@ -58,6 +58,12 @@ class Standings:
         """The training methods that made the best trial's final model, in order."""
         lineages = [methods_behind(self.folder(stage), stage) for stage in METHODS if stage in self.best["stages"]]
         return max(lineages, key=len, default=list(METHODS)[:1])
+
+    @functools.cached_property
+    def origins(self) -> tuple[Origin, ...]:
+        """The inits behind that model, oldest first. The last is the best trial's own."""
+        folder = self.folder(self.lineage[-1])
+        return read_artifact(folder).origins if folder else ()
 
 
 def read_standings(path: Path) -> Standings:

@@ -88,6 +88,15 @@ class Learner:
         if self._scales_loss and "loss_scale" in state:
             self._loss_scale, self._steps_at_scale = state["loss_scale"]
 
+    def load_optimizer(self, state: State) -> None:
+        """Take the moments from another run's `state_dict`, which ended at these very weights. Settings stay ours."""
+        theirs = state["weights"]
+        if list(theirs) != list(self.parameters) or not all(
+            torch.equal(parameter.detach().cpu(), theirs[name]) for name, parameter in self.parameters.items()
+        ):
+            raise ValueError("it belongs to other weights than the adapter's")
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+
     def _accumulate(
         self, samples: Sequence[Sample], loss: Loss, temperature: float, targets: int, budget: int
     ) -> torch.Tensor:

@@ -27,7 +27,7 @@ function lineTraces(series, colour, weight, more = {}) {
     dotted && { ...aid, y, connectgaps: true, opacity: 0.7, line: { color: colour, width: 1.2, dash: "dot" } },
     {
       x, y, name: plain(line.name), mode: sizes.some(Boolean) ? "lines+markers" : "lines", connectgaps: false, cliponaxis: false,
-      line: { color: colour, width: 1.7 }, marker: { size: sizes, opacity: 1, line: { width: 0 } },
+      line: { color: colour, width: 1.7, dash: line.parent ? "dash" : "solid" }, marker: { size: sizes, opacity: 1, line: { width: 0 } },
       hoverinfo: "text", hovertext: [...y.keys()].map(hoverText(series)), ...more,
     },
   ].filter(Boolean);
