@@ -129,6 +129,20 @@ class Capacity:
         """The free share of whatever the request is shortest of."""
         return min((self.free(name) / amount for name, amount in request.amounts().items()), default=1)
 
+    def times_over(self, request: Resources, name: str) -> float:
+        """How many times the request's amount of one resource is free, with fractions."""
+        if name != "GPU":
+            return max(0, self.free(name)) / request.amounts()[name]
+        return sum(self._times_by_card(request)) / math.ceil(request.gpus)
+
+    def slots_for(self, request: Resources) -> float:
+        """How many such requests fit at once."""
+        counts = [math.floor(self.times_over(request, name) + _ROUNDING) for name in request.amounts()]
+        if request.gpus:
+            shares = sum(math.floor(times + _ROUNDING) for times in self._times_by_card(request))
+            counts.append(shares // math.ceil(request.gpus))
+        return min(counts, default=math.inf)
+
     def fit_order(self, request: Resources) -> tuple[float, float]:
         """GPU stages fill one node before the next, and others stay off nodes with free GPUs where they can."""
         return -max(self._gpus) if request.gpu_memory else sum(self._gpus), -self.free_share(request)
@@ -141,6 +155,9 @@ class Capacity:
         count, sign = math.ceil(request.gpus), -1 if request.gpu_memory else 1
         fitting = sorted(self._fitting_gpus(request), key=lambda n: sign * self._gpus[n])
         return tuple(fitting[:count]) if len(fitting) >= count else None
+
+    def _times_by_card(self, request: Resources) -> list[float]:
+        return [self._gpus[n] / self.machine.share_of(n, request) for n in self._fitting_gpus(request)]
 
     def _fitting_gpus(self, request: Resources) -> list[int]:
         return [n for n, free in enumerate(self._gpus) if free + _ROUNDING >= self.machine.share_of(n, request)]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from orchestrator.plan.resources import Resources
+from orchestrator.run.scheduling.backlog import Backlog
 from orchestrator.run.scheduling.jobs import Job, JobGraph
 from orchestrator.run.scheduling.placement import (
     Capacities,
@@ -37,7 +38,7 @@ from orchestrator.run.scheduling.protocol import (
     StopService,
     Succeeded,
 )
-from orchestrator.run.scheduling.queue import Queue, Shape
+from orchestrator.run.scheduling.queue import URGENT, Queue, Shape
 from orchestrator.run.scheduling.services import ServiceRun, Services
 
 __all__ = [
@@ -79,6 +80,8 @@ class Scheduler:
         self.waiting: dict[str, Placement] = {}
         """Jobs that hold their resources while their services start, so that no service is up in vain."""
         self.services = Services(self._unused)
+        self._backlog = Backlog()
+        self._started_at: dict[str, float] = {}
         self._held: set[str] = set()
         """Jobs that are looked up once all that they wait for has ended."""
         self._wake_at: dict[str, float] = {}
@@ -158,10 +161,11 @@ class Scheduler:
         for name in opened:
             graph.open(name)
             self.services.want(name, self._jobs[name].demand)
-        graph.measure_paths()
-        queued = {name for name, _ in self.queue.in_order()}
-        self.queue.discard(queued)
-        for name in queued:
+        graph.measure()
+        for name in graph.unended:
+            self._backlog.put(self._jobs[name], graph.critical_path[name])
+        self.queue.discard(queued := self.queue.jobs())
+        for name in sorted(queued, key=graph.position.__getitem__):
             self._enqueue(self._jobs[name], None)
         failed = ("failed", "blocked")
         doomed = [name for name in opened if any(self.final_states.get(n) in failed for n in self._jobs[name].needs)]
@@ -176,7 +180,7 @@ class Scheduler:
             del self._wake_at[job]
         actions: list[Action] = [*self._stop(self.services.unneeded()), *self._dispatch(), *self._start_served()]
         if self.services.runs and not due:
-            waiting = [shape.demand for shape in self._shapes_in_order()]
+            waiting = [demand for _, demand in self._firsts()]
             stalled = not (self.running or self.waiting)
             actions += self._stop(self.services.in_the_way(waiting, self.capacities, now, stalled=stalled))
         return [*actions, *self._look_up(due)]
@@ -199,11 +203,19 @@ class Scheduler:
             self.services.unwant(job.id, job.demand)
             self._jobs[job.id] = job = replace(job, resources=demand.resources, services=demand.services)
             self.services.want(job.id, demand)
+            self._backlog.put(job, self._graph.critical_path[job.id])
         if self._graph.waits_for(job.id):
             self._held.add(job.id)
             return
-        shape = Shape(job.demand, self._graph.leads_to[job.id])
-        self.queue.push(job.id, shape, self._graph.critical_path[job.id], self._graph.position[job.id])
+        graph, turn = self._graph, self._graph.turn(job.id)
+        self.queue.push(
+            job.id,
+            Shape(job.demand, graph.leads_to[job.id]),
+            turn=URGENT if turn is None else turn,
+            critical_path=graph.critical_path[job.id],
+            position=graph.position[job.id],
+            seconds=job.expected_seconds,
+        )
 
     def _withdraw(self, jobs: set[str]) -> None:
         self.queue.discard(jobs)
@@ -214,9 +226,11 @@ class Scheduler:
     def _dispatch(self) -> Iterator[StartService]:
         """Gives resources, in order, to every job that fits without delaying one ahead of it."""
         free, services, stuck = self.capacities(), self.services, set[object]()
-        shapes = self._shapes_in_order()
-        while shapes:
-            demand, up = (shape := shapes.pop(0)).demand, services.up()
+        elapsed = {job: self._now - self._started_at[job] for job in self.running}
+        self.queue.outlook = self._backlog.outlook(elapsed, services.room_beside(services.up()))
+        firsts = self._firsts()
+        while firsts:
+            (job, demand), up = firsts.pop(0), services.up()
             # A sweep may have a service for each trial. Those that are not up differ only in their size.
             size = demand.sizes(), *(service for service in demand.services if service in services.runs)
             if size in stuck or services.is_between_runs(demand):
@@ -225,7 +239,7 @@ class Scheduler:
                 stuck.add(size)
                 self._reserve(demand, free)
                 continue
-            job = self.queue.pop(shape)
+            self.queue.take(job)
             self.waiting[job] = proposal.stage
             take(free, [(demand.resources, proposal.stage), *((s.resources, p) for s, p in proposal.services.items())])
             for service, placement in proposal.services.items():
@@ -233,7 +247,7 @@ class Scheduler:
                 yield StartService(service, placement, job)
             for service in demand.services:
                 services.runs[service].users.add(job)
-            shapes = self._shapes_in_order()
+            firsts = self._firsts()
 
     def _reserve(self, demand: Demand, free: Capacities) -> None:
         """Not for a stage that has to wait for a service to end: that would keep the service's users from running."""
@@ -252,6 +266,7 @@ class Scheduler:
     def _start_served(self) -> Iterator[Start]:
         for job in [job for job in self.waiting if self.services.are_ready(self._jobs[job].demand)]:
             self.running[job] = self.waiting.pop(job)
+            self._started_at[job] = self._now
             yield Start(job, self.running[job])
 
     def _stop(self, services: list[Service]) -> Iterator[StopService]:
@@ -260,8 +275,8 @@ class Scheduler:
             run.retired = run.stopping = True
             yield StopService(service)
 
-    def _shapes_in_order(self) -> list[Shape]:
-        return self.queue.shapes_in_order({service.id for service in self.services.up()})
+    def _firsts(self) -> list[tuple[str, Demand]]:
+        return self.queue.firsts({service.id for service in self.services.up()})
 
     def _unused(self) -> Capacities:
         return {machine.id: Capacity(machine, self._foreign_gpus) for machine in self._machines}
@@ -288,6 +303,7 @@ class Scheduler:
                 continue
             self._graph.end(job, state)
             self._held.discard(job)
+            self._backlog.remove(job)
             self.services.unwant(job, self._jobs[job].demand)
             actions.append(Settle(job, state))
             freed += self._graph.successors(job)

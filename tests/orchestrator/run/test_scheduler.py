@@ -1,5 +1,8 @@
 from collections import Counter, deque
+from dataclasses import replace
+from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,10 +39,18 @@ class World:
 
     def __init__(self, jobs, machines=(BOX,), look_up=CacheMiss):
         self.scheduler = Scheduler()
-        self.jobs = {job.id: job for job in jobs}
+        self.jobs = {}
         self.machines, self.look_up, self.now = machines, look_up, 0
         self.running, self.final_states, self.launches, self.pauses = {}, {}, [], []
         self.services, self.ready, self.stopping, self.service_starts, self.doomed = {}, set(), set(), [], set()
+        self.add(jobs)
+
+    def add(self, jobs):
+        for job in jobs:
+            if job.id not in self.running and job.id not in self.scheduler.waiting:
+                self.jobs[job.id] = job
+            if self.final_states.get(job.id) == "cancelled":
+                del self.final_states[job.id]
         self.perform(self.scheduler.add(jobs))
 
     def perform(self, actions):
@@ -48,6 +59,7 @@ class World:
             action = pending.popleft()
             if isinstance(action, LookUp | Start):
                 assert all(self.final_states.get(need) == "ok" for need in self.jobs[action.job].needs)
+                assert all(job in self.final_states for job in self.jobs[action.job].after if job in self.jobs)
                 assert action.job not in self.final_states
                 assert action.job not in self.running
             if isinstance(action, LookUp):
@@ -129,6 +141,20 @@ class World:
         return self.launches
 
 
+def with_after_and_trials(draw, jobs):
+    """In another order, in which a job comes after its needs but may come before those in its `after`."""
+    ids, shuffled, chance = [job.id for job in jobs], {}, Random(draw(st.integers(0, 999)))
+    for job in chance.sample(jobs, len(jobs)):
+        wanted = [job]
+        for later in wanted:
+            wanted += [jobs[ids.index(need)] for need in later.needs if need not in shuffled]
+        for each in sorted(set(wanted), key=jobs.index):
+            after = set(chance.choices(["unknown", *ids[: ids.index(each.id)]], k=chance.choice([0, 0, 1, 2])))
+            trials = chance.sample("abcd", chance.randrange(3))
+            shuffled.setdefault(each.id, replace(each, after=tuple(sorted(after)), trials=tuple(trials)))
+    return list(shuffled.values())
+
+
 @st.composite
 def graphs(draw):
     jobs = []
@@ -138,7 +164,7 @@ def graphs(draw):
         jobs.append(
             Job(str(number), tuple(sorted(needs)), Resources(*shape), draw(st.integers(0, 2)), draw(st.integers(1, 9)))
         )
-    return jobs
+    return with_after_and_trials(draw, jobs)
 
 
 @settings(max_examples=250, derandomize=True, deadline=None, database=None)
@@ -147,13 +173,15 @@ def test_over_random_graphs_and_failures_the_rules_hold_and_it_ends(jobs, random
     def look_up(job):
         return random.choices([CacheMiss(job), Succeeded(job), Deferred(job, 1)], [8, 1, 1])[0]
 
-    world = World(jobs, (BOX, SMALL), look_up)
-    cancelled = set()
-    for _ in range(2000):
+    early = [replace(job, after=job.after[:1]) for job in jobs[: random.randint(1, len(jobs))]]
+    world, cancelled, rest_at = World(early, (BOX, SMALL), look_up), set(), random.randrange(3)
+    for step in range(2000):
+        if step == rest_at:
+            world.add(jobs)
         world.tick()
-        if world.scheduler.idle:
+        if step >= rest_at and world.scheduler.idle:
             break
-        if random.random() < 0.02:
+        if step >= rest_at and random.random() < 0.02:
             cancelled.add(random.choice(jobs).id)
             world.perform(world.scheduler.cancel(cancelled, "cancelled"))
         if world.running:
@@ -185,7 +213,7 @@ def graphs_with_services(draw):
         used = draw(st.lists(st.sampled_from(services), max_size=2, unique=True))
         job = Job(str(number), tuple(sorted(needs)), resources(), 1, draw(st.integers(1, 9)), tuple(used))
         jobs += [job] * could_ever_run(job.demand, machines)  # Planning refuses the others.
-    return jobs, machines
+    return with_after_and_trials(draw, jobs), machines
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -341,3 +369,61 @@ def test_a_late_stage_that_needs_a_failed_one_is_blocked():
     scheduler.handle(Failed("first"))
     assert scheduler.add([first, Job("late", ("first",), Resources())]) == [Settle("late", "blocked")]
     assert scheduler.idle
+
+
+@pytest.mark.parametrize("ending", ["ok", "failed", "cancelled"])
+def test_a_job_waits_for_those_in_its_after_however_they_end(ending):
+    world = World([Job("long", (), Resources(), after=("short", "unknown")), Job("short", (), Resources())])
+    world.tick()
+    assert (list(world.running), world.scheduler.waits_for("long")) == (["short"], ["short"])
+    if ending == "cancelled":
+        world.perform(world.scheduler.cancel({"short"}, "cancelled"))
+    world.end(Succeeded("short") if ending == "ok" else Failed("short"))
+    world.tick()
+    assert (world.final_states, list(world.running)) == ({"short": ending}, ["long"])
+    assert world.scheduler.waits_for("long") == []
+
+
+def test_jobs_that_wait_count_in_the_path():
+    whole = Resources(cpus=4)
+    jobs = [Job("lone", (), whole, 0, 50), Job("head", (), whole)]
+    world = World(jobs)
+    world.add([Job("tail", (), whole, 0, 60, after=("head",))])
+    assert world.succeed_one_by_one() == ["head", "tail", "lone"]
+
+
+def test_a_job_that_gains_one_to_wait_for_leaves_the_queue_unless_it_has_started():
+    whole = Resources(cpus=4)
+    started, queued = Job("started", (), whole, 1, 9), Job("queued", (), whole, 0, 5)
+    world = World([started, queued])
+    world.tick()
+    world.add([*(replace(job, after=("short",)) for job in (started, queued)), Job("short", (), whole)])
+    assert [job for job, _ in world.scheduler.in_order()] == ["short"]
+    assert [world.scheduler.waits_for(job) for job in ("started", "queued")] == [[], ["short"]]
+    assert world.succeed_one_by_one() == ["started", "short", "queued"]
+
+
+def test_a_job_that_gains_one_to_wait_for_during_a_pause_is_looked_up_once_after_both():
+    long = Job("long", (), Resources(), retries=1)
+    world = World([long])
+    world.tick()
+    world.end(Failed("long"))
+    world.add([replace(long, after=("short",)), Job("short", (), Resources())])
+    assert world.succeed_one_by_one() == ["long", "short", "long"]
+
+
+def test_a_cancelled_job_that_is_wanted_again_is_waited_for_again():
+    short = Job("short", (), Resources())
+    world = World([short, Job("long", (), Resources(), after=("short",))])
+    world.perform(world.scheduler.cancel({"short"}, "cancelled"))
+    assert [job for job, _ in world.scheduler.in_order()] == ["long"]
+    world.add([short])
+    world.tick()
+    assert list(world.running) == ["short"]
+    assert world.succeed_one_by_one() == ["short", "long"]
+
+
+def test_cancelling_a_whole_chain_looks_none_of_it_up():
+    scheduler = Scheduler()
+    scheduler.add([Job("short", (), Resources()), Job("long", (), Resources(), after=("short",))])
+    assert scheduler.cancel({"short", "long"}, "cancelled") == [Settle(job, "cancelled") for job in ("short", "long")]
