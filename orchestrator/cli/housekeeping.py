@@ -15,13 +15,15 @@ from orchestrator.formatting import counted, duration
 from orchestrator.store.archives import archive_sweeps
 from orchestrator.store.catalog import add_pins, experiment_id, read_pins, update_catalog, write_pins
 from orchestrator.store.database import forget_absent_sweeps
-from orchestrator.store.housekeeping import collect_garbage, find_garbage, housekeeping
+from orchestrator.store.housekeeping import Garbage, collect_garbage, find_garbage, housekeeping
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.ranking import matching_ids, select_trials, stages_by_trial
 from orchestrator.store.receipts import Receipt, read_verdict
 from orchestrator.store.trees import space_freed
 from orchestrator.store.whole_sweep import whole_sweep
+
+_MOST_NAMED = 3
 
 
 def pin(arguments: argparse.Namespace) -> int:
@@ -103,7 +105,7 @@ def gc(arguments: argparse.Namespace) -> int:
         if not record["finished_at"]:
             terminal.line(f"An archive has not finished. To finish it: {place.verb('archive', *record['sweeps'])}")
     if arguments.yes:
-        garbage = collect_garbage(root, terminal.line, dropped=arguments.dropped)
+        garbage = collect_garbage(root, terminal.line, dropped=arguments.dropped, disposable=arguments.disposable)
         _refresh_indexes(root, terminal)
     else:
         garbage = find_garbage(root, dropped=arguments.dropped)
@@ -112,14 +114,41 @@ def gc(arguments: argparse.Namespace) -> int:
     for why, folders in garbage.spared.items():
         size = sum(space_freed(folders).values())
         terminal.line(f"Kept {counted(len(folders), 'result')} ({decimal(size)}): {why}.")
+    command = f"{PROGRAM} {shlex.join(arguments.command_line)}"
     amount = f"{counted(len(garbage.sizes), 'folder')} ({decimal(sum(garbage.sizes.values()))})"
-    if not garbage.sizes:
+    if garbage.sizes:
+        unused = f"No sweep refers to {amount}. To delete: {command} --yes"
+        terminal.line(f"Deleted {amount}." if arguments.yes else unused)
+    if arguments.disposable:
+        _list_disposable(root, garbage, terminal)
+    if not garbage.sizes and not (arguments.disposable and garbage.disposable):
         terminal.line("Nothing to delete.")
-    elif arguments.yes:
-        terminal.line(f"Deleted {amount}.")
-    else:
-        terminal.line(f"No sweep refers to {amount}. To delete: {PROGRAM} {shlex.join(arguments.command_line)} --yes")
+    if garbage.disposable:
+        terminal.line(_disposable_total(garbage, arguments, command))
     return 0
+
+
+def _list_disposable(root: Root, garbage: Garbage, terminal: Terminal) -> None:
+    place = Place(root.folder)
+    for result, size in garbage.disposable.items():
+        folder = root.result_folder(result)
+        terminal.line(f"{decimal(size):>10}  disposable in {place.path(folder)}  {_origin(root, folder)}")
+    for why, results in garbage.disposable_spared.items():
+        size = sum(space_freed(path for paths in results.values() for path in paths).values())
+        names = ", ".join(map(str, list(results)[:_MOST_NAMED]))
+        more = f" and {len(results) - _MOST_NAMED:,} more" if len(results) > _MOST_NAMED else ""
+        terminal.line(f"Kept the disposable files of {names}{more} ({decimal(size)}): {why}.")
+
+
+def _disposable_total(garbage: Garbage, arguments: argparse.Namespace, command: str) -> str:
+    size = decimal(sum(garbage.disposable.values()))
+    files = f"the disposable files of {counted(len(garbage.disposable), 'result')}"
+    loss = "Results stay valid without them, but cannot be grown, and their optimizer state is lost."
+    if not arguments.disposable:
+        return f"--disposable would free {size}: {files}, such as checkpoints. {loss}"
+    if arguments.yes:
+        return f"Deleted {files} ({size}). {loss}"
+    return f"{size} can be freed: {files}. {loss} To delete: {command} --yes"
 
 
 def _origin(root: Root, folder: Path) -> str:

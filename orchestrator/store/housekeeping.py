@@ -11,7 +11,8 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.store.coordination import Lock
-from orchestrator.store.layout import Root, SweepPaths
+from orchestrator.store.disposable import Disposable, PathsByResult, discard_disposable, find_disposable
+from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.manifest import is_starting
 from orchestrator.store.needs import REFERRED, Needs
 from orchestrator.store.trees import discard, empty_trash, space_freed, trash
@@ -83,30 +84,42 @@ class Garbage:
     sizes: dict[Path, int]
     spared: dict[str, list[Path]]
     """What stays although no sweep's last launch refers to it, by reason."""
+    disposable: dict[ResultId, int]
+    """What the disposable files of each result that stays would free, or have freed."""
+    disposable_spared: dict[str, PathsByResult]
 
 
 def find_garbage(root: Root, *, dropped: bool) -> Garbage:
     refuse_blind_removal(root)
-    folders, spared = _survey(root, dropped)
-    return Garbage(space_freed([*folders, *trash(root)]), spared)
+    folders, spared, files = _survey(root, dropped)
+    return _measured({path: path for path in (*folders, *trash(root))}, spared, files)
 
 
-def collect_garbage(root: Root, tell: Tell, *, dropped: bool) -> Garbage:
+def collect_garbage(root: Root, tell: Tell, *, dropped: bool, disposable: bool = False) -> Garbage:
     refuse_blind_removal(root)
     with housekeeping(root, tell):
         with launches_held_back(root, tell):
-            folders, spared = _survey(root, dropped)
+            folders, spared, files = _survey(root, dropped)
             places = {path: path for path in trash(root)} | {folder: discard(folder) for folder in folders}
-        garbage = Garbage(dict(zip(places, space_freed(places.values()).values(), strict=True)), spared)
+            if disposable:
+                files = discard_disposable(root, files)
+        garbage = _measured(places, spared, files)
         empty_trash(root)
     return garbage
 
 
-def _survey(root: Root, dropped: bool) -> tuple[list[Path], dict[str, list[Path]]]:
+def _survey(root: Root, dropped: bool) -> tuple[list[Path], dict[str, list[Path]], Disposable]:
     needs = Needs.of_root(root, free_dropped=dropped)
     folders = [root.result_folder(result) for result in needs.unneeded(needs.stored)]
     spared = defaultdict(list)
     for result in needs.stored:
         if (why := needs.results.get(result, REFERRED)) != REFERRED:
             spared[why].append(root.result_folder(result))
-    return folders, spared
+    return folders, spared, find_disposable(needs)
+
+
+def _measured(places: dict[Path, Path], spared: dict[str, list[Path]], files: Disposable) -> Garbage:
+    """`places` says where each folder lies by now. All is measured together, since results may share files."""
+    freed = space_freed([*places.values(), *(path for paths in files.free.values() for path in paths)])
+    by_result = {result: sum(freed[path] for path in paths) for result, paths in files.free.items()}
+    return Garbage({folder: freed[place] for folder, place in places.items()}, spared, by_result, files.spared)

@@ -45,6 +45,8 @@ class Needs:
         self.from_results: set[ResultId] = set()
         """Results that serve as `from` folders."""
         self.stored = stored_results(root)
+        self.histories: list[History] = []
+        """Of the sweeps that have been added."""
         self._generations: dict[ResultId, list[ResultId]] = defaultdict(list)
         for result in self.stored:
             self._generations[result.in_generation(1)].append(result)
@@ -71,6 +73,7 @@ class Needs:
     def add_sweep(self, history: History) -> None:
         """What its last segment has or can resume from, and every folder that it ever named in `from`."""
         _refuse_damage(history.damage)
+        self.histories.append(history)
         last = history.segments[-1]
         carried = {trial["id"] for trial in last.header.get("carried", ())}
         places = {place for entry in last.stages.values() for place in places_of(entry) if place[0] not in carried}
@@ -79,8 +82,8 @@ class Needs:
                 self.add_result(result, REFERRED)
         for segment in history.segments:
             for entry in segment.stages.values():
-                if folder := _from_folder(self.root, entry):
-                    self.from_results.update(self._results_at(folder))
+                if folder := from_folder(self.root, entry):
+                    self.from_results.update(self.results_at(folder))
                     self.add_path(folder, REFERRED, in_use=segment is last)
                     self._add_links(Path(os.path.realpath(folder)), REFERRED)
         self._add_mentions(last.header, REFERRED)
@@ -112,7 +115,7 @@ class Needs:
             self.add_dropped(history)
         for result in _results_named(path.stem for path in self.root.receipts_folder.glob("*.json")):
             if isinstance(receipt := read_verdict(self.root, result), Receipt):
-                for path in self._outputs(receipt):
+                for path in self.outputs_of(receipt):
                     self.add_path(path, "a stage's outputs lie in them", in_use=False)
             elif damage := receipt_damage(self.root, result):
                 _refuse_damage([damage])
@@ -146,9 +149,9 @@ class Needs:
         self._add_links(folder, why)
         if isinstance(receipt, Receipt):
             self._add_mentions(receipt.identity, why)
-            for path in self._outputs(receipt):
+            for path in self.outputs_of(receipt):
                 self.add_path(path, why)
-            for path in self._from_launch_folder(receipt, map(_fixed_part, receipt.identity.get("contents", ()))):
+            for path in self.from_launch_folder(receipt, map(fixed_part, receipt.identity.get("contents", ()))):
                 self.inputs.update(self._in_root(path))
                 self.add_path(path, why, in_use=False)
         if not self._is_finished(result):
@@ -161,7 +164,7 @@ class Needs:
     def add_path(self, path: Path, why: str, *, in_use: bool = True) -> None:
         if in_use:
             self.paths.update(self._in_root(path))
-        for result in self._results_at(path):
+        for result in self.results_at(path):
             self.add_result(result, why)
 
     def _add_mentions(self, document: Mapping[str, object], why: str) -> None:
@@ -176,11 +179,11 @@ class Needs:
                 if stat.S_ISLNK(status.st_mode):
                     self.add_path(link_target(path), why)
 
-    def _outputs(self, receipt: Receipt) -> list[Path]:
+    def outputs_of(self, receipt: Receipt) -> list[Path]:
         inside = [self.root.result_folder(receipt.result) / name for name in receipt.files if name.startswith("../")]
-        return [*inside, *self._from_launch_folder(receipt, receipt.outputs)]
+        return [*inside, *self.from_launch_folder(receipt, receipt.outputs)]
 
-    def _from_launch_folder(self, receipt: Receipt, names: Iterable[str]) -> list[Path]:
+    def from_launch_folder(self, receipt: Receipt, names: Iterable[str]) -> list[Path]:
         """From this folder too, because the project may have moved, or the sweep be gone."""
         if not (names := list(names)):
             return []
@@ -200,7 +203,7 @@ class Needs:
                 self._known_spellings[path] |= self._spellings(link_target(path))
         return self._known_spellings[path]
 
-    def _results_at(self, path: Path) -> list[ResultId]:
+    def results_at(self, path: Path) -> list[ResultId]:
         folder, spellings = self.root.results_folder, self._in_root(path)
         if folder in spellings:
             return self.stored
@@ -219,12 +222,12 @@ def _results_named(names: Iterable[str]) -> list[ResultId]:
     return sorted(ResultId.parse(name) for name in names if _RESULT_NAME.fullmatch(name))
 
 
-def _from_folder(root: Root, entry: StageEntry) -> Path | None:
+def from_folder(root: Root, entry: StageEntry) -> Path | None:
     if not entry.get("path") or not entry.get("result"):
         return None
     folder = root.folder / entry["path"]
     return None if folder == root.result_folder(ResultId.parse(entry["result"])) else folder
 
 
-def _fixed_part(pattern: str) -> str:
+def fixed_part(pattern: str) -> str:
     return str(Path(*itertools.takewhile(lambda part: glob.escape(part) == part, Path(pattern).parts)))
