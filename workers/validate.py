@@ -1,7 +1,7 @@
 """The `check` command of the built-in stages: finds bad settings, and GPUs that will not do, before anything runs.
 
 Reads a JSON list of argvs on standard input, and prints a list of complaints and other findings for each. Those say
-how much of a GPU a stage asks for, and whether it samples with the shared vLLM engine.
+how much of a GPU a stage asks for, whether it samples with the shared vLLM engine, and why it cannot grow.
 """
 
 import argparse
@@ -19,11 +19,13 @@ from workers.preflight.estimates import samples_replies
 from workers.preflight.gpu_memory import memory_findings
 from workers.preflight.sharing import SERVICE, Demand, Engine, engine_bytes, why_declined
 from workers.preflight.torch_build import installed_build, why_unusable
+from workers.preflight.watched_metric import why_never_written
 from workers.sampling.service.settings import ServiceSettings
 from workers.sampling.settings import EngineSettings
 from workers.stage.command import BadSettings, parse
 from workers.stage.files import JsonObject
 from workers.stage.settings import Options
+from workers.training.settings import TrainingSettings
 
 _installed_build = functools.cache(installed_build)
 # The engine has these from the stages, which name a bad one themselves, and may take what it cannot.
@@ -54,6 +56,8 @@ class Review:
             inherited = _FROM_THE_STAGES if "workers.serve" in argv else ()
             yield from (dataclasses.asdict(c) for c in settings.complaints if c.argument not in inherited)
             return
+        if isinstance(settings, TrainingSettings):
+            yield from ({"argument": name, "cannot_grow": why} for name, why in settings.cannot_grow().items())
         for number, use in enumerate(self._uses.get(tuple(argv), ())):
             yield from ({"use": number, **finding} for finding in self._about_use(argv, settings, use))
 
@@ -62,6 +66,8 @@ class Review:
 
     def _about_use(self, argv: list[str], settings: Options | None, use: Use) -> Iterator[JsonObject]:
         context = self._context
+        if settings and use.watched_metric and (why := why_never_written(use.watched_metric, settings)):
+            yield {"message": f"sweep.prune.metric: {why}"}
         if isinstance(settings, ServiceSettings) and (size := engine_bytes(Engine(settings, use), context)):
             yield {"gpu_memory": size}
         engine, notice = self._choose_engine(settings, use)
