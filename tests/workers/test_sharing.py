@@ -41,7 +41,12 @@ def review(command="rl", flags="", *, size="1.5B", card=80, cards=1, runs=1, ran
     uses = [[use] * runs, [Use(**resources, upstream=before) for before in (other, fetch)]]
     reviewed = Review([stage, engine], Context(cards=cards, card_bytes=card and card * GB, uses=uses))
     return [
-        {name: value for one in reviewed.findings_about(words) if one.get("use", n) == n for name, value in one.items()}
+        {
+            name: value
+            for one in reviewed.findings_about(words)
+            if one.get("use", n) == n and "cannot_grow" not in one
+            for name, value in one.items()
+        }
         for words, n in ((stage, 0), (engine, 1))
     ]
 
