@@ -19,7 +19,7 @@ from orchestrator.store.history import History
 from orchestrator.store.layout import Root
 from orchestrator.store.metrics import read_result_file
 from orchestrator.store.ranking import matching_ids
-from orchestrator.store.receipts import Receipt, record_files
+from orchestrator.store.receipts import Receipt, matches_any, record_files
 
 
 def accept_results(root: Root, sweep: str, stage: str, patterns: list[str]) -> Iterator[tuple[bool | None, str]]:
@@ -74,9 +74,12 @@ def _accept(graph: Graph, node: Node, earlier: Receipt) -> str:
     except ValueError as error:
         raise UsageError(f"{result_file} is not a JSON object: {error}.") from None
     why = why_again(graph, node, earlier)
+    # Freed files stay on record, or a longer run would grow from a result that has lost its checkpoint.
+    disposable = {name: record for name, record in earlier.files.items() if matches_any(name, node.spec.disposable)}
+    outside = (Path(name) for name in earlier.files if name.startswith("../"))
     as_now = replace(
         earlier,
-        files=record_files([Path(), *(Path(name) for name in earlier.files if name.startswith("../"))], folder),
+        files=disposable | record_files([Path(), *outside], folder),
         outputs=record_files(list(map(Path, earlier.outputs)), Path.cwd()),
         figures=figures,
         figures_source=filled(node.spec.result),

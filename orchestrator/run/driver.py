@@ -27,15 +27,14 @@ from orchestrator.run.keys.growing import Chains, has_begun
 from orchestrator.run.recording.live import LiveView
 from orchestrator.run.recording.outcome import prepare_sweep_stages
 from orchestrator.run.recording.recorder import Recorder
+from orchestrator.run.scheduling.jobs import Job
 from orchestrator.run.scheduling.placement import could_ever_run
-from orchestrator.run.scheduling.scheduler import (
+from orchestrator.run.scheduling.protocol import (
     Action,
     BackOff,
     Failed,
-    Job,
     JobAction,
     LookUp,
-    Scheduler,
     ServiceOutdated,
     Settle,
     Start,
@@ -43,6 +42,7 @@ from orchestrator.run.scheduling.scheduler import (
     Stop,
     StopService,
 )
+from orchestrator.run.scheduling.scheduler import Scheduler
 from orchestrator.store.coordination import addition_requests, answer_addition
 
 _POLL_SECONDS = 0.1

@@ -15,7 +15,7 @@ from orchestrator.run.guard.diagnosis import GPU_MEMORY
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.placement import Placement
-from orchestrator.run.scheduling.scheduler import CacheMiss, Deferred, Event, Failed, Succeeded
+from orchestrator.run.scheduling.protocol import CacheMiss, Deferred, Event, Failed, Succeeded
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.reads import EDITED
 from orchestrator.store.receipts import Attempt, Receipt

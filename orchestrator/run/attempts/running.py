@@ -16,7 +16,7 @@ from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import HOST_MEMORY, LOST, Diagnosis
 from orchestrator.run.keys.graph import Node
 from orchestrator.run.scheduling.placement import Placement
-from orchestrator.run.scheduling.scheduler import FinalState
+from orchestrator.run.scheduling.protocol import FinalState
 from orchestrator.store.coordination import Lock, is_held, read_note, request_stop
 from orchestrator.store.history import recorded_end
 from orchestrator.store.layout import ResultId, Root

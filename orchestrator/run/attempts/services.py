@@ -17,7 +17,8 @@ from orchestrator.run.keys.binding import Binding
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.placement import Demand, Placement, Service
-from orchestrator.run.scheduling.scheduler import MOST_LOSSES, ServiceEnded, ServiceOutdated, ServiceReady
+from orchestrator.run.scheduling.protocol import ServiceEnded, ServiceOutdated, ServiceReady
+from orchestrator.run.scheduling.scheduler import MOST_LOSSES
 from orchestrator.store.coordination import is_held, stops_requested
 from orchestrator.store.digests import digest_of
 from orchestrator.store.layout import ResultId, SegmentPaths

@@ -14,7 +14,7 @@ from orchestrator.records import FinalStatus, HalvingProgress, Manifest, Pruning
 from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.header import trial_rows
-from orchestrator.run.scheduling.scheduler import FinalState
+from orchestrator.run.scheduling.protocol import FinalState
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
 from orchestrator.store.documents import replace_document

@@ -20,14 +20,11 @@ from orchestrator.run.scheduling.placement import (
 from orchestrator.run.scheduling.protocol import (
     Action,
     BackOff,
-    CacheMiss,
     Deferred,
     Event,
     Failed,
     FinalState,
-    JobAction,
     LookUp,
-    ServiceEnded,
     ServiceEvent,
     ServiceOutdated,
     ServiceReady,
@@ -40,30 +37,6 @@ from orchestrator.run.scheduling.protocol import (
 )
 from orchestrator.run.scheduling.queue import URGENT, Queue, Shape
 from orchestrator.run.scheduling.services import ServiceRun, Services
-
-__all__ = [
-    "MOST_LOSSES",
-    "Action",
-    "BackOff",
-    "CacheMiss",
-    "Deferred",
-    "Event",
-    "Failed",
-    "FinalState",
-    "Job",
-    "JobAction",
-    "LookUp",
-    "Scheduler",
-    "ServiceEnded",
-    "ServiceOutdated",
-    "ServiceReady",
-    "Settle",
-    "Start",
-    "StartService",
-    "Stop",
-    "StopService",
-    "Succeeded",
-]
 
 MOST_LOSSES = 3
 _MOST_BACKOFF_SECONDS = 300

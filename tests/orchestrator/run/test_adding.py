@@ -17,7 +17,7 @@ def test_a_running_sweep_checks_new_trials_and_starts_them_at_once(project):
     project.write("1@2.wait", "")
     launch = project.start("+sweep=s")
     project.wait_held("1@2")
-    assert "Did you mean 'lr'" in project.run("add", "s", "lrr=2", code=2)
+    assert "Did you mean lr?" in project.run("add", "s", "lrr=2", code=2)
     assert "CPU" in project.run("add", "s", "stages.train.resources.cpus=64", code=2)
     assert "has all of that already" in project.run("add", "s", "lr=1")
     assert "Added 2 trials: lr-5_steps-2, lr-5_steps-6." in project.run("add", "s", "lr=5")

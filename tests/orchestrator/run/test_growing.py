@@ -78,6 +78,9 @@ def test_another_sweep_grows_the_nearest_result_that_still_has_its_checkpoint(pr
     assert project.stage("train", name="other")["grew_from"] == f"train-{project.stage('train', 'steps-2')['key']}"
     Path(project.stage("train", "steps-2")["path"], "checkpoint").unlink()
     assert "checkpoint is gone" in project.run("plan", "+sweep=other", "steps=5")
+    Path(project.stage("train", "steps-2")["path"], "metrics.jsonl").write_text("")
+    project.run("accept", "s", "train")
+    assert "It grows from" not in project.run("plan", "+sweep=other", "steps=5")
 
 
 @pytest.mark.slow

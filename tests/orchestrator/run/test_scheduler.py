@@ -7,17 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.plan.resources import Resources
+from orchestrator.run.scheduling.jobs import Job
 from orchestrator.run.scheduling.placement import Machine, Service, could_ever_run
-from orchestrator.run.scheduling.queue import MOST_OVERTAKES
-from orchestrator.run.scheduling.scheduler import (
-    MOST_LOSSES,
+from orchestrator.run.scheduling.protocol import (
     BackOff,
     CacheMiss,
     Deferred,
     Failed,
-    Job,
     LookUp,
-    Scheduler,
     ServiceEnded,
     ServiceOutdated,
     ServiceReady,
@@ -28,6 +25,8 @@ from orchestrator.run.scheduling.scheduler import (
     StopService,
     Succeeded,
 )
+from orchestrator.run.scheduling.queue import MOST_OVERTAKES
+from orchestrator.run.scheduling.scheduler import MOST_LOSSES, Scheduler
 from orchestrator.run.scheduling.services import LEAST_IDLE_SECONDS
 
 BOX = Machine("box", "box", {"CPU": 4, "GPU": 2, "memory": 8}, card_bytes=(80, 40))
