@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import model_validator
 
 from workers.methods.rl.alerts import RewardAlerts
-from workers.methods.rl.continuation import reopen_if_limit_raised
 from workers.methods.rl.environments import load_eval_tasks, load_training
 from workers.methods.rl.records import RunRecord
 from workers.methods.rl.settings import RlSettings
@@ -16,6 +15,7 @@ from workers.models.curves import keep_curves
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.training.branching import Branch, BranchSettings
+from workers.training.continuation import reopen
 from workers.training.launch import data_parallel, is_main_process
 
 
@@ -35,7 +35,7 @@ def run(settings: Settings) -> None:
     opening = settings.open_resources(settings.output_dir, writes_metrics=is_main_process())
     with RunRecord(settings) as record, opening as resources:
         if is_main_process():
-            reopen_if_limit_raised(settings, resources)
+            reopen(settings)  # Before anything that can fail, so that no failure leaves a shorter run's result behind.
         # Before the model, so that a mistake in them shows at once.
         training, tasks = load_training(settings, resources), load_eval_tasks(settings, resources)
         alerts = RewardAlerts(settings, training)

@@ -114,7 +114,7 @@ def _train(settings: Settings, branch: Branch | None) -> None:
             policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
         if branch:
             branch.adopt(policy)
-        return Supervised(settings, policy, ranks, problems)
+        return Supervised.of(settings, policy, ranks, problems)
 
     train(settings, build, branch.prepare if branch else None)
 

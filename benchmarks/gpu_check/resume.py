@@ -84,10 +84,6 @@ def _train(bench: Bench, dtype: torch.dtype, folder: Path, before_step: Callable
         keyed_values=dict,
         growth=Growth(),
         seed=0,
-        epochs=STEPS,
-        max_steps=None,
-        batch_size=4,
-        validation=SimpleNamespace(interval=None),
         step_cap=STEPS,
         learning_rate=1e-4,
         schedule="linear",
@@ -100,7 +96,7 @@ def _train(bench: Bench, dtype: torch.dtype, folder: Path, before_step: Callable
         wandb_project=None,
         tensorboard=False,
     )
-    fit(learner, Watched(settings, policy, learner.ranks, read_split(bench.folder, "sft")), settings)
+    fit(learner, Watched(policy, read_split(bench.folder, "sft"), epochs=STEPS, batch_size=4, seed=0), settings)
 
 
 def _leaves(state: Any) -> list[Any]:

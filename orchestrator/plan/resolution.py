@@ -201,7 +201,7 @@ def refuse_swept_values(config: Config, swept: Iterable[str], stages: Iterable[s
 def refuse_own_results(config: Config, stages: Iterable[StageSpec], sweep: Path) -> None:
     """A launch replaces its sweep's links and best/, so `${files_in:}` would find something else there on a rerun."""
     for stage in stages:
-        if "files_in:" not in repr(config["stages"][stage.name].get("inputs")):
+        if not stage.inputs or "files_in:" not in repr(config["stages"][stage.name].get("inputs")):
             continue
         for path in (Path(text).absolute() for text in stage.inputs if "\0" not in text):
             if not any(above.resolve() == sweep.resolve() for above in path.parents):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 
@@ -28,8 +28,7 @@ def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprob
 class Supervised(Method):
     name = "sft"
 
-    def __init__(self, settings: "SftSettings", policy: Policy, ranks: Ranks, problems: Sequence[Problem]) -> None:
-        epochs, batch_size, seed = settings.epochs, settings.batch_size, settings.seed
+    def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
         rendered = list(_rows(policy, problems))
         self._rows = [samples for samples in rendered if _length(samples) <= policy.max_length]
         too_long = len(rendered) - len(self._rows)
@@ -43,8 +42,7 @@ class Supervised(Method):
         if too_long:
             print(f"Leaving out {too_long} of {len(rendered)} rows: longer than {policy.max_length} tokens", flush=True)
         self._batch_size, self._seed = min(batch_size, len(self._rows)), seed
-        steps_for_epochs = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
-        self.steps = settings.max_steps or steps_for_epochs
+        self.steps = math.ceil(round(epochs * len(self._rows), 6) / self._batch_size) if epochs else 0
         self.data_digest = data_digest(problems)
         self.summary = {"rows": len(self._rows), "rows_too_long": too_long}
         notes = policy.renderer.counted_notes(len(problems))
@@ -54,12 +52,19 @@ class Supervised(Method):
             print(*notes, sep="\n", flush=True)
             self.summary["highlights"] = notes
         self._tokenizer = policy.renderer.tokenizer
-        self._validator = None
-        if settings.validation.interval:  # After the notes, which are about the training rows.
+        self._validator: Validator | None = None
+
+    @classmethod
+    def of(cls, settings: "SftSettings", policy: Policy, ranks: Ranks, problems: Sequence[Problem]) -> Self:
+        """With the stage's length in steps and its validation."""
+        method = cls(policy, problems, settings.epochs, settings.batch_size, settings.seed)
+        method.steps = settings.max_steps or method.steps
+        if settings.validation.interval:
             held_out = read_split(settings.held_out or settings.corpus, "validation")
             samples = _validation_samples(policy, held_out, settings.validation.num_examples)
-            self._validator = Validator(settings, policy, ranks, samples)
-            self.data_digest = data_digest([*problems, *held_out])
+            method._validator = Validator(settings, policy, ranks, samples)
+            method.data_digest = data_digest([*problems, *held_out])
+        return method
 
     def start(self, total_steps: int) -> None:
         if total_steps:

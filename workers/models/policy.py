@@ -169,6 +169,8 @@ class Policy:
         config = copy.copy(self.adapter.peft_config["default"])
         config.base_model_name_or_path, config.revision = self.source.id, self.source.revision
         config.inference_mode = True
+        if isinstance(config.target_modules, set):  # Its order would differ from process to process.
+            config.target_modules = sorted(config.target_modules)
         state = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)
         # Under their trained and their checkpoint names. PEFT and vLLM each take those that they know.
         served = named_as_in_checkpoint(self, state)

@@ -7,6 +7,7 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import parse_override
 from orchestrator.plan.plan import Invocation, Plan
 from orchestrator.plan.planner import Planner
+from orchestrator.plan.resolution import refuse_own_results
 from orchestrator.plan.trials import params_text, trial_words
 from orchestrator.run.adaptive.halving import Halving
 from orchestrator.run.adaptive.search import Search
@@ -46,6 +47,8 @@ class Steering:
                 search.stop()
             plan = search.first_plan()
             points = [params for params in points if not search.may_suggest(params)]
+        for trial in plan.trials:
+            refuse_own_results(trial.config, trial.stages.values(), self._sweep.folder)
         if prune := planner.settings.halving:
             self.halving = Halving(planner, prune, plan)
             plan = self.halving.first_plan()

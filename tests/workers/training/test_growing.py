@@ -210,9 +210,7 @@ def test_two_ranks_validate_as_one_does_and_grow_to_their_straight_run(flags, tr
         for flag, value in (flags(sft, tmp_path / name) | settings | {"max_steps": steps, "gpus": 2}).items():
             argv += ["--" + flag.replace("_", "-"), json.dumps(value) if isinstance(value, dict) else str(value)]
         # PEFT writes a set into the adapter's config, in the order of its hashes.
-        return subprocess.check_output(
-            argv, env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}, text=True
-        )
+        return subprocess.check_output(argv, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
 
     on_two_ranks("straight", 7)
     on_two_ranks("grown", 5)
