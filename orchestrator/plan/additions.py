@@ -49,8 +49,10 @@ def _new_points(header: SegmentHeader, invocation: Invocation, named: list[Overr
     """The named values, with each combination that the trials have of the sweep's other axes."""
     halved = halving["axis"] if (halving := header.get("halving")) else None
     given, others = list(combinations(named)), {}
+    added = [key for addition in invocation.added for point in addition["points"] for key in point if key != halved]
+    axes = dict.fromkeys([*invocation.axes, *added])
     for trial in header["trials"]:
-        params = {key: trial["params"][key] for key in invocation.axes if key in trial["params"]}
+        params = {key: trial["params"][key] for key in axes if key in trial["params"]}
         params |= {key: values[0] for key, values in invocation.axes.items() if key == halved}
         others[params_text({**params, **dict.fromkeys(given[0])})] = params
     if len(header["trials"]) + len(given) * len(others) > MOST_TRIALS:

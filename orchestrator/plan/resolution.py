@@ -125,6 +125,10 @@ class Resolved:
         if found := re.search(r"Interpolation key '(.+)' not found", message):
             keys = [key for key, _ in dotted(self.raw) if not key.startswith("stages.")]
             message = f"${{{found[1]}}} names no setting.{near_match(found[1], keys, list_all=False)}"
+        elif found := re.search(r"node `?([\w.-]+)`? is not a container", message):
+            return UsageError(
+                f"{found[1]}: expected a group of settings. Set one of them, as in {found[1]}.NAME=VALUE."
+            )
         elif found := re.search(r"Unsupported interpolation type (\S+)", message):
             message = f"there is no resolver {found[1]!r}.{near_match(found[1], RESOLVERS)}"
         return UsageError(f"{place}: {re.sub('^.*UsageError raised while resolving interpolation: ', '', message)}")

@@ -96,7 +96,10 @@ class Supervised(Method):
             self._validator.load_state_dict(state)
 
     def finish(self) -> JsonObject:
-        return self._validator.finish() if self._validator else {}
+        result = self._validator.finish() if self._validator else {}
+        if "highlights" in result:
+            result["highlights"] += self.summary.get("highlights", [])
+        return result
 
 
 def _validation_samples(policy: Policy, problems: Sequence[Problem], most_rows: int) -> list[Sample]:

@@ -54,6 +54,11 @@ class SftSettings(TrainingSettings):
     def _settings_take_effect(self) -> Self:
         if self.max_steps and not self.epochs:
             raise ValueError("sft.epochs=0 skips SFT, and sft.max_steps asks for it. Change one of them")
+        if self.max_steps and self.epochs != 1:
+            raise ValueError(
+                f"sft.max_steps and sft.epochs={self.epochs:g} both give the length. "
+                "Unset sft.max_steps, or leave sft.epochs at its default of 1"
+            )
         if self.keep == "best" and not self.validation.interval:
             raise ValueError("sft.keep=best chooses by validation. Set sft.validation.interval")
         if self.plateau_patience and not self.validation.interval:

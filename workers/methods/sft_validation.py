@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from workers.models.artifact import kept_step_note
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy
 from workers.models.sample import Sample
@@ -74,7 +75,8 @@ class Validator:
         if reason := self.stop_reason():
             print(f"Stopped early. {reason}", flush=True)
         best = {"best_validation_loss": None if score is None else -score}
-        return {"stopped_early": reason is not None, "stop_reason": reason} | kept | best
+        said = {"highlights": [note]} if (note := kept_step_note("sft", kept["kept_step"], self._done)) else {}
+        return {"stopped_early": reason is not None, "stop_reason": reason} | kept | best | said
 
     def _loss(self) -> float:
         """The mean over all tokens that carry loss."""

@@ -196,3 +196,12 @@ def methods_behind(folder: Path | None, stage: str | None = None) -> list[str]:
     stage = stage or [method for method in (*METHODS, *lineage) if method in METHODS][-1]
     recorded = lineage[-1:] == (stage,) and METHODS.keys() >= set(lineage)
     return list(dict.fromkeys(lineage if recorded else ("sft", stage)))
+
+
+def kept_step_note(method: str, kept: int | None, steps: int | None) -> str | None:
+    """None if the weights are those of the last step."""
+    if kept is None or kept == steps:
+        return None
+    if kept == 0:
+        return f"No validation in {method.upper()}'s {steps} steps beat its start, so it changed nothing"
+    return f"{method.upper()} kept the adapter of step {kept} of {steps}, the best by validation"

@@ -20,9 +20,9 @@ from workers.evaluation.formatting import (
 )
 from workers.evaluation.gates import GATES
 from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels
-from workers.models.artifact import METHODS, Origin
+from workers.models.artifact import METHODS, Origin, kept_step_note
 from workers.publishing.standings import Standings
-from workers.stage.files import read_jsonl
+from workers.stage.files import JsonObject, read_jsonl
 from workers.stage.markdown import code, one_line, text
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
@@ -95,6 +95,9 @@ def _summary(standings: Standings) -> Iterator[str]:
     for stage in standings.lineage:
         if reason := standings.result(stage).get("stop_reason"):
             yield f"> **{stage.upper()} stopped early.** {text(reason)}"
+    sft = standings.result("sft")  # `compare` says the same of RL.
+    if note := kept_step_note("sft", sft.get("kept_step"), sft.get("steps")):
+        yield f"> {note}."
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
         yield f"> **Chosen on the test split,** by {code(standings.metric)}, so the test figures flatter this trial."
     for alert in standings.result("compare").get("alerts", []):
@@ -121,10 +124,14 @@ def _lineage(standings: Standings) -> Iterator[str]:
         ]
         for before, origin in zip((None, *origins), origins, strict=False)
     ]
-    own = [f"{METHODS[stage]} ({standings.result(stage).get('steps', '?')} steps)" for stage in standings.lineage]
+    own = [f"{METHODS[stage]} ({_steps_in_model(standings.result(stage))} steps)" for stage in standings.lineage]
     yield "Each model was trained from the one above it. The data and the settings below are those of the last alone."
     yield markdown_table(["model", "handed on", "made by"], [*rows, ["this model", "", ", then ".join(own)]])
     yield "Nothing checks that the earlier training left out the problems that are held out here."
+
+
+def _steps_in_model(result: JsonObject) -> object:
+    return result.get("kept_step", result.get("steps", "?"))
 
 
 def _made_by(origin: Origin, before: Origin | None) -> str:

@@ -69,6 +69,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
         ("stages: {a: {cmd: [x], needs: [r]}, r: {cmd: [x], scope: sweep}}", [], "runs after all trials"),
         ("stages: {a: {cmd: [x, '${trials:}']}}", [], "only a stage with scope: sweep"),
         ("rate: 1\nstages: {a: {cmd: [x, '${rat}']}}", [], "stages.a.cmd[1]: ${rat} names no setting. Did you mean"),
+        ("g: 5\nstages: {a: {cmd: [x, '${g.rate}']}}", [], "g: expected a group of settings"),
         ("stages: {a: {cmd: [x, '${slugg:a}']}}", [], "Did you mean slug?"),
         ("x: ???\nstages: {a: {cmd: [x, '${x}']}}", [], "x has no value"),
         ("x: ${y}\ny: ${x}\nstages: {a: {cmd: [x, '${x}']}}", [], "stages.a.cmd"),

@@ -58,6 +58,15 @@ def test_a_finished_sweep_is_launched_and_its_new_trial_has_the_reruns_override(
     assert "the sweep is a grid" in project.run("add", "s", "sweep.search.trials=4", code=2)
 
 
+def test_an_added_setting_is_an_axis_for_the_next_addition(project):
+    counting_sweep(project, "params: {steps: [2]}")
+    project.run("+sweep=s")
+    project.run("add", "s", "lr=2")
+    project.run("add", "s", "steps=3")
+    assert set(states(project)) == {"steps-2", "steps-2_lr-2", "steps-3", "steps-3_lr-2"}
+    assert project.ran() == steps(lr1=3, lr2=3)
+
+
 @pytest.mark.parametrize("method", ["random", "tpe"])
 def test_a_searchs_budget_is_raised_running_or_not_and_named_trials_cost_none(project, method):
     search = f"params: {{lr: 'int(interval(1, 50))'}}, search: {{method: {method}, trials: 2}}"

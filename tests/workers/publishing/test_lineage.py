@@ -77,6 +77,13 @@ def test_a_kept_step_is_told_as_that_of_the_method_in_the_record(root):
     assert "in SFT's 9 steps beat its start, so the final adapter is the base model's" in highlight
 
 
+@pytest.mark.parametrize(("kept", "words"), [(0, "so it changed nothing."), (3, "adapter of step 3 of 9,")])
+def test_the_card_says_that_sft_kept_an_earlier_step(root, kept, words):
+    write_json(root / "sft/result.json", read_result(root / "sft") | {"kept_step": kept, "steps": 9})
+    report.run(report.Settings(trials=write_trials(root), output_dir=root / "again"))
+    assert words in (root / "again/README.md").read_text()
+
+
 def test_a_method_between_sft_and_rl_reaches_compare_ablations_and_the_card(root):
     shutil.copytree(root / "sft", root / "dpo")
     shutil.copytree(root / "evaluate_sft", root / "evaluate_dpo")

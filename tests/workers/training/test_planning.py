@@ -33,6 +33,7 @@ def errors(command, watched=None):
         ("sft --min-learning-rate 1", "above learning_rate"),
         ("sft --warmup-steps 2 --warmup-ratio 0.1", "both give the warm-up"),
         ("sft --max-steps 2 --epochs 0", "skips SFT"),
+        ("sft --max-steps 2 --epochs 3", "both give the length"),
         ("sft --keep best", "sft.validation.interval"),
         ("sft --plateau-patience 2", "sft.validation.interval"),
         ('sft --plateau-min-delta 1 --validation {"interval":1}', "sft.plateau_patience"),

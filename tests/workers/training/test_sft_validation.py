@@ -63,6 +63,7 @@ def test_a_run_that_overfits_stops_and_keeps_its_best_step(train, held_out):
     best = min(curve, key=curve.get)
     assert (result["kept_step"], result["best_step"], result["best_validation_loss"]) == (best, best, curve[best])
     assert (result["steps"], result["stopped_early"]) == (best + 4, True)
+    assert f"step {best} of {best + 4}" in result["highlights"][0]
     assert result["stop_reason"].endswith(f"Best validation loss {curve[best]:.4f} at step {best}.")
     assert weights(folder) == weights(train(sft, "up_to_there", max_steps=best))
 
