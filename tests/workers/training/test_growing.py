@@ -209,7 +209,6 @@ def test_two_ranks_validate_as_one_does_and_grow_to_their_straight_run(flags, tr
         argv = [sys.executable, "-m", "workers.sft"]
         for flag, value in (flags(sft, tmp_path / name) | settings | {"max_steps": steps, "gpus": 2}).items():
             argv += ["--" + flag.replace("_", "-"), json.dumps(value) if isinstance(value, dict) else str(value)]
-        # PEFT writes a set into the adapter's config, in the order of its hashes.
         return subprocess.check_output(argv, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
 
     on_two_ranks("straight", 7)
@@ -217,5 +216,6 @@ def test_two_ranks_validate_as_one_does_and_grow_to_their_straight_run(flags, tr
     assert "Resuming after step 3" in on_two_ranks("grown", 7)
     assert contents(tmp_path / "grown") == contents(tmp_path / "straight")
     one = train(sft, "one", max_steps=7, **settings)
-    losses = [[row["val/loss"] for row in rows(folder)] for folder in (one, tmp_path / "grown")]
+    losses = [{r["step"]: r["val/loss"] for r in rows(folder) if r["val/loss"]} for folder in (one, tmp_path / "grown")]
+    assert list(losses[0]) == [0, 2, 4, 6, 7]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
