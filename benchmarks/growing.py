@@ -27,7 +27,7 @@ RATES = "1e-5,2e-5,5e-5,1e-4,2e-4,4e-4,7e-4,1e-3,2e-3"
 FIRST_ROUND, STEPS = 3, 18
 _COMMON = {"rl.batch_size": 32, "rl.schedule": "constant", "evaluate.samples": 0}
 _COMMON |= {f"stages.{name}.enabled": "false" for name in ("baselines", "evaluate_sft", "ablations", "compare")}
-_OF_THE_RUN = re.compile(r"time/.*|timestamp|run_id|peak_memory_gb|.*_per_second")
+_OF_THE_RUN = re.compile(r"(time|timing)/.*|timestamp|run_id|peak_memory_gb|.*_per_second")
 _KILLED_AFTER_STEP = 6
 
 
