@@ -71,6 +71,13 @@ def test_an_optimizer_state_that_is_missing_or_of_other_weights_is_refused(run, 
     assert "needs an init" in complaint("--init-optimizer")
 
 
+@pytest.mark.parametrize("text", ["", '{"r": 16,}', "5"])
+def test_a_damaged_adapter_config_is_named(tmp_path, text):
+    (tmp_path / "adapter_config.json").write_text(text)
+    (tmp_path / "adapter_model.safetensors").touch()
+    assert "adapter_config.json is not a JSON object" in complaint("--init", tmp_path)
+
+
 def test_a_grandchild_holds_the_curves_of_both_its_ancestors(run, parent, echo_corpus, tmp_path):
     child = run(rl, "child", init=str(parent), **RL)
     shutil.rmtree(parent)

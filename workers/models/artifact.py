@@ -95,7 +95,11 @@ class Artifact:
 
     @property
     def adapter_config(self) -> JsonObject:
-        return dict(json.loads((self.folder / "adapter_config.json").read_bytes()))
+        path = self.folder / "adapter_config.json"
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise StageError(f"{path} is not a JSON object: {error}") from None
 
     def child(self, method: str, kind: WeightsKind, stage: Path) -> "Artifact":
         """What `method` makes of this model, with its weights in the folder `stage`."""
