@@ -68,6 +68,16 @@ def test_a_run_that_overfits_stops_and_keeps_its_best_step(train, held_out):
     assert weights(folder) == weights(train(sft, "up_to_there", max_steps=best))
 
 
+def test_the_note_on_the_kept_step_joins_those_on_the_rows(train, held_out, echo_corpus, tmp_path):
+    rows = [vars(problem) for problem in read_split(echo_corpus, "sft")]
+    write_jsonl(tmp_path / "corpus/sft.jsonl", [rows[0] | {"demonstration": []}, *rows[1:]])
+    settings = {"validation": {"interval": 2}, "held_out": held_out("b", "a", "b", "z z"), "keep": "best"}
+    folder = train(sft, "best", corpus=tmp_path / "corpus", max_steps=200, plateau_patience=2, **settings)
+    kept, *others = read_result(folder)["highlights"]
+    assert "SFT kept the adapter" in kept
+    assert any("no demonstration" in note for note in others)
+
+
 @pytest.mark.parametrize(("reply", "message"), [(None, "no demonstrations or answers"), ("a " * 99, "sft.max_length")])
 def test_a_split_with_nothing_to_score_is_an_error(train, held_out, reply, message):
     with pytest.raises(StageError, match=message):
