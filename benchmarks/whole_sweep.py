@@ -79,6 +79,7 @@ def run_ours(options: argparse.Namespace, folder: Path, version: Version) -> Sid
     settings: dict[str, object] = dict(zip(AXES, (grid.sft_rates, grid.rl_rates, grid.rl_steps), strict=True))
     settings |= {"sft.batch_size": SFT_BATCH_SIZE, "rl.schedule": grid.rl_schedule}
     settings |= {"rl.batch_size": options.rl_batch_size, "device": options.device}
+    settings |= {"sft.seed": options.seed, "rl.seed": options.seed}
     settings |= {"rl.max_tokens": MAX_TOKENS, "evaluate.max_tokens": MAX_TOKENS, "evaluate.samples": 0}
     settings |= {f"corpus.{split}_rows": getattr(options, f"{split}_rows") for split in ("sft", "validation", "test")}
     settings |= {f"stages.{name}.enabled": "false" for name in NOT_COMPARED} | {"sweep.name": "whole"}
@@ -102,7 +103,7 @@ def run_peer(options: argparse.Namespace, folder: Path, stages: Path) -> tuple[S
     grid = grid_of(options)
     settings: dict[str, object] = {"sft_rate": grid.sft_rates, "rl_rate": grid.rl_rates, "rl_steps": grid.rl_steps}
     settings |= {"rl_schedule": grid.rl_schedule, "sft_batch_size": SFT_BATCH_SIZE, "max_tokens": MAX_TOKENS}
-    settings |= {"rl_batch_size": options.rl_batch_size, "device": options.device}
+    settings |= {"rl_batch_size": options.rl_batch_size, "device": options.device, "seed": options.seed}
     paths = {"model": find_base(stages / "fetch").folder, "corpus": stages / "corpus"}
     paths["hydra.sweep.dir"] = folder / "multirun"
     settings |= {name: f"'{path.resolve()}'" for name, path in paths.items()}
@@ -183,6 +184,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="of both sides")
     parser.add_argument("--sweep", choices=GRIDS, default="rates", help="the axes")
     parser.add_argument("--rl-steps", help="in place of the sweep's own")
+    parser.add_argument("--seed", type=int, default=0, help="of both sides' training")
     sizes = {"sft-rows": 128, "rl-batch-size": 32, "validation-rows": 32, "test-rows": 160}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="of each trial")

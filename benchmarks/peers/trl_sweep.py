@@ -26,6 +26,7 @@ from benchmarks.peers.trl_trainers import Rows, grpo_trainer, sft_trainer
 # About 350 tokens, the size at which TRL's GRPO step was fastest on a CPU.
 MICRO_BATCH_ROWS = 8
 EVALUATION_ROWS = 64
+_TRAINERS_SEED = 42  # Transformers' default.
 # TRL's correction would add a pass for old log-probabilities. The length is that of our engine.
 WITH_VLLM: dict[str, Any] = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048}
 WITH_VLLM |= {"vllm_importance_sampling_correction": False}
@@ -43,6 +44,7 @@ class Trial:
     rl_schedule: str = MISSING
     max_tokens: int = MISSING
     device: str = "cpu"
+    seed: int = 0
 
 
 ConfigStore.instance().store("trial", Trial)
@@ -84,8 +86,9 @@ def run(trial: Trial, folder: Path) -> None:
     micro_batch_rows = max(trial.sft_batch_size, trial.rl_batch_size) if on_gpu else MICRO_BATCH_ROWS
     rows = {split: read_rows(Path(trial.corpus) / f"{split}.jsonl") for split in ("sft", "rl", "validation", "test")}
     common: dict[str, Any] = {"output_dir": str(folder), "lr_scheduler_type": "linear"}
+    common["seed"] = _TRAINERS_SEED + trial.seed
 
-    set_seed(0)
+    set_seed(trial.seed)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(load_model(trial.model, trial.device), lora)
     settings = common | {"learning_rate": trial.sft_rate, "num_train_epochs": 1}

@@ -25,9 +25,9 @@ from workers.sampling.settings import Placement
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_result
 
-_EPISODES_BETWEEN_SAVES = 128
-# A save waits for the longest reply, while a fast sampler's batch runs empty.
-_FAST_EPISODES_BETWEEN_SAVES = 1024
+# A save waits for the longest reply, while the sampler's batch runs empty. So cheaper episodes are saved more seldom.
+_EPISODES_BETWEEN_SAVES, _FAST_EPISODES_BETWEEN_SAVES = 128, 1024
+_REPLY_TOKENS_BETWEEN_SAVES = 4096
 
 Baseline = Sampler | list[Script]
 """What replies in the model's place: a sampler, or scripts, of which each episode follows one at random."""
@@ -65,12 +65,16 @@ class Evaluator:
     def evaluate(self, evaluations: dict[Path, Evaluation]) -> dict[Path, list[Prediction]]:
         """The predictions of each, in the order of its problems. An evaluation's key is the file meant for them."""
         folder, cache = self._settings.output_dir, self.cache
-        total, done, rows = sum(len(evaluation.problems) for evaluation in evaluations.values()), 0, {}
+        keyed = {
+            path: {digest([path.relative_to(folder).as_posix(), each.as_row()]): each for each in evaluation.problems}
+            for path, evaluation in evaluations.items()
+        }
+        total, done = sum(len(evaluation.problems) for evaluation in evaluations.values()), 0
         (folder / "metrics.jsonl").unlink(missing_ok=True)
         self._resources.amend_metrics()
-        for path, evaluation in evaluations.items():
-            name = path.relative_to(folder).as_posix()
-            problems = {digest([name, problem.as_row()]): problem for problem in evaluation.problems}
+        for paths in self._played_together(evaluations):
+            evaluation = evaluations[paths[0]]
+            problems = {key: problem for path in paths for key, problem in keyed[path].items()}
             # Prompts of like length need little padding.
             waiting = sorted(problems.keys() - cache.rows, key=lambda key: (_length(problems[key]), key))
             done += len(problems) - len(waiting)
@@ -81,8 +85,7 @@ class Evaluator:
                 self._save(dict(zip(keys, groups, strict=True)))
                 done += len(keys)
                 self._show_progress(done, total)
-            rows[path] = [row for key in problems for row in cache.rows[key]]
-        return rows
+        return {path: [row for key in problems for row in cache.rows[key]] for path, problems in keyed.items()}
 
     def require_scores(self, rows: Sequence[Prediction]) -> None:
         """Fail if not one of the rows could be scored."""
@@ -107,12 +110,23 @@ class Evaluator:
         """It starts when it is first wanted, which may be never."""
         return self._stack.enter_context(self._choice.open(self._settings.output_dir, self._settings.sample_batch_size))
 
+    def _played_together(self, evaluations: dict[Path, Evaluation]) -> list[list[Path]]:
+        """Splits that are played alike share batches. Paid ones do not: a budget should finish one before the next."""
+        alike: dict[object, list[Path]] = {}
+        for path, each in evaluations.items():
+            kind = path if self._resources.in_use else (each.samples, each.temperature, id(each.baseline))
+            alike.setdefault(kind, []).append(path)
+        return list(alike.values())
+
     def _episodes_between_saves(self) -> int:
-        fast = self.policy.device.type == "cuda" or self._choice.name != "transformers"
+        settings = self._settings
         # Where episodes are paid for, a kill or the end of the budget wastes all that are in play.
-        if fast and not self._resources.in_use:
-            return max(_FAST_EPISODES_BETWEEN_SAVES, self._settings.sample_batch_size or 0)
-        return self._settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
+        if self._resources.in_use:
+            return settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
+        if self.policy.device.type == "cuda" or self._choice.name != "transformers":
+            return max(_FAST_EPISODES_BETWEEN_SAVES, settings.sample_batch_size or 0)
+        short = min(_FAST_EPISODES_BETWEEN_SAVES, _REPLY_TOKENS_BETWEEN_SAVES // settings.reply_tokens)
+        return settings.sample_batch_size or max(_EPISODES_BETWEEN_SAVES, short)
 
     def _predict(self, problems: list[Problem], evaluation: Evaluation) -> list[list[Prediction]]:
         if self.env is None:

@@ -19,12 +19,35 @@ AdapterWeights = dict[str, torch.Tensor]
 
 def snapshot(policy: "Policy") -> AdapterWeights:
     """A copy of the adapter as it is now."""
-    state = get_peft_model_state_dict(policy.adapter, save_embedding_layers=False)
-    return {name: tensor.detach().clone() for name, tensor in state.items()}
+    return {name: tensor.detach().clone() for name, tensor in live_weights(policy).items()}
+
+
+def live_weights(policy: "Policy") -> AdapterWeights:
+    """The adapter's tensors, not copied."""
+    if policy.names_in_model is None:
+        return dict(get_peft_model_state_dict(policy.adapter, save_embedding_layers=False))
+    state = policy.adapter.state_dict()
+    return {in_file: state[in_model] for in_file, in_model in policy.names_in_model.items()}
 
 
 def set_weights(policy: "Policy", weights: AdapterWeights) -> None:
-    set_peft_model_state_dict(policy.adapter, dict(weights))
+    if policy.names_in_model is None:
+        set_peft_model_state_dict(policy.adapter, dict(weights))
+        return
+    for name, tensor in live_weights(policy).items():
+        tensor.copy_(weights[name])
+
+
+def names_in_model(adapter: Any) -> dict[str, str] | None:
+    """For the name of each tensor in the adapter's file. PEFT takes 0.3 s over this, too long to ask at every step.
+
+    None for a kind of adapter whose file is computed from its tensors.
+    """
+    state = adapter.state_dict()
+    names = {id(tensor): name for name, tensor in state.items()}
+    saved = get_peft_model_state_dict(adapter, dict(state), save_embedding_layers=False)
+    found = {in_file: names[id(tensor)] for in_file, tensor in saved.items() if id(tensor) in names}
+    return found if len(found) == len(saved) else None
 
 
 def clone_adapter(policy: "Policy") -> "Policy":

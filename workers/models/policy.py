@@ -1,6 +1,7 @@
 """A loaded model, with its adapter and its renderer."""
 
 import copy
+import functools
 import json
 import resource
 import sys
@@ -12,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import LoraConfig, PeftModel, PeftType, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, PeftType, get_peft_model
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.utils import logging as transformers_logging
 
 from workers.chat.renderer import Renderer
-from workers.models import cpu, gpu_layers
+from workers.models import adapters, cpu, gpu_layers
 from workers.models.adapters import is_text_part, named_as_in_checkpoint
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
 from workers.models.devices import choose_device, free_memory, granted_share, limit_memory
@@ -62,6 +63,11 @@ class Policy:
     @property
     def device(self) -> torch.device:
         return torch.device(self.model.device)
+
+    @functools.cached_property
+    def names_in_model(self) -> dict[str, str] | None:
+        """Of the adapter's tensors. Ask only once it has its adapter."""
+        return adapters.names_in_model(self.adapter)
 
     @property
     def supports_prefix_trees(self) -> bool:
@@ -171,7 +177,7 @@ class Policy:
         config.inference_mode = True
         if isinstance(config.target_modules, set):  # Its order would differ from process to process.
             config.target_modules = sorted(config.target_modules)
-        state = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)
+        state = adapters.live_weights(self)
         # Under their trained and their checkpoint names. PEFT and vLLM each take those that they know.
         served = named_as_in_checkpoint(self, state)
         state |= {name: tensor.clone() for name, tensor in served.items() if name not in state}

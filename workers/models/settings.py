@@ -37,7 +37,7 @@ class SamplingSettings(Options):
     token_cap: PositiveInt | None = None
     """The budget's limit on max_tokens."""
     sample_batch_size: Annotated[PositiveInt | None, UNKEYED] = None
-    """Replies generated at once: lower it to save memory. Unset, what fits a GPU, and 64 on a CPU."""
+    """Replies at once: lower it to save memory. Unset, what fits a GPU, and on a CPU 64, or up to 256 short ones."""
 
     @property
     def reply_tokens(self) -> int:

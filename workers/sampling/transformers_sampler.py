@@ -22,6 +22,9 @@ from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer, concatenate, r
 from workers.sampling.sampler import Completion, Request
 from workers.stage.errors import StageError
 
+# With no estimate of memory, a batch has so many rows, or more if all its sequences together are this short.
+_ROWS, _GPU_ROWS, _MOST_SHORT_ROWS, _SHORT_TOKENS = 64, 128, 256, 32768
+
 _Branch = tuple[int, int]
 """A row of the batch, and a token that continues it."""
 
@@ -60,11 +63,14 @@ class TransformersSampler:
     def _choose_batch_size(self, requests: Sequence[Request]) -> int:
         if size := self._safe_size or self._batch_size:
             return size
-        if not (self._footprint and requests):
-            return 128 if self._policy.device.type == "cuda" else 64
+        if not requests:
+            return 1
         prompt = max(len(request.prompt) for request in requests)
         # The prompts' keys and values are held twice, until they are laid out as a batch.
         length = prompt + max(prompt, *(request.max_tokens for request in requests))
+        if not self._footprint:
+            usual = _GPU_ROWS if self._policy.device.type == "cuda" else _ROWS
+            return max(usual, min(_MOST_SHORT_ROWS, _SHORT_TOKENS // length))
         fitting = self._footprint.sampled_rows(self._policy.claim_memory(self._footprint), length)
         # Even batches: a GPU takes as long over a few rows as over many.
         return math.ceil(len(requests) / math.ceil(len(requests) / fitting))
