@@ -47,7 +47,9 @@ class Handler(BaseHTTPRequestHandler):
             return 200, {}
         if "/commit/" in self.path:
             for line in map(json.loads, body.splitlines()):
-                if "path" in (file := line["value"]):
+                if line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
+                elif "path" in (file := line["value"]):
                     hub.files[file["path"]] = (
                         hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                     )

@@ -21,7 +21,7 @@ class Settings(Options):
     """A Hub id, or a local folder."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
-    miniature: Literal["llama", "qwen2", "qwen3", "qwen3_5"] | None = None
+    miniature: Literal["llama", "qwen2", "qwen3", "qwen3_5", "gemma3_text"] | None = None
     """Build a tiny random model of this architecture in place of the real one, offline."""
     as_init: Annotated[bool, ADDED] = False
     """The id is a training stage's init. It may also be a stage's folder, or an adapter on the Hub: its base is got."""

@@ -1,4 +1,7 @@
-"""Fold an adapter into its base model, as a folder that plain Transformers loads, and measure what that keeps."""
+"""Fold an adapter into its base model, as a folder that plain Transformers loads, and measure what that keeps.
+
+Full weights are handed on as they are, unless --dtype asks for another type.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

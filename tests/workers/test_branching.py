@@ -66,7 +66,7 @@ def test_an_optimizer_state_that_is_missing_or_of_other_weights_is_refused(run, 
     shutil.rmtree(parent / "checkpoints")
     assert "was freed" in complaint("--init", parent, "--init-optimizer")
     write_json(parent / "result.json", read_result(parent) | {"kept_step": 1})
-    assert "kept the adapter of step 1" in complaint("--init", parent, "--init-optimizer")
+    assert "kept the weights of step 1" in complaint("--init", parent, "--init-optimizer")
     assert "no optimizer state" in complaint("--init", parent / "adapter", "--init-optimizer")
     assert "needs an init" in complaint("--init-optimizer")
 

@@ -10,22 +10,23 @@ import torch
 from workers.chat.display import BRACKETS, bracketed, spans
 from workers.data.problem import Problem, read_split
 from workers.methods.sft_validation import Validator
+from workers.methods.validated import ValidatedMethod
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.stage.errors import StageError
-from workers.stage.files import JsonObject
-from workers.training.method import Batch, Method, Metrics, State, batch_at, data_digest
+from workers.training.loss import Targets, Term
+from workers.training.method import Batch, batch_at, data_digest
 from workers.training.ranks import Ranks
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.methods.sft_settings import SftSettings
 
 
-def cross_entropy(logprobs: torch.Tensor, weights: torch.Tensor, sampled_logprobs: torch.Tensor) -> torch.Tensor:
-    return -weights * logprobs
+def cross_entropy(targets: Targets) -> torch.Tensor:
+    return -targets.weights * targets.logprobs
 
 
-class Supervised(Method):
+class Supervised(ValidatedMethod):
     name = "sft"
 
     def __init__(self, policy: Policy, problems: Sequence[Problem], epochs: float, batch_size: int, seed: int) -> None:
@@ -52,13 +53,17 @@ class Supervised(Method):
             print(*notes, sep="\n", flush=True)
             self.summary["highlights"] = notes
         self._tokenizer = policy.renderer.tokenizer
-        self._validator: Validator | None = None
 
     @classmethod
     def of(cls, settings: "SftSettings", policy: Policy, ranks: Ranks, problems: Sequence[Problem]) -> Self:
         """With the stage's length in steps and its validation."""
         method = cls(policy, problems, settings.epochs, settings.batch_size, settings.seed)
         method.steps = settings.max_steps or method.steps
+        if note := settings.tuning_note():
+            print(note, flush=True)
+            method.summary["highlights"] = [*method.summary.get("highlights", ()), note]
+        if settings.lora_dropout and policy.adapter:
+            policy.set_dropout(settings.lora_dropout)
         if settings.validation.interval:
             held_out = read_split(settings.held_out or settings.corpus, "validation")
             samples = _validation_samples(policy, held_out, settings.validation.num_examples)
@@ -74,32 +79,7 @@ class Supervised(Method):
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
         samples = [sample for row in batch_at(self._rows, self._batch_size, self._seed, step) for sample in row]
         counts = {"samples": len(samples), "tokens": sum(len(sample.tokens) for sample in samples)}
-        return Batch(samples, cross_entropy, dict(counts))
-
-    def go_on(self, done: int, total_steps: int) -> Metrics:
-        return self._validator.go_on(done, total_steps) if self._validator else {}
-
-    def stop_reason(self) -> str | None:
-        return self._validator.stop_reason() if self._validator else None
-
-    def evaluates_at(self, step: int) -> bool:
-        return self._validator.is_due(step) if self._validator else False
-
-    def after_step(self, step: int) -> Metrics:
-        return self._validator.after_step(step) if self._validator else {}
-
-    def state_dict(self) -> State:
-        return self._validator.state_dict() if self._validator else {}
-
-    def load_state_dict(self, state: State) -> None:
-        if self._validator:
-            self._validator.load_state_dict(state)
-
-    def finish(self) -> JsonObject:
-        result = self._validator.finish() if self._validator else {}
-        if "highlights" in result:
-            result["highlights"] += self.summary.get("highlights", [])
-        return result
+        return Batch([[Term(samples, cross_entropy)]], dict(counts))
 
 
 def _validation_samples(policy: Policy, problems: Sequence[Problem], most_rows: int) -> list[Sample]:

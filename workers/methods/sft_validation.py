@@ -1,4 +1,4 @@
-"""SFT's validation during training: the held-out loss, the best step by it, and stopping when it no longer falls."""
+"""Validation during SFT and DPO: the held-out loss, the best step by it, and stopping when it no longer falls."""
 
 import math
 import time
@@ -18,13 +18,13 @@ from workers.training.plateau import Plateau
 from workers.training.ranks import Ranks
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
-    from workers.methods.sft_settings import SftSettings
+    from workers.methods.epoch_settings import EpochSettings
 
 _NOT_DUE: Metrics = {"val/loss": None, "time/eval": 0.0}
 
 
 class Validator:
-    def __init__(self, settings: "SftSettings", policy: Policy, ranks: Ranks, samples: Sequence[Sample]) -> None:
+    def __init__(self, settings: "EpochSettings", policy: Policy, ranks: Ranks, samples: Sequence[Sample]) -> None:
         assert settings.validation.interval
         self._settings, self._policy, self._ranks, self._samples = settings, policy, ranks, samples
         self._interval = settings.validation.interval
@@ -75,7 +75,8 @@ class Validator:
         if reason := self.stop_reason():
             print(f"Stopped early. {reason}", flush=True)
         best = {"best_validation_loss": None if score is None else -score}
-        said = {"highlights": [note]} if (note := kept_step_note("sft", kept["kept_step"], self._done)) else {}
+        note = kept_step_note(self._settings.stage, kept["kept_step"], self._done)
+        said = {"highlights": [note]} if note else {}
         return {"stopped_early": reason is not None, "stop_reason": reason} | kept | best | said
 
     def _loss(self) -> float:

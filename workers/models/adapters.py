@@ -1,41 +1,90 @@
-"""An adapter's weights apart from the model: copies of them, and their names in a file."""
+"""Gives a model its PEFT adapter, new or saved, and knows the names of the adapter's weights in a file."""
 
-import copy
-import dataclasses
 import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, PeftType, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+
+from workers.models.artifact import Artifact
+from workers.models.tuning import LoraOptions
+from workers.stage.errors import StageError
 
 if TYPE_CHECKING:
     from workers.models.policy import Policy
 
 _TRAINED, _IN_CHECKPOINT = "base_model.model.model.", "base_model.model.model.language_model."
 
-AdapterWeights = dict[str, torch.Tensor]
-"""An adapter's tensors, named as in its file."""
+
+def add_lora(model: Any, rank: int, alpha: int, options: LoraOptions) -> Any:
+    names = {layer: name for name, layer in model.named_modules()}
+    targets = options.targets if isinstance(options.targets, str) else list(options.targets)
+    # PEFT objects only if none of them is found.
+    for target in [] if isinstance(targets, str) else targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names.values()):
+            known = sorted(
+                {name.rpartition(".")[2] for layer, name in names.items() if isinstance(layer, torch.nn.Linear)}
+            )
+            raise StageError(f"lora_targets names {target}, which the model lacks. It has {', '.join(known)}.")
+    whole: dict[str, Any] = {}
+    if options.embeddings:
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        whole["modules_to_save"] = [names[layer].rpartition(".")[2] for layer in ends]
+        whole["ensure_weight_tying"] = ends[0].weight is ends[1].weight
+    variants = {"use_rslora": options.rslora, "use_dora": options.dora}
+    try:
+        config = LoraConfig(
+            r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM", **variants, **whole
+        )
+        return get_peft_model(model, config).eval()
+    except ValueError as error:
+        raise StageError(f"PEFT cannot add this LoRA: {' '.join(str(error).split())[:300]}") from None
 
 
-def snapshot(policy: "Policy") -> AdapterWeights:
-    """A copy of the adapter as it is now."""
-    return {name: tensor.detach().clone() for name, tensor in live_weights(policy).items()}
+def add_dropout(adapter: Any, probability: float) -> list[torch.nn.Module]:
+    """Returns the new layers, which are off."""
+    adapter.peft_config["default"].lora_dropout = probability
+    layers = [layer for layer in adapter.modules() if isinstance(layer, LoraLayer)]
+    for layer in layers:
+        layer.lora_dropout["default"] = torch.nn.Dropout(probability).eval()
+    return [layer.lora_dropout["default"] for layer in layers]
 
 
-def live_weights(policy: "Policy") -> AdapterWeights:
-    """The adapter's tensors, not copied."""
-    if policy.names_in_model is None:
-        return dict(get_peft_model_state_dict(policy.adapter, save_embedding_layers=False))
-    state = policy.adapter.state_dict()
-    return {in_file: state[in_model] for in_file, in_model in policy.names_in_model.items()}
+def load(policy: "Policy", *, trainable: bool) -> Any:
+    """The adapter of the policy's artifact."""
+    folder = policy.artifact.folder
+    with warnings.catch_warnings():
+        # PEFT only warns of weights that the file lacks, and leaves them untrained.
+        warnings.filterwarnings("error", message=".*missing adapter keys")
+        return PeftModel.from_pretrained(
+            policy.model,
+            str(folder),
+            is_trainable=trainable,
+            torch_device=str(policy.device),
+            # PEFT would otherwise warn of the second names that `save_adapter` adds.
+            key_mapping={r"^model\.language_model\.": "model."} if is_text_part(policy) else None,
+        ).eval()
 
 
-def set_weights(policy: "Policy", weights: AdapterWeights) -> None:
-    if policy.names_in_model is None:
-        set_peft_model_state_dict(policy.adapter, dict(weights))
-        return
-    for name, tensor in live_weights(policy).items():
-        tensor.copy_(weights[name])
+@contextmanager
+def explaining_failure(saved: Artifact) -> Iterator[None]:
+    """Of loading that adapter."""
+    if (kind := saved.adapter_config.get("peft_type")) not in [*PeftType]:
+        raise StageError(f"the adapter in {saved.folder} has the peft_type {kind!r}, which this PEFT does not know.")
+    try:
+        yield
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise StageError(f"the adapter in {saved.folder} is damaged: {error}. Train it again.") from None
+    except (ValueError, RuntimeError, UserWarning) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        cause = " ".join(str(error).split())[:300]
+        raise StageError(f"the adapter in {saved.folder} does not fit {saved.base.id}: {cause}") from None
 
 
 def names_in_model(adapter: Any) -> dict[str, str] | None:
@@ -50,24 +99,12 @@ def names_in_model(adapter: Any) -> dict[str, str] | None:
     return found if len(found) == len(saved) else None
 
 
-def clone_adapter(policy: "Policy") -> "Policy":
-    """A policy with a second, frozen adapter on shared base weights. Training the first leaves it as it is."""
-    trained = policy.adapter.base_model.prefix
-    shared = {
-        id(tensor): tensor
-        for name, tensor in policy.model.named_parameters()
-        if not tensor.requires_grad and trained not in name
-    }
-    model, adapter = copy.deepcopy((policy.model, policy.adapter), shared)
-    return dataclasses.replace(policy, model=model.requires_grad_(False), adapter=adapter)
-
-
 def is_plain_lora(layer: Any) -> bool:
     """Whether a LoRA layer is just two matrices beside a linear layer: no DoRA or other variant, and no bias."""
     return isinstance(layer.base_layer, torch.nn.Linear) and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
-def named_as_in_checkpoint(policy: "Policy", weights: AdapterWeights) -> AdapterWeights:
+def named_as_in_checkpoint(policy: "Policy", weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Restore the prefix that layers lose when a multimodal checkpoint's language model is trained alone.
 
     vLLM would skip weights with the shorter names without an error.

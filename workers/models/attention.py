@@ -1,4 +1,4 @@
-"""SDPA for the architectures that support prefix trees, which copies grouped keys only where it must."""
+"""SDPA that takes prefix trees, copies grouped keys only where it must, and needs no mask for a long sequence."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from workers.models import cpu
 
 NAME = "prefix_tree_sdpa"
 _MASK_ALIGNMENT = 16
+# A sliding window's mask grows with the square of the length, so a longer sequence goes in blocks of this size.
+_WINDOW_BLOCK = 2048
 
 
 def additive_mask(visible_bqk: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -39,6 +41,8 @@ def _attend(
         return output.reshape(rows, 1, heads, size), None
     if blocks is not None:
         return cpu.attend_in_blocks(query_bhqd, key_bgkd, value_bgkd, blocks, scale), None
+    if mask is None and (window := options.get("sliding_window")) and queries > window:
+        return _attend_in_window(query_bhqd, key_bgkd, value_bgkd, window, scale), None
     if query_bhqd.is_cuda and query_bhqd.dtype != torch.bfloat16 and key_bgkd.shape[1] < heads:
         # Only the flash kernel takes shared keys, and neither fp32 nor a card without bf16 has it. torch would
         # fall back on keeping every score.
@@ -48,5 +52,28 @@ def _attend(
     return sdpa_attention_forward(module, query_bhqd, key_bgkd, value_bgkd, mask, **options)
 
 
+def _attend_in_window(
+    query_bhqd: torch.Tensor, key_bgkd: torch.Tensor, value_bgkd: torch.Tensor, window: int, scale: float
+) -> torch.Tensor:
+    keys, values = (repeat_kv(states, query_bhqd.shape[1] // states.shape[1]) for states in (key_bgkd, value_bgkd))
+    places = torch.arange(-window, _WINDOW_BLOCK, device=query_bhqd.device)
+    behind_qk = places[window:, None] - places[None, :]
+    mask = additive_mask(((behind_qk >= 0) & (behind_qk < window))[None], query_bhqd.dtype)
+    outputs = []
+    for number, part in enumerate(torch.split(query_bhqd, _WINDOW_BLOCK, 2)):
+        start, size = number * _WINDOW_BLOCK, part.shape[2]
+        earlier = min(window, start)
+        seen, own_mask = slice(start - earlier, start + size), mask[:, :, :size, window - earlier : window + size]
+        outputs.append(scaled_dot_product_attention(part, keys[:, :, seen], values[:, :, seen], own_mask, scale=scale))
+    return torch.cat(outputs, 2).transpose(1, 2)
+
+
+def _mask(**options: Any) -> torch.Tensor | None:
+    is_plain = options.get("attention_mask") is None and options.get("allow_is_causal_skip")
+    if is_plain and options.get("q_length") == options["kv_length"] > _WINDOW_BLOCK:
+        return None
+    return sdpa_mask(**options)
+
+
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+AttentionMaskInterface.register(NAME, _mask)

@@ -58,7 +58,7 @@ class _Lora(lora.Linear):
         return self.lora_A["default"].weight.to(dtype), self.lora_B["default"].weight.to(dtype).T
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self.disable_adapters or self.merged:
+        if self.disable_adapters or self.merged or self.lora_dropout["default"].training:
             return super().forward(x, *args, **kwargs)
         down_ri, up_ro = self.cast or self.cast_weights()
         rows_ni = x.reshape(-1, x.shape[-1])

@@ -3,15 +3,18 @@
 import importlib.util
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from workers.models import attention, cpu, gpu_layers
+from workers.models import attention, cpu, gpu_layers, quantization
 from workers.models.artifact import LocalBase
 from workers.models.devices import compute_dtype
+from workers.models.tuning import Tuning
 from workers.stage.errors import StageError
 
 # Fast paths are for architectures that the tests compare with a naive forward pass. All others take the plain path.
@@ -20,40 +23,68 @@ LLAMA_LIKE = {"llama", "qwen2", "qwen3"}
 _RECURRENT = {"falcon_mamba", "mamba", "mamba2", "xlstm"}
 
 
-def load_model(source: LocalBase, device: torch.device, gpu_dtype: str | None) -> tuple[Any, torch.dtype]:
-    """The frozen base model with its fast layers, and the dtype that it computes in."""
-    try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
-        dtype = compute_dtype(device, config.model_type, gpu_dtype)
-        print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}", flush=True)
-        choose_linear_attention_kernels(config, device)
-        llama_like = config.model_type in LLAMA_LIKE
+def read_config(source: LocalBase) -> Any:
+    """Of the language model."""
+    with _explaining_failure(source):
+        return AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+
+
+def load_model(
+    source: LocalBase, device: torch.device, gpu_dtype: str | None, tuning: Tuning = "lora", *, on_host: bool = False
+) -> tuple[Any, torch.dtype]:
+    """The model with its fast layers, and the dtype that it computes in. It is frozen unless `tuning` is full.
+
+    `on_host`: it is meant for `device`, but waits in the host's memory to be sharded.
+    """
+    config = read_config(source)
+    dtype = compute_dtype(device, config.model_type, gpu_dtype)
+    held = ", with 4-bit weights" if tuning == "qlora" else ""
+    print(f"Loading {source.id} on {device} in {str(dtype).removeprefix('torch.')}{held}", flush=True)
+    choose_linear_attention_kernels(config, device)
+    llama_like, cpu_layers = config.model_type in LLAMA_LIKE, has_cpu_layers(device, tuning, on_host)
+    with _explaining_failure(source):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.folder,
-            dtype=cpu.storage_dtype(source.folder) if device.type == "cpu" and llama_like else dtype,
-            device_map=device,
+            dtype=cpu.storage_dtype(source.folder) if cpu_layers and llama_like else dtype,
+            device_map="cpu" if on_host else device,
             output_loading_info=True,
             trust_remote_code=False,
             **loading_options(config),
+            **quantization.loading_options(dtype) if tuning == "qlora" else {},
         )
-    except SafetensorError as error:
-        raise StageError(f"the weights in {source.folder} are damaged: {error}. Copy or download them again.") from None
-    except ValueError as error:
-        cause = str(error).splitlines()[0]
-        raise StageError(f"Transformers cannot load {source.id} as a causal language model: {cause}") from None
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise StageError(f"{source.id} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
     if cache_argument(model) is None or config.model_type in _RECURRENT:
         raise StageError(f"{source.id} is a {config.model_type} model, which has no key-value cache to sample with.")
-    model.eval().requires_grad_(False)
-    if llama_like:
+    if tuning == "full" and getattr(model, "is_quantized", False):
+        raise StageError(f"{source.id} is stored quantized, so its weights cannot be trained. Set model.tuning=lora.")
+    model.eval().requires_grad_(tuning == "full")
+    if tuning == "qlora":
+        quantization.keep_trainable_layout(model)
+    if llama_like or config.model_type == "gemma3_text":
         model.set_attn_implementation(attention.NAME)
-    if device.type == "cpu":
+    if cpu_layers:
         cpu.optimize(model, llama_like=llama_like)
-    elif llama_like:
+    elif llama_like and device.type == "cuda":
         gpu_layers.fuse_norms(model)
     return model, dtype
+
+
+def has_cpu_layers(device: torch.device, tuning: Tuning, on_host: bool) -> bool:
+    """They are for plain frozen weights."""
+    return device.type == "cpu" and tuning == "lora" and not on_host
+
+
+@contextmanager
+def _explaining_failure(source: LocalBase) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise StageError(f"the weights in {source.folder} are damaged: {error}. Copy or download them again.") from None
+    except ValueError as error:
+        cause = str(error).splitlines()[0]
+        raise StageError(f"Transformers cannot load {source.id} as a causal language model: {cause}") from None
 
 
 def loading_options(config: Any) -> dict[str, Any]:

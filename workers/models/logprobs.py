@@ -9,42 +9,60 @@ from workers.models import cpu
 from workers.models.devices import to_device
 from workers.models.loading import LLAMA_LIKE
 from workers.models.memory import GPU_CHUNK_LOGITS
+from workers.models.packing import MicroBatch
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 
 # The most logits that exist at once on a CPU: 128 MB in fp32.
 CHUNK_LOGITS = 2**25
 # The architectures whose logits are just the head's output, neither scaled nor capped.
-_LINEAR_HEAD = {*LLAMA_LIKE, "qwen3_5_text"}
+_LINEAR_HEAD = {*LLAMA_LIKE, "qwen3_5_text", "gemma3_text"}
 
 
 def target_logprobs(
     policy: Policy, samples: Sequence[Sample], temperature: float = 1.0, budget: int | None = None
 ) -> Iterator[tuple[list[Sample], torch.Tensor]]:
     """For each micro-batch, its samples and the log-probabilities of their targets, end to end in that order."""
-    model, device = policy.model, policy.device
+    for batch in policy.pack([sample.context for sample in samples], budget):
+        yield [samples[index] for index in batch.paths()], _run(policy, samples, batch, temperature)
+
+
+def joint_logprobs(policy: Policy, samples: Sequence[Sample], temperature: float, budget: int) -> torch.Tensor:
+    """Of all the samples' targets, in the order given, for a loss that needs them in one backward pass."""
+    contexts = [sample.context for sample in samples]
+    # All are held until that pass anyway, so the budget must not part a prompt's replies.
+    batches = policy.pack(contexts, max(budget, sum(map(len, contexts))))
+    if policy.sharding:
+        batches = [MicroBatch([tree for batch in batches for tree in batch.trees])]
+    found: dict[int, torch.Tensor] = {}
+    for batch in batches:
+        sizes = {index: len(samples[index].targets) for index in batch.paths()}
+        found.update(zip(sizes, torch.split(_run(policy, samples, batch, temperature), [*sizes.values()]), strict=True))
+    return torch.cat([found[index] for index in range(len(samples))])
+
+
+def _run(policy: Policy, samples: Sequence[Sample], batch: MicroBatch, temperature: float) -> torch.Tensor:
+    model, device, paths = policy.model, policy.device, batch.paths()
     max_logits = GPU_CHUNK_LOGITS if device.type == "cuda" else CHUNK_LOGITS
     chunk = max(1, max_logits // model.config.get_text_config().vocab_size)
-    for batch in policy.pack([sample.context for sample in samples], budget):
-        paths = batch.paths()
-        members = [samples[index] for index in paths]
-        nodes = [path[target - 1] for index, path in paths.items() for target in samples[index].targets]
-        tokens = [sample.tokens[target] for sample in members for target in sample.targets]
-        nodes_t, tokens_t = to_device([nodes, tokens], device)
+    nodes = [path[target - 1] for index, path in paths.items() for target in samples[index].targets]
+    tokens = [samples[index].tokens[target] for index in paths for target in samples[index].targets]
+    nodes_t, tokens_t = to_device([nodes, tokens], device)
+
+    def compute() -> torch.Tensor:
         inputs = batch.inputs(device, policy.dtype)
-        if model.config.model_type in _LINEAR_HEAD:
+        if model.config.model_type in _LINEAR_HEAD and not getattr(model.config, "final_logit_softcapping", None):
             states, head = model.model(**inputs, use_cache=False).last_hidden_state, model.lm_head
         else:
             states, head = model(**inputs, use_cache=False).logits, torch.nn.Identity()
         states = states.flatten(0, 1)
         if cpu.is_fused(head):
-            logprobs = cpu.head_logprobs(head, states, nodes_t, tokens_t, temperature)
-        elif type(head) is torch.nn.Linear and not head.weight.requires_grad:
-            logprobs = _fused_logprobs(head.weight, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
-        else:
-            logprobs = _checkpointed_logprobs(head, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
-        del states
-        yield members, logprobs
+            return cpu.head_logprobs(head, states, nodes_t, tokens_t, temperature)
+        if type(head) is torch.nn.Linear and not head.weight.requires_grad:
+            return _fused_logprobs(head.weight, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
+        return _checkpointed_logprobs(head, states.index_select(0, nodes_t), tokens_t, temperature, chunk)
+
+    return policy.run(compute)
 
 
 def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: float = 1.0) -> list[torch.Tensor]:
@@ -58,7 +76,7 @@ def logprobs_by_sample(policy: Policy, samples: Sequence[Sample], temperature: f
                     found.update(zip(map(id, members), parts, strict=True))
         except torch.OutOfMemoryError:
             halved = policy.halve_token_budget([sample.context for sample in waiting], policy.token_budget)
-            if halved is None:
+            if halved is None or policy.sharding:
                 raise
             policy.micro_batch_tokens = halved
     return [found[id(sample)] for sample in samples]

@@ -1,40 +1,36 @@
 """A loaded model, with its adapter and its renderer."""
 
-import copy
 import functools
-import json
 import resource
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from peft import LoraConfig, PeftModel, PeftType, get_peft_model
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from transformers.utils import logging as transformers_logging
 
 from workers.chat.renderer import Renderer
-from workers.models import adapters, cpu, gpu_layers
-from workers.models.adapters import is_text_part, named_as_in_checkpoint
+from workers.models import adapters, cpu, gpu_layers, quantization, saving
 from workers.models.artifact import Artifact, LocalBase, find_base, find_trained
 from workers.models.devices import choose_device, free_memory, granted_share, limit_memory
 from workers.models.init import require_base_of_a_branch
-from workers.models.loading import LLAMA_LIKE, load_model
-from workers.models.memory import MAX_PREFILL_TOKENS, Footprint
+from workers.models.loading import LLAMA_LIKE, has_cpu_layers, load_model
+from workers.models.memory import MAX_PREFILL_TOKENS, Footprint, lora_options_of
 from workers.models.packing import MicroBatch, pack
+from workers.models.sharding import Sharding
+from workers.models.snapshots import TrainedWeights, snapshot
 from workers.models.tokenizer import load_renderer
+from workers.models.tuning import USUAL_LORA, LoraOptions, Tuning
 from workers.stage.errors import StageError
-from workers.stage.files import replacing_folder
 from workers.stage.startup import collect_as_usual
 
 if TYPE_CHECKING:  # The trainer benchmark loads models where pydantic is not installed.
     from workers.models.settings import ModelStageSettings
 
+T = TypeVar("T")
 _CPU_TOKEN_BUDGET = 1024
 
 
@@ -59,6 +55,13 @@ class Policy:
     """2 while a thread samples beside training. Each then takes half of what is free."""
     adapter: Any = None
     """The PEFT wrapper of `model`, if it has an adapter."""
+    tuning: Tuning = "lora"
+    """Also lora for a frozen base model."""
+    has_cpu_layers: bool = False
+    dropouts: Sequence[torch.nn.Module] = ()
+    sharding: Sharding | None = None
+    gathered: TrainedWeights | None = None
+    """The whole trained weights, once a sharded policy's training has ended."""
 
     @property
     def device(self) -> torch.device:
@@ -85,16 +88,22 @@ class Policy:
         """None on a CPU, and for an architecture on which the estimate has not been checked."""
         if self.device.type != "cuda" or not self.supports_prefix_trees:
             return None
-        rank = getattr(self.adapter.peft_config["default"], "r", 0) if self.adapter else 0
-        return Footprint.from_config(self.model.config.to_dict(), rank, str(self.dtype).removeprefix("torch."))
+        lora = self.adapter.peft_config["default"].to_dict() if self.adapter else {}
+        dtype, shards = str(self.dtype).removeprefix("torch."), self.sharding.shards if self.sharding else 1
+        config, rank = self.model.config.to_dict(), lora.get("r", 0)
+        found = Footprint.from_config(config, rank, dtype, self.tuning, shards, lora_options_of(lora))
+        return found and replace(found, lora_dropout=bool(self.dropouts))
 
-    def claim_memory(self, footprint: Footprint) -> int:
-        """The bytes that a pass may use. Also caps the process at its share of the GPU, if one sequence fits that."""
-        room = free_memory(self.device, self.gpu_share)
-        if self.gpu_share < 1 and room >= footprint.optimizer + footprint.training_pass(self.max_length, True):
+    def claim_memory(self, footprint: Footprint, optimizer_held: int = 0) -> int:
+        """The bytes for a pass and the optimizer, which has `optimizer_held` of them already.
+
+        Also caps the process at its share of the GPU, if one sequence fits that.
+        """
+        room, least = free_memory(self.device, self.gpu_share), footprint.training_pass(self.max_length, True)
+        if self.gpu_share < 1 and room + optimizer_held >= footprint.optimizer + least:
             self.is_capped = True
             limit_memory(self.device, self.gpu_share)
-        return room // self.concurrent_passes
+        return room // self.concurrent_passes + optimizer_held
 
     @contextmanager
     def ceding_gpu_share(self, share: float) -> Iterator[None]:
@@ -128,76 +137,99 @@ class Policy:
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def add_lora(self, rank: int, alpha: int, seed: int) -> None:
+    def run(self, compute: Callable[[], T]) -> T:
+        """Every pass through the model goes through here, so that a sharded one has its weights."""
+        return self.sharding.run(compute) if self.sharding else compute()
+
+    def shard(self, device: torch.device) -> Sharding:
+        """Spread a policy that was loaded on the host over the ranks. Each of them calls it."""
+        if self.adapter and self.names_in_model is None:
+            raise StageError("an adapter of this kind cannot be sharded. Set shard=false.")
+        self.sharding = Sharding(self.model, device, self.dtype)
+        if device.type == "cuda":
+            gpu_layers.fuse_lora(self.model)
+        return self.sharding
+
+    def gather(self, *, keep: bool) -> None:
+        """End a sharded policy's training, on every rank. The one that will `keep` the weights can then save them."""
+        if self.sharding:
+            self.gathered, self.sharding = snapshot(self, keep=keep), None
+
+    def add_lora(self, rank: int, alpha: int, seed: int, options: LoraOptions = USUAL_LORA) -> None:
         torch.manual_seed(seed)
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
-        with self._adding_adapter(None):
-            self.adapter = get_peft_model(self.model, config).eval()
+        with self._adding_adapter(
+            None, reads_base=options.dora or options.embeddings or options.targets != "all-linear"
+        ):
+            self.adapter = adapters.add_lora(self.model, rank, alpha, options)
 
     def load_adapter(self, folder: Path, *, trainable: bool) -> None:
         self.artifact = replace(find_trained(folder), base=self.source)
-        found = self.artifact.folder
-        require_base_of_a_branch(found, self.source)
+        require_base_of_a_branch(self.artifact.folder, self.source)
+        with adapters.explaining_failure(self.artifact), self._adding_adapter(self.artifact.folder):
+            self.adapter = adapters.load(self, trainable=trainable)
+
+    def set_dropout(self, probability: float) -> None:
+        """Of the adapter's inputs, within `dropping_out`."""
+        self.dropouts = adapters.add_dropout(self.adapter, probability)
+
+    @contextmanager
+    def dropping_out(self) -> Iterator[None]:
+        for dropout in self.dropouts:
+            dropout.train()
         try:
-            if (kind := self.artifact.adapter_config.get("peft_type")) not in [*PeftType]:
-                raise StageError(f"the adapter in {found} has the peft_type {kind!r}, which this PEFT does not know.")
-            with self._adding_adapter(found), warnings.catch_warnings():
-                # PEFT only warns of weights that the file lacks, and leaves them untrained.
-                warnings.filterwarnings("error", message=".*missing adapter keys")
-                self.adapter = PeftModel.from_pretrained(
-                    self.model,
-                    str(found),
-                    is_trainable=trainable,
-                    torch_device=str(self.device),
-                    # PEFT would otherwise warn of the second names that `save_adapter` adds.
-                    key_mapping={r"^model\.language_model\.": "model."} if is_text_part(self) else None,
-                ).eval()
-        except (SafetensorError, json.JSONDecodeError) as error:
-            raise StageError(f"the adapter in {found} is damaged: {error}. Train it again.") from None
-        except (ValueError, RuntimeError, UserWarning) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            cause = " ".join(str(error).split())[:300]
-            raise StageError(f"the adapter in {found} does not fit {self.source.id}: {cause}") from None
-        if any(p.requires_grad and p.dtype == torch.float16 for p in self.model.parameters()):
-            raise StageError(
-                f"the adapter in {found} trains some of the model's own weights, which AdamW cannot do in fp16. "
-                "Set gpu_dtype=float32."
-            )
+            yield
+        finally:
+            for dropout in self.dropouts:
+                dropout.eval()
 
     def save(self, stage: Path, method: str) -> None:
         """Hand on the model that `method` has trained, in the folder `stage`."""
-        trained = self.artifact.child(method, "adapter", stage)
-        self.save_adapter(trained.folder)
+        trained = self.artifact.child(method, "adapter" if self.adapter else "full", stage)
+        if self.adapter:
+            self.save_adapter(trained.folder)
+        else:
+            saving.save_full(self, trained.folder)
         trained.write(stage)
 
     def save_adapter(self, folder: Path) -> None:
-        config = copy.copy(self.adapter.peft_config["default"])
-        config.base_model_name_or_path, config.revision = self.source.id, self.source.revision
-        config.inference_mode = True
-        if isinstance(config.target_modules, set):  # Its order would differ from process to process.
-            config.target_modules = sorted(config.target_modules)
-        state = adapters.live_weights(self)
-        # Under their trained and their checkpoint names. PEFT and vLLM each take those that they know.
-        served = named_as_in_checkpoint(self, state)
-        state |= {name: tensor.clone() for name, tensor in served.items() if name not in state}
-        with replacing_folder(folder) as partial:
-            config.save_pretrained(str(partial))
-            save_file(state, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+        saving.save_adapter(self, folder)
 
     @contextmanager
-    def _adding_adapter(self, saved: Path | None) -> Iterator[None]:
+    def _adding_adapter(self, saved: Path | None, *, reads_base: bool = False) -> Iterator[None]:
         """Gives the adapter that PEFT adds meanwhile the device's fast layers."""
-        if self.device.type == "cpu":
-            with cpu.adding_adapter(self.model, saved):
-                yield
-        else:
+        on_cpu = cpu.adding_adapter(self.model, saved, reads_base=reads_base) if self.has_cpu_layers else nullcontext()
+        with on_cpu, quantization.no_needless_import():
             yield
+        if self.device.type == "cuda":
             gpu_layers.fuse_lora(self.model)
 
 
-def load_policy(settings: "ModelStageSettings") -> Policy:
-    """The base model, in evaluation mode for good: dropout would make training and sampling disagree."""
+def load_trained(
+    settings: "ModelStageSettings",
+    trained: Artifact,
+    *,
+    trainable: bool = False,
+    tuning: Tuning | None = None,
+    on_host: bool = False,
+) -> Policy:
+    """A trained model, on the base that it was trained on. `tuning` may give an adapter a 4-bit one."""
+    if trained.tuning != "full":
+        policy = load_policy(settings, tuning or trained.tuning, on_host=on_host)
+        policy.load_adapter(trained.folder, trainable=trainable)
+    else:
+        policy = load_policy(settings, "full" if trainable else "lora", on_host=on_host, weights=trained.folder)
+        policy.tuning = "full"
+    policy.artifact = replace(trained, base=policy.source)
+    return policy
+
+
+def load_policy(
+    settings: "ModelStageSettings", tuning: Tuning = "lora", *, on_host: bool = False, weights: Path | None = None
+) -> Policy:
+    """The base model, in evaluation mode for good: dropout would make training and sampling disagree.
+
+    The folder `weights` takes the place of the base's own. `on_host` leaves them there for `Policy.shard`.
+    """
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     source = find_base(settings.model)
     device = choose_device(settings.device)
@@ -209,9 +241,12 @@ def load_policy(settings: "ModelStageSettings") -> Policy:
     if device.type == "cuda":
         # cuDNN builds a plan for each new shape, and nearly every pass here has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    model, dtype = load_model(source, device, settings.gpu_dtype)
+    model, dtype = load_model(
+        replace(source, folder=weights or source.folder), device, settings.gpu_dtype, tuning, on_host=on_host
+    )
     collect_as_usual()
     renderer = load_renderer(source.folder, settings.chat_template_kwargs)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or settings.max_length
     max_length, tokens = min(settings.max_length, context), settings.micro_batch_tokens
-    return Policy(model, dtype, renderer, source, Artifact(source), max_length, tokens, share, is_capped)
+    policy = Policy(model, dtype, renderer, source, Artifact(source), max_length, tokens, share, is_capped)
+    return replace(policy, tuning=tuning, has_cpu_layers=has_cpu_layers(device, tuning, on_host))

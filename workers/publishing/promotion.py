@@ -1,15 +1,16 @@
 """Copies a sweep's best model to a stable path, and from there to the Hugging Face Hub."""
 
 import json
+import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workers.evaluation.gates import GATES, Gate
-from workers.models.artifact import WEIGHTS_FOLDERS, Artifact, SavedWeights
+from workers.models.artifact import WEIGHTS_FOLDERS, Artifact, SavedWeights, WeightsKind
 from workers.models.curves import curves_behind, keep_curves
 from workers.models.weights import link_or_copy
 from workers.publishing.privacy import Scrubber
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 # Takes the place of an earlier upload's card, which describes other weights.
 _NO_CARD = b"---\nlibrary_name: peft\n---\n\nA LoRA adapter, uploaded without a model card. See `trial.json`.\n"
+_NO_CARD_OF_FULL = b"---\nlibrary_name: transformers\n---\n\nUploaded without a model card. See `trial.json`.\n"
+_WEIGHTS_FILE = re.compile(r"adapter_\w+\.\w+|model(-[\w-]+)?\.safetensors(\.index\.json)?")
 _IN_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
 
 
@@ -41,16 +44,18 @@ def promote(standings: Standings, model: Artifact, merged: Path | None, card: Pa
     about = {"sweep": standings.sweep, "trial": best["id"], "params": best["params"], "metric": standings.metric}
     gates = {gate: compared.get(gate) for gate in GATES}
     with replacing_folder(target) as partial:
-        (adapter := partial / WEIGHTS_FOLDERS["adapter"]).mkdir()
-        for path in model.folder.glob("adapter_*"):
-            shutil.copyfile(path, adapter / path.name)
+        kind: WeightsKind = "full" if model.tuning == "full" else "adapter"
+        own, full = partial / WEIGHTS_FOLDERS[kind], WEIGHTS_FOLDERS["full"]
+        if kind == "adapter":
+            own.mkdir()
+            for path in model.folder.glob("adapter_*"):
+                shutil.copyfile(path, own / path.name)
+        if merged or kind == "full":
+            shutil.copytree(merged / full if merged else model.folder, partial / full, copy_function=link_or_copy)
         # So that a branch from this folder knows its base and its past.
-        replace(model, weights=SavedWeights("adapter", adapter)).write(partial)
-        stage = model.folder.parent if model.folder.name == WEIGHTS_FOLDERS["adapter"] else model.folder
+        replace(model, weights=SavedWeights(kind, own)).write(partial)
+        stage = model.folder.parent if model.folder.name == WEIGHTS_FOLDERS[kind] else model.folder
         keep_curves(curves_behind(stage, f"{standings.sweep}/{best['id']}"), partial)
-        if merged:
-            full = WEIGHTS_FOLDERS["full"]
-            shutil.copytree(merged / full, partial / full, copy_function=link_or_copy)
         if card:
             shutil.copyfile(card / "README.md", partial / "README.md")
         record = {"schema_version": FORMAT_VERSION, **about, "value": best["metric"], "gates": gates}
@@ -80,7 +85,7 @@ def gate_alerts(standings: Standings, required: Sequence[Gate], repo_id: str) ->
 
 def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, private: bool) -> JsonObject:
     """Send a promoted folder as one commit, so that a failure leaves the repository as it was."""
-    from huggingface_hub import CommitOperationAdd, HfApi
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     scrubber = Scrubber(_read_manifest(manifest))
     files, api = _files_to_upload(promoted, scrubber), HfApi()
@@ -99,7 +104,8 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
                 f"{repo_id} exists and is public, so nothing was uploaded. Make it private, choose another "
                 "artifact_repo_id, or rerun the sweep with publish.private=false."
             )
-        operations = [CommitOperationAdd(name, content) for name, content in files.items()]
+        operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
+        operations += map(CommitOperationDelete, _superseded(repo_id, info, files))
         commit = api.create_commit(repo_id, operations, commit_message=scrubber.text(message))
     except StageError:
         raise
@@ -109,6 +115,22 @@ def upload(repo_id: str, promoted: Path, manifest: Path, message: str, *, privat
             "Check the network, and that HF_TOKEN may write there. Then `rerun` the sweep: only this stage runs again."
         ) from None
     return {"repo_id": repo_id, "private": is_private, "commit": commit.oid, "url": commit.commit_url}
+
+
+def _superseded(repo_id: str, info: "ModelInfo", uploaded: Collection[str]) -> list[str]:
+    """The files of an earlier upload with another tuning, which would be loaded with ours or in their place."""
+    names = {file.rfilename for file in info.siblings or ()}
+    stale = sorted(
+        name for name in names.difference(uploaded) if _WEIGHTS_FILE.fullmatch(name) or name == "config.json"
+    )
+    if "trial.json" in names:
+        return stale
+    if stale and "config.json" in uploaded:
+        raise StageError(
+            f"nothing was uploaded to {repo_id}: its {stale[0]} came from elsewhere, and would be loaded in place of "
+            "these weights. Delete it there, or choose another artifact_repo_id."
+        )
+    return []
 
 
 def _records_dry_run(record: Path) -> bool:
@@ -137,19 +159,23 @@ def _read_manifest(path: Path) -> JsonObject:
 
 
 def _files_to_upload(promoted: Path, scrubber: Scrubber) -> dict[str, Path | bytes]:
-    """The adapter goes at the top of the repository, where PEFT looks for it."""
-    adapter, card = promoted / WEIGHTS_FOLDERS["adapter"], promoted / "README.md"
-    config = json.loads((adapter / "adapter_config.json").read_bytes())
-    # The rest is PEFT's own, and its patterns may look like paths.
-    if base := config.get("base_model_name_or_path"):
-        config["base_model_name_or_path"] = scrubber.value(str(Path(base).resolve()) if Path(base).is_dir() else base)
+    """The adapter, or else the full model, goes at the top of the repository, where the libraries look for it."""
+    weights, card, no_card = promoted / WEIGHTS_FOLDERS["adapter"], promoted / "README.md", _NO_CARD
+    if not weights.is_dir():
+        weights, no_card = promoted / WEIGHTS_FOLDERS["full"], _NO_CARD_OF_FULL
+    configs = {path.name: json.loads(path.read_bytes()) for path in weights.glob("*config.json")}
+    # The rest is the libraries' own, and PEFT's patterns may look like paths.
+    for config in configs.values():
+        for key in ("base_model_name_or_path", "_name_or_path", "name_or_path"):
+            if base := config.get(key):
+                config[key] = scrubber.value(str(Path(base).resolve()) if Path(base).is_dir() else base)
     documents = {
-        "adapter_config.json": config,
+        **configs,
         "trial.json": scrubber.value(json.loads((promoted / "trial.json").read_bytes())),
         "status.json": scrubber.manifest(),
     }
     return {
-        **{path.name: path for path in sorted(adapter.iterdir())},
-        "README.md": scrubber.text(card.read_text(encoding="utf-8")).encode() if card.is_file() else _NO_CARD,
+        **{path.name: path for path in sorted(weights.iterdir())},
+        "README.md": scrubber.text(card.read_text(encoding="utf-8")).encode() if card.is_file() else no_card,
         **{name: json.dumps(document, indent=2).encode() + b"\n" for name, document in documents.items()},
     }

@@ -4,20 +4,22 @@ It does not go through `generate`, so a model's generation config has no say, an
 the batch: the samples of a prompt are computed once for as long as they agree.
 """
 
+import functools
 import inspect
 import math
 import random
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from workers.models.adapters import AdapterWeights, clone_adapter, set_weights
 from workers.models.attention import additive_mask
 from workers.models.devices import advice_on_overflow, to_device
 from workers.models.gpu_layers import adapter_cast_once
 from workers.models.loading import cache_argument
 from workers.models.policy import Policy
+from workers.models.snapshots import TrainedWeights, frozen_copy, set_weights
 from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer, concatenate, reorder_rows
 from workers.sampling.sampler import Completion, Request
 from workers.stage.errors import StageError
@@ -30,6 +32,8 @@ _Branch = tuple[int, int]
 
 
 class TransformersSampler:
+    has_own_weights = False
+
     def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
         self._policy = policy
         self._batch_size, self._footprint = batch_size, policy.footprint
@@ -38,7 +42,7 @@ class TransformersSampler:
         self._accepted = inspect.signature(policy.model.forward).parameters
         self._cache_name = str(cache_argument(policy.model))
 
-    def load(self, weights: AdapterWeights) -> None:
+    def load(self, weights: TrainedWeights) -> None:
         set_weights(self._policy, weights)
 
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
@@ -46,12 +50,12 @@ class TransformersSampler:
         order = sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt))
         completions: dict[int, Completion] = {}
         size = self._choose_batch_size(requests)
-        with torch.no_grad(), adapter_cast_once(self._policy.model):
+        with torch.no_grad(), nullcontext() if self._policy.sharding else adapter_cast_once(self._policy.model):
             while batch := order[len(completions) : len(completions) + size]:
                 try:
                     replies = self._generate([requests[at] for at in batch], temperature)
                 except torch.OutOfMemoryError:
-                    if len(batch) == 1:
+                    if len(batch) == 1 or self._policy.sharding:
                         raise
                     # Each request seeds its own draws, so they are the same in a smaller batch.
                     size = self._safe_size = len(batch) // 2
@@ -82,7 +86,7 @@ class TransformersSampler:
         prompts = [list(prompt) for prompt in distinct]
         lengths = [len(prompt) for prompt in prompts]
         width = max(lengths)
-        if self._policy.supports_prefix_trees:
+        if self._policy.supports_prefix_trees and not self._policy.sharding:  # Their head runs apart from any pass.
             logits_bv, cache = self._prefill_trees(prompts, len(requests))
         else:
             logits_bv, cache = self._prefill_rows(prompts)
@@ -131,13 +135,15 @@ class TransformersSampler:
             if isinstance(cache, InPlaceCache)
             else visible_bl.long()
         )
-        output = self._policy.model(
+        compute = functools.partial(
+            self._policy.model,
             input_ids=tokens_bt,
             attention_mask=mask,
             use_cache=True,
             **{self._cache_name: cache},
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
+        output = self._policy.run(compute)
         return output.logits[:, -1], output[self._cache_name]
 
     def _prefill_rows(self, prompts: list[list[int]]) -> tuple[torch.Tensor, Any]:
@@ -175,11 +181,15 @@ class TransformersSampler:
 
 
 class ConcurrentSampler(TransformersSampler):
-    """Has an adapter of its own, so that one thread can sample while another trains."""
+    """Has trained weights of its own, so that one thread can sample while another trains."""
+
+    has_own_weights = True
 
     def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
+        if policy.sharding:
+            raise StageError("a sharded model cannot sample while it trains. Set rl.max_async_level=0, or use vLLM.")
         policy.concurrent_passes = 2
-        super().__init__(clone_adapter(policy), batch_size)
+        super().__init__(frozen_copy(policy), batch_size)
         self._closed = False
 
     def close(self) -> None:

@@ -2,17 +2,18 @@
 
 from typing import Literal, TypedDict
 
-from workers.models.adapters import AdapterWeights, set_weights, snapshot
 from workers.models.policy import Policy
+from workers.models.snapshots import TrainedWeights, set_weights, snapshot
 from workers.stage.files import JsonObject
+from workers.training.launch import is_main_process
 from workers.training.method import State
 
 
 class _Scored(TypedDict):
     step: int
     score: float
-    weights: AdapterWeights
-    """Empty unless they are to be kept."""
+    weights: TrainedWeights
+    """Empty unless they are to be kept, by this rank."""
 
 
 class BestStep:
@@ -31,7 +32,7 @@ class BestStep:
         """Of the policy's weights. Higher is better, and the earliest of equals."""
         if self._scheduled and score <= self._scheduled["score"]:
             return
-        weights = snapshot(self._policy) if self._keeps_best else {}
+        weights = snapshot(self._policy, keep=is_main_process()) if self._keeps_best else {}
         scored: _Scored = {"step": step, "score": score, "weights": {name: w.cpu() for name, w in weights.items()}}
         self._scheduled, self._closing = (scored, None) if scheduled else (self._scheduled, scored)
 
@@ -43,9 +44,9 @@ class BestStep:
         best, kept = self._closing or self._scheduled, last_step
         if best and self._keeps_best:
             set_weights(self._policy, best["weights"])
-            print(f"Keeping the adapter of step {(kept := best['step'])}, the best by validation", flush=True)
+            print(f"Keeping the weights of step {(kept := best['step'])}, the best by validation", flush=True)
         elif self._keeps_best:
-            print("No validation could be scored: keeping the adapter of the last step", flush=True)
+            print("No validation could be scored: keeping the weights of the last step", flush=True)
         return {"kept_step": kept, "best_step": best["step"] if best else None}
 
     def state_dict(self) -> State:

@@ -79,7 +79,7 @@ def last_checkpoint(init: str) -> Path:
         )
     if (kept := result.get("kept_step", steps)) != steps:
         raise StageError(
-            f"{init} kept the adapter of step {kept}, but its optimizer state is of step {steps}. "
+            f"{init} kept the weights of step {kept}, but its optimizer state is of step {steps}. "
             f"Train it with keep=last, {remedy}"
         )
     if not (path := Path(init).expanduser() / f"checkpoints/step-{steps:08d}.pt").is_file():
@@ -124,8 +124,10 @@ class Branch:
             return
         import torch
 
+        from workers.training.checkpoints import read_checkpoint
+
         try:
-            learner.load_optimizer(torch.load(self.checkpoint, map_location="cpu", weights_only=True)["learner"])
+            learner.load_optimizer(read_checkpoint(self.checkpoint)["learner"])
         except (RuntimeError, EOFError, OSError, KeyError, ValueError, pickle.UnpicklingError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

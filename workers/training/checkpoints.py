@@ -16,7 +16,8 @@ from workers.training.schedule import steps_before_decay
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
+"""Version 2 may keep the learner's state in a file for each rank. Any other checkpoint is still written as 1."""
 _FOLDER = "checkpoints"
 
 
@@ -45,12 +46,21 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint, keep: int | None = None) -> None:
         run = {"recipe": self._recipe, "total_steps": self._total_steps}
-        with replacing_bytes(self._folder / f"step-{checkpoint.step:08d}.pt") as file:
-            torch.save({"schema_version": CHECKPOINT_VERSION, **run, **vars(checkpoint)}, file)
+        version = CHECKPOINT_VERSION if "shards" in checkpoint.learner else 1
+        with replacing_bytes(self._path(checkpoint.step)) as file:
+            torch.save({"schema_version": version, **run, **vars(checkpoint)}, file)
         paths = _newest_first(self._folder)
         kept = paths[: keep or self._settings.keep_checkpoints] + [p for p in paths if _step(p) == self.branch_step]
+        kept += _shard_paths(self._path(checkpoint.step), checkpoint.learner.get("shards", 0))
+        earlier = {_step(path) for path in kept} - {checkpoint.step}
+        kept += [path for path in self._folder.glob("step-*.pt") if _step(path) in earlier]
         for path in set(self._folder.iterdir()).difference(kept):
             path.unlink()
+
+    def save_shard(self, step: int, rank: int, shards: int, learner: State) -> None:
+        """It counts once `save` has followed, with the number of shards as the learner's state."""
+        with replacing_bytes(_shard_paths(self._path(step), shards)[rank]) as file:
+            torch.save(learner, file)
 
     def latest(self) -> Checkpoint | None:
         """The newest that this run could have saved itself, although a shorter one may have."""
@@ -67,9 +77,12 @@ class Checkpoints:
 
     def remove_after(self, start: Checkpoint | None) -> None:
         """Those that `latest` passed over, which would otherwise be taken for this run's newest."""
-        for path in _newest_first(self._folder):
+        for path in self._folder.glob("step-*.pt"):
             if start is None or _step(path) > start.step:
                 path.unlink()
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}.pt"
 
     def _differences(self, saved: State) -> list[str]:
         growth, earlier, total = self._settings.growth, saved["recipe"], saved.get("total_steps")
@@ -86,21 +99,34 @@ class Checkpoints:
         return steps_before_decay(self._settings, total_steps) if growth.lengths and not growth.obstacle else None
 
 
+def read_checkpoint(path: Path) -> State:
+    """Tensors are read from disk only as they are used, so each rank reads about its own part."""
+    saved: State = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if saved["schema_version"] > CHECKPOINT_VERSION:
+        raise StageError(f"{path} was written by a newer release. Upgrade, or delete {path.parent}.")
+    if shards := _shard_paths(path, saved["learner"].get("shards", 0)):
+        parts = [torch.load(shard, map_location="cpu", weights_only=True, mmap=True) for shard in shards]
+        saved["learner"] = {"shards": parts}
+    return saved
+
+
+def _shard_paths(checkpoint: Path, shards: int) -> list[Path]:
+    return [checkpoint.with_suffix(f".shard-{rank}-of-{shards}.pt") for rank in range(shards)]
+
+
 def _readable(folder: Path) -> Iterator[tuple[Path, State]]:
     for path in _newest_first(folder):
         try:
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = read_checkpoint(path)
         except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
             print(f"Passing over the damaged checkpoint {path}", flush=True)
             continue
-        if saved["schema_version"] > CHECKPOINT_VERSION:
-            raise StageError(f"{path} was written by a newer release. Upgrade, or delete {folder}.")
         yield path, saved
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*.pt"), reverse=True)
+    return sorted(folder.glob("step-????????.pt"), reverse=True)
 
 
 def _step(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))
+    return int(path.name.partition(".")[0].removeprefix("step-"))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # A stage reopens its folder before it imports torch.
     from workers.training.settings import TrainingSettings
 
 _RESULT, _REOPENED, _AFRESH = "result.json", ".shorter-result.json", ".started-afresh"
-_WRITTEN_AT_THE_END = (WEIGHTS_FOLDERS["adapter"], RECORD, "report.json", "run.json")
+_WRITTEN_AT_THE_END = (RECORD, "report.json", "run.json")
 
 
 def reopen(settings: "TrainingSettings") -> None:
@@ -34,7 +34,8 @@ def reopen(settings: "TrainingSettings") -> None:
     # Several runs may go on from one, so each has its own id. All its rows carry it, to be read as one curve.
     path, own = folder / "metrics.jsonl", {"run_id": run_id(folder)}
     write_jsonl(path, (row | own for row in read_log(path)))
-    _remove(folder, *_WRITTEN_AT_THE_END, _AFRESH)
+    weights = WEIGHTS_FOLDERS["full" if result["recipe"].get("tuning") == "full" else "adapter"]
+    _remove(folder, weights, *_WRITTEN_AT_THE_END, _AFRESH)
     (folder / _RESULT).replace(folder / _REOPENED)
 
 

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from transformers import set_seed
 
-from workers.models.policy import Policy, load_policy
+from workers.models.devices import choose_device
+from workers.models.policy import Policy
 from workers.stage.files import JsonObject
 from workers.training import continuation
 from workers.training.checkpoints import Checkpoint, Checkpoints
@@ -19,6 +21,7 @@ from workers.training.method import Method
 from workers.training.metrics_log import MetricsLog
 from workers.training.ranks import Ranks, process_group
 from workers.training.schedule import learning_rate_at
+from workers.training.start import Start
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
@@ -26,17 +29,19 @@ if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
 
 def train(
     settings: "TrainingSettings",
+    start: Start,
     build: Callable[[Policy, Ranks], Method],
     prepare: Callable[[Learner], None] | None = None,
 ) -> None:
-    """Load the model and train it. `build` gives it the adapter to train, and returns the method.
+    """Load the model and train it. `build` returns the method.
 
     `prepare` may give the learner a state to start from. A checkpoint takes its place.
     """
     if is_main_process():
         continuation.reopen(settings)
-    policy = load_policy(settings)
-    with process_group(policy.device) as ranks:
+    device = choose_device(settings.device)
+    with process_group(device) as ranks:
+        policy = start.load(settings, ranks, device)
         method = build(policy, ranks)
         learner = Learner(policy, ranks, settings.weight_decay, settings.max_grad_norm, settings.gradient_checkpointing)
         if prepare:
@@ -45,9 +50,10 @@ def train(
 
 
 def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
-    """Train, from the last checkpoint if there is one, and write the stage's adapter and result."""
+    """Train, from the last checkpoint if there is one, and write the stage's weights and result."""
     folder, policy, ranks = settings.output_dir, learner.policy, learner.ranks
     inputs = {"adapter": policy.artifact.digest, "data": method.data_digest}
+    inputs |= {} if policy.tuning == "lora" else {"tuning": policy.tuning}
     recipe = settings.keyed_values() | policy.source.fields() | inputs
     if ranks.all_gather([ranks.is_main and continuation.keep_if_finished(settings, recipe)])[0]:
         print(f"{folder} holds this run, finished. Delete it to train again.", flush=True)
@@ -71,10 +77,11 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
         StopRequest() as stop,
     ):
         end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
+    # Before `finish`, which may give the policy the weights of an earlier step.
+    unlogged = log.last if log and method.missed_evaluation(end.step) else None
+    _save(learner, checkpoints, replace(end, unlogged=unlogged), keep=1)
+    policy.gather(keep=ranks.is_main)
     if log:
-        # Before `finish`, which may give the policy the weights of an earlier step.
-        unlogged = log.last if method.missed_evaluation(end.step) else None
-        checkpoints.save(replace(end, learner=learner.state_dict(), unlogged=unlogged), keep=1)
         result = method.finish()
         policy.save(folder, method.name)
         result |= {name: log.last[name] for name in method.result_metrics if name in log.last}
@@ -133,18 +140,18 @@ class _Loop:
         while now.unlogged or (now.step < self.total_steps and not self.method.stop_reason()):
             with suppress(Interrupted):
                 now = self._after_step(now, now.unlogged) if now.unlogged else self._update(now)
-            stopping = any(ranks.all_gather([self.stop.made]))
-            due = time.monotonic() - saved_at >= settings.checkpoint_seconds
+            own = self.stop.made, time.monotonic() - saved_at >= settings.checkpoint_seconds
+            stopping, due = map(any, zip(*ranks.all_gather([own]), strict=True))
             due |= bool(settings.checkpoint_steps and now.step % settings.checkpoint_steps == 0)
             wanted = now.step > 0 and (stopping or (due and not now.unlogged))
             branches = now.step == checkpoints.branch_step and not now.unlogged
-            if ranks.is_main and now is not saved and (wanted or branches):
+            if now is not saved and (wanted or branches):
                 started = time.monotonic()
-                checkpoints.save(replace(now, learner=self.learner.state_dict()))
+                _save(self.learner, checkpoints, now)
                 saved, saved_at = now, time.monotonic()
                 self.save_seconds = saved_at - started
             if stopping:
-                ranks.barrier()  # torchrun ends all ranks when one exits, so none may before the save.
+                ranks.barrier()  # torchrun ends all ranks when one exits.
                 where = f"step {now.step} of {self.total_steps}"
                 print(f"Stopped after {where}. The same command goes on from there.", flush=True)
                 raise SystemExit(128 + signal.SIGTERM)
@@ -156,9 +163,13 @@ class _Loop:
         # A step may outlast the grace, so a lone process drops it. Ranks must keep pace, and finish it.
         with self.stop.interrupting(learner.ranks.world_size == 1):
             batch = self.method.batch(step, now.totals)
-            metrics = learner.backward(batch.samples, batch.loss, batch.temperature)
+            updates = [learner.backward(*batch.updates[0])]
         rate = learning_rate_at(self.settings, step, self.total_steps)
         learner.step(rate)
+        for terms in batch.updates[1:]:  # The weights have moved, so the step can no longer be dropped.
+            updates.append(learner.backward(*terms))
+            learner.step(rate)
+        metrics = _over_updates(updates)
         row = {"step": step, "total_steps": self.total_steps, **metrics, "learning_rate": rate, **batch.metrics}
         totals = dict(now.totals)
         for name, count in batch.counts.items():
@@ -180,6 +191,24 @@ class _Loop:
         if self.log and (now.step or metrics):
             self.log.append(row | {"total_steps": self.total_steps} | metrics)
         return replace(now, method=self.method.state_dict(), unlogged=None)
+
+
+def _over_updates(updates: list[dict[str, float]]) -> dict[str, float]:
+    means = {name: fmean(own[name] for own in updates if name in own) for each in updates for name in each}
+    # Only until the first update is the gap to the sampler the sampler's own.
+    return means | {name: value for name, value in updates[0].items() if name == "logprob_mismatch"}
+
+
+def _save(learner: Learner, checkpoints: Checkpoints, now: Checkpoint, keep: int | None = None) -> None:
+    """Called on every rank."""
+    ranks = learner.ranks
+    if learner.policy.sharding:
+        checkpoints.save_shard(now.step, ranks.rank, ranks.world_size, learner.state_dict())
+        ranks.barrier()
+    if ranks.is_main:
+        state = {"shards": ranks.world_size} if learner.policy.sharding else learner.state_dict()
+        checkpoints.save(replace(now, learner=state), keep)
+    ranks.barrier()  # Or the main rank might clear away another's next shard.
 
 
 def _load(learner: Learner, method: Method, checkpoint: Checkpoint | None) -> Checkpoint | None:

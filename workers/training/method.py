@@ -5,24 +5,18 @@ import hashlib
 import json
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from workers.data.problem import Problem
-from workers.models.sample import Sample
 from workers.stage.files import JsonObject
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from workers.training.loss import Term
 
 T = TypeVar("T")
-Loss = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
-"""From log-probabilities, weights and the log-probabilities at sampling time, to a loss for each token.
-
-It must be 0 where the weight is, since the learner skips a sample whose weights are all 0.
-"""
 Metrics = dict[str, float | None]
 State = dict[str, Any]
 """What a checkpoint can hold: tensors, plain values, and containers of them."""
@@ -30,13 +24,11 @@ State = dict[str, Any]
 
 @dataclass(frozen=True)
 class Batch:
-    samples: list[Sample]
-    loss: Loss
+    updates: list[list["Term"]]
+    """The terms of each update that the step makes. Most steps make one, of one term."""
     counts: dict[str, float]
     """Logged as `progress/<name>`, and added up over the run as `progress/total_<name>`."""
     metrics: Metrics = field(default_factory=dict)
-    temperature: float = 1.0
-    """Logits are divided by it before the loss."""
 
 
 class Method(ABC):

@@ -1,7 +1,7 @@
 """The processes that train one model together. Without torchrun there is one, and all of this does nothing."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,12 +13,16 @@ from torch import distributed
 from workers.training.launch import RENDEZVOUS_VARIABLE
 
 T = TypeVar("T")
+# Small tensors are summed as one, in a copy of at most so many numbers.
+_BUCKET_SIZE = 2**26
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     rank: int = 0
     world_size: int = 1
+    before_collective: Callable[[], None] = lambda: None
+    """Where a sharded model keeps pace with the ranks that still run it."""
 
     @property
     def is_main(self) -> bool:
@@ -32,6 +36,7 @@ class Ranks:
     def all_gather(self, items: list[T]) -> list[T]:
         if self.world_size == 1:
             return items
+        self.before_collective()
         parts: list[Any] = [None] * self.world_size
         distributed.all_gather_object(parts, items)
         return [item for part in parts for item in part]
@@ -44,10 +49,27 @@ class Ranks:
         """Replace each tensor by its sum over the ranks."""
         if self.world_size == 1:
             return
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        distributed.all_reduce(flat)
-        for tensor, total in zip(tensors, torch.split(flat, [tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(total.view_as(tensor))
+        self.before_collective()
+        for bucket in _buckets(tensors):
+            if len(bucket) == 1:
+                distributed.all_reduce(bucket[0])
+                continue
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            distributed.all_reduce(flat)
+            for tensor, total in zip(bucket, torch.split(flat, [tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(total.view_as(tensor))
+
+
+def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.numel() > _BUCKET_SIZE:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    yield bucket
 
 
 @contextmanager

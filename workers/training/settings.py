@@ -46,6 +46,8 @@ class TrainingSettings(ModelStageSettings):
     """The budget's limit on the number of steps."""
     gpus: Annotated[NonNegativeFloat, UNKEYED] = 1
     """Above 1, train data-parallel in this many processes."""
+    shard: Annotated[bool | None, UNKEYED] = None
+    """Spread the weights and the optimizer over the GPUs, with FSDP2. Unset: if training does not fit one card."""
     gradient_checkpointing: Annotated[bool | None, UNKEYED] = None
     """Compute each layer twice, to save memory. Unset: where a GPU needs it, and on a CPU above 1B parameters."""
     checkpoint_seconds: Annotated[PositiveFloat, UNKEYED] = 300
@@ -103,6 +105,14 @@ class TrainingSettings(ModelStageSettings):
         if gpus > 1 and not float(gpus).is_integer():
             raise ValueError(f"more than one GPU must be a whole number of them, not {gpus}")
         return gpus
+
+    @model_validator(mode="after")
+    def _has_ranks_to_shard_over(self) -> Self:
+        if self.shard and self.processes == 1:
+            raise ValueError(
+                f"shard needs several GPUs that train. Raise stages.{self.stage}.resources.gpus, or unset it"
+            )
+        return self
 
     @model_validator(mode="after")
     def _schedule_uses_its_settings(self) -> Self:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from workers.methods.sft import cross_entropy
 from workers.models.sample import Sample
 from workers.training.learner import Learner
+from workers.training.loss import Term
 from workers.training.ranks import Ranks
 
 
@@ -55,7 +56,7 @@ def naive(policy, samples, temperature=1.0):
 def assert_matches_naive(policy, samples, temperature=1.0):
     loss, gradients = naive(policy, samples, temperature)
     learner = Learner(policy, Ranks(), max_grad_norm=1e9)
-    assert learner.backward(samples, cross_entropy, temperature)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert learner.backward(Term(samples, cross_entropy, temperature))["loss"] == pytest.approx(loss, abs=1e-5)
     assert max(gradient.abs().max() for gradient in gradients) > 1e-3
     for parameter, gradient in zip(learner.parameters.values(), gradients, strict=True):
         torch.testing.assert_close(parameter.grad, gradient, atol=1e-5, rtol=1e-3)

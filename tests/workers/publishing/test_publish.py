@@ -13,7 +13,8 @@ from markdown_it import MarkdownIt
 
 from tests.hub_stand_in import COMMIT, Handler, running_hub
 from workers import publish as publishing
-from workers import report
+from workers import report, sft
+from workers.models.artifact import find_trained
 from workers.publishing.privacy import Scrubber
 from workers.stage.files import read_result, write_json, write_jsonl, write_result
 
@@ -124,6 +125,26 @@ def test_promotion_alone_never_asks_the_hub(publish, hub, words, tmp_path):
     assert publish(*words).returncode == 0
     assert (hub.paths, read_result(tmp_path)["uploaded"]) == ([], False)
     assert json.loads((tmp_path / "best/trial.json").read_text())["trial"] == "default"
+
+
+def test_an_upload_of_another_tuning_takes_the_place_of_the_last(publish, hub, miniature, echo_corpus, tmp_path):
+    stage = tmp_path / "full"
+    sft.run(sft.Settings(model=miniature(), corpus=echo_corpus, output_dir=stage, device="cpu", tuning="full"))
+    hub.files["adapter_config.json"] = b"{}"
+    refused = publish("--repo-id", "me/model", "--adapter", stage)
+    assert (refused.returncode, list(hub.files)) == (1, ["adapter_config.json"])
+    assert "its adapter_config.json came from elsewhere" in refused.stderr
+
+    assert publish("--repo-id", "me/model").returncode == 0
+    assert publish("--repo-id", "me/model", "--adapter", stage).returncode == 0
+    assert hub.files["model.safetensors"] == (stage / "model/model.safetensors").read_bytes()
+    assert {"config.json", "tokenizer.json", "generation_config.json", "chat_template.jinja"} <= set(hub.files)
+    assert not [name for name in hub.files if name.startswith("adapter")]
+    assert not (tmp_path / "best/adapter").exists()
+    assert find_trained(tmp_path / "best").digest == find_trained(stage).digest
+
+    assert publish("--repo-id", "me/model").returncode == 0
+    assert {"config.json", "model.safetensors"}.isdisjoint(hub.files)
 
 
 def test_an_upload_is_private_and_holds_the_very_weights(publish, hub, echo_sft, tmp_path):

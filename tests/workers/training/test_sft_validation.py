@@ -74,7 +74,7 @@ def test_the_note_on_the_kept_step_joins_those_on_the_rows(train, held_out, echo
     settings = {"validation": {"interval": 2}, "held_out": held_out("b", "a", "b", "z z"), "keep": "best"}
     folder = train(sft, "best", corpus=tmp_path / "corpus", max_steps=200, plateau_patience=2, **settings)
     kept, *others = read_result(folder)["highlights"]
-    assert "SFT kept the adapter" in kept
+    assert "SFT kept the weights" in kept
     assert any("no demonstration" in note for note in others)
 
 

@@ -44,10 +44,10 @@ def optimize(model: Any, *, llama_like: bool) -> None:
 
 
 @contextmanager
-def adding_adapter(model: Any, saved: Path | None) -> Iterator[None]:
+def adding_adapter(model: Any, saved: Path | None, *, reads_base: bool = False) -> Iterator[None]:
     """Wrap PEFT's change to an optimized model. `saved` is the adapter's folder, or None for a new LoRA."""
     is_fast = _has_fast_layers()
-    if is_fast and saved and not bf16_storage.supports_adapter(saved):
+    if is_fast and (reads_base or (saved and not bf16_storage.supports_adapter(saved))):
         model.float()
     with bf16_storage.fp32_placeholders(model) if is_fast and not saved else nullcontext():
         yield

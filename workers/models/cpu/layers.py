@@ -38,7 +38,7 @@ class FusedLinear(torch.nn.Linear):
 class _FusedLora(lora.Linear):
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         base = self.base_layer
-        if self.disable_adapters or self.merged:
+        if self.disable_adapters or self.merged or self.lora_dropout["default"].training:
             return super().forward(x, *args, **kwargs)
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
         return _linear(x, base.weight, base.bias, down, up, self.scaling["default"])

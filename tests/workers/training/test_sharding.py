@@ -1,0 +1,152 @@
+"""FSDP2 on gloo ranks, against one process."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.workers.training.test_fit import assert_close_metrics, metrics, start
+from workers import rl, sft
+from workers.stage.command import BadSettings, parse
+from workers.stage.files import read_result
+
+# Runs several stages in one set of ranks, since starting those is what takes time. It notes what each rank holds.
+STAGES = """
+import contextlib, importlib, json, sys, torch
+from workers.stage.command import parse
+from workers.training import fit, learner, ranks
+
+def step(self, rate, real=learner.Learner.step):
+    real(self, rate)
+    weights = [getattr(weight, "_local_tensor", weight) for weight in self.policy.model.parameters()]
+    moments = [each for state in self.state_dict()["optimizer"]["state"].values() for each in state.values()]
+    held.update(weights=sum(w.untyped_storage().nbytes() for w in weights), moments=sum(m.nbytes for m in moments))
+
+learner.Learner.step, held = step, {}
+with ranks.process_group(torch.device("cpu")) as group:
+    fit.process_group = lambda device: contextlib.nullcontext(ranks.Ranks(group.rank, group.world_size))
+    for name, argv in json.loads(sys.argv[1]):
+        module = importlib.import_module(name)
+        module.run(settings := parse(module.Settings, argv))
+        (settings.output_dir / f"held-{group.rank}.json").write_text(json.dumps(held))
+        group.barrier()
+"""
+# Seven rows of uneven length, a pass for each: no number of ranks has as many passes on each.
+SFT = ["--batch-size", 7, "--micro-batch-tokens", 30, "--schedule", "constant", "--weight-decay", 0.1]
+FULL = [*SFT, "--tuning", "full"]
+VALIDATED = ["--validation", '{"interval": 1, "num_examples": 2}', "--keep", "best"]
+# Two problems a step, so that of three ranks one samples nothing.
+RL = ["--env", '{"reward": "exact"}', "--max-tokens", 3, "--batch-size", 16, "--kl-weight", 0.1, "--max-steps", 3]
+
+
+@pytest.fixture(scope="module")
+def runs(miniature, echo_corpus, echo_sft, tmp_path_factory):
+    """The folder of each run, named for what it trains and on how many ranks."""
+    root = tmp_path_factory.mktemp("runs")
+    (root / "stages.py").write_text(STAGES)
+
+    def job(stage, name, *more, variant="llama"):
+        words = ["--model", miniature(variant), "--corpus", echo_corpus, "--output-dir", root / name, "--device", "cpu"]
+        return stage, [str(word) for word in (*words, "--learning-rate", 1e-3, *more)]
+
+    def run(ranks, jobs):
+        if ranks == 1:
+            for stage, argv in jobs:
+                stage.run(parse(stage.Settings, argv))
+            return
+        given = [(stage.__name__, [*argv, "--gpus", str(ranks), "--shard"]) for stage, argv in jobs]
+        launch = "import sys; from workers.training.launch import _torchrun; _torchrun('stages', int(sys.argv.pop(1)))"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(root), prepend=":")
+            process = start(["-c", launch, str(ranks), json.dumps(given)])
+        output = process.communicate()[0]
+        assert process.returncode == 0, output
+        assert output.count("Sharding the weights") == ranks * len(jobs)
+
+    def usual(ranks):
+        return [
+            job(sft, f"full-{ranks}", *FULL, "--max-steps", 4),
+            job(sft, f"lora-{ranks}", *SFT, "--max-steps", 4, "--gradient-checkpointing"),
+            job(sft, f"best-{ranks}", *FULL, *VALIDATED, "--max-steps", 4, "--learning-rate", 0.03),
+            job(sft, f"hybrid-{ranks}", *FULL, "--max-steps", 2, variant="qwen3_5"),
+            job(rl, f"rl_lora-{ranks}", *RL, "--adapter", echo_sft),
+            job(rl, f"rl_full-{ranks}", *RL, "--adapter", root / "taught"),
+        ]
+
+    def grown(name, shorter, steps):
+        shutil.copytree(root / shorter, root / name)
+        return job(sft, name, *FULL, "--max-steps", steps)
+
+    taught = job(sft, "taught", "--tuning", "full", "--epochs", 5, "--batch-size", 12, "--learning-rate", 3e-3)
+    starts = [job(sft, "start", *FULL, "--epochs", 0), job(sft, "lora-start", "--epochs", 0)]
+    starts.append(job(sft, "hybrid-start", *FULL, "--epochs", 0, variant="qwen3_5"))
+    run(1, [taught, *starts, job(sft, "on-1", *FULL, "--max-steps", 1), *usual(1)])
+    run(2, [*usual(2), grown("on-1-2", "on-1", 2)])
+    run(3, [*usual(3), grown("on-1-2-3", "on-1-2", 3)])
+    run(1, [grown("on-1-2-3-1", "on-1-2-3", 4)])
+    (root / "rl_lora-start").symlink_to(echo_sft)
+    return root
+
+
+def weights(folder):
+    [path] = folder.glob("*/*model.safetensors")
+    return torch.cat([weight.flatten() for _, weight in sorted(load_file(path).items())])
+
+
+def assert_same_update(folder, expected, untrained):
+    assert (weights(folder) - weights(expected)).norm() < 1e-3 * (weights(expected) - weights(untrained)).norm()
+    assert_close_metrics(folder, expected)
+
+
+STARTS = {"full": "start", "best": "start", "rl_full": "taught"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", ["full", "lora", "best", "hybrid", "rl_lora", "rl_full"])
+def test_ranks_with_uneven_work_make_the_update_of_one_process(runs, name, ranks):
+    assert all(row["grad_norm"] > 0 for row in metrics(runs / f"{name}-1") if row["step"])
+    assert_same_update(runs / f"{name}-{ranks}", runs / f"{name}-1", runs / STARTS.get(name, f"{name}-start"))
+
+
+@pytest.mark.slow
+def test_the_kept_step_of_a_sharded_run_may_be_an_earlier_one(runs):
+    assert 0 < read_result(runs / "best-3")["kept_step"] < 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_each_rank_holds_about_its_share_of_the_weights_and_the_optimizer(runs, ranks):
+    whole = weights(runs / "full-1").nbytes
+    for rank in range(ranks):
+        held = json.loads((runs / f"full-{ranks}/held-{rank}.json").read_text())
+        assert held == pytest.approx({"weights": whole / ranks, "moments": 2 * whole / ranks}, rel=0.07)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_goes_on_with_any_number_of_ranks(runs):
+    names = sorted(path.name for path in (runs / "on-1-2/checkpoints").iterdir())
+    assert names == ["step-00000002.pt", "step-00000002.shard-0-of-2.pt", "step-00000002.shard-1-of-2.pt"]
+    assert "started_afresh" not in read_result(runs / "on-1-2-3-1")
+    assert [path.name for path in (runs / "on-1-2-3-1/checkpoints").iterdir()] == ["step-00000004.pt"]
+    assert_same_update(runs / "on-1-2-3-1", runs / "full-1", runs / "start")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_lacks_a_shard_is_passed_over(runs, miniature, echo_corpus, tmp_path, capsys):
+    folder = shutil.copytree(runs / "on-1-2", tmp_path / "damaged")
+    (folder / "checkpoints/step-00000002.shard-1-of-2.pt").unlink()
+    words = ["--model", miniature(), "--corpus", echo_corpus, "--output-dir", folder, "--device", "cpu", *FULL]
+    sft.run(parse(sft.Settings, [*map(str, words), "--learning-rate", "1e-3", "--max-steps", "4"]))
+    assert "Passing over the damaged checkpoint" in capsys.readouterr().out
+    assert torch.equal(weights(folder), weights(runs / "full-1"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [([], "several GPUs"), (["--gpus", "2", "--tuning", "qlora"], "cannot be sharded")]
+)
+def test_sharding_that_cannot_be_done_is_refused(flags, words):
+    with pytest.raises(BadSettings, match=words):
+        parse(sft.Settings, ["--model", "m", "--corpus", "c", "--output-dir", "o", "--shard", *flags])
