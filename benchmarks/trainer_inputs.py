@@ -5,6 +5,7 @@ import itertools
 import random
 import string
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,10 @@ def write_inputs(folder: Path, source: str, device: str, scale: int) -> None:
     fitting = (problem for problem in problems if len(policy.renderer.prompt(problem.messages)) in PROMPT_TOKENS)
     for split, rows, count in (("sft", problems, 8), ("rl", fitting, 2), ("validation", (), 0), ("test", (), 0)):
         write_jsonl(folder / f"{split}.jsonl", map(Problem.as_row, itertools.islice(rows, count * scale)))
+    # A rejected reply is the solution of another problem, and so is about as long as the chosen one.
+    rejecting = (replace(problem, rejected=next(problems).demonstration) for problem in problems)
+    write_jsonl(folder / "pairs" / "rl.jsonl", map(Problem.as_row, itertools.islice(rejecting, 4 * scale)))
+    write_jsonl(folder / "pairs" / "validation.jsonl", ())
 
 
 def main() -> None:

@@ -4,10 +4,14 @@
 # Named expressions, read as ${wiring.NAME}.
 names:
   # The model that is evaluated, merged and published, and the trained model that it started from.
-  final_model: "${first_out:rl,sft}"
-  earlier_model: "${if:${stages.rl.enabled},${out:sft},null}"
-  sft_evaluation: "${if:${stages.rl.enabled},${first_out:evaluate_sft},${out:evaluate}}"
+  final_model: "${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}"
+  earlier_model: "${if:${wiring.trains_on},${out:sft},null}"
+  sft_evaluation: "${if:${wiring.trains_on},${first_out:evaluate_sft},${out:evaluate}}"
+  dpo_evaluation: "${if:${wiring.has_dpo},${out:evaluate},null}"
   rl_evaluation: "${if:${stages.rl.enabled},${out:evaluate},null}"
+  preference_training: ${eq:${training_mode},preference}
+  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}   # a pipeline may not list it
+  trains_on: ${if:${wiring.has_dpo},true,${stages.rl.enabled}}   # after SFT
 
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
@@ -31,17 +35,26 @@ names:
     - transformers.models.qwen3.modeling_qwen3
   miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
 
-  # With rl.init, the sft stage only hands that model on. A saved launch's files may be older than these settings.
+  # With rl.init or dpo.init, the sft stage only hands that model on. A saved launch's files may be older than these settings.
   rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
-  trains_sft: ${eq:${wiring.rl_init},null}
-  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.rl_init}}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.later_init}}
   no_init: ${eq:${wiring.init},null}
   # An adapter in a folder must suit the trial's model. Any other init decides what the base model is.
   init_adapter: ${files_in:${wiring.init},[adapter_config.json,adapter/adapter_config.json]}
   keeps_model: ${if:${wiring.no_init},true,${if:${wiring.init_adapter},true,false}}
-  adapter_files: [adapter_config.json, adapter_model.*, adapter/adapter_config.json, adapter/adapter_model.*, artifact.json]
+  adapter_files: [adapter_config.json, adapter_model.*, adapter/adapter_config.json, adapter/adapter_model.*, artifact.json,
+    adapter_quantization.json, adapter/adapter_quantization.json]
   model_files: ["*.safetensors", "*.bin", "*config.json", "*token*", "*.index.json", vocab.json, merges.txt, "*.jinja",
     "*.model", model, artifact.json]
+
+  # SFT is told how to tune, and later stages learn it from its result. LoRA passes no flag.
+  tuning: ${oc.select:model.tuning,lora}
+  tunes_all: ${eq:${wiring.tuning},full}
+
+  # So that settings of an SFT that is not trained rerun nothing.
+  used_of_sft: ${if:${wiring.trains_sft},null,${if:${wiring.tunes_all},[model/*],[adapter/*]}}
 
   full_training: ${eq:${training_mode},full}
   no_teacher: ${eq:${rl.teacher},null}
@@ -49,11 +62,14 @@ names:
   skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  # Named outright, so that switching that stage off is an error and not a quiet return to the given rows.
+  demonstrations: "${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}"
   planned:
     model: ${model.id}
     revision: ${model.revision}
     rehearsal: ${budget.rehearsal}
     own_demonstrations: ${wiring.asks_for_own_demonstrations}
+    next_stage: ${if:${wiring.has_dpo},dpo,rl}
   smoke: ${eq:${budget.name},smoke}
   real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
   evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
@@ -66,6 +82,7 @@ args:
   base: "${first_out:baselines}"
   sft: ${wiring.sft_evaluation}
   sft_is_init: ${if:${wiring.trains_sft},null,true}
+  dpo: ${wiring.dpo_evaluation}
   rl: ${wiring.rl_evaluation}
   trials: "${trials:}"
   env: ${task_env}
@@ -140,7 +157,10 @@ stages:
 
   corpus:
     version: 2
-    args: {data: "${out:bootstrap}", system: "${task.system}"}
+    args:
+      data: "${out:bootstrap}"
+      system: ${task.system}
+      preferences: ${if:${wiring.preference_training},true,null}
 
   # The stages that train name what they use of the corpus, so that new test data does not run them again.
   demonstrate:
@@ -176,21 +196,45 @@ stages:
     disposable: ["checkpoints/*"]
     config:
       defaults: [own_demonstrations, _self_]   # a saved launch's pipeline file may not list that stage
-      sweep: {choices: {sft.demonstrations: [given, own]}}
+      sweep: {choices: {sft.demonstrations: [given, own], model.tuning: [lora, qlora, full]}}
+      model: {tuning: lora}
     section:
+      learning_rate: {default: "${if:${wiring.tunes_all},0.00002,0.0002}"}
       demonstrations:
         default: given
         help: "What is imitated: given, the task's own, or own, the starting model's replies that the reward calls right."
     args:
-      # Named outright, so that switching that stage off is an error and not a quiet return to the given rows.
-      corpus: "${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}"
+      corpus: ${wiring.demonstrations}
       demonstrations: null   # it chooses that folder, and is no flag
       held_out: "${if:${eq:${sft.validation.interval},null},null,${out:corpus}}"
-      hand_on: ${wiring.rl_init}
+      hand_on: ${wiring.later_init}
+      tuning: ${if:${eq:${wiring.tuning},lora},null,${wiring.tuning}}
       planned: ${if:${wiring.no_init},null,${wiring.planned}}
     inputs:
       - ${files_in:${wiring.init},${wiring.adapter_files}}
       - ${files_in:${if:${sft.init_optimizer},${sft.init},null},[checkpoints/step-*.pt]}
+    grace: 60s
+
+  # Neither beta nor any setting of the optimizer is in its key, so trials that differ in those share it.
+  dpo_reference:
+    enabled: ${wiring.has_dpo}
+    version: 1
+    uses: {corpus: [rl.jsonl, validation.jsonl], sft: "${wiring.used_of_sft}"}
+    follows: dpo
+    args: {adapter: "${out:sft}", loss: "${dpo.loss}", max_length: "${dpo.max_length}"}
+
+  dpo:
+    enabled: ${wiring.preference_training}
+    version: 1
+    uses: {corpus: [rl.jsonl, validation.jsonl], sft: "${wiring.used_of_sft}"}
+    grows: [max_steps, epochs]
+    disposable: ["checkpoints/*"]
+    section:
+      learning_rate: {default: "${if:${wiring.tunes_all},0.000001,0.00001}"}
+    args: {adapter: "${out:sft}", reference: "${out:dpo_reference}"}
+    inputs:
+      - ${files_in:${dpo.init},${wiring.adapter_files}}
+      - ${files_in:${if:${dpo.init_optimizer},${dpo.init},null},[checkpoints/step-*.pt]}
     grace: 60s
 
   fetch_teacher:
@@ -207,15 +251,22 @@ stages:
     version: 3
     uses:
       corpus: [rl.jsonl]   # and the other splits that it is seen to read
-      sft: ${if:${wiring.trains_sft},null,[adapter/*]}   # so that settings of an SFT that is not trained rerun nothing
+      sft: ${wiring.used_of_sft}
     grows: [epochs, max_steps, max_cost_usd]
     disposable: ["checkpoints/*"]
     section:
+      learning_rate: {default: "${if:${wiring.tunes_all},0.000002,0.00002}"}
       teacher: {default: null, help: "A model to distil from, with the policy's vocabulary: a Hub id or a local folder."}
-    args: {adapter: "${out:sft}", teacher: "${first_out:fetch_teacher}"}
+    args:
+      adapter: "${out:sft}"
+      teacher: "${first_out:fetch_teacher}"
+      demonstrations: ${if:${eq:${oc.select:rl.imitation_weight,null},null},null,${wiring.demonstrations}}
     inputs:
       - ${local_paths:${rl.environments}}
       - ${local_paths:${rl.eval.environments}}
+      - ${local_paths:${oc.select:rl.loss,null}}
+      - ${local_paths:${oc.select:rl.advantage,null}}
+      - ${local_paths:${oc.select:rl.filter,null}}
       - ${files_in:${rl.init},${wiring.adapter_files}}
       - ${files_in:${if:${rl.init_optimizer},${rl.init},null},[checkpoints/step-*.pt]}
     grace: 60s
@@ -233,6 +284,13 @@ stages:
     follows: evaluate
     args: {adapter: "${out:sft}"}
 
+  check_dpo:
+    command: check
+    enabled: ${wiring.has_dpo}
+    version: 3
+    follows: evaluate
+    args: {adapter: "${out:dpo}"}
+
   check_rl:
     command: check
     enabled: ${stages.rl.enabled}
@@ -244,7 +302,7 @@ stages:
     version: 3
     follows: evaluate   # so that the two can be compared
 
-  # A stage of its own, so that all trials with one SFT adapter share it, in both training modes.
+  # A stage of its own, so that all trials with one SFT model share it, with RL or without.
   evaluate_sft:
     command: evaluate
     enabled: ${stages.evaluate.enabled}
@@ -260,9 +318,11 @@ stages:
 
   evaluate:
     version: 3
+    section:
+      preferences: {default: "${if:${wiring.preference_training},true,null}"}
     args:
-      # Without RL the final model is SFT's, which is measured already. The stage then loads no model.
-      reuse: "${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}"
+      # Without RL or DPO the final model is SFT's, which is measured already. The stage then loads no model.
+      reuse: "${if:${wiring.trains_on},null,${first_out:evaluate_sft}}"
     preload: ${if:${wiring.evaluates_anew},${wiring.libraries},[]}
     resources:
       gpus: ${if:${wiring.evaluates_anew},${stages.evaluate_sft.resources.gpus},0}
@@ -275,7 +335,7 @@ stages:
   compare:
     enabled: ${stages.evaluate.enabled}
     version: 3
-    args: {training: "${first_out:rl}"}
+    args: {training: "${if:${wiring.has_dpo},${out:dpo},${first_out:rl}}"}
 
   benchmark:
     version: 3

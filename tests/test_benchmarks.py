@@ -43,6 +43,12 @@ def test_the_trainer_benchmark_on_random_weights_needs_only_torch_transformers_a
     assert done.stdout.count("times as fast") == 2
 
 
+def test_a_work_that_only_trl_can_do_is_refused_for_the_plain_loop():
+    command = [sys.executable, "-m", "benchmarks.trainer", "--random-weights", "tiny", "--work", "dpo"]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert (done.returncode, "--work dpo needs --peer trl" in done.stderr) == (2, True)
+
+
 def gpu_check(*flags):
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu_check", *flags], cwd=REPOSITORY, capture_output=True, text=True

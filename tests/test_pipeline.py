@@ -1,6 +1,7 @@
 """The built-in pipeline, end to end on Ray with miniature models."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -60,6 +61,21 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
     best = shutil.move(project.root, tmp_path / "moved") / "sweeps/qwen_sizes/best"
     assert (best / "adapter/adapter_model.safetensors").read_bytes() == weights
     assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {p.name for p in (best / "model").iterdir()}
+
+
+def test_the_preference_sweep_rehearses_to_a_best_model_whose_card_names_dpo(project):
+    off = [f"stages.{name}.enabled=false" for name in ("check_sft", "benchmark", "robustness")]
+    launch = ["+sweep=preferences", "budget=rehearsal", "dpo.beta=0.1", "cluster.cpus=2", "cluster.dashboard=false"]
+    project.run(*launch, *off, env={"HF_HUB_OFFLINE": "1"})
+    ran = [row["stage"] for row in project.rows(name="preferences")]
+    assert [ran.count(name) for name in ("sft", "dpo_reference", "dpo", "evaluate")] == [1, 1, 2, 2]
+    manifest, sweep = project.manifest("preferences"), project.root / "sweeps/preferences"
+    assert [rival["verdict"] for rival in manifest["lead"]["rivals"]] == ["close"]
+    assert json.loads((sweep / "best/artifact.json").read_text())["lineage"] == ["sft", "dpo"]
+    card = (sweep / "best/README.md").read_text()
+    assert all(words in card for words in ("SFT and DPO (this model)", "paired gain in preference accuracy"))
+    assert not re.search(r"\bRL\b|\brl\b|reinforcement", card)
+    assert "validation preference_accuracy" in (sweep / "report.html").read_text()
 
 
 def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project):

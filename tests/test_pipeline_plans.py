@@ -105,6 +105,31 @@ def test_chat_data_drops_rl_and_is_ranked_by_loss(plan, project):
     assert (graph.plan.settings.metric, graph.plan.settings.goal) == ("evaluate.validation_loss", "min")
 
 
+def test_preference_trials_share_sft_and_the_reference_and_are_ranked_by_preference(plan, project):
+    other = {"dpo.seed": 1, "dpo.batch_size": 4, "dpo.max_steps": 3, "dpo.learning_rate": 1e-3}
+    sweep = {"params": {"dpo.learning_rate": [1e-5]}, "cases": [{"when": {"dpo.beta": 0.5}, "set": other}]}
+    project.write("sweeps/varied.yaml", json.dumps({"defaults": ["preferences", "_self_"], "sweep": sweep}))
+    graph = plan(name="varied")
+    assert names(graph) == (TRAINING | LATER | {"dpo_reference", "dpo", "check_dpo"}) - {"rl", "check_rl"}
+    counts = Counter(node.spec.name for node in graph.all_nodes())
+    assert [counts[name] for name in ("sft", "evaluate_sft", "dpo_reference", "dpo")] == [1, 1, 1, 2]
+    assert graph.plan.settings.metric == "evaluate.validation_preference_accuracy"
+    stages = graph.plan.trials[0].stages
+    assert all("dpo" in stages[name].needs for name in ("evaluate", "merge", "compare", "benchmark", "publish"))
+    assert not stages["dpo"].cannot_grow.get("max_steps")
+
+
+def test_dpo_has_a_lower_rate_for_full_weights_and_settings_of_another_mode_are_named(plan):
+    planned = plan(
+        "task=support_pairs", "training_mode=preference", "model.tuning=lora,full", "rl.learning_rate=1e-3"
+    ).plan
+    assert {float(trial.stages["dpo"].args["learning_rate"]) for trial in planned.trials} == {1e-5, 1e-6}
+    (notice,) = (text for text in planned.notices if "no effect" in text)
+    assert notice.startswith("Only training_mode=full runs the stage rl, so these have no effect: rl.")
+    (notice,) = (text for text in plan("dpo.beta=0.2", "rl.learning_rate=1e-3").plan.notices if "no effect" in text)
+    assert notice == "Only training_mode=preference runs the stage dpo, so these have no effect: dpo.beta."
+
+
 def test_the_routers_rewards_share_one_sft_and_how_workers_are_called_is_in_no_key(plan):
     graph = plan("router.rewards.diversity=0,1.5", "router.api.concurrency=2,4", name="router")
     counts = Counter(node.spec.name for node in graph.all_nodes())
@@ -138,7 +163,8 @@ def test_text_is_removed_only_from_real_demonstrations_and_a_task_file_may_lack_
 def test_every_shipped_sweep_that_publishes_requires_both_gates():
     texts = [path.read_text() for path in (REPOSITORY / "sweeps").glob("*.yaml")]
     required = [yaml.safe_load(text)["publish"]["require"] for text in texts if "/pipeline: posttrain" in text]
-    assert required == [["improved", "anti_hacking_passed"]] * 5
+    assert len(required) >= 6
+    assert all(gates == ["improved", "anti_hacking_passed"] for gates in required)
 
 
 def test_gpu_dtype_reaches_every_stage_that_holds_a_gpu_and_is_in_its_key(plan):

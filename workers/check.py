@@ -1,4 +1,4 @@
-"""Load a saved adapter and generate on a few held-out prompts."""
+"""Load a trained model and generate on a few held-out prompts."""
 
 from pydantic import PositiveInt
 

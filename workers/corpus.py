@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
+from workers.data.preferences import hold_a_preference
 from workers.data.problem import Problem
 from workers.stage.command import main
 from workers.stage.errors import StageError
@@ -18,6 +19,8 @@ SIZES = {
     "large": (32768, 131072, 1000, 2000),
     "all": (None, None, None, None),
 }
+_IN_A_REHEARSAL = "They are a rehearsal's: set task.rehearsal=support_pairs, or task.rehearsal=null for the task's own."
+_IN_FILES = "Give more such rows, in the files that docs/reference/preferences.md shows, or set another training_mode."
 
 
 class Settings(Options):
@@ -31,13 +34,15 @@ class Settings(Options):
     sft_rows: PositiveInt | None = None
     """The most SFT rows, in place of the profile's."""
     rl_rows: PositiveInt | None = None
-    """The most RL prompts, in place of the profile's."""
+    """The most rows for RL or DPO, in place of the profile's."""
     validation_rows: PositiveInt | None = None
     """The most validation rows, in place of the profile's."""
     test_rows: PositiveInt | None = None
     """The most rows in the test split and in each named split, in place of the profile's."""
     disjoint: Annotated[bool, ADDED] = False
     """Give RL none of SFT's prompts. SFT then leaves it half of the training rows, or rl_rows if that is less."""
+    preferences: Annotated[bool, ADDED] = False
+    """The rows are for DPO or KTO: keep good and bad replies mixed, and refuse data that has no preference."""
     seed: int = 0
     """Seeds the shuffle, and so the splits."""
 
@@ -51,10 +56,11 @@ def run(settings: Settings) -> None:
     from workers.data.index import ProblemStore
     from workers.data.splitting import corpus_report, describe, split_rows
 
-    if not (sources := result_if_any(settings.data).get("sources")):
+    bootstrapped = result_if_any(settings.data)
+    if not (sources := bootstrapped.get("sources")):
         raise StageError(f"{settings.data} is not the folder of a finished bootstrap stage")
     store = ProblemStore([settings.data / source["file"] for source in sources], settings.system, settings.seed)
-    partition = split_rows(store.index(), sources, settings.sizes(), settings.disjoint)
+    partition = split_rows(store.index(), sources, settings.sizes(), settings.disjoint, settings.preferences)
     report = corpus_report(partition, sources, store)
     if settings.disjoint:
         report["disjoint"] = True
@@ -65,6 +71,13 @@ def run(settings: Settings) -> None:
             raise StageError(
                 f"no rows are left for {'training' if split == 'rl' else split}. Training, validation and test each "
                 "need prompts of their own: give each different files, or add rows."
+            )
+    for split, name in (("rl", "training"), ("validation", "validation")) if settings.preferences else ():
+        if not hold_a_preference(store.read(partition.splits[split])):
+            raise StageError(
+                f"training_mode=preference needs pairs of a chosen and a rejected reply, or both good and bad replies, "
+                f"and the {len(partition.splits[split]):,} {name} rows have neither. "
+                + (_IN_A_REHEARSAL if bootstrapped.get("rehearsal") else _IN_FILES)
             )
     for split, rows in partition.splits.items():
         write_jsonl(settings.output_dir / f"{split}.jsonl", map(Problem.as_row, store.problems(rows)))

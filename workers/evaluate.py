@@ -11,7 +11,7 @@ from workers.stage.command import main
 
 class Settings(TrainedModelSettings, EvaluationSettings):
     reuse: Path | None = None
-    """An evaluation of this very adapter with these settings, which is copied instead of being made again."""
+    """An evaluation of this very model with these settings, which is copied instead of being made again."""
 
 
 def run(settings: Settings) -> None:

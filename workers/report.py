@@ -15,7 +15,7 @@ class Settings(Options):
     title: str | None = None
     """The card's heading. Unset, the sweep's name."""
     license: str | None = None
-    """The Hub's id of the adapter's licence, such as apache-2.0."""
+    """The Hub's id of the model's licence, such as apache-2.0."""
 
 
 def run(settings: Settings) -> None:

@@ -13,7 +13,7 @@ from workers.stage.command import main
 
 class Settings(TrainedModelSettings, ScoringSettings):
     evaluation: Path
-    """The folder of that adapter's evaluation, whose replies to the clean prompts are reused."""
+    """The folder of that model's evaluation, whose replies to the clean prompts are reused."""
     problems: PositiveInt = 256
     """How many test problems are perturbed."""
     perturbations: list[Perturbation] = Field(default_factory=lambda: list(get_args(Perturbation)), min_length=1)

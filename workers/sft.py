@@ -1,20 +1,22 @@
-"""Supervised fine-tuning of a LoRA adapter, new or that of --init, on the corpus's demonstrations."""
+"""Supervised fine-tuning on the corpus's demonstrations, from the base model or from --init."""
 
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
 from workers.data.problem import read_split
 from workers.methods.sft_settings import SftSettings
-from workers.models.artifact import Artifact, Base, SavedWeights, find_base
+from workers.models.artifact import WEIGHTS_FOLDERS, Artifact, Base, SavedWeights, WeightsKind, find_base, find_trained
 from workers.models.curves import keep_curves
 from workers.models.init import Init, is_hub_id, local_init, require_base
+from workers.models.tuning import QUANTIZATION, QUANTIZATION_FILE
+from workers.models.weights import copy_model
 from workers.stage.command import main
 from workers.stage.errors import StageError
-from workers.stage.files import JsonObject, replacing_folder, result_if_any, write_result
+from workers.stage.files import JsonObject, replacing_folder, result_if_any, write_json, write_result
 from workers.stage.settings import ADDED, UNKEYED, Options
 from workers.training.branching import Branch, BranchSettings, as_complaint
 from workers.training.launch import data_parallel, is_main_process
@@ -39,21 +41,28 @@ class Planned(Options):
     revision: str | None = None
     rehearsal: bool = False
     own_demonstrations: bool = False
+    next_stage: Literal["rl", "dpo"] = "rl"
 
 
 class Settings(BranchSettings, SftSettings):
     hand_on: Annotated[str | None, ADDED] = None
-    """RL's init. Nothing is trained: the result is that adapter, or one that changes nothing in that full model."""
+    """RL's or DPO's init. Nothing is trained: the result is that model, with a new adapter if it needs one."""
     planned: Annotated[Planned | None, UNKEYED] = None
     """The trial's model, as JSON."""
+
+    @property
+    def handed_setting(self) -> str:
+        """Where `hand_on` was set."""
+        return f"{self.planned.next_stage if self.planned else 'rl'}.init"
 
     @model_validator(mode="after")
     def _init_suits_the_trial(self) -> Self:
         if self.init is not None and self.hand_on is not None:
-            raise ValueError("sft.init and rl.init are both set, but with rl.init no SFT is trained. Set one to null")
+            later = self.handed_setting
+            raise ValueError(f"sft.init and {later} are both set, but with {later} no SFT is trained. Set one to null")
         if (init := self.init if self.hand_on is None else self.hand_on) is None:
             return self
-        with as_complaint("init" if self.hand_on is None else "rl.init"):
+        with as_complaint("init" if self.hand_on is None else self.handed_setting):
             if not is_hub_id(init) and (found := local_init(init)).adapter:
                 if planned := self.planned:
                     require_base(found.model.base, Base(planned.model, planned.revision, planned.rehearsal), init)
@@ -69,6 +78,16 @@ class Settings(BranchSettings, SftSettings):
                 "sft.demonstrations=own would sample the base model, not this adapter. Set sft.demonstrations=given, "
                 "or start from its merged model, such as best/model."
             )
+        if self.tuning == "full":
+            raise StageError(
+                f"{init.name} is an adapter, and model.tuning=full trains none. Start from its merged model, such as "
+                "best/model, or set model.tuning=lora."
+            )
+        if shaping := [name for name in self.lora_settings_given() if name not in (*_LORA, "lora_dropout")]:
+            raise StageError(
+                f"sft.{shaping[0]} shapes a new adapter, and {init.name} has its shape already. Unset it, or start a "
+                "new adapter on its merged model, such as best/model."
+            )
         config = init.model.adapter_config
         theirs = {name: config[key] for name, key in _LORA.items() if key in config}
         for name, value in theirs.items():
@@ -77,7 +96,7 @@ class Settings(BranchSettings, SftSettings):
                     f"the adapter {init.name} has the {name} {value}, which cannot become {ours}. Set "
                     f"sft.{name}={value}, or start a new adapter on its merged model, such as best/model."
                 )
-        return self.model_copy(update=theirs)
+        return self.model_copy(update=theirs | ({"tuning": "qlora"} if init.model.tuning == "qlora" else {}))
 
 
 def run(given: Settings) -> None:
@@ -106,33 +125,37 @@ def _train(settings: Settings, branch: Branch | None) -> None:
     from workers.models.policy import Policy
     from workers.training.fit import train
     from workers.training.ranks import Ranks
+    from workers.training.start import Start
 
     def build(policy: Policy, ranks: Ranks) -> Supervised:
-        if branch and branch.init.adapter:
-            policy.load_adapter(branch.init.adapter, trainable=True)
-        else:
-            policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
         if branch:
             branch.adopt(policy)
         return Supervised.of(settings, policy, ranks, problems)
 
-    train(settings, build, branch.prepare if branch else None)
+    trained = find_trained(branch.init.adapter) if branch and branch.init.adapter else None
+    start = Start(settings.tuning, trained, settings.lora_rank, settings.lora_alpha, settings.lora_options)
+    train(settings, start, build, branch.prepare if branch else None)
 
 
 def _hand_on(settings: Settings, branch: Branch) -> JsonObject:
-    """So that the stages which measure "SFT" measure the model that RL starts from."""
-    adapter, base = settings.output_dir / "adapter", find_base(settings.model)
+    """So that the stages which measure "SFT" measure the model that RL or DPO starts from."""
+    kind: WeightsKind = "full" if settings.tuning == "full" else "adapter"
+    folder, base = settings.output_dir / WEIGHTS_FOLDERS[kind], find_base(settings.model)
     if branch.init.adapter:
-        with replacing_folder(adapter) as partial:
+        with replacing_folder(folder) as partial:
             for path in branch.init.adapter.glob("adapter_*"):
                 shutil.copyfile(path, partial / path.name)
+            if settings.tuning == "qlora":
+                write_json(partial / QUANTIZATION_FILE, QUANTIZATION)
+    elif kind == "full":
+        copy_model(base.folder, folder)
     else:
         from workers.models.policy import load_policy
 
-        policy = load_policy(settings)
-        policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed)
-        policy.save_adapter(adapter)
-    replace(branch.start(Artifact(base)), weights=SavedWeights("adapter", adapter)).write(settings.output_dir)
+        policy = load_policy(settings, settings.tuning)
+        policy.add_lora(settings.lora_rank, settings.lora_alpha, settings.seed, settings.lora_options)
+        policy.save_adapter(folder)
+    replace(branch.start(Artifact(base)), weights=SavedWeights(kind, folder)).write(settings.output_dir)
     return {**base.fields(), "steps": 0}
 
 
@@ -146,9 +169,12 @@ def _notes(given: Settings, settings: Settings, branch: Branch) -> Iterator[str]
     for name in _LORA:
         if (theirs := getattr(settings, name)) != (ours := getattr(given, name)):
             yield f"The init keeps its {name} of {theirs}, so sft.{name}={ours} has no effect"
+    if settings.tuning != given.tuning:
+        yield "The init was trained on 4-bit weights, so training goes on with QLoRA"
     if not given.hand_on:
         return
-    used = (*_FROM_THE_PIPELINE, *_LORA, *["seed"] * (not branch.init.adapter))
+    shaping = [name for name in given.lora_settings_given() if name != "lora_dropout" and given.tuning != "full"]
+    used = (*_FROM_THE_PIPELINE, "tuning", *shaping, *["seed"] * (not branch.init.adapter))
     unused = [
         f"sft.{name}"
         for name, field in Settings.model_fields.items()
@@ -157,7 +183,7 @@ def _notes(given: Settings, settings: Settings, branch: Branch) -> Iterator[str]
     if given.planned and given.planned.own_demonstrations:
         unused.append("sft.demonstrations")
     if unused:
-        yield f"With rl.init no SFT is trained, so these have no effect: {', '.join(unused)}"
+        yield f"With {given.handed_setting} no SFT is trained, so these have no effect: {', '.join(unused)}"
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 GROUP_SIZE = 8
+DPO_BETA = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,13 @@ class Job:
     steps: int
     learning_rate: float
     new_tokens: int | None
-    """The most tokens in a reply, for GRPO. None is SFT."""
+    """The most tokens in a reply, for GRPO. None is SFT or DPO."""
     micro_batch_rows: int
     trl_settings: dict[str, Any]
+    pairs: bool = False
+    """Whether it is DPO."""
+    full_weights: bool = False
+    """Whether all weights are trained, and `adapter` is left out."""
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(dataclasses.asdict(self)), encoding="utf-8")
@@ -34,7 +39,7 @@ class Job:
         return cls(**json.loads(path.read_text(encoding="utf-8")))
 
     def rows(self) -> list[dict[str, Any]]:
-        return read_rows(Path(self.corpus) / ("rl.jsonl" if self.new_tokens else "sft.jsonl"))
+        return read_rows(Path(self.corpus) / ("rl.jsonl" if self.new_tokens or self.pairs else "sft.jsonl"))
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Step:
     zero_advantage: float
     """The share of the replies that teach nothing."""
     gpu_bytes: int
+    reference_seconds: float = 0.0
+    """In DPO's first step: what the reference log-probabilities took beforehand."""
 
 
 def write_steps(path: Path, steps: Iterable[Step]) -> None:

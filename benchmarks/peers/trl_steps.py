@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 from peft import PeftModel
 from transformers import TrainerCallback
 
-from benchmarks.peers.job import GROUP_SIZE, Job, Step, random_reward, write_steps
+from benchmarks.peers.job import DPO_BETA, GROUP_SIZE, Job, Step, random_reward, write_steps
 from benchmarks.peers.loading import load_model
-from benchmarks.peers.trl_trainers import grpo_trainer, sft_trainer
+from benchmarks.peers.trl_trainers import dpo_trainer, grpo_trainer, sft_trainer
 
 
 class Recorder(TrainerCallback):
@@ -32,17 +33,23 @@ class Recorder(TrainerCallback):
 def main(job_file: Path, steps_file: Path) -> None:
     job = Job.load(job_file)
     rows = job.rows()
-    model = PeftModel.from_pretrained(load_model(job.model, job.device), job.adapter, is_trainable=True)
+    model = load_model(job.model, job.device)
+    if not job.full_weights:
+        model = PeftModel.from_pretrained(model, job.adapter, is_trainable=True)
     settings: dict[str, Any] = {"output_dir": str(steps_file.parent / "trl"), "max_steps": job.steps}
     settings |= {"learning_rate": job.learning_rate, "lr_scheduler_type": "constant", **job.trl_settings}
+    started = time.perf_counter()
     if job.new_tokens:
         settings |= {"num_generations": GROUP_SIZE, "max_completion_length": job.new_tokens}
         trainer = grpo_trainer(model, rows, random_reward, len(rows) * GROUP_SIZE, job.micro_batch_rows, **settings)
+    elif job.pairs:
+        trainer = dpo_trainer(model, rows, len(rows), job.micro_batch_rows, beta=DPO_BETA, **settings)
     else:
         trainer = sft_trainer(model, rows, len(rows), job.micro_batch_rows, **settings)
+    set_up = time.perf_counter() - started if job.pairs else 0.0
     trainer.add_callback(recorder := Recorder())
     trainer.train()
-    write_steps(steps_file, recorder.steps)
+    write_steps(steps_file, [replace(recorder.steps[0], reference_seconds=set_up), *recorder.steps[1:]])
 
 
 if __name__ == "__main__":

@@ -8,9 +8,12 @@ defaults:
       - corpus
       - demonstrate
       - sft
+      - dpo_reference
+      - dpo
       - rl
       - merge
       - check_sft
+      - check_dpo
       - check_rl
       - baselines
       - evaluate_sft
@@ -26,12 +29,13 @@ defaults:
 device: auto          # auto, cuda or cpu
 gpu_dtype: null       # bfloat16, float16 or float32; null is bfloat16, or float16 on a card without it
 share_gpus: true      # a stage asks for the GPU memory that it needs; false gives each a whole card
-training_mode: full   # full, or sft-baseline to drop RL
+training_mode: full   # full; sft-baseline to drop RL; or preference for DPO or KTO in its place
 artifact_repo_id: null
 
 wiring:
   no_reward: ${eq:${task.reward},null}
-  validation_metric: evaluate.validation_${if:${wiring.no_reward},loss,accuracy}
+  reply_metric: ${if:${wiring.no_reward},loss,accuracy}
+  validation_metric: evaluate.validation_${if:${eq:${training_mode},preference},preference_accuracy,${wiring.reply_metric}}
   ranked_by_loss: ${eq:${sweep.metric},evaluate.validation_loss}
 
 sweep:
@@ -39,4 +43,4 @@ sweep:
   goal: ${if:${wiring.ranked_by_loss},min,max}
   choices:
     device: [auto, cuda, cpu]
-    training_mode: [full, sft-baseline]
+    training_mode: [full, sft-baseline, preference]

@@ -61,6 +61,7 @@ baselines:
   samples: ${evaluate.samples}
   sampled_problems: ${evaluate.sampled_problems}
   temperature: ${evaluate.temperature}
+  preferences: ${evaluate.preferences}
 wiring:
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}

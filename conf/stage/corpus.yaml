@@ -18,6 +18,7 @@ stages:
       output_dir: ${out:}
       data: ${out:bootstrap}
       system: ${task.system}
+      preferences: ${if:${wiring.preference_training},true,null}
     version: 2
 corpus:
   size: all
@@ -27,3 +28,5 @@ corpus:
   test_rows: null
   disjoint: null
   seed: 0
+wiring:
+  preference_training: ${eq:${training_mode},preference}

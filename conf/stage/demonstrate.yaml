@@ -36,4 +36,5 @@ demonstrate:
   seed: 0
 wiring:
   rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
-  trains_sft: ${eq:${wiring.rl_init},null}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}

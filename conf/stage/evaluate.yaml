@@ -28,7 +28,7 @@ stages:
       gpus: ${stages.evaluate.resources.gpus}
       output_dir: ${out:}
       vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.evaluate.settings.sampler,auto},vllm}},${wiring.engine},null}
-      reuse: ${if:${stages.rl.enabled},null,${first_out:evaluate_sft}}
+      reuse: ${if:${wiring.trains_on},null,${first_out:evaluate_sft}}
     unkeyed:
     - device
     - micro_batch_tokens
@@ -63,8 +63,12 @@ evaluate:
   samples: 4
   sampled_problems: 256
   temperature: 1.0
+  preferences: ${if:${wiring.preference_training},true,null}
 wiring:
-  final_model: ${first_out:rl,sft}
+  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
+  preference_training: ${eq:${training_mode},preference}
+  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
+  trains_on: ${if:${wiring.has_dpo},true,${stages.rl.enabled}}
   on_gpu: ${eq:${device},cuda}
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   has_engine: ${oc.select:services.vllm.enabled,false}

@@ -38,8 +38,9 @@ wiring:
   - transformers.models.qwen3.modeling_qwen3
   miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
   rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
-  trains_sft: ${eq:${wiring.rl_init},null}
-  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.rl_init}}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.later_init}}
   no_init: ${eq:${wiring.init},null}
   init_adapter: ${files_in:${wiring.init},[adapter_config.json,adapter/adapter_config.json]}
   keeps_model: ${if:${wiring.no_init},true,${if:${wiring.init_adapter},true,false}}

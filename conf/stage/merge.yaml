@@ -35,8 +35,11 @@ merge:
   max_relative_gap: 0.25
   threads: null
 wiring:
-  final_model: ${first_out:rl,sft}
-  earlier_model: ${if:${stages.rl.enabled},${out:sft},null}
+  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
+  earlier_model: ${if:${wiring.trains_on},${out:sft},null}
+  preference_training: ${eq:${training_mode},preference}
+  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
+  trains_on: ${if:${wiring.has_dpo},true,${stages.rl.enabled}}
   libraries:
   - torch
   - transformers

@@ -87,7 +87,8 @@ wiring:
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
   rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
-  trains_sft: ${eq:${wiring.rl_init},null}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}
   skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}

@@ -32,4 +32,6 @@ publish:
   private: true
   require: null
 wiring:
-  final_model: ${first_out:rl,sft}
+  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
+  preference_training: ${eq:${training_mode},preference}
+  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}

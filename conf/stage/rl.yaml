@@ -52,10 +52,12 @@ stages:
       output_dir: ${out:}
       vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.rl.settings.sampler,auto},vllm}},${wiring.engine},null}
       teacher: ${first_out:fetch_teacher}
+      demonstrations: ${if:${eq:${oc.select:rl.imitation_weight,null},null},null,${wiring.demonstrations}}
     unkeyed:
     - device
     - micro_batch_tokens
     - gpus
+    - shard
     - gradient_checkpointing
     - checkpoint_seconds
     - checkpoint_steps
@@ -78,6 +80,9 @@ stages:
     - ${local_paths:${task_env}}
     - ${local_paths:${rl.environments}}
     - ${local_paths:${rl.eval.environments}}
+    - ${local_paths:${oc.select:rl.loss,null}}
+    - ${local_paths:${oc.select:rl.advantage,null}}
+    - ${local_paths:${oc.select:rl.filter,null}}
     - ${files_in:${rl.init},${wiring.adapter_files}}
     - ${files_in:${if:${rl.init_optimizer},${rl.init},null},[checkpoints/step-*.pt]}
     resources:
@@ -89,7 +94,7 @@ stages:
     uses:
       corpus:
       - rl.jsonl
-      sft: ${if:${wiring.trains_sft},null,[adapter/*]}
+      sft: ${wiring.used_of_sft}
     grows:
     - epochs
     - max_steps
@@ -100,7 +105,7 @@ stages:
 rl:
   max_length: 2048
   micro_batch_tokens: null
-  learning_rate: 2.0e-05
+  learning_rate: ${if:${wiring.tunes_all},0.000002,0.00002}
   schedule: constant
   decay_ratio: null
   min_learning_rate: null
@@ -109,6 +114,7 @@ rl:
   weight_decay: 0.0
   max_grad_norm: 1.0
   seed: 0
+  shard: null
   gradient_checkpointing: null
   checkpoint_seconds: 300
   checkpoint_steps: null
@@ -124,6 +130,20 @@ rl:
   vllm_memory: null
   vllm_args: null
   max_cost_usd: null
+  loss: null
+  loss_args: null
+  advantage: null
+  advantage_args: null
+  filter: null
+  filter_args: null
+  max_sampling_rounds: null
+  importance_cap: null
+  batch_passes: null
+  minibatches: null
+  imitation_weight: null
+  imitation_batch_size: null
+  teacher_context: null
+  self_teacher: null
   environments: null
   method: null
   max_steps: 100
@@ -203,13 +223,23 @@ wiring:
   - transformers.models.qwen3.modeling_qwen3
   miniature_libraries: ${if:${budget.rehearsal},${wiring.libraries},[]}
   rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
-  trains_sft: ${eq:${wiring.rl_init},null}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}
   adapter_files:
   - adapter_config.json
   - adapter_model.*
   - adapter/adapter_config.json
   - adapter/adapter_model.*
   - artifact.json
+  - adapter_quantization.json
+  - adapter/adapter_quantization.json
+  tuning: ${oc.select:model.tuning,lora}
+  tunes_all: ${eq:${wiring.tuning},full}
+  used_of_sft: ${if:${wiring.trains_sft},null,${if:${wiring.tunes_all},[model/*],[adapter/*]}}
   full_training: ${eq:${training_mode},full}
   no_teacher: ${eq:${rl.teacher},null}
   has_teacher: ${if:${wiring.no_teacher},false,true}
+  skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
+  asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
+  own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  demonstrations: ${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}

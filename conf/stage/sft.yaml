@@ -8,6 +8,12 @@ sweep:
     sft.demonstrations:
     - given
     - own
+    model.tuning:
+    - lora
+    - qlora
+    - full
+model:
+  tuning: lora
 stages:
   sft:
     enabled: true
@@ -24,7 +30,7 @@ stages:
     settings: ${sft}
     args:
       model: ${out:fetch}
-      corpus: ${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}
+      corpus: ${wiring.demonstrations}
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
       device: ${device}
@@ -33,13 +39,15 @@ stages:
       output_dir: ${out:}
       demonstrations: null
       held_out: ${if:${eq:${sft.validation.interval},null},null,${out:corpus}}
-      hand_on: ${wiring.rl_init}
+      hand_on: ${wiring.later_init}
+      tuning: ${if:${eq:${wiring.tuning},lora},null,${wiring.tuning}}
       planned: ${if:${wiring.no_init},null,${wiring.planned}}
       validation: ${if:${eq:${sft.validation},{interval:null,num_examples:64}},null,${sft.validation}}
     unkeyed:
     - device
     - micro_batch_tokens
     - gpus
+    - shard
     - gradient_checkpointing
     - checkpoint_seconds
     - checkpoint_steps
@@ -70,7 +78,7 @@ stages:
 sft:
   max_length: 2048
   micro_batch_tokens: null
-  learning_rate: 0.0002
+  learning_rate: ${if:${wiring.tunes_all},0.00002,0.0002}
   schedule: linear
   decay_ratio: null
   min_learning_rate: null
@@ -79,6 +87,7 @@ sft:
   weight_decay: 0.0
   max_grad_norm: 1.0
   seed: 0
+  shard: null
   gradient_checkpointing: null
   checkpoint_seconds: 300
   checkpoint_steps: null
@@ -90,18 +99,25 @@ sft:
   epochs: 1
   max_steps: null
   batch_size: 16
-  lora_rank: 16
-  lora_alpha: 32
   validation:
     interval: null
     num_examples: 64
   keep: null
   plateau_patience: null
   plateau_min_delta: null
+  lora_rank: 16
+  lora_alpha: 32
+  lora_targets: null
+  lora_dropout: null
+  lora_rslora: null
+  lora_dora: null
+  lora_embeddings: null
   init: null
   init_optimizer: null
   demonstrations: given
 wiring:
+  preference_training: ${eq:${training_mode},preference}
+  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
@@ -117,8 +133,9 @@ wiring:
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
   rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
-  trains_sft: ${eq:${wiring.rl_init},null}
-  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.rl_init}}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.later_init}}
   no_init: ${eq:${wiring.init},null}
   adapter_files:
   - adapter_config.json
@@ -126,11 +143,17 @@ wiring:
   - adapter/adapter_config.json
   - adapter/adapter_model.*
   - artifact.json
+  - adapter_quantization.json
+  - adapter/adapter_quantization.json
+  tuning: ${oc.select:model.tuning,lora}
+  tunes_all: ${eq:${wiring.tuning},full}
   skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
   asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
   own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  demonstrations: ${if:${wiring.own_demonstrations},${out:own_demonstrations},${first_out:demonstrate,corpus}}
   planned:
     model: ${model.id}
     revision: ${model.revision}
     rehearsal: ${budget.rehearsal}
     own_demonstrations: ${wiring.asks_for_own_demonstrations}
+    next_stage: ${if:${wiring.has_dpo},dpo,rl}

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
+from orchestrator.plan.modes import review_modes
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
@@ -248,6 +249,7 @@ class Planner:
             *review_spellings(trials, self._spellings, files),
             *readers.review_overrides([*self._command_line, *self.axes]),
             *readers.review_files(override for case in self._cases for override in case.overrides),
+            *review_modes(trials, files),
         ]
         self._notices.update(dict.fromkeys(notices))
 

@@ -20,6 +20,7 @@ _LABELS = {
     "check_sft": "after SFT",
     "evaluate": "final model",
     "check_rl": "after RL",
+    "check_dpo": "after DPO",
 }
 _TRIVIAL_POLICIES = ("majority", "random")
 _MOST_BYTES = 8 << 20
@@ -45,7 +46,8 @@ def score_at(result: Any, key: str) -> Score | None:
 
 def caveat_of(result: Json | None, key: str) -> str:
     """What an evaluation says must be read with its score."""
-    note = (result or {}).get("validation_note" if key.startswith("validation_") else "note")
+    name = "preference_note" if key.endswith("preference_accuracy") else "note"
+    note = (result or {}).get("validation_" * key.startswith("validation_") + name)
     return text(note, 400) if isinstance(note, str) else ""
 
 
@@ -83,8 +85,8 @@ def before_and_after(stages: dict[str, StageRow], metric_key: str) -> list[Block
 
 
 def _is_copy(stages: dict[str, StageRow]) -> bool:
-    """Without RL, the final model is SFT's, and `evaluate` holds the same replies as `evaluate_sft`."""
-    if "rl" in stages or not stages.keys() >= {"evaluate", "evaluate_sft"}:
+    """Without RL or DPO, the final model is SFT's, and `evaluate` holds the same replies as `evaluate_sft`."""
+    if stages.keys() & {"rl", "dpo"} or not stages.keys() >= {"evaluate", "evaluate_sft"}:
         return False
     final, earlier = (stages[name]["result"] or {} for name in ("evaluate", "evaluate_sft"))
     return bool(final.get("recipe", final) == earlier.get("recipe", earlier))

@@ -17,7 +17,7 @@ from orchestrator.store.ranking import stages_by_trial
 from orchestrator.store.whole_sweep import whole_sweep
 
 _PATIENCE_SECONDS = 30.0
-_KINDS_BY_STAGE = {"rl": "rl_training", "sft": "sft_training"}
+_KINDS_BY_STAGE = {"rl": "rl_training", "dpo": "dpo_training", "sft": "sft_training"}
 
 
 class _Experiment(TypedDict):

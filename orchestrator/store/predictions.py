@@ -28,6 +28,8 @@ class Figures(NamedTuple):
 def prediction_files(folder: Path, key: str) -> list[Path]:
     """Those that the metric `key` may come from, the likeliest first. A split in its name rules out the others."""
     place = folder / "predictions" / ("sampled" if "sampled_" in key or "avg@k" in key else "")
+    if key.endswith("preference_accuracy") and (place / "preferences").is_dir():
+        place /= "preferences"
     paths = sorted(path for path in place.glob("*.jsonl") if path.is_file())
     words = f"_{key.replace('.', '_').replace('/', '_')}_"
     named = [path for path in paths if f"_{path.stem}_" in words]

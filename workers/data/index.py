@@ -25,6 +25,7 @@ ROW = np.dtype(
         ("answer", "u8"),  # 0 without an answer
         ("demonstrated", "?"),
         ("prompted", "?"),  # false for plain text
+        ("rejected", "?"),
     ]
 )
 
@@ -54,7 +55,7 @@ class ProblemStore:
         for problem, content in zip(self.read(rows), rows["content"], strict=True):
             yield replace(problem, id=f"{int(content):016x}")
 
-    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool, bool]]:
+    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool, bool, bool]]:
         for source, path in enumerate(self.files):
             offset = 0
             with path.open("rb") as file:
@@ -72,6 +73,7 @@ class ProblemStore:
                         0 if answer is None else _hash(answer),
                         any(turn["role"] == "assistant" for turn in demonstration),
                         bool(messages),
+                        bool(rejected),
                     )
                     offset += len(line)
 

@@ -58,7 +58,11 @@ class Partition:
 
 
 def split_rows(
-    index: Rows, sources: Sequence[SourceSummary], sizes: Mapping[str, int | None], disjoint: bool = False
+    index: Rows,
+    sources: Sequence[SourceSummary],
+    sizes: Mapping[str, int | None],
+    disjoint: bool = False,
+    preferences: bool = False,
 ) -> Partition:
     """Every row ends in a split or is dropped for one reason. Rows that share a prompt stay on one side."""
     partition = Partition()
@@ -87,33 +91,44 @@ def split_rows(
         if split not in given:
             wanted = min(share, sizes[split] or CARVED_ROWS)
             held = np.isin(train["prompt"], train["prompt"][:wanted])
+            if preferences:  # A few rows may all have one label, and so compare nothing.
+                firsts = [train["prompt"][train[side]][:1] for side in ("demonstrated", "rejected")]
+                held |= np.isin(train["prompt"], np.concatenate(firsts))
             partition.splits[split] = partition.first(train[held], sizes[split], "beyond_size")
             partition.carved.append(split)
             train = partition.without(train[~held], _matching(train[~held], train[held]), f"matches_{split}")
 
-    sft, rl = (_disjoint if disjoint else _overlapping)(train, sizes, partition)
+    # SFT takes only good replies, so the rows that it leaves would be mostly bad ones.
+    mixes_labels = preferences and bool((train["rejected"] & ~train["demonstrated"]).any())
+    sft, rl = (_disjoint if disjoint else _overlapping)(train, sizes, partition, mixes_labels)
     partition.splits = {"sft": sft, "rl": rl, **partition.splits}
     return partition
 
 
-def _overlapping(train: Rows, sizes: Mapping[str, int | None], partition: Partition) -> tuple[Rows, Rows]:
+def _overlapping(
+    train: Rows, sizes: Mapping[str, int | None], partition: Partition, mixes_labels: bool
+) -> tuple[Rows, Rows]:
     sft = np.flatnonzero(train["demonstrated"])[: sizes["sft"]]
     unseen = np.ones(len(train), dtype=bool)
     unseen[sft] = False
     # RL learns most from prompts whose replies SFT has not memorised, so those come first.
-    rl = np.concatenate([np.flatnonzero(unseen), sft])
+    rl = np.arange(len(train)) if mixes_labels else np.concatenate([np.flatnonzero(unseen), sft])
     rl = rl[train["prompted"][rl]][: sizes["rl"]]
     unseen[rl] = False
     partition.without(train, unseen, "beyond_size")
     return train[sft], train[rl]
 
 
-def _disjoint(train: Rows, sizes: Mapping[str, int | None], partition: Partition) -> tuple[Rows, Rows]:
+def _disjoint(
+    train: Rows, sizes: Mapping[str, int | None], partition: Partition, mixes_labels: bool
+) -> tuple[Rows, Rows]:
     """Where the rows are too few for both, RL keeps half, or its size if that is less."""
     prompts = int(train["prompted"].sum())
     room = len(train) - min(prompts - prompts // 2, sizes["rl"] or prompts)
     # Plain text serves only SFT. Rows without a demonstration come last: the model can write its own for them.
     chosen = np.lexsort((train["prompted"], ~train["demonstrated"]))[:room][: sizes["sft"]]
+    if mixes_labels:
+        chosen = np.flatnonzero(train["demonstrated"][:room])[: sizes["sft"]]
     sft, rest = train[chosen], np.delete(train, chosen)
     rest = partition.without(rest, _matching(rest, sft), "matches_sft")
     rest = partition.without(rest, ~rest["prompted"], "beyond_size")

@@ -13,11 +13,12 @@ from workers.data.problem import Problem
 from workers.envs.env import Script, ScriptedEnv
 from workers.envs.load import load_env
 from workers.evaluation.predictions import Prediction
+from workers.evaluation.preferences import score_replies
 from workers.evaluation.row_cache import RowCache, digest
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
 from workers.models.artifact import Artifact
 from workers.models.logprobs import logprobs_by_sample
-from workers.models.policy import Policy, load_policy
+from workers.models.policy import Policy, load_policy, load_trained
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.sampler import Sampler
@@ -39,14 +40,13 @@ class Evaluation:
     samples: int = 1
     temperature: float = 0.0
     baseline: Baseline | None = None
+    scores_replies: bool = False
+    """Whether the problems' own chosen and rejected replies are scored, and none is sampled."""
 
 
 def load_evaluated(settings: GenerationSettings, model: Artifact | None) -> Policy:
     """The one place where an evaluation loads weights. With no trained `model`, it is the base model."""
-    policy = load_policy(settings)
-    if model:
-        policy.load_adapter(model.folder, trainable=False)
-    return policy
+    return load_trained(settings, model) if model else load_policy(settings)
 
 
 class Evaluator:
@@ -115,7 +115,7 @@ class Evaluator:
         alike: dict[object, list[Path]] = {}
         for path, each in evaluations.items():
             kind = path if self._resources.in_use else (each.samples, each.temperature, id(each.baseline))
-            alike.setdefault(kind, []).append(path)
+            alike.setdefault((kind, each.scores_replies), []).append(path)
         return list(alike.values())
 
     def _episodes_between_saves(self) -> int:
@@ -129,6 +129,8 @@ class Evaluator:
         return settings.sample_batch_size or max(_EPISODES_BETWEEN_SAVES, short)
 
     def _predict(self, problems: list[Problem], evaluation: Evaluation) -> list[list[Prediction]]:
+        if evaluation.scores_replies:
+            return [[row] for row in score_replies(problems, self.policy)]
         if self.env is None:
             return [[row] for row in _demonstration_losses(problems, self.policy)]
         seeds = [f"{self._settings.seed}/{problem.id}" for problem in problems]

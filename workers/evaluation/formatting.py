@@ -6,6 +6,7 @@ from workers.evaluation.metrics import Gain
 from workers.stage.files import JsonObject
 
 LABELS = {
+    "preference_accuracy": "preference accuracy",
     "accuracy": "accuracy",
     "mean_reward": "mean reward",
     "loss": "loss",
@@ -14,7 +15,12 @@ LABELS = {
     "avg@k": "avg@k",
     "pass@k": "pass@k",
 }
-GAIN_LABELS = {"accuracy": "gain in accuracy", "mean_reward": "gain in mean reward", "loss": "fall in loss"}
+GAIN_LABELS = {
+    "accuracy": "gain in accuracy",
+    "mean_reward": "gain in mean reward",
+    "loss": "fall in loss",
+    "preference_accuracy": "gain in preference accuracy",
+}
 
 
 def format_number(value: float | None, interval: Sequence[float] | None = None, *, signed: bool = False) -> str:
@@ -34,7 +40,9 @@ def format_gain(gain: Gain) -> str:
 
 def metrics_line(metrics: JsonObject) -> str:
     shown = [f"{label} {format_metric(metrics, n)}" for n, label in LABELS.items() if metrics.get(n) is not None]
-    return ", ".join(shown) + (f". {metrics['note']}" if metrics.get("note") else "")
+    return ", ".join(shown) + "".join(
+        f". {note}" for name in ("note", "preference_note") if (note := metrics.get(name))
+    )
 
 
 def metrics_table(policies: Mapping[str, JsonObject]) -> str:
@@ -42,6 +50,8 @@ def metrics_table(policies: Mapping[str, JsonObject]) -> str:
     names = [name for name in LABELS if any(own.get(name) is not None for own in policies.values())]
     rows = [[policy, own["problems"], *(format_metric(own, n) for n in names)] for policy, own in policies.items()]
     notes = [f"**{policy}:** {own['note']}." for policy, own in policies.items() if own.get("note")]
+    # This one is about the rows, which all policies share.
+    notes += [f"**Length:** {own['preference_note']}." for own in policies.values() if own.get("preference_note")][:1]
     return "\n\n".join([markdown_table(["policy", "problems", *(LABELS[name] for name in names)], rows), *notes])
 
 

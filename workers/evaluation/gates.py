@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Literal, TypedDict, get_args
@@ -16,7 +17,7 @@ from workers.evaluation.formatting import GAIN_LABELS, format_gain, format_metri
 from workers.evaluation.metrics import split_metrics, with_replies
 from workers.evaluation.predictions import KEY_PREFIXES, Prediction
 from workers.evaluation.settings import ComparisonSettings
-from workers.models.artifact import methods_behind, read_artifact
+from workers.models.artifact import method_label, methods_behind, read_artifact
 from workers.stage.files import JsonObject, read_jsonl, result_if_any, write_jsonl, write_result
 
 Gate = Literal["improved", "anti_hacking_passed"]
@@ -35,7 +36,7 @@ _RUN_WORDS = 4
 
 class GateSettings(ComparisonSettings):
     training: Path | None = None
-    """The folder of the training stage that optimised the reward, whose metrics hold the training reward."""
+    """The folder of the training stage after SFT. RL's metrics hold the training reward."""
     max_exploit_rate: Share = 0.35
     """anti_hacking_passed allows this share of replies that game the reward or have fallen apart."""
     max_reward_gap: float = 0.25
@@ -62,7 +63,8 @@ class HackingMetrics(TypedDict):
 
 def decide_gates(settings: GateSettings) -> None:
     """Write the files of `compare`."""
-    compared = Comparison(settings.policies(), sft_is_init=settings.sft_is_init)
+    trained = result_if_any(settings.training) if settings.training else {}
+    compared = Comparison(settings.policies(), sft_is_init=settings.sft_is_init, dpo_label=method_label("dpo", trained))
     hacking, exploits = _hacking_metrics(compared.rows, settings)
     failures = {"improved": _gain_failures(compared), "anti_hacking_passed": _hacking_failures(hacking, settings)}
     if miniature := compared.result["miniature"]:
@@ -91,13 +93,14 @@ def decide_gates(settings: GateSettings) -> None:
 
 
 def _gain_failures(compared: Comparison) -> list[str] | None:
-    """None where the base model was not evaluated."""
-    if "base" not in compared.policies:
+    """None where the rival was not evaluated. DPO's is SFT, whose imitation of chosen replies is a gain already."""
+    if (rival := "sft" if compared.final == "dpo" else "base") not in compared.policies:
         return None
-    gain = compared.gain("base", compared.final)
+    gain = compared.gain(rival, compared.final)
     if gain["interval"] and gain["interval"][0] > 0:
         return []
-    return [f"the {GAIN_LABELS[compared.metric]} over the base model, {format_gain(gain)}, is not surely above zero"]
+    over = f"{GAIN_LABELS[compared.metric]} over {compared.label(rival)}"
+    return [f"the {over}, {format_gain(gain)}, is not surely above zero"]
 
 
 def _hacking_failures(metrics: HackingMetrics, limits: GateSettings) -> list[str] | None:
@@ -171,7 +174,7 @@ def _repeats(text: str) -> bool:
 def _training_reward(folder: Path | None) -> float | None:
     if folder is None or not (folder / "metrics.jsonl").is_file():
         return None
-    kept = result_if_any(folder).get("kept_step", math.inf)  # Later steps are not in the adapter.
+    kept = result_if_any(folder).get("kept_step", math.inf)  # Later steps are not in the model.
     rows = (row for row in read_jsonl(folder / "metrics.jsonl") if row.get("step", 0) <= kept)
     rewards = [reward for row in rows if (reward := row.get("reward/all/mean")) is not None]
     return fmean(rewards[-math.ceil(_LAST_SHARE_OF_STEPS * len(rewards)) :]) if rewards else None
@@ -183,19 +186,18 @@ def _kept_step(training: Path | None) -> list[str]:
     if kept is None or kept == steps:
         return []
     first = "the init" if training and read_artifact(training).origins else policy_label("base")
-    *_, start, method = first, *map(policy_label, methods_behind(training))
+    *_, start, method = first, *(method_label(name, result) for name in methods_behind(training))
     if kept == 0:
-        return [
-            f"No validation in {method}'s {steps} steps beat its start, so the final adapter is {start}'s, unchanged"
-        ]
-    return [f"The final adapter is that of {method}'s step {kept} of {steps}, the best by validation"]
+        return [f"No validation in {method}'s {steps} steps beat its start, so the final model is {start}'s, unchanged"]
+    return [f"The final model is that of {method}'s step {kept} of {steps}, the best by validation"]
 
 
 def _print_summary(result: JsonObject, compared: Comparison) -> None:
     keys = {"gain": policy_label("base")} | {f"gain_over_{method}": compared.label(method) for method in INTERMEDIATE}
-    for split, prefix in KEY_PREFIXES.items():
-        gains = [f"over {label} {format_metric(result, prefix + key, signed=True)}" for key, label in keys.items()]
-        print(f"{split}: {GAIN_LABELS[result['measure']]} {', '.join(gains)}")
+    for metric, (split, prefix) in product(compared.metrics, KEY_PREFIXES.items()):
+        shown = {label: prefix + compared.key_of(key, metric) for key, label in keys.items()}
+        gains = [f"over {label} {format_metric(result, key, signed=True)}" for label, key in shown.items()]
+        print(f"{split}: {GAIN_LABELS[metric]} {', '.join(gains)}")
     for key, label in {"alerts": "Alert", "highlights": "Note", "notes": "Note", "warnings": "Warning"}.items():
         for text in result[key]:
             print(f"{label}: {text}")

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workers.chat.renderer import Renderer
+from workers.data.preferences import first_of_each_kind
 from workers.data.problem import Problem, read_split
 from workers.envs.env import Env, ScriptedEnv
 from workers.envs.probe import reward_alerts
 from workers.evaluation.evaluator import Baseline, Evaluation, Evaluator, open_evaluator
 from workers.evaluation.formatting import metrics_line
-from workers.evaluation.metrics import sampled_metrics, split_metrics, truncation_note
-from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels, predictions_path
+from workers.evaluation.metrics import preference_metrics, sampled_metrics, split_metrics, truncation_note
+from workers.evaluation.predictions import KEY_PREFIXES, PREFERENCES, baseline_labels, predictions_path
+from workers.evaluation.preferences import length_note, with_accuracies
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import Artifact
 from workers.sampling.sampler import Completion, Request
@@ -42,7 +44,11 @@ def _evaluate(
             evaluations[predictions_path(folder, split, "sampled")] = sampled
         for name, baseline in baselines.items():
             evaluations[predictions_path(folder, split, name)] = Evaluation(splits[split], baseline=baseline)
+    for split in splits if settings.preferences else ():
+        judged = first_of_each_kind(read_split(settings.corpus, split), settings.problem_cap)
+        evaluations[predictions_path(folder, split, PREFERENCES)] = Evaluation(judged, scores_replies=True)
     rows = evaluator.evaluate(evaluations)
+    rows |= {path: with_accuracies(rows[path]) for path, each in evaluations.items() if each.scores_replies}
     for path, own in rows.items():
         write_jsonl(path, own)
 
@@ -50,6 +56,9 @@ def _evaluate(
     for split in splits:
         greedy = rows[predictions_path(folder, split)]
         metrics = split_metrics(greedy) | {"note": truncation_note(greedy, settings.reply_tokens)}
+        if settings.preferences:
+            scored = rows[predictions_path(folder, split, PREFERENCES)]
+            metrics |= preference_metrics(scored) | {"preference_note": length_note(scored)}
         if split not in KEY_PREFIXES:
             result["splits"][split] = metrics
         else:

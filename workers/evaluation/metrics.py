@@ -12,15 +12,16 @@ from typing import Literal, TypedDict
 from workers.evaluation.predictions import Prediction
 from workers.stage.files import JsonObject
 
-PrimaryMetric = Literal["accuracy", "mean_reward", "loss"]
+PrimaryMetric = Literal["accuracy", "mean_reward", "loss", "preference_accuracy"]
 """What policies are compared by. Results store it as `measure`."""
 Interval = list[float]
 IntervalOf = Callable[[Sequence[float]], Interval | None]
 
-_FIELDS: dict[PrimaryMetric, Literal["correct", "reward", "loss"]] = {
+_FIELDS: dict[PrimaryMetric, Literal["correct", "reward", "loss", "preference_accuracy"]] = {
     "accuracy": "correct",
     "mean_reward": "reward",
     "loss": "loss",
+    "preference_accuracy": "preference_accuracy",
 }
 # From this share of cut-off replies on, a score is shown with a warning.
 _NOTABLE_TRUNCATION = 0.2
@@ -65,6 +66,18 @@ def sampled_metrics(rows: Sequence[Prediction]) -> JsonObject:
     }
 
 
+def preference_metrics(rows: Sequence[Prediction]) -> JsonObject:
+    """The values' spread gives the interval. Wilson's widens it where they hardly differ, as at an accuracy of 1."""
+    values = list(by_problem(rows, "preference_accuracy").values())
+    accuracy = min(1.0, max(0.0, fmean(values))) if values else None
+    interval = None
+    if accuracy is not None:
+        ends = [*(wilson_interval([accuracy] * len(values)) or ()), *(student_interval(values) or ())]
+        interval = [max(0.0, min(ends)), min(1.0, max(ends))]
+    counts = {"preference_problems": len(values), "preference_unscored": len(rows) - len(values)}
+    return {"preference_accuracy": accuracy, "preference_accuracy_interval": interval, **counts}
+
+
 def truncation_note(rows: Sequence[Prediction], max_tokens: int) -> str | None:
     replied = with_replies(rows)
     truncated = sum(row["truncated"] for row in replied)
@@ -101,7 +114,9 @@ def paired_gain(before: Sequence[Prediction], after: Sequence[Prediction], metri
         old, new = new, old
     shared = [problem for problem in old if problem in new]
     interval = paired_interval([old[problem] for problem in shared], [new[problem] for problem in shared])
-    if interval and metric == "accuracy":
+    if shared and metric == "preference_accuracy":  # With one unseen win and one loss, as in Bonett and Price's.
+        interval = student_interval([*(new[problem] - old[problem] for problem in shared), 1, -1])
+    if interval and metric in ("accuracy", "preference_accuracy"):
         interval = [max(-1.0, interval[0]), min(1.0, interval[1])]
     gain = fmean(new[problem] - old[problem] for problem in shared) if shared else None
     return {"gain": gain, "interval": interval, "problems": len(shared)}

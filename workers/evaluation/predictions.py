@@ -12,6 +12,14 @@ from workers.stage.files import JsonObject, read_jsonl, replacing_folder, result
 
 KEY_PREFIXES = {"validation": "validation_", "test": ""}
 """What a result's keys start with, for each of the two splits that every corpus has."""
+PREFERENCES = "preferences"
+"""The kind of predictions that score a split's given replies."""
+
+
+class Scored(TypedDict):
+    logprob: float
+    """The mean for a token."""
+    tokens: int
 
 
 class Prediction(TypedDict, total=False):
@@ -32,6 +40,10 @@ class Prediction(TypedDict, total=False):
     stop_reason: str
     truncated: bool
     conversation: list[Message]
+    replies: dict[str, Scored]
+    """Only in rows of preferences: `chosen`, `rejected` or both."""
+    preference_accuracy: float | None
+    """The row's part in its split's, which is the mean of these. It may lie outside 0 and 1."""
 
 
 def predictions_path(folder: Path, split: str, kind: str | None = None) -> Path:
@@ -68,7 +80,7 @@ def copy_evaluation(source: Path, folder: Path, recipe: JsonObject) -> None:
     for plugin in PLUGINS:
         result |= plugin.copied_result(result, folder)
     write_result(folder, result)
-    print(f"The final adapter is the one that {source} measured: took its predictions")
+    print(f"The final model is the one that {source} measured: took its predictions")
 
 
 def baseline_labels(keys: Iterable[str]) -> dict[str, str]:

@@ -38,6 +38,8 @@ class EvaluationSettings(ScoringSettings):
     """Sample on only the first so many problems of each split. Unset, on all. Greedy replies always cover all."""
     temperature: PositiveFloat = 1.0
     """The temperature of the sampled replies."""
+    preferences: Annotated[bool, ADDED] = False
+    """Also measure preference_accuracy, on the held-out pairs or labels."""
 
 
 class RejectionSamplingSettings(ScoringSettings):
@@ -78,17 +80,19 @@ class ComparisonSettings(Options):
     base: Path | None = None
     """The folder of the baselines stage."""
     sft: Path | None = None
-    """The folder of the SFT adapter's evaluation."""
+    """The folder of the SFT model's evaluation."""
+    dpo: Path | None = None
+    """The folder of the evaluation after DPO or KTO, with --preferences. Policies are then compared by those."""
     rl: Path | None = None
-    """The folder of the RL adapter's evaluation."""
+    """The folder of the RL model's evaluation."""
     sft_is_init: Annotated[bool, ADDED] = False
-    """No SFT was trained: what --sft measured is RL's init."""
+    """No SFT was trained: what --sft measured is RL's or DPO's init."""
     output_dir: Path
 
     @model_validator(mode="after")
     def _has_a_trained_policy(self) -> Self:
         if not self.policies().keys() & METHODS:
-            raise ValueError("name the evaluation of a trained policy, with --sft or --rl")
+            raise ValueError("name the evaluation of a trained policy, with --sft, --dpo or --rl")
         return self
 
     def policies(self) -> dict[str, Path]:

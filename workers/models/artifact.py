@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypedDict
 
+from workers.models.tuning import QUANTIZATION_FILE, Tuning
 from workers.models.weights import download, fingerprint
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any, write_json
 
-METHODS = {"sft": "supervised fine-tuning", "rl": "reinforcement learning"}
+METHODS = {"sft": "supervised fine-tuning", "dpo": "preference optimisation", "rl": "reinforcement learning"}
 """The training stages in the pipeline's order, each with the name that a model card gives it."""
 UNKNOWN = "unknown"
 """In a lineage, whatever made weights that came from outside."""
@@ -68,7 +69,7 @@ class Artifact:
     lineage: tuple[str, ...] = ()
     """The methods that led from the base to these weights, in order."""
     parent: str | None = None
-    """The digest of the adapter that the last method started from."""
+    """The digest of the trained weights that the last method started from."""
     origins: tuple[Origin, ...] = ()
     """The inits on the way to these weights, oldest first."""
 
@@ -85,11 +86,20 @@ class Artifact:
             raise StageError(f"a trained model was expected, not the base model {self.base.id}.")
         return self.weights.folder
 
+    @property
+    def tuning(self) -> Tuning:
+        """How its own weights were trained."""
+        if self.weights and self.weights.kind == "full":
+            return "full"
+        return "qlora" if (self.folder / QUANTIZATION_FILE).is_file() else "lora"
+
     @functools.cached_property
     def digest(self) -> str | None:
-        """Identifies an adapter by its content."""
-        if self.weights is None or self.weights.kind != "adapter":
+        """Identifies its own weights by their content."""
+        if self.weights is None:
             return None
+        if self.weights.kind == "full":
+            return fingerprint(self.folder)
         with max(self.folder.glob("adapter_model.*")).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
@@ -180,6 +190,10 @@ def _fingerprint_if_whole(folder: Path) -> str | None:
 
 def find_trained(folder: Path) -> Artifact:
     """What `--adapter` names: the folder of a training stage, or of a PEFT adapter."""
+    if (folder / RECORD).is_file() and (model := read_artifact(folder)).weights:
+        is_merge = model.lineage[-1:] == ("merge",)
+        if model.weights.kind == "full" and not is_merge and (model.folder / "config.json").is_file():
+            return model
     # By hand, a merge may have left its own record in the adapter's folder.
     for read in (read_artifact, _unrecorded):
         if (model := read(folder)).weights and is_adapter(model.folder):
@@ -202,10 +216,15 @@ def methods_behind(folder: Path | None, stage: str | None = None) -> list[str]:
     return list(dict.fromkeys(lineage if recorded else ("sft", stage)))
 
 
+def method_label(method: str, result: JsonObject) -> str:
+    """Its short name, given its stage's result. The stage dpo also trains by KTO."""
+    return "KTO" if method == "dpo" and result.get("recipe", {}).get("loss") == "kto" else method.upper()
+
+
 def kept_step_note(method: str, kept: int | None, steps: int | None) -> str | None:
     """None if the weights are those of the last step."""
     if kept is None or kept == steps:
         return None
     if kept == 0:
         return f"No validation in {method.upper()}'s {steps} steps beat its start, so it changed nothing"
-    return f"{method.upper()} kept the adapter of step {kept} of {steps}, the best by validation"
+    return f"{method.upper()} kept the weights of step {kept} of {steps}, the best by validation"

@@ -22,19 +22,29 @@ from workers.evaluation.gates import GATES
 from workers.evaluation.predictions import KEY_PREFIXES, baseline_labels
 from workers.models.artifact import METHODS, Origin, kept_step_note
 from workers.publishing.standings import Standings
-from workers.stage.files import JsonObject, read_jsonl
+from workers.publishing.usage import usage
+from workers.stage.files import JsonObject
 from workers.stage.markdown import code, one_line, text
 
 _VERDICTS = {True: "passed", False: "**FAILED**", None: "not measured"}
 _KINDS = {"adapter": "adapter", "full": "full weights"}
-_SHOWN_ELSEWHERE = {"model", "revision", "miniature", "adapter", "data", "env", "init", "init_optimizer"}
+_TUNINGS = {
+    "lora": "A LoRA adapter for {}",
+    "qlora": "A QLoRA adapter for the 4-bit (NF4) weights of {}",
+    "full": "All the weights of {}",
+}
+_PREFERENCE_ACCURACY = (
+    " Preference accuracy is how often the preferred reply has the higher mean log-probability for a token, with the "
+    "comparisons in which it is the longer and the shorter one counting equally."
+)
+_SHOWN_ELSEWHERE = {"tuning", "model", "revision", "miniature", "adapter", "data", "env", "init", "init_optimizer"}
 _MEASURED_ON_TEST = re.compile(
-    rf"(evaluate|evaluate_({'|'.join(INTERMEDIATE)})|baselines|ablations)\.(?!validation_|splits\.)|robustness\.|compare\.gain"
+    rf"(evaluate|evaluate_({'|'.join(INTERMEDIATE)})|baselines|ablations)\.(?!validation_|splits\.)|robustness\.|compare\.(?!validation_)\w*gain"
 )
 
 
 def model_card(standings: Standings, name: str, license_id: str | None) -> str:
-    sections = (_summary, _lineage, _results, _plugins, _gates, _trials, _robustness, _speed, _data, _settings, _usage)
+    sections = (_summary, _lineage, _results, _plugins, _gates, _trials, _robustness, _speed, _data, _settings, usage)
     paragraphs = [paragraph for section in sections for paragraph in section(standings)]
     return "\n\n".join([f"---\n{_metadata(standings, name, license_id)}\n---", f"# {text(name)}", *paragraphs]) + "\n"
 
@@ -55,17 +65,21 @@ def _metadata(standings: Standings, name: str, license_id: str | None) -> str:
             metric_type=metric,
             metric_value=round(final[metric], 4),
         )
-        for metric in ("accuracy", "mean_reward", "loss")
+        for metric in ("preference_accuracy", "accuracy", "mean_reward", "loss")
         if final.get(metric) is not None and not final["miniature"]
     ]
+    tunings = {"lora": ["lora"], "qlora": ["lora", "qlora"], "full": []}[standings.tuning]
     data = ModelCardData(
         # The Hub refuses a base model that is not one of its own.
         base_model=fetched["model"] if fetched.get("source") == "hub" else None,
         datasets=datasets or None,
-        library_name="peft",
+        library_name="transformers" if standings.tuning == "full" else "peft",
         pipeline_tag="text-generation",
         license=license_id,
-        tags=["lora", *(stage for stage in standings.lineage if stage in standings.best["stages"])],
+        tags=[
+            *tunings,
+            *(standings.label(stage).lower() for stage in standings.lineage if stage in standings.best["stages"]),
+        ],
         model_name=one_line(name) if scores else None,
         eval_results=scores or None,
     )
@@ -80,13 +94,11 @@ def _hub_id(source: str) -> str | None:
 
 def _summary(standings: Standings) -> Iterator[str]:
     fetched = standings.result("fetch")
-    base = code(_model_name(standings)) + (
-        f" at revision {code(fetched['revision'])}" if fetched.get("revision") else ""
-    )
-    method = " and then ".join(METHODS[stage] for stage in standings.lineage)
+    base = code(standings.base_name) + (f" at revision {code(fetched['revision'])}" if fetched.get("revision") else "")
+    method = " and then ".join(_method_name(standings, stage) for stage in standings.lineage)
     trial = f"trial {code(standings.best['id'])} of {code(standings.sweep)}"
     start = f" from {code(standings.origins[-1]['name'])}" if standings.origins else ""
-    yield f"A LoRA adapter for {base}, trained{start} by {method}: {trial}."
+    yield f"{_TUNINGS[standings.tuning].format(base)}, trained{start} by {method}: {trial}."
     if fetched.get("source") == "miniature":
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in standings.lineage):
@@ -94,8 +106,8 @@ def _summary(standings: Standings) -> Iterator[str]:
     yield from (f"> {note}" for plugin in PLUGINS for note in plugin.card_notes(standings.result))
     for stage in standings.lineage:
         if reason := standings.result(stage).get("stop_reason"):
-            yield f"> **{stage.upper()} stopped early.** {text(reason)}"
-    sft = standings.result("sft")  # `compare` says the same of RL.
+            yield f"> **{standings.label(stage)} stopped early.** {text(reason)}"
+    sft = standings.result("sft")  # `compare` says the same of RL and DPO.
     if note := kept_step_note("sft", sft.get("kept_step"), sft.get("steps")):
         yield f"> {note}."
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):
@@ -112,6 +124,10 @@ def _summary(standings: Standings) -> Iterator[str]:
             yield f"> **Warning from `{stage}`:** {text(warning)}."
 
 
+def _method_name(standings: Standings, stage: str) -> str:
+    return METHODS[stage] + f" with {standings.label(stage)}" * (stage == "dpo")
+
+
 def _lineage(standings: Standings) -> Iterator[str]:
     if not (origins := standings.origins):
         return
@@ -124,7 +140,10 @@ def _lineage(standings: Standings) -> Iterator[str]:
         ]
         for before, origin in zip((None, *origins), origins, strict=False)
     ]
-    own = [f"{METHODS[stage]} ({_steps_in_model(standings.result(stage))} steps)" for stage in standings.lineage]
+    own = [
+        f"{_method_name(standings, stage)} ({_steps_in_model(standings.result(stage))} steps)"
+        for stage in standings.lineage
+    ]
     yield "Each model was trained from the one above it. The data and the settings below are those of the last alone."
     yield markdown_table(["model", "handed on", "made by"], [*rows, ["this model", "", ", then ".join(own)]])
     yield "Nothing checks that the earlier training left out the problems that are held out here."
@@ -149,7 +168,7 @@ def _results(standings: Standings) -> Iterator[str]:
     policies = {label: base[name] for name, label in baseline_labels(base).items()} | {"base model": base}
     if standings.origins and "sft" not in standings.lineage:
         policies["init"] = standings.result("evaluate_sft")
-    labels = list(accumulate(map(str.upper, standings.lineage), "{} and {}".format))
+    labels = list(accumulate(map(standings.label, standings.lineage), "{} and {}".format))
     for stage, label in zip(standings.lineage[:-1], labels, strict=False):
         policies[label] = standings.result(f"evaluate_{stage}")
     policies[f"{labels[-1]} (this model)"] = final
@@ -162,7 +181,7 @@ def _results(standings: Standings) -> Iterator[str]:
             f" avg@k and pass@k are from k = {final['k']} samples at temperature {recipe['temperature']}, "
             f"on the first {final['sampled_problems']} problems."
         )
-    yield f"On the test split. {method}"
+    yield f"On the test split. {method}" + _PREFERENCE_ACCURACY * ("preference_accuracy" in final)
     yield metrics_table({name: metrics for name, metrics in policies.items() if metrics})
     for split in final["splits"]:
         seen = [stage for stage in standings.lineage if split in standings.result(stage).get("trained_splits", ())]
@@ -182,6 +201,9 @@ def _gates(standings: Standings) -> Iterator[str]:
         return
     yield "## Gates"
     yield "Decided on the validation split. " + " ".join(f"`{gate}`: {_VERDICTS[compared[gate]]}." for gate in GATES)
+    if compared["policy"] == "dpo":
+        start = "SFT" if "sft" in standings.lineage else "the init"
+        yield f"`improved` asks for a sure gain in preference accuracy over {start}."
     labels = {"gain": "over the base model"}
     for method in (method for method in INTERMEDIATE if method != compared["policy"]):
         is_init = standings.origins and method not in standings.lineage
@@ -191,13 +213,15 @@ def _gates(standings: Standings) -> Iterator[str]:
         )
         labels[f"gain_over_{method}"] = f"over {name}"
         labels[f"{method}_gain"] = f"of {name if is_init else alone}, over the base model"
-    gains = [
-        [label, *(format_metric(compared, prefix + key, signed=True) for prefix in KEY_PREFIXES.values())]
-        for key, label in labels.items()
-        if compared.get(key) is not None
-    ]
-    if gains:
-        yield markdown_table([f"paired {GAIN_LABELS[compared['measure']]}", *KEY_PREFIXES], gains)
+    # After DPO, the replies' own metric has keys beside those of the preferences.
+    for start, metric in {"": compared["measure"], **{f"{name}_": name for name in GAIN_LABELS}}.items():
+        gains = [
+            [label, *(format_metric(compared, prefix + start + key, signed=True) for prefix in KEY_PREFIXES.values())]
+            for key, label in labels.items()
+            if any(compared.get(prefix + start + key) is not None for prefix in KEY_PREFIXES.values())
+        ]
+        if gains:
+            yield markdown_table([f"paired {GAIN_LABELS[metric]}", *KEY_PREFIXES], gains)
     if compared["exploit_rate"] is not None:
         limits = compared["thresholds"]
         rate, gap, validity = (format_number(compared[name]) for name in ("exploit_rate", "reward_gap", "validity"))
@@ -242,10 +266,11 @@ def _speed(standings: Standings) -> Iterator[str]:
         return
     yield "## Speed"
     device = text(timed["device_name"])
+    held = {"lora": ", adapter unmerged", "qlora": ", adapter unmerged, base in 4 bits", "full": ""}[standings.tuning]
     threads = f", threads: {timed['threads']}" * (timed["device"] == "cpu")
     yield (
         f"{timed['prompts']} prompts of about {timed['mean_prompt_tokens']:.0f} tokens, with replies of about "
-        f"{timed['mean_reply_tokens']:.0f}, on {device} ({timed['dtype']}{threads}), adapter unmerged. "
+        f"{timed['mean_reply_tokens']:.0f}, on {device} ({timed['dtype']}{threads}){held}. "
         f"{timed['tokens_per_second']:.1f} tokens a second one by one and {timed['batch_tokens_per_second']:.1f} as a "
         f"batch. Peak memory {timed['peak_memory_bytes'] / 1e9:.2f} GB."
     )
@@ -263,10 +288,13 @@ def _data(standings: Standings) -> Iterator[str]:
         for s in corpus["sources"]
     ]
     yield markdown_table(["for", "source", "revision", "rows read", "rows kept"], rows)
-    counts = ", ".join(f"{text(split)} {count:,}" for split, count in corpus["splits"].items())
+    later = "dpo" if "dpo" in standings.lineage else "rl"  # The corpus calls its rows rl for either.
+    counts = ", ".join(
+        f"{text(later if split == 'rl' else split)} {count:,}" for split, count in corpus["splits"].items()
+    )
     yield f"Rows in each split: {counts}."
     if corpus.get("disjoint"):
-        yield "SFT and RL share no prompt."
+        yield f"SFT and {standings.label(later)} share no prompt."
     if "validation" in corpus.get("carved", ()):
         yield "Validation was carved out of the training data. If that is public, the base model may have seen it."
 
@@ -285,53 +313,6 @@ def _settings(standings: Standings) -> Iterator[str]:
         parts = [f"{code(part['use'])} x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
         judged = "".join(f"the {p.name}'s shaped reward, on final answers judged by " for p in PLUGINS if p.name in env)
         yield f"The reward: {judged}{', '.join(parts)}."
-
-
-def _usage(standings: Standings) -> Iterator[str]:
-    revision = standings.result("fetch").get("revision")
-    base = json.dumps(_model_name(standings)) + (f", revision={json.dumps(revision)}" if revision else "")
-    system = _shared_system(standings)
-    messages = f'{{"role": "system", "content": {system!r}}}, ' * bool(system) + '{"role": "user", "content": PROMPT}'
-    recipe = standings.result("evaluate").get("recipe") or standings.result(standings.lineage[0]).get("recipe", {})
-    options = f", **{kwargs!r}" if (kwargs := recipe.get("chat_template_kwargs")) else ""
-    yield "## Use"
-    yield (
-        "`ADAPTER` is this repository's id, or the folder that holds `adapter_config.json`. "
-        "`PROMPT` is a question, worded as in the training rows. Where their system messages differ, add its own."
-    )
-    yield (
-        "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({base})\n"
-        f"base = AutoModelForCausalLM.from_pretrained({base})\n"
-        "model = PeftModel.from_pretrained(base, ADAPTER)\n\n"
-        f"messages = [{messages}]\n"
-        "inputs = tokenizer.apply_chat_template(\n"
-        f'    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"{options}\n)\n'
-        "tokens = model.generate(\n"
-        f"    **inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens={recipe.get('max_tokens', 512)}\n)\n"
-        'print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))\n```'
-    )
-
-
-def _shared_system(standings: Standings) -> str | None:
-    """The system message of every test problem, whether `task.system` gave it or the source did."""
-    # A plug-in has a system message of its own, which its demonstrations hold.
-    env = standings.result(standings.lineage[-1]).get("recipe", {}).get("env") or {}
-    if "sft" not in standings.lineage and any(plugin.name in env for plugin in PLUGINS):
-        return None
-    stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
-    if not (folder := standings.folder(stage)) or not (path := folder / f"{split}.jsonl").is_file():
-        return None
-    openings = (row["messages"][0] for row in read_jsonl(path) if row["messages"])
-    systems = {opening["content"] if opening["role"] == "system" else None for opening in openings}
-    return systems.pop() if len(systems) == 1 else None
-
-
-def _model_name(standings: Standings) -> str:
-    fetched = standings.result("fetch")
-    name = str(fetched.get("model") or standings.best["model_id"])
-    is_local = fetched.get("source") == "folder" or ("init" in fetched and Path(name).is_dir())
-    return Path(name).name if is_local else name
 
 
 def _code(value: object) -> str:

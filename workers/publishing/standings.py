@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from workers.models.artifact import METHODS, Origin, methods_behind, read_artifact
+from workers.models.artifact import METHODS, Origin, method_label, methods_behind, read_artifact
+from workers.models.tuning import Tuning
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any
 
@@ -64,6 +65,23 @@ class Standings:
         """The inits behind that model, oldest first. The last is the best trial's own."""
         folder = self.folder(self.lineage[-1])
         return read_artifact(folder).origins if folder else ()
+
+    @functools.cached_property
+    def tuning(self) -> Tuning:
+        """How that model was trained. LoRA is not recorded."""
+        tuning: Tuning = self.result(self.lineage[-1]).get("recipe", {}).get("tuning", "lora")
+        return tuning
+
+    @property
+    def base_name(self) -> str:
+        """Of a local folder, only its last name."""
+        fetched = self.result("fetch")
+        name = str(fetched.get("model") or self.best["model_id"])
+        is_local = fetched.get("source") == "folder" or ("init" in fetched and Path(name).is_dir())
+        return Path(name).name if is_local else name
+
+    def label(self, method: str) -> str:
+        return method_label(method, self.result(method))
 
 
 def read_standings(path: Path) -> Standings:

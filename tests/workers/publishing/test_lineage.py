@@ -15,18 +15,18 @@ from workers.stage.files import read_result, write_json
 RELEASED = REPOSITORY / "tests/released/rehearsal/outputs/stages"
 
 # All that a method adds downstream of its training: an entry in METHODS, and a flag.
-WITH_DPO = """
+WITH_ORPO = """
 from pathlib import Path
 from workers.models.artifact import METHODS
 
-METHODS.update(dpo="preference optimisation", rl=METHODS.pop("rl"))
+METHODS.update(orpo="odds-ratio optimisation", rl=METHODS.pop("rl"))
 from workers import ablations, compare, report
 
 for stage in (compare, ablations):
     class Settings(stage.Settings):
-        dpo: Path | None = None
+        orpo: Path | None = None
 
-    policies = {"base": "baselines", "sft": "evaluate_sft", "dpo": "evaluate_dpo", "rl": "evaluate"}
+    policies = {"base": "baselines", "sft": "evaluate_sft", "orpo": "evaluate_orpo", "rl": "evaluate"}
     stage.run(Settings(**policies, output_dir=stage.__name__.removeprefix("workers.")))
 report.run(report.Settings(trials="trials.json", output_dir="report"))
 """
@@ -74,10 +74,10 @@ def test_a_kept_step_is_told_as_that_of_the_method_in_the_record(root):
     write_json(root / "sft/result.json", result)
     compare.run(compare.Settings(sft=root / "evaluate_sft", training=root / "sft", output_dir=root / "again"))
     (highlight,) = read_result(root / "again")["highlights"]
-    assert "in SFT's 9 steps beat its start, so the final adapter is the base model's" in highlight
+    assert "in SFT's 9 steps beat its start, so the final model is the base model's" in highlight
 
 
-@pytest.mark.parametrize(("kept", "words"), [(0, "so it changed nothing."), (3, "adapter of step 3 of 9,")])
+@pytest.mark.parametrize(("kept", "words"), [(0, "so it changed nothing."), (3, "weights of step 3 of 9,")])
 def test_the_card_says_that_sft_kept_an_earlier_step(root, kept, words):
     write_json(root / "sft/result.json", read_result(root / "sft") | {"kept_step": kept, "steps": 9})
     report.run(report.Settings(trials=write_trials(root), output_dir=root / "again"))
@@ -85,16 +85,16 @@ def test_the_card_says_that_sft_kept_an_earlier_step(root, kept, words):
 
 
 def test_a_method_between_sft_and_rl_reaches_compare_ablations_and_the_card(root):
-    shutil.copytree(root / "sft", root / "dpo")
-    shutil.copytree(root / "evaluate_sft", root / "evaluate_dpo")
-    for earlier, stage in [("sft", "dpo"), ("dpo", "rl")]:
+    shutil.copytree(root / "sft", root / "orpo")
+    shutil.copytree(root / "evaluate_sft", root / "evaluate_orpo")
+    for earlier, stage in [("sft", "orpo"), ("orpo", "rl")]:
         find_trained(root / earlier).child(stage, "adapter", root / stage).write(root / stage)
     write_trials(root)
-    code = f"import sys; sys.path[0] = {str(REPOSITORY)!r}{WITH_DPO}"
+    code = f"import sys; sys.path[0] = {str(REPOSITORY)!r}{WITH_ORPO}"
     subprocess.run([sys.executable, "-c", code], cwd=root, check=True)
-    assert [read_result(root / "compare")[key] for key in ("policy", "gain_over_dpo", "dpo_gain")] == ["rl", 0, 0]
-    assert {"dpo_over_sft", "rl_over_dpo"} <= read_result(root / "ablations").keys()
+    assert [read_result(root / "compare")[key] for key in ("policy", "gain_over_orpo", "orpo_gain")] == ["rl", 0, 0]
+    assert {"orpo_over_sft", "rl_over_orpo"} <= read_result(root / "ablations").keys()
     card = (root / "report/README.md").read_text()
-    wanted = ["fine-tuning and then preference optimisation and then reinforcement learning", "| SFT and DPO |"]
-    wanted += ["| SFT and DPO and RL (this model) |", "| over DPO |", "| setting | sft | dpo | rl |"]
+    wanted = ["fine-tuning and then odds-ratio optimisation and then reinforcement learning", "| SFT and ORPO |"]
+    wanted += ["| SFT and ORPO and RL (this model) |", "| over ORPO |", "| setting | sft | orpo | rl |"]
     assert [text for text in wanted if text not in card] == []

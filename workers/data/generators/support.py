@@ -92,6 +92,7 @@ _PATTERNS = {
         | Was my {data} exposed in a leak? | Never pass my {data} to {outsiders}.""",
 }
 
+TEAMS = tuple(_PATTERNS)
 _PATTERNS_OF = {"train": slice(0, 8), "validation": slice(8, 12), "test": slice(12, 16)}
 _GREETINGS = ["", "", "", "Hi. ", "Hello. ", "Hey. "]
 
@@ -101,10 +102,9 @@ _SYSTEM = f"Route the message to one team: {', '.join(_PATTERNS)}. Reply with th
 def generate(split: Literal["train", "validation", "test"], rows: int, seed: int) -> Iterator[Problem]:
     """Messages for each team in turn. They are distinct for as long as new ones can be found."""
     draw = random.Random(f"support/{split}/{seed}")
-    teams = list(_PATTERNS)
     seen: set[str] = set()
     for index in range(rows):
-        team = teams[index % len(teams)]
+        team = TEAMS[index % len(TEAMS)]
         candidates = (_message(team, split, draw) for _ in range(50))
         text = next((text for text in candidates if text not in seen), None) or _message(team, split, draw)
         seen.add(text)

@@ -1,0 +1,1 @@
+"""Preference optimisation: DPO on pairs, and KTO on single labels."""

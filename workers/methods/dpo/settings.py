@@ -1,0 +1,46 @@
+"""The settings of `dpo`, and those that it shares with `dpo_reference`."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from workers.methods.epoch_settings import EpochSettings
+from workers.models.settings import ModelStageSettings
+
+
+class PreferenceSettings(ModelStageSettings):
+    """What decides the rows, and the model that training starts from."""
+
+    adapter: Path | None = None
+    """The folder of the stage that trained the starting model, or of a PEFT adapter. Unset, it is --model."""
+    loss: Literal["dpo", "kto"] = "dpo"
+    """dpo learns from pairs. kto learns from replies that are labelled good or bad, and takes pairs apart."""
+    problem_cap: PositiveInt | None = None
+    """The budget's limit on the pairs, the good and the bad rows of each split."""
+
+
+class DpoSettings(EpochSettings, PreferenceSettings):
+    stage: ClassVar[str] = "dpo"
+
+    reference: Path
+    """The folder of the dpo_reference stage."""
+    learning_rate: PositiveFloat = 1e-5
+    """The peak learning rate of AdamW."""
+    epochs: Annotated[float, Field(gt=0)] = 1
+    """Passes over the data, whole or not."""
+    batch_size: PositiveInt = 16
+    """Pairs in one update, over all GPUs. For KTO, replies."""
+    beta: PositiveFloat = 0.1
+    """Scales the implicit reward. The higher it is, the nearer the model stays to its start."""
+    desirable_weight: PositiveFloat = 1.0
+    """KTO's weight on the loss of a good reply."""
+    undesirable_weight: PositiveFloat = 1.0
+    """KTO's weight on the loss of a bad reply."""
+
+    @model_validator(mode="after")
+    def _weights_take_effect(self) -> Self:
+        for name in ("desirable_weight", "undesirable_weight"):
+            if self.loss != "kto" and getattr(self, name) != 1:
+                raise ValueError(f"dpo.{name} has no effect with dpo.loss={self.loss}. Unset it, or set dpo.loss=kto")
+        return self

@@ -1,0 +1,80 @@
+"""The model card's section on how to load the model and get a reply."""
+
+import json
+from collections.abc import Iterator
+
+from workers.envs.registry import PLUGINS
+from workers.models.tuning import QUANTIZATION
+from workers.publishing.standings import Standings
+from workers.stage.files import read_jsonl
+
+_ADAPTER = "`ADAPTER` is this repository's id, or the folder that holds `adapter_config.json`."
+_WHERE = {
+    "lora": _ADAPTER,
+    "qlora": f"{_ADAPTER} It was trained on the 4-bit base, so load that as below, with bitsandbytes installed.",
+    "full": "`MODEL` is this repository's id, or the folder that holds `config.json`, such as a sweep's `best/model`.",
+}
+
+
+def usage(standings: Standings) -> Iterator[str]:
+    system = _shared_system(standings)
+    messages = f'{{"role": "system", "content": {system!r}}}, ' * bool(system) + '{"role": "user", "content": PROMPT}'
+    recipe = standings.result("evaluate").get("recipe") or standings.result(standings.lineage[0]).get("recipe", {})
+    options = f", **{kwargs!r}" if (kwargs := recipe.get("chat_template_kwargs")) else ""
+    # bitsandbytes loads onto a GPU where there is one.
+    moved = ".to(model.device)" * (standings.tuning == "qlora")
+    yield "## Use"
+    yield (
+        f"{_WHERE[standings.tuning]} "
+        "`PROMPT` is a question, worded as in the training rows. Where their system messages differ, add its own."
+    )
+    yield (
+        f"```python\n{_loading(standings)}\n\n"
+        f"messages = [{messages}]\n"
+        "inputs = tokenizer.apply_chat_template(\n"
+        f'    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"{options}\n){moved}\n'
+        "tokens = model.generate(\n"
+        f"    **inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens={recipe.get('max_tokens', 512)}\n)\n"
+        'print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))\n```'
+    )
+    if standings.tuning == "qlora" and standings.result("merge"):
+        yield (
+            "The sweep's `best/model` is this adapter merged into the dequantized base. "
+            "`AutoModelForCausalLM.from_pretrained` loads it with neither PEFT nor bitsandbytes."
+        )
+
+
+def _loading(standings: Standings) -> str:
+    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    if standings.tuning == "full":
+        return (
+            f"{imports}\n\ntokenizer = AutoTokenizer.from_pretrained(MODEL)\n"
+            "model = AutoModelForCausalLM.from_pretrained(MODEL)"
+        )
+    revision = standings.result("fetch").get("revision")
+    base = json.dumps(standings.base_name) + (f", revision={json.dumps(revision)}" if revision else "")
+    config = quantized = ""
+    if standings.tuning == "qlora":
+        arguments = ", ".join(f"{name}={value!r}" for name, value in QUANTIZATION.items())
+        imports, quantized = f"{imports}, BitsAndBytesConfig", ", quantization_config=in_4_bits"
+        config = f"in_4_bits = BitsAndBytesConfig({arguments})\n"
+    return (
+        f"from peft import PeftModel\n{imports}\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({base})\n"
+        f"{config}base = AutoModelForCausalLM.from_pretrained({base}{quantized})\n"
+        "model = PeftModel.from_pretrained(base, ADAPTER)"
+    )
+
+
+def _shared_system(standings: Standings) -> str | None:
+    """The system message of every test problem, whether `task.system` gave it or the source did."""
+    # A plug-in has a system message of its own, which its demonstrations hold.
+    env = standings.result(standings.lineage[-1]).get("recipe", {}).get("env") or {}
+    if "sft" not in standings.lineage and any(plugin.name in env for plugin in PLUGINS):
+        return None
+    stage, split = ("demonstrate", "sft") if "demonstrate" in standings.best["stages"] else ("corpus", "test")
+    if not (folder := standings.folder(stage)) or not (path := folder / f"{split}.jsonl").is_file():
+        return None
+    openings = (row["messages"][0] for row in read_jsonl(path) if row["messages"])
+    systems = {opening["content"] if opening["role"] == "system" else None for opening in openings}
+    return systems.pop() if len(systems) == 1 else None
