@@ -6,10 +6,11 @@ from typing import Any
 from pydantic import model_validator
 
 from workers.methods.rl.alerts import RewardAlerts
-from workers.methods.rl.environments import load_eval_tasks, load_training
+from workers.methods.rl.environments import load_demonstrations, load_eval_tasks, load_training
+from workers.methods.rl.functions import BUILT_IN
 from workers.methods.rl.records import RunRecord
 from workers.methods.rl.settings import RlSettings
-from workers.methods.sft_settings import SftSettings
+from workers.methods.rl.teacher_context import check_template
 from workers.models.artifact import find_trained
 from workers.models.curves import keep_curves
 from workers.stage.command import main
@@ -38,7 +39,11 @@ def run(settings: Settings) -> None:
             reopen(settings)  # Before anything that can fail, so that no failure leaves a shorter run's result behind.
         # Before the model, so that a mistake in them shows at once.
         training, tasks = load_training(settings, resources), load_eval_tasks(settings, resources)
-        alerts = RewardAlerts(settings, training)
+        demonstrations, alerts = load_demonstrations(settings), RewardAlerts(settings, training)
+        if settings.teacher_context:
+            check_template(settings.teacher_context, [problem for each in training for problem in each.problems])
+        for kind in BUILT_IN:
+            settings.function(kind)
 
         from workers.methods.grpo import Grpo
         from workers.methods.rft import Rft
@@ -46,20 +51,19 @@ def run(settings: Settings) -> None:
         from workers.models.policy import Policy
         from workers.training.fit import train
         from workers.training.ranks import Ranks
+        from workers.training.start import Start
 
         objective = Grpo if settings.method == "grpo" else Rft
 
         def build(policy: Policy, ranks: Ranks) -> Reinforcement:
-            if adapter:
-                policy.load_adapter(adapter, trainable=True)
-            else:
-                rank, alpha = (SftSettings.model_fields[name].default for name in ("lora_rank", "lora_alpha"))
-                policy.add_lora(rank, alpha, settings.seed)
             if branch:
                 branch.adopt(policy)
-            return Reinforcement(settings, policy, ranks, objective, training, tasks, resources, record, alerts)
+            return Reinforcement(
+                settings, policy, ranks, objective, training, tasks, demonstrations, resources, record, alerts
+            )
 
-        train(settings, build, branch.prepare if branch else None)
+        start = Start.going_on_with(find_trained(adapter)) if adapter else Start()
+        train(settings, start, build, branch.prepare if branch else None)
     if not branch:
         keep_curves([], settings.output_dir)  # It may have replaced a branch.
 

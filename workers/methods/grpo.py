@@ -1,19 +1,24 @@
-"""GRPO: a clipped policy loss on group advantages, with KL penalties towards the starting policy and a teacher."""
+"""GRPO and its variants: a policy loss on advantages, with KL penalties towards the starting policy and a teacher."""
 
-import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 import torch
 
-from workers.methods.rl.objective import Graded, Group, Objective
-from workers.models.adapters import clone_adapter
+from workers.methods.rl.algorithm import Group
+from workers.methods.rl.losses import dapo
+from workers.methods.rl.objective import Graded, Objective
+from workers.methods.rl.policy_loss import MicroBatchTokens, PolicyLoss, Rescored
+from workers.methods.rl.teacher import Scoring, Teacher
 from workers.models.logprobs import logprobs_by_sample
-from workers.models.policy import Policy, load_policy
-from workers.stage.errors import StageError
+from workers.models.policy import Policy
+from workers.models.reference import Reference
+from workers.models.sample import Sample
+from workers.training.loss import Targets, Term
 from workers.training.method import Metrics
 from workers.training.ranks import Ranks
 
@@ -21,15 +26,9 @@ if TYPE_CHECKING:  # The benchmarks use this where pydantic is not installed.
     from workers.methods.rl.settings import RlSettings
 
 
-def clipped_policy_loss(
-    logprobs: torch.Tensor,
-    advantages: torch.Tensor,
-    sampled_logprobs: torch.Tensor,
-    low: float = 0.2,
-    high: float = 0.2,
-) -> torch.Tensor:
-    ratio = (logprobs - sampled_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+def clipped_policy_loss(targets: Targets, low: float = 0.2, high: float = 0.2) -> torch.Tensor:
+    """The default `rl.loss`, as the loss of a `Term` of any samples."""
+    return dapo(MicroBatchTokens(targets, len(targets.logprobs) / len(targets.samples)), low, high)
 
 
 def with_kl_penalty(
@@ -43,43 +42,73 @@ def with_kl_penalty(
 class Grpo(Objective):
     def __init__(self, settings: "RlSettings", policy: Policy, ranks: Ranks) -> None:
         super().__init__(settings, policy, ranks)
-        self._reference = clone_adapter(policy) if settings.kl_weight else None
-        self.teacher = _load_teacher(settings, policy) if settings.teacher else None
-        self.loss = functools.partial(clipped_policy_loss, low=settings.clip_low, high=settings.clip_high)
+        self._policy, self.advantage = policy, settings.function("advantage")
+        self._reference = Reference(policy) if settings.keeps_reference else None
+        has_teacher = settings.teacher or settings.teacher_context
+        self._teacher = Teacher(settings, policy, self._reference) if has_teacher else None
+        self.teacher = self._teacher.model if self._teacher else None
+        # At the defaults, a run logs the very keys that stored runs have.
+        records = settings.loss != "dapo" or settings.updates_in_a_step > 1
+        self._loss = PolicyLoss(settings.function("loss"), settings.importance_cap, records)
 
-    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
-        graded = [self._with_advantages(group) for group in groups]
-        kept = [each for group in graded for each in group if each.sample]
+    def grade(
+        self, groups: Sequence[Group], temperature: float, rejected: Collection[int] = ()
+    ) -> tuple[list[list[Graded]], Metrics]:
+        settings, graded = self._settings, self._with_advantages(groups, rejected)
+        places = [
+            (group, each) for group, members in zip(groups, graded, strict=True) for each in members if each.sample
+        ]
+        samples = [Rescored(**vars(each.sample)) for _, each in places]
         metrics: Metrics = {"time/teacher_logprobs": 0.0}
-        if self._reference:
-            metrics["kl"] = self._penalize(kept, self._reference, self._settings.kl_weight, temperature)
-        if self.teacher:
+        if self._reference and settings.kl_weight:
+            theirs = self._score(self._reference.logprobs, samples, temperature)
+            metrics["kl"] = _divergence(samples, theirs)
+            samples = self._penalized(samples, theirs, "reference_logprobs", "kl_weight")
+        if self._teacher:
             started = time.monotonic()
-            metrics["teacher_kl"] = self._penalize(kept, self.teacher, self._settings.teacher_weight, temperature)
+            views = [self._teacher.view(each.episode, group) for group, each in places]
+            theirs = self._score(self._teacher.logprobs, views, temperature)
+            metrics["teacher_kl"] = _divergence(samples, theirs)
+            if settings.teacher_context:
+                targets = sum(len(sample.targets) for sample in samples)
+                metrics["teacher_coverage"] = sum(map(len, theirs)) / targets if targets else None
+            samples = self._penalized(samples, theirs, "teacher_logprobs", "teacher_weight")
             metrics["time/teacher_logprobs"] = time.monotonic() - started
+        if settings.importance_cap and settings.updates_in_a_step > 1:
+            samples = self._with_old_logprobs(samples, temperature)
+        for (_, each), sample in zip(places, samples, strict=True):
+            each.sample = sample
         return graded, metrics
 
-    def _penalize(self, kept: list[Graded], reference: Policy, weight: float, temperature: float) -> float | None:
-        """Add the KL penalty to each token's advantage. Returns the estimate of the divergence, for a token."""
-        samples = [each.sample for each in kept if each.sample]
-        shard = logprobs_by_sample(reference, self._ranks.shard(samples), temperature)
-        theirs = self._ranks.all_gather([logprobs.tolist() for logprobs in shard])
-        gaps: list[float] = []
-        for each, sample, logprobs in zip(kept, samples, theirs, strict=True):
+    def term(self, samples: Sequence[Sample], temperature: float) -> Term:
+        return self._loss.term(samples, temperature)
+
+    def _score(self, scoring: Scoring, samples: Sequence[Sample | None], temperature: float) -> list[list[float]]:
+        """The ranks share the work. None gets no log-probabilities."""
+        own = scoring(self._ranks.shard([sample for sample in samples if sample]), temperature)
+        found = iter(self._ranks.all_gather([logprobs.tolist() for logprobs in own]))
+        return [next(found) if sample else [] for sample in samples]
+
+    def _penalized(
+        self, samples: list[Rescored], theirs: list[list[float]], field: str, setting: str
+    ) -> list[Rescored]:
+        """A loss that has `setting` among its parameters applies the penalty itself."""
+        weight = 0.0 if setting in self._loss.function.arguments else getattr(self._settings, setting)
+        penalized = []
+        for sample, scored in zip(samples, theirs, strict=True):
+            logprobs = scored + sample.sampled_logprobs[len(scored) :]
             weights = with_kl_penalty(sample.weights, sample.sampled_logprobs, logprobs, weight)
-            each.sample = dataclasses.replace(sample, weights=weights)
-            gaps += [ours - other for ours, other in zip(sample.sampled_logprobs, logprobs, strict=True)]
-        return fmean(gaps) if gaps else None
+            penalized.append(replace(sample, **{"weights": weights, field: logprobs}))  # type: ignore[arg-type]
+        return penalized
+
+    def _with_old_logprobs(self, samples: list[Rescored], temperature: float) -> list[Rescored]:
+        run = [each if any(each.weights) or not self._loss.function.is_built_in else None for each in samples]
+        old = self._score(functools.partial(logprobs_by_sample, self._policy), run, temperature)
+        return [replace(sample, old_logprobs=logprobs) for sample, logprobs in zip(samples, old, strict=True)]
 
 
-def _load_teacher(settings: "RlSettings", student: Policy) -> Policy:
-    teacher = load_policy(settings.model_copy(update={"model": settings.teacher}))
-    theirs = teacher.renderer.tokenizer.get_vocab()
-    if any(theirs.get(token) != number for token, number in student.renderer.tokenizer.get_vocab().items()):
-        raise StageError(
-            f"the teacher {teacher.source.id} has another vocabulary than {student.source.id}, so it cannot score "
-            "its tokens. Set rl.teacher to a model of the same family."
-        )
-    if teacher.max_length < student.max_length:
-        raise StageError(f"the teacher {teacher.source.id} takes {teacher.max_length} tokens. Lower rl.max_length.")
-    return teacher
+def _divergence(samples: Sequence[Sample], theirs: list[list[float]]) -> float | None:
+    """The estimate for a token, over those that were scored."""
+    pairs = (zip(sample.sampled_logprobs, scored, strict=False) for sample, scored in zip(samples, theirs, strict=True))
+    gaps = [ours - other for tokens in pairs for ours, other in tokens]
+    return fmean(gaps) if gaps else None

@@ -1,28 +1,31 @@
 """Rejection fine-tuning: cross-entropy on the episodes of each group that are accepted."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
-from workers.methods.rl.objective import Graded, Group, Objective
+from workers.methods.rl.algorithm import Group
+from workers.methods.rl.objective import Graded, Objective
 from workers.methods.rl.settings import RlSettings
 from workers.methods.sft import cross_entropy
 from workers.models.policy import Policy
+from workers.models.sample import Sample
 from workers.sampling.rollout import Episode
+from workers.training.loss import Term
 from workers.training.method import Metrics
 from workers.training.ranks import Ranks
 
 
 class Rft(Objective):
-    loss_temperature = 1.0  # Imitation trains the model's own distribution.
-
     def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks) -> None:
         super().__init__(settings, policy, ranks)
-        self.loss, self.distinct_rollouts = cross_entropy, settings.rft_force_diverse_rollouts
+        self.distinct_rollouts = settings.rft_force_diverse_rollouts
 
-    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
-        graded = [self._with_advantages(group) for group in groups]
+    def grade(
+        self, groups: Sequence[Group], temperature: float, rejected: Collection[int] = ()
+    ) -> tuple[list[list[Graded]], Metrics]:
+        graded = self._with_advantages(groups, rejected)
         for group, members in zip(groups, graded, strict=True):
             weights = imitation_weights(group.episodes, [each.sample is not None for each in members], self._settings)
             for each, weight in zip(members, weights, strict=True):
@@ -30,6 +33,9 @@ class Rft(Objective):
                 each.sample = accepted and replace(accepted, sampled_logprobs=[])
         share = fmean(each.sample is not None for members in graded for each in members)
         return graded, {"time/teacher_logprobs": 0.0, "rft/accepted": share}
+
+    def term(self, samples: Sequence[Sample], temperature: float) -> Term:
+        return Term(samples, cross_entropy)  # At temperature 1: imitation trains the model's own distribution.
 
 
 def imitation_weights(group: Sequence[Episode], allowed: Sequence[bool], settings: RlSettings) -> list[float | None]:

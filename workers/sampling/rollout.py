@@ -7,7 +7,8 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 from workers.chat.renderer import Renderer
 from workers.data.problem import Message, Problem
@@ -27,6 +28,34 @@ class Limits:
     """In the whole episode."""
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One reply of the policy, with what came before it and what the environment said to it."""
+
+    history: list[Message]
+    reply: Message
+    """It may have `reasoning_content` and `tool_calls`."""
+    feedback: list[Message]
+    """The environment's messages. Empty where it answered with the reward."""
+    tokens: list[int]
+    """Those of the reply that carry loss."""
+    logprobs: list[float]
+    """The sampler's, one for each token."""
+    is_truncated: bool
+
+    @property
+    def text(self) -> str:
+        return str(self.reply["content"])
+
+
+class ReplyStart(NamedTuple):
+    """Where a reply begins in an episode's `conversation`, `tokens` and `sampled`."""
+
+    message: int
+    token: int
+    sampled: int
+
+
 @dataclass
 class Episode:
     problem: Problem
@@ -38,10 +67,11 @@ class Episode:
     """The positions in `tokens` that the policy wrote."""
     logprobs: list[float] = field(default_factory=list)
     replies: list[Completion] = field(default_factory=list)
+    starts: list[ReplyStart] = field(default_factory=list)
     reward: Reward = field(default_factory=lambda: Reward(None))
     stop_reason: StopReason = "stop"
     policy_version: int = 0
-    """How many RL updates the policy that sampled it had had."""
+    """How many RL steps the policy that sampled it had had."""
     generation_seconds: float = field(default=0.0, compare=False)
     """How long it waited for the sampler, which served other episodes at the same time."""
     scoring_seconds: float = field(default=0.0, compare=False)
@@ -50,6 +80,20 @@ class Episode:
     @property
     def is_truncated(self) -> bool:
         return any(reply.stop_reason == "length" for reply in self.replies)
+
+    @property
+    def turns(self) -> list[Turn]:
+        chat, turns = self.conversation, []
+        bounds = pairwise([*self.starts, ReplyStart(len(chat), len(self.tokens), len(self.sampled))])
+        for reply, (start, end) in zip(self.replies, bounds, strict=True):
+            at, own = start.message, slice(start.sampled, end.sampled)
+            tokens, cut = [self.tokens[place] for place in self.sampled[own]], reply.stop_reason == "length"
+            turns.append(Turn(chat[:at], chat[at], chat[at + 1 : end.message], tokens, self.logprobs[own], cut))
+        return turns
+
+    @property
+    def prompt_length(self) -> int:
+        return self.starts[0].token if self.starts else len(self.tokens)
 
     def as_sample(self, weight: float) -> Sample:
         return Sample(self.tokens, self.sampled, [weight] * len(self.sampled), self.logprobs)
@@ -90,6 +134,7 @@ def rollout(
         completions = _distinct_replies(active, group_of, draw) if distinct else draw(active)
         sampled = time.monotonic()
         for episode, completion in zip(active, completions, strict=True):
+            episode.starts.append(ReplyStart(len(episode.conversation), len(episode.tokens), len(episode.sampled)))
             episode.sampled += range(len(episode.tokens), len(episode.tokens) + len(completion.tokens))
             episode.tokens = episode.tokens + completion.tokens
             episode.logprobs += completion.logprobs

@@ -80,3 +80,15 @@ def train(rl_settings):
         return list(read_jsonl(settings.output_dir / "metrics.jsonl"))
 
     return run
+
+
+@pytest.fixture
+def own(tmp_path_factory):
+    """Names a user's function, given its source."""
+
+    def write(source):
+        path = tmp_path_factory.mktemp("own") / "mine.py"
+        path.write_text(f"import math, random\nimport numpy, torch\nf = {source}\n")
+        return f"{path}:f"
+
+    return write

@@ -5,27 +5,14 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from tests.workers.methods.episodes import column, repeatable, weights
 from workers import sft
 from workers.methods.rl import actor
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result, write_jsonl
-from workers.training import learner as learner_module
-
-
-def column(rows, key):
-    return [row.get(key) for row in rows]
-
-
-def weights(folder):
-    return torch.cat([w.flatten() for _, w in sorted(load_file(folder / "adapter/adapter_model.safetensors").items())])
-
-
-def repeatable(rows):
-    varying = ("time", "timing/", "run_id", "peak_memory")
-    return [{key: value for key, value in row.items() if not key.startswith(varying)} for row in rows]
+from workers.training import micro_batching
 
 
 def test_unscored_episodes_are_counted_and_left_out(train, reward):
@@ -241,7 +228,7 @@ def test_a_teacher_alone_draws_the_policy_towards_itself(train, miniature, rewar
 def test_second_adapters_work_beside_gradient_checkpointing(
     train, miniature, echo_corpus, variant, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
+    monkeypatch.setattr(micro_batching, "LARGE_FOR_A_CPU", 0)
     folders = {"model": miniature(variant), "corpus": echo_corpus}
     sft.run(sft.Settings(**folders, output_dir=tmp_path / "sft", device="cpu", epochs=0))
     settings = {"teacher": miniature("qwen2"), "kl_weight": 0.1, "max_async_level": 1, "max_steps": 3, "batch_size": 4}

@@ -1,19 +1,21 @@
 """Each loss against an example worked by hand, and the filters."""
 
-import functools
 import math
 import random
 
 import pytest
 import torch
 
+from tests.workers.methods.episodes import targets_of
 from workers.data.problem import Problem
 from workers.envs.env import Reward
 from workers.methods.grpo import Grpo, clipped_policy_loss, with_kl_penalty
+from workers.methods.rl.advantages import group_advantages
+from workers.methods.rl.algorithm import Group
 from workers.methods.rl.metrics import batch_metrics
-from workers.methods.rl.objective import Group, group_advantages, is_gibberish, is_repetition, repetition_run
-from workers.models.adapters import clone_adapter
+from workers.methods.rl.objective import is_gibberish, is_repetition, repetition_run
 from workers.models.logprobs import target_logprobs
+from workers.models.snapshots import frozen_copy
 from workers.sampling.rollout import Episode
 from workers.sampling.sampler import Completion
 from workers.training.learner import Learner
@@ -36,7 +38,7 @@ def drawn(policy, reward, tokens, stop_reason="stop", ratio=1.0):
 def loss_of(objective, policy, episodes):
     (graded,), metrics = objective.grade([Group("train", episodes)], temperature=1.0)
     samples = [each.sample for each in graded if each.sample]
-    return Learner(policy, Ranks()).backward(samples, clipped_policy_loss) | metrics
+    return Learner(policy, Ranks()).backward(objective.term(samples, 1.0)) | metrics
 
 
 def test_advantages_need_not_be_divided_by_the_deviation():
@@ -46,16 +48,16 @@ def test_advantages_need_not_be_divided_by_the_deviation():
 
 def test_the_two_sides_are_clipped_apart():
     ratios, advantages = torch.tensor([1.5, 1.25, 0.5, 0.85]), torch.tensor([2.0, 2.0, -2.0, -2.0])
-    loss = functools.partial(clipped_policy_loss, low=0.1, high=0.3)
-    assert loss(ratios.log(), advantages, torch.zeros(4)).tolist() == pytest.approx([-2.6, -2.5, 1.8, 1.8])
+    losses = clipped_policy_loss(targets_of(ratios.log(), advantages), low=0.1, high=0.3)
+    assert losses.tolist() == pytest.approx([-2.6, -2.5, 1.8, 1.8])
 
 
 def test_the_stage_uses_the_clipping_that_it_is_given(train, reward, monkeypatch):
     losses, backward = [], Learner.backward
-    monkeypatch.setattr(Learner, "backward", lambda *args: losses.append(args[2]) or backward(*args))
+    monkeypatch.setattr(Learner, "backward", lambda *args: losses.append(args[1].loss) or backward(*args))
     train(clip_low=0.1, clip_high=0.3, max_steps=1)
     ratios, advantages = torch.tensor([2.0, 0.5]), torch.tensor([1.0, -1.0])
-    assert losses[0](ratios.log(), advantages, torch.zeros(2)).tolist() == pytest.approx([-1.3, 0.9])
+    assert losses[0](targets_of(ratios.log(), advantages)).tolist() == pytest.approx([-1.3, 0.9])
 
 
 @pytest.mark.parametrize(("scaled", "expected"), [(True, -0.6 / 4), (False, -0.3 / 4)])
@@ -85,7 +87,7 @@ def test_the_gradient_of_the_kl_term_is_that_of_the_exact_divergence():
     logprobs = logits.log_softmax(0)
     (exact,) = torch.autograd.grad((logprobs.exp() * (logprobs - reference)).sum(), logits, retain_graph=True)
     advantages = torch.tensor(with_kl_penalty([0.0] * 3, logprobs.tolist(), reference.tolist(), 1.0))
-    expected_loss = (logprobs.detach().exp() * clipped_policy_loss(logprobs, advantages, logprobs.detach())).sum()
+    expected_loss = (logprobs.detach().exp() * clipped_policy_loss(targets_of(logprobs, advantages, logprobs))).sum()
     assert torch.autograd.grad(expected_loss, logits)[0].tolist() == pytest.approx(exact.tolist(), abs=1e-6)
 
 
@@ -114,7 +116,7 @@ def test_with_equal_rewards_the_loss_is_the_weighted_divergence(make_policy, rl_
 
 def test_a_clone_copies_the_adapter_and_no_other_weight(make_policy):
     policy = make_policy()
-    theirs = dict(clone_adapter(policy).model.named_parameters())
+    theirs = dict(frozen_copy(policy).model.named_parameters())
     for name, parameter in policy.model.named_parameters():
         assert torch.equal(theirs[name], parameter)
         assert (theirs[name].data_ptr() == parameter.data_ptr()) == ("lora_" not in name)

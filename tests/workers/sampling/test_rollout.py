@@ -14,6 +14,7 @@ from workers.methods.rl.environments import Environment, Mixture
 from workers.sampling.rollout import Limits, rollout
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
+from workers.training.loss import Term
 from workers.training.ranks import Ranks
 
 PROBLEM = Problem("p", [{"role": "user", "content": "Go"}])
@@ -50,11 +51,22 @@ def test_the_sampled_ids_are_kept_across_turns_although_they_would_encode_differ
     assert any(tokenizer.encode(tokenizer.decode(e.replies[0].tokens)) != e.replies[0].tokens for e in episodes)
 
 
+def test_each_turn_has_its_reply_its_tokens_and_the_messages_around_it(make_policy):
+    for episode in play(make_policy(), Again(turns=3), Limits(max_tokens=40, max_length=500), group_size=8):
+        turns, again = episode.turns, [{"role": "user", "content": "Again"}]
+        assert [(turn.tokens, turn.logprobs) for turn in turns] == [(r.tokens, r.logprobs) for r in episode.replies]
+        assert [turn.feedback for turn in turns] == [again, again, []]
+        assert [turn.is_truncated for turn in turns] == [reply.stop_reason == "length" for reply in episode.replies]
+        assert turns[0].history == PROBLEM.messages
+        assert [*turns[2].history, turns[2].reply] == episode.conversation
+        assert turns[1].text == episode.conversation[3]["content"]
+
+
 @pytest.mark.parametrize("variant", ["llama", "qwen3_5", "dropout_gpt2"])
 def test_the_first_importance_ratio_is_one_at_any_temperature(make_policy, variant):
     policy = make_policy(variant)
     samples = [episode.as_sample(1.0) for episode in play(policy, Again(2), Limits(6, 500), temperature=0.6)]
-    figures = Learner(policy, Ranks()).backward(samples, clipped_policy_loss, temperature=0.6)
+    figures = Learner(policy, Ranks()).backward(Term(samples, clipped_policy_loss, temperature=0.6))
     assert figures["loss"] == pytest.approx(-1, abs=1e-4)
     assert figures["logprob_mismatch"] < 1e-4
 
@@ -138,7 +150,7 @@ def test_distinct_episodes_are_drawn_again_and_keep_their_own_log_probabilities(
     policy, how = make_policy(), {"temperature": 0.2, "group_size": 8}
     plain, parted = (play(policy, Again(2), Limits(1, 500), distinct=distinct, **how) for distinct in (False, True))
     assert len({e.replies[0].tokens[0] for e in plain}) < len({e.replies[0].tokens[0] for e in parted})
-    figures = Learner(policy, Ranks()).backward([e.as_sample(1.0) for e in parted], clipped_policy_loss, 0.2)
+    figures = Learner(policy, Ranks()).backward(Term([e.as_sample(1.0) for e in parted], clipped_policy_loss, 0.2))
     assert figures["logprob_mismatch"] < 1e-3
 
 

@@ -14,8 +14,8 @@ from workers.data.problem import Problem
 from workers.envs.env import Env
 from workers.envs.registry import Resources
 from workers.methods.rl.settings import RlSettings
-from workers.models.adapters import AdapterWeights, snapshot
 from workers.models.policy import Policy
+from workers.models.snapshots import TrainedWeights, snapshot
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.rollout import Episode, Limits, rollout
 from workers.sampling.settings import Placement
@@ -58,7 +58,7 @@ class Actor:
     def running(self, version: int) -> Iterator[None]:
         """Opens the sampler with the policy's weights, which are those of `version`."""
         settings, self._loaded = self._settings, version
-        self._newest: tuple[int, AdapterWeights] = version, {}
+        self._newest: tuple[int, TrainedWeights] = version, {}
         runs_ahead = settings.max_async_level > 0
         opening = self.choice.open(settings.output_dir, settings.sample_batch_size, beside_training=runs_ahead)
         try:
@@ -74,7 +74,7 @@ class Actor:
     def update_weights(self, version: int) -> None:
         """Offer the policy's weights. Episodes that are under way finish with those that they started with."""
         if version != self._newest[0]:
-            self._newest = version, snapshot(self._policy)
+            self._newest = version, snapshot(self._policy) if self._sampler.has_own_weights else {}
 
     def generate(self, request: RolloutRequest) -> Groups:
         at_once = max(1, self._max_inflight // request.group_size if self._max_inflight else len(request.problems))
@@ -100,7 +100,7 @@ class Actor:
         if self._stopped:
             raise CancelledError
         version, weights = self._newest
-        if version != self._loaded:
+        if version != self._loaded and self._sampler.has_own_weights:
             self._sampler.load(weights)
             self._loaded = version
         self.resources.epoch = request.epoch

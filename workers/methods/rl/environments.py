@@ -44,6 +44,21 @@ def load_training(settings: RlSettings, resources: Resources) -> list[Environmen
     return [_without_held_out(environment, settings) for environment in loaded]
 
 
+def load_demonstrations(settings: RlSettings) -> list[Problem]:
+    """What `imitation_weight` trains on. Empty without it."""
+    if not settings.imitation_weight:
+        return []
+    folder, plugin = settings.demonstrations or settings.corpus, settings.env.plugin
+    if plugin and folder == settings.corpus:
+        raise StageError(
+            f"the corpus's demonstrations do not show the {plugin.name}'s actions. Unset rl.imitation_weight, or train "
+            "an SFT stage, whose demonstrations do."
+        )
+    if not (problems := [problem for problem in read_split(folder, "sft") if problem.demonstration]):
+        raise StageError("the corpus has no demonstrations. Set task.demonstration, or unset rl.imitation_weight.")
+    return problems
+
+
 def load_eval_tasks(settings: RlSettings, resources: Resources) -> list[EvalTask]:
     greedy = Sampling(temperature=0, max_tokens=settings.max_tokens, chat_template_kwargs=settings.chat_template_kwargs)
     wanted = [(f"eval/{name}", name, own, settings.eval) for name, own in settings.eval.environments.items()]

@@ -31,7 +31,7 @@ _SPREADS: dict[str, Measure] = {
 _SHARES: dict[str, Callable[[Graded], bool | None]] = {
     "filters/{}/gibberish": lambda each: each.gibberish,
     "filters/{}/repetition": lambda each: each.repetition,
-    "filters/{}/zero_advantage": lambda each: None if each.advantage is None else each.advantage == 0,
+    "filters/{}/zero_advantage": lambda each: None if each.advantage is None else not (each.advantage or each.varies),
     "filters/{}/is_filtered": lambda each: not (each.sample and any(each.sample.weights)),
     "stop_condition/{}/generation_truncated": lambda each: each.episode.is_truncated,
     "stop_condition/{}/max_turns_reached": lambda each: each.episode.stop_reason in ("stop", "length"),

@@ -2,16 +2,20 @@
 
 import itertools
 import math
-import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import TYPE_CHECKING
 
+from workers.methods.rl.algorithm import Group
+from workers.methods.rl.credit import Credit, credit_of
+from workers.methods.rl.functions import Function
 from workers.models.policy import Policy
 from workers.models.sample import Sample
 from workers.sampling.rollout import Episode
-from workers.training.method import Loss, Metrics
+from workers.training.loss import Term
+from workers.training.method import Metrics
 from workers.training.ranks import Ranks
 
 if TYPE_CHECKING:  # The benchmarks use this where pydantic is not installed.
@@ -20,39 +24,22 @@ if TYPE_CHECKING:  # The benchmarks use this where pydantic is not installed.
 _NEAR_CERTAIN = math.log(0.99)
 
 
-@dataclass(frozen=True)
-class Group:
-    """The episodes of one problem."""
-
-    environment: str
-    episodes: list[Episode]
-
-    @property
-    def rewards(self) -> list[float]:
-        return [episode.reward.value for episode in self.episodes if episode.reward.value is not None]
-
-    @property
-    def policy_version(self) -> int:
-        return min(episode.policy_version for episode in self.episodes)
-
-
 @dataclass
 class Graded:
     episode: Episode
     advantage: float | None
-    """None if it could not be scored."""
+    """The mean over its tokens. None if it could not be scored."""
     gibberish: bool
     repetition: bool
     sample: Sample | None
     """None if it is left out of the loss, and so of the number of tokens that the loss is divided by."""
+    varies: bool = False
+    """Whether its tokens' advantages differ."""
 
 
 class Objective(ABC):
     """Turns groups of episodes into samples and a loss."""
 
-    loss: Loss
-    loss_temperature: float | None = None
-    """Of the distribution that the loss is of. None is the one that was drawn from, as a policy gradient needs."""
     teacher: Policy | None = None
     distinct_rollouts = False
     """Whether a reply is drawn again if it leaves its episode the same as another of the group."""
@@ -60,40 +47,46 @@ class Objective(ABC):
     def __init__(self, settings: "RlSettings", policy: Policy, ranks: Ranks) -> None:
         """`policy` has the weights that RL starts from."""
         self._settings, self._ranks = settings, ranks
+        self.advantage = Function.find("advantage", "group_mean", {"scale_advantages": settings.scale_advantages}, {})
         self._vocabulary = len(policy.renderer.tokenizer)
         self._run = settings.filters.repetition_tokens or repetition_run(settings.reply_tokens)
 
     @abstractmethod
-    def grade(self, groups: Sequence[Group], temperature: float) -> tuple[list[list[Graded]], Metrics]:
-        """Each episode with its sample, and the objective's own metrics."""
+    def grade(
+        self, groups: Sequence[Group], temperature: float, rejected: Collection[int] = ()
+    ) -> tuple[list[list[Graded]], Metrics]:
+        """Each episode with its sample, and the objective's own metrics. The groups at `rejected` get no samples."""
 
-    def _with_advantages(self, group: Group) -> list[Graded]:
-        """Each token of an episode that passes the filters has the episode's advantage as its weight."""
+    @abstractmethod
+    def term(self, samples: Sequence[Sample], temperature: float) -> Term:
+        """The loss of one update, on samples that were drawn at `temperature`."""
+
+    def _with_advantages(self, groups: Sequence[Group], rejected: Collection[int]) -> list[list[Graded]]:
+        """Each token of an episode that passes the filters has its advantage as its weight."""
+        # Once for each group, so that the ranks agree even if the user's function draws at random.
+        credits = self._ranks.all_gather([credit_of(self.advantage, group) for group in self._ranks.shard(groups)])
+        return [
+            [self._graded(*pair, rejected=at in rejected) for pair in zip(group.episodes, own, strict=True)]
+            for at, (group, own) in enumerate(zip(groups, credits, strict=True))
+        ]
+
+    def _graded(self, episode: Episode, credit: Credit, *, rejected: bool) -> Graded:
         settings = self._settings
-        advantages = iter(group_advantages(group.rewards, scaled=settings.scale_advantages))
-        graded = []
-        for episode in group.episodes:
-            advantage = None if episode.reward.value is None else next(advantages)
-            gibberish, repetition = is_gibberish(episode, self._vocabulary), is_repetition(episode, self._run)
-            # A masked episode's reward still counts in its group's mean.
-            masked = (
-                not episode.sampled
-                or (episode.is_truncated and settings.mask_truncated)
-                or (gibberish and settings.filters.gibberish == "drop")
-                or (repetition and settings.filters.repetition == "drop")
-            )
-            sample = None if advantage is None or masked else episode.as_sample(settings.reward_weight * advantage)
-            graded.append(Graded(episode, advantage, gibberish, repetition, sample))
-        return graded
-
-
-def group_advantages(rewards: Sequence[float], *, scaled: bool = True) -> list[float]:
-    """Each reward's distance from the group's mean; if `scaled`, in standard deviations."""
-    # Rounding must not turn equal rewards into a signal, which the division would blow up.
-    if not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12):
-        return [0.0] * len(rewards)
-    mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards) if scaled else 1.0
-    return [(reward - mean) / deviation for reward in rewards]
+        gibberish, repetition = is_gibberish(episode, self._vocabulary), is_repetition(episode, self._run)
+        # A masked episode's reward still counts in its group's mean.
+        masked = (
+            rejected
+            or not episode.sampled
+            or (episode.is_truncated and settings.mask_truncated)
+            or (gibberish and settings.filters.gibberish == "drop")
+            or (repetition and settings.filters.repetition == "drop")
+        )
+        if not isinstance(credit, list):
+            sample = None if credit is None or masked else episode.as_sample(settings.reward_weight * credit)
+            return Graded(episode, credit, gibberish, repetition, sample)
+        weights = [settings.reward_weight * advantage for advantage in credit]
+        sample = None if masked else replace(episode.as_sample(0.0), weights=weights)
+        return Graded(episode, fmean(credit or [0.0]), gibberish, repetition, sample, varies=len(set(credit)) > 1)
 
 
 def is_gibberish(episode: Episode, vocabulary: int) -> bool:

@@ -35,7 +35,8 @@ class RunRecord(AbstractContextManager["RunRecord"]):
 
     def start(self, policy: "Policy", total_steps: int, teacher: str | None, sampler: str) -> None:
         self._open()
-        known = {"base_model": policy.source.id, "lora_alpha": policy.adapter.peft_config["default"].lora_alpha}
+        lora = policy.adapter and policy.adapter.peft_config["default"]
+        known = {"base_model": policy.source.id, "lora_alpha": getattr(lora, "lora_alpha", None)}
         known |= {"max_steps": total_steps, "seq_len": policy.max_length, "teacher": teacher, "sampler": sampler}
         self._write(known | {"status": "RUNNING", "started_at": self._run["started_at"] or _now()})
 

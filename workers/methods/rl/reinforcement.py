@@ -2,25 +2,31 @@
 
 import hashlib
 import math
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
+from workers.data.problem import Problem
 from workers.envs.registry import Resources
 from workers.methods.rl.actor import Actor
 from workers.methods.rl.alerts import RewardAlerts
 from workers.methods.rl.environments import Environment, EvalTask
 from workers.methods.rl.evaluation import Evaluator
+from workers.methods.rl.imitation import Imitation
 from workers.methods.rl.metrics import batch_metrics, remove_transcripts_after, write_transcripts
 from workers.methods.rl.objective import Graded, Objective
 from workers.methods.rl.records import RunRecord, write_report
 from workers.methods.rl.rollouts import Rollouts
 from workers.methods.rl.settings import RlSettings
+from workers.methods.rl.shortfalls import shortfall_notes
 from workers.methods.rl.stopping import EarlyStopping
+from workers.methods.rl.unused import unused_notes
 from workers.models.policy import Policy
 from workers.stage.files import JsonObject
 from workers.training.continuation import started_afresh
+from workers.training.loss import Term
 from workers.training.method import Batch, Method, Metrics, State, data_digest
 from workers.training.ranks import Ranks
 
@@ -42,6 +48,7 @@ class Reinforcement(Method):
         objective_type: type[Objective],
         training: Sequence[Environment],
         tasks: Sequence[EvalTask],
+        demonstrations: Sequence[Problem],
         resources: Resources,
         record: RunRecord,
         alerts: RewardAlerts,
@@ -53,10 +60,12 @@ class Reinforcement(Method):
         self._evaluator = Evaluator(tasks, settings, policy, ranks)
         self._stopping = EarlyStopping(settings, resources, ranks)
         self._actor = Actor(settings, policy, ranks, resources)
+        self._imitation = Imitation(settings, policy, demonstrations) if demonstrations else None
+        self._notes = unused_notes(settings) + (self._imitation.notes if self._imitation else [])
 
         problems = [problem for environment in training for problem in environment.problems]
         self._steps_in_an_epoch = self._rollouts.rows / settings.groups_in_a_round
-        self.steps, self.data_digest = settings.max_steps, data_digest(problems)
+        self.steps, self.data_digest = settings.max_steps, data_digest([*problems, *demonstrations])
         if settings.epochs:
             self.steps = max(1, math.ceil(round(settings.epochs * self._steps_in_an_epoch, 6)))
         if teacher := self._objective.teacher:
@@ -72,6 +81,8 @@ class Reinforcement(Method):
         }
 
     def start(self, total_steps: int) -> None:
+        for note in self._notes:
+            print(f"Note: {note}", flush=True)
         self._record.start(self._policy, total_steps, self.summary["teacher"], self.summary["sampler"])
 
     def discard_shorter_run(self) -> None:
@@ -102,7 +113,7 @@ class Reinforcement(Method):
         settings, objective = self._settings, self._objective
         chosen = self._rollouts.select(self._actor, step, self._total_steps, objective.distinct_rollouts)
         temperature = settings.temperature_at(step, self._total_steps)
-        graded, metrics = objective.grade(chosen.batch, temperature)
+        graded, metrics = objective.grade(chosen.batch, temperature, chosen.rejected)
         by_environment: dict[str, list[list[Graded]]] = {name: [] for name in settings.environments}
         for group, members in zip(chosen.batch, graded, strict=True):
             by_environment[group.environment].append(members)
@@ -113,8 +124,7 @@ class Reinforcement(Method):
         self._alerts.observe([(group.environment, group.rewards) for group in chosen.batch], step, self._total_steps)
         metrics |= {"epoch": self._rollouts.epoch_at(step), "temperature": temperature}
         metrics = batch_metrics(by_environment) | metrics | chosen.metrics
-        samples = [each.sample for members in graded for each in members if each.sample]
-        return Batch(samples, objective.loss, chosen.counts, metrics, objective.loss_temperature or temperature)
+        return Batch(self._updates(graded, step, temperature), chosen.counts, metrics)
 
     def progress(self, row: JsonObject) -> str:
         return super().progress(row) if (reward := row["reward/all/mean"]) is None else f"reward {reward:.3f}"
@@ -157,9 +167,28 @@ class Reinforcement(Method):
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         write_report(settings, self._resources, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
         said = self._alerts.result(self._policy.source.miniature)
-        if self._resources.has_set_aside and started_afresh(settings.output_dir):
-            said["highlights"] = [_PAID_AGAIN]
+        paid_again = self._resources.has_set_aside and started_afresh(settings.output_dir)
+        for note in (shortfalls := shortfall_notes(settings)):
+            print(f"Note: {note}", flush=True)
+        if highlights := [_PAID_AGAIN] * paid_again + self._notes + shortfalls:
+            said["highlights"] = highlights
         return self._resources.result() | {"stopped_early": reason is not None, "stop_reason": reason} | kept | said
+
+    def _updates(self, graded: list[list[Graded]], step: int, temperature: float) -> list[list[Term]]:
+        """A group stays in one minibatch, where its prompt is computed once."""
+        settings, updates = self._settings, []
+        groups = [samples for members in graded if (samples := [each.sample for each in members if each.sample])]
+        parts = max(1, min(settings.minibatches, len(groups)))
+        for number in range(settings.batch_passes):
+            if parts > 1:
+                random.Random(f"{settings.seed}/{step}/pass {number}").shuffle(groups)
+            for part in range(parts):
+                samples = [sample for group in groups[part::parts] for sample in group]
+                updates.append([self._objective.term(samples, temperature)])
+        if self._imitation:
+            for number, terms in enumerate(updates, (step - 1) * settings.updates_in_a_step + 1):
+                terms.append(self._imitation.term(number))
+        return updates
 
     def _last_step(self, step: int) -> int:
         """The step after which the final evaluation is due, as far as is known at `step`."""

@@ -18,6 +18,8 @@ from pydantic import (
 
 from workers.envs.registry import Resources, TrainingResourceSettings
 from workers.envs.settings import EnvSettings
+from workers.methods.rl.algorithm_settings import AlgorithmSettings
+from workers.methods.rl.functions import OFFERED, Function, Kind
 from workers.methods.rl.options import Buffer, Evaluation, Filters, Name, TrainingEnvironment, Validation
 from workers.models.settings import SamplingSettings
 from workers.sampling.settings import EngineSettings, require_vllm
@@ -26,7 +28,7 @@ from workers.training.recipe import Growth
 from workers.training.settings import TrainingSettings
 
 
-class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, TrainingSettings):
+class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, SamplingSettings, TrainingSettings):
     stage: ClassVar[str] = "rl"
 
     adapter: Path
@@ -42,11 +44,11 @@ class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, Tra
     method: Annotated[Literal["grpo", "rft"], InConfig(None)] = "grpo"
     """grpo is a policy loss on group advantages. rft, rejection fine-tuning, is cross-entropy on accepted episodes."""
     max_steps: PositiveInt = 100
-    """How many updates to make."""
+    """How many steps to make. Each samples one batch."""
     epochs: PositiveFloat | None = None
     """Passes over the problems, whole or not. It takes the place of max_steps."""
     batch_size: PositiveInt = 64
-    """Episodes in one update, over all GPUs."""
+    """Episodes in one step, over all GPUs."""
     rollouts_per_example: Annotated[int, Field(ge=2)] = 8
     """Episodes of one problem: a group, whose rewards are compared. It must divide batch_size."""
     temperature: PositiveFloat = 1.0
@@ -127,6 +129,17 @@ class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, Tra
     def groups_in_a_round(self) -> int:
         return math.ceil(round(self.groups_in_a_batch * self.oversampling_factor, 6))
 
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether a frozen copy of the starting weights is held."""
+        teaches = self.teacher_context is not None and not self.teacher and self.self_teacher == "initial"
+        return bool(self.kl_weight) or teaches
+
+    def function(self, kind: Kind) -> Function:
+        """It loads the user's code."""
+        offered = {name: getattr(self, name) for name in OFFERED[kind]} | {"max_tokens": self.reply_tokens}
+        return Function.find(kind, getattr(self, kind), offered, getattr(self, f"{kind}_args"))
+
     def temperature_at(self, step: int, total_steps: int) -> float:
         start, end = self.temp_start or self.temperature, self.temp_end or self.temperature
         return start + (end - start) * (step - 1) / max(1, total_steps - 1)
@@ -191,6 +204,11 @@ class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, Tra
                 f"rl.batch_size ({self.batch_size}) counts episodes, so it must be a multiple of "
                 f"rl.rollouts_per_example ({self.rollouts_per_example})"
             )
+        if self.minibatches > self.groups_in_a_batch:
+            raise ValueError(
+                f"a minibatch holds whole groups, and a batch has {self.groups_in_a_batch}. "
+                f"Lower rl.minibatches ({self.minibatches}), or raise rl.batch_size"
+            )
         if self.reply_tokens >= self.max_length:
             raise ValueError(
                 f"rl.max_tokens ({self.max_tokens}) leaves no room for a prompt in rl.max_length ({self.max_length})"
@@ -219,8 +237,12 @@ class RlSettings(TrainingResourceSettings, EngineSettings, SamplingSettings, Tra
                     f"rl.environments.{name} would train on {environment.split}, which is held out. "
                     "Use the split rl, or one of task.splits that is not evaluated"
                 )
-        if not self.reward_weight and not self.teacher:
-            raise ValueError("with rl.reward_weight=0 there is nothing to learn from. Set rl.teacher")
+        if not self.reward_weight and not (self.teacher or self.teacher_context):
+            raise ValueError(
+                "with rl.reward_weight=0 there is nothing to learn from. Set rl.teacher or rl.teacher_context"
+            )
+        if self.method == "rft" and self.teacher_context:
+            raise ValueError("rl.teacher_context makes a term of GRPO's loss. Unset it, or set rl.method=grpo")
         if self.method == "rft" and (self.teacher or self.kl_weight):
             raise ValueError("rl.teacher and rl.kl_weight are terms of GRPO's loss. Unset them, or set rl.method=grpo")
         if self.keep == "best" and not self.validation.interval:

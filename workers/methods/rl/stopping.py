@@ -43,7 +43,7 @@ class EarlyStopping:
         groups = chosen.batch
         errors = [e.reward.error for group in groups for e in group.episodes if e.reward.value is None]
         never_scored = not any(g.rewards for g in groups) and totals.get("samples", 0) == totals.get("unscored", 0)
-        self._cut_short |= any(map(self._resources.aborted, errors))
+        self._cut_short |= chosen.cut_short or any(map(self._resources.aborted, errors))
         if never_scored and not self._cut_short and step >= min(_UNSCORED_STEPS, total_steps):
             raise StageError(f"no episode could be scored in {step} steps. Mend the reward: {errors[0]}")
         if errors and self._ranks.is_main:

@@ -1,0 +1,28 @@
+"""What a finished run says of batches that the filter left short, and of tokens that the teacher never scored."""
+
+from statistics import fmean
+
+from workers.methods.rl.settings import RlSettings
+from workers.stage.files import read_jsonl
+
+
+def shortfall_notes(settings: RlSettings) -> list[str]:
+    notes = []
+    filled = _column(settings, "pre_filters/all/filled") if settings.filter != "none" else []
+    if short := sum(share < 1 for share in filled):
+        notes.append(
+            f"In {short} of {len(filled)} steps, too few groups passed rl.filter={settings.filter}: batches were "
+            f"{fmean(filled):.0%} full on average. Raise rl.max_sampling_rounds, or check that the task is neither "
+            "too easy nor too hard"
+        )
+    covered = _column(settings, "teacher_coverage") if settings.teacher_context else []
+    if covered and min(covered) < 1:
+        notes.append(
+            f"The teacher scored {fmean(covered):.1%} of the sampled tokens. For the rest, a field of "
+            "rl.teacher_context was empty, or the context pushed them beyond rl.max_length"
+        )
+    return notes
+
+
+def _column(settings: RlSettings, name: str) -> list[float]:
+    return [row[name] for row in read_jsonl(settings.output_dir / "metrics.jsonl") if row.get(name) is not None]
