@@ -13,15 +13,18 @@ import sys
 from collections.abc import Iterator
 
 from workers.methods.rl.settings import RlSettings
+from workers.methods.rl.unused import unused_notes
+from workers.methods.sft_settings import SftSettings
 from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use, read_context
 from workers.preflight.estimates import samples_replies
-from workers.preflight.gpu_memory import memory_findings
+from workers.preflight.gpu_memory import SHARDED_AND_CONCURRENT, memory_findings
 from workers.preflight.sharing import SERVICE, Demand, Engine, engine_bytes, why_declined
 from workers.preflight.torch_build import installed_build, why_unusable
+from workers.preflight.upstream import sampled_model_of
 from workers.preflight.watched_metric import why_never_written
 from workers.sampling.service.settings import ServiceSettings
-from workers.sampling.settings import EngineSettings
+from workers.sampling.settings import EngineSettings, sampler_name, why_refused
 from workers.stage.command import BadSettings, parse
 from workers.stage.files import JsonObject
 from workers.stage.settings import Options
@@ -70,6 +73,12 @@ class Review:
             yield {"message": f"sweep.prune.metric: {why}"}
         if isinstance(settings, ServiceSettings) and (size := engine_bytes(Engine(settings, use), context)):
             yield {"gpu_memory": size}
+        if isinstance(settings, SftSettings) and (note := settings.tuning_note()):
+            yield {"notice": f"{note}."}
+        if isinstance(settings, RlSettings):
+            yield from ({"notice": f"{note}."} for note in unused_notes(settings, loads_code=False))
+        if isinstance(settings, ModelStageSettings) and (why := _why_unsuited_to_its_model(settings, use)):
+            yield {"refusal": why}
         engine, notice = self._choose_engine(settings, use)
         if SERVICE in use.services and not engine:
             yield {"without": SERVICE}
@@ -98,6 +107,20 @@ class Review:
         elif served:
             why = f"it cannot take the stages' settings ({served})"
         return None, f"The shared vLLM engine is not used where {why or 'its cmd or check is not the built-in one'}."
+
+
+def _why_unsuited_to_its_model(settings: ModelStageSettings, use: Use) -> str | None:
+    """A stage after SFT learns its tuning from the model that it is handed, so its own settings cannot tell."""
+    model = sampled_model_of(settings, use)
+    if isinstance(settings, TrainingSettings) and settings.shard and model.tuning == "qlora":
+        return f"4-bit weights cannot be sharded. Unset {settings.stage}.shard, or set model.tuning=lora."
+    if not (isinstance(settings, EngineSettings) and samples_replies(settings)):
+        return None
+    # On a GPU the sampler follows from the estimate, which then says so.
+    is_concurrent = isinstance(settings, RlSettings) and settings.shard and settings.max_async_level
+    if is_concurrent and settings.device == "cpu" and sampler_name(settings, "cpu") == "transformers":
+        return SHARDED_AND_CONCURRENT
+    return why_refused(settings, model)
 
 
 def _settings_or_error(argv: list[str]) -> Options | BadSettings | None:

@@ -4,16 +4,22 @@ import gc
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.our_loop import default_policy
 from benchmarks.peers.job import Job
 from benchmarks.trainer import WORKS
 from benchmarks.trainer_inputs import write_inputs
-from workers.models.policy import Policy
+from workers.models.devices import choose_device
+from workers.models.policy import Policy, load_policy
+from workers.models.tuning import Tuning, why_not_quantizable
+from workers.training.ranks import Ranks
+
+# For each byte of the model's files: the naive pass holds fp32 weights, and their gradient four times.
+_FULL_TUNING_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Bench:
     folder: Path
     device: str
     every_dtype: bool
-    """Whether a card that has bf16 is checked in fp16 too."""
+    """Whether a card that has bf16 is checked in fp16 too. That is so for the first size, which takes every case."""
 
     @property
     def model(self) -> Path:
@@ -58,15 +64,44 @@ class Bench:
         save_file(weights, self.adapter / "adapter_model.safetensors", metadata={"format": "pt"})
         (self.folder / "built").touch()
 
+    def miniature(self) -> "Bench":
+        """For checks of checkpoints, which with full weights would take many gigabytes."""
+        small = Bench(self.folder / "miniature", self.device, self.every_dtype)
+        small.build("tiny")
+        return small
+
+    def why_not(self, tuning: Tuning) -> str | None:
+        """Why this machine cannot check it."""
+        if tuning == "qlora" and why_not_quantizable():
+            return "bitsandbytes is not installed"
+        if tuning == "full" and self.device == "cuda":
+            release_memory()
+            needed = _FULL_TUNING_BYTES * sum(path.stat().st_size for path in self.model.glob("*.safetensors"))
+            if needed > torch.cuda.mem_get_info()[0]:
+                return f"full weights of this size take {needed / 1e9:.0f} GB"
+        return None
+
     def policy(
-        self, dtype: torch.dtype, adapter: Path | None = None, trainable: bool = True, **settings: Any
+        self,
+        dtype: torch.dtype,
+        adapter: Path | None = None,
+        trainable: bool = True,
+        tuning: Tuning = "lora",
+        ranks: Ranks | None = None,
+        **changes: Any,
     ) -> Policy:
+        """It is sharded over `ranks`."""
         release_memory()
         wanted = None if dtype == self.dtypes[0] else str(dtype).removeprefix("torch.")
-        policy = default_policy(self.model, self.device, gpu_dtype=wanted, **settings)
+        given = {"gpu_dtype": wanted, "micro_batch_tokens": None, "chat_template_kwargs": None} | changes
+        settings: Any = SimpleNamespace(model=self.model, device=self.device, max_length=2048, gpus=1, **given)
+        policy = load_policy(settings, tuning, on_host=ranks is not None)
         if policy.dtype != dtype:
             raise RuntimeError(f"the model was loaded in {policy.dtype}, not in {dtype}")
-        policy.load_adapter(adapter or self.adapter, trainable=trainable)
+        if tuning != "full":
+            policy.load_adapter(adapter or self.adapter, trainable=trainable)
+        if ranks:
+            ranks.before_collective = policy.shard(choose_device(self.device)).catch_up
         return policy
 
     def jobs(self) -> dict[str, Job]:

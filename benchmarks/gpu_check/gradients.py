@@ -1,6 +1,5 @@
 """The learner's loss, log-probabilities and gradient beside the naive pass's, on each of its paths."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,39 +10,10 @@ import torch
 from benchmarks.gpu_check.bench import Bench, release_memory, short_name
 from benchmarks.gpu_check.naive import Naive, Pass, flat, limit, relative_error
 from benchmarks.gpu_check.table import Row, attempt, within
-from workers.methods.grpo import clipped_policy_loss
-from workers.methods.sft import cross_entropy
-from workers.models.sample import Sample
+from benchmarks.gpu_check.works import LONG, PAIRS, ROWS, SEQUENCES, TREES, Work
+from workers.models.tuning import Tuning
 from workers.training.learner import Learner
-from workers.training.method import Loss
 from workers.training.ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Work:
-    loss: Loss
-    temperature: float
-    prompts: tuple[int, ...]
-    """The length of each."""
-    replies: int
-    """To each prompt."""
-    reply_tokens: tuple[int, int]
-
-    def samples(self) -> list[Sample]:
-        draw, samples = random.Random(0), []
-        for length in self.prompts:
-            prompt = draw.choices(range(1024), k=length)
-            for number in range(self.replies):
-                tokens = prompt + draw.choices(range(1024), k=draw.randint(*self.reply_tokens))
-                weight = 1.0 if self.loss is cross_entropy else (-1) ** number * draw.uniform(0.5, 1.5)
-                targets = list(range(length, len(tokens)))
-                samples.append(Sample(tokens, targets, [weight] * len(targets)))
-        return samples
-
-
-ROWS = Work(cross_entropy, 1.0, prompts=tuple(range(8, 104, 8)), replies=1, reply_tokens=(60, 140))
-# So much is shared that any device takes these as trees.
-TREES = Work(clipped_policy_loss, 0.8, prompts=(150, 190), replies=6, reply_tokens=(8, 32))
 
 
 @dataclass(frozen=True)
@@ -51,33 +21,49 @@ class Case:
     work: Work
     checkpointing: bool
     runs_out: bool = False
+    tuning: Tuning = "lora"
+    every_size: bool = False
 
 
 CASES = {
-    "SFT rows": Case(ROWS, checkpointing=False),
-    "SFT rows, checkpointing": Case(ROWS, checkpointing=True),
-    "GRPO trees": Case(TREES, checkpointing=False),
-    "GRPO trees, checkpointing": Case(TREES, checkpointing=True),
-    "SFT rows, out of memory": Case(ROWS, checkpointing=False, runs_out=True),
+    "SFT rows": Case(ROWS, checkpointing=False, every_size=True),
+    "SFT rows, checkpointing": Case(ROWS, checkpointing=True, every_size=True),
+    "SFT rows, out of memory": Case(ROWS, checkpointing=False, runs_out=True, every_size=True),
+    "GRPO trees": Case(TREES, checkpointing=False, every_size=True),
+    "GRPO trees, checkpointing": Case(TREES, checkpointing=True, every_size=True),
+    "GSPO trees": Case(SEQUENCES, checkpointing=False),
+    "DPO trees": Case(PAIRS, checkpointing=False),
+    "SFT, 2,560 tokens in a row": Case(LONG, checkpointing=True),
+    "full SFT rows": Case(ROWS, checkpointing=False, tuning="full"),
+    "full GRPO trees, checkpointing": Case(TREES, checkpointing=True, tuning="full"),
+    "QLoRA SFT rows, checkpointing": Case(ROWS, checkpointing=True, tuning="qlora"),
 }
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    exact = _naive_passes(bench, torch.float32)
+    cases = {name: case for name, case in CASES.items() if case.every_size or bench.every_dtype}
+    for work, tuning in dict.fromkeys((case.work, case.tuning) for case in cases.values()):
+        alike = {name: case for name, case in cases.items() if (case.work, case.tuning) == (work, tuning)}
+        if why := bench.why_not(tuning):
+            yield from (Row(name, "skipped", note=why) for name in alike)
+        else:
+            yield from attempt(next(iter(alike)), _compare_all(bench, work, tuning, alike))
+
+
+def _compare_all(bench: Bench, work: Work, tuning: Tuning, cases: dict[str, Case]) -> Iterator[Row]:
+    def naive_pass(dtype: torch.dtype) -> Pass:
+        return Naive(bench, dtype, tuning).backward(work.samples(), work.temperature)
+
+    exact = naive_pass(torch.float32)
     for dtype in bench.dtypes:
-        rounded = _naive_passes(bench, dtype)
-        for name, case in CASES.items():
+        rounded = exact if dtype == torch.float32 else naive_pass(dtype)
+        for name, case in cases.items():
             label = f"{short_name(dtype)} {name}"
-            yield from attempt(label, _compare(label, bench, dtype, case, exact[case.work], rounded[case.work]))
-
-
-def _naive_passes(bench: Bench, dtype: torch.dtype) -> dict[Work, Pass]:
-    naive = Naive(bench, dtype, bench.adapter)
-    return {work: naive.backward(work.samples(), work.temperature) for work in {case.work for case in CASES.values()}}
+            yield from attempt(label, _compare(label, bench, dtype, case, exact, rounded))
 
 
 def _compare(label: str, bench: Bench, dtype: torch.dtype, case: Case, exact: Pass, rounded: Pass) -> Iterator[Row]:
-    work, policy = case.work, bench.policy(dtype)
+    work, policy = case.work, bench.policy(dtype, tuning=case.tuning)
     learner = Learner(policy, Ranks(), max_grad_norm=1e9, gradient_checkpointing=case.checkpointing)
     # With these, the learner's `logprob_mismatch` is its mean distance from the fp32 pass.
     pairs = zip(work.samples(), exact.logprobs, strict=True)
@@ -87,18 +73,18 @@ def _compare(label: str, bench: Bench, dtype: torch.dtype, case: Case, exact: Pa
 
     def backward() -> dict[str, float]:
         passes.clear()
-        return learner.backward(samples, work.loss, work.temperature)
+        return learner.backward(work.term(samples))
 
     if case.runs_out:
         with _gpu_runs_out(policy.model, backward) if bench.device == "cuda" else _second_pass_fails(policy.model):
             figures = backward()
     else:
         figures = backward()
-    if work is TREES and sum(passes) >= sum(sample.targets[-1] for sample in samples):
+    if work.replies > 1 and sum(passes) >= sum(sample.targets[-1] for sample in samples):
         raise RuntimeError("no prefix was shared, so trees were not checked")
 
     weights, logprobs = torch.tensor([weight for s in samples for weight in s.weights]), flat(exact.logprobs)
-    loss = -(weights * logprobs if work.loss is cross_entropy else weights).mean().item()
+    loss = work.value(samples)
     errors = (flat(rounded.logprobs) - logprobs).abs()
     gradient = flat(parameter.grad for _, parameter in sorted(learner.parameters.items()))
     # The error of the naive loss itself is one draw, which may be near zero. Its tokens' errors bound it.

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.gpu_check.bench import Bench, release_memory
+from workers.models.quantization import keep_trainable_layout
 from workers.models.sample import Sample
+from workers.models.tuning import QUANTIZATION, Tuning
 
 # Ours rounds in other places than the naive pass, but no more often.
 MULTIPLE = 3
@@ -18,6 +20,8 @@ MULTIPLE = 3
 FLOOR = 1e-4
 # Of a row's summed loss. It keeps fp16's gradients clear of both ends of its range.
 _LOSS_SCALE = 16
+# Of a longer row, all the layers' attention scores would not fit.
+_LONG_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -31,25 +35,32 @@ class Pass:
 
 
 class Naive:
-    def __init__(self, bench: Bench, dtype: torch.dtype, adapter: Path) -> None:
+    def __init__(self, bench: Bench, dtype: torch.dtype, tuning: Tuning = "lora", adapter: Path | None = None) -> None:
         release_memory()
         # In fp32 attention is written out, so that the reference rests on no fused kernel.
         kernel = "eager" if dtype == torch.float32 else "sdpa"
-        base = AutoModelForCausalLM.from_pretrained(
-            bench.model, dtype=dtype, device_map=bench.device, attn_implementation=kernel, use_kernels=False
-        )
-        # The adapter computes in `dtype` too.
-        wrapped = PeftModel.from_pretrained(
-            base, str(adapter), is_trainable=True, autocast_adapter_dtype=False, torch_device=bench.device
-        )
-        self._model: Any = wrapped.eval()
+        options: dict[str, Any] = {"attn_implementation": kernel, "use_kernels": False}
+        if tuning == "qlora":
+            four_bits: Any = BitsAndBytesConfig
+            options["quantization_config"] = four_bits(**QUANTIZATION, bnb_4bit_compute_dtype=dtype)
+        model: Any = AutoModelForCausalLM.from_pretrained(bench.model, dtype=dtype, device_map=bench.device, **options)
+        keep_trainable_layout(model)
+        if tuning != "full":
+            folder = str(adapter or bench.adapter)
+            # The adapter computes in `dtype` too.
+            model = PeftModel.from_pretrained(
+                model, folder, is_trainable=True, autocast_adapter_dtype=False, torch_device=bench.device
+            )
+        self._model = model.eval()
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> torch.Tensor:
         with torch.no_grad():
             return flat(self._row(sample, temperature) for sample in samples)
 
     def backward(self, samples: Sequence[Sample], temperature: float) -> Pass:
-        """The loss is the weighted cross-entropy. At a ratio of 1, the clipped policy loss has the same gradient."""
+        """The loss is the weighted cross-entropy."""
+        if any(len(sample.tokens) > _LONG_ROW for sample in samples):
+            self._model.train().gradient_checkpointing_enable({"use_reentrant": False})  # It has no dropout.
         trained = [weight for _, weight in sorted(self._model.named_parameters()) if weight.requires_grad]
         logprobs, gradient = [], torch.zeros((), device=self._model.device)
         for sample in samples:
@@ -72,8 +83,8 @@ def limit(naive_error: float) -> float:
 
 
 def flat(tensors: Iterable[Any]) -> torch.Tensor:
-    return torch.cat([tensor.detach().flatten() for tensor in tensors]).float().cpu()
+    return torch.cat([tensor.detach().flatten().cpu() for tensor in tensors]).float()
 
 
 def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
-    return float((found - exact).double().norm() / exact.double().norm())
+    return float((found - exact).norm(dtype=torch.float64) / exact.norm(dtype=torch.float64))

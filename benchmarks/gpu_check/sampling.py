@@ -15,6 +15,7 @@ from workers.models.sample import Sample
 from workers.sampling.sampler import Request
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
+from workers.training.loss import Term
 from workers.training.ranks import Ranks
 
 TEMPERATURE = 0.8
@@ -33,7 +34,7 @@ def _compare(bench: Bench, dtype: torch.dtype) -> Iterator[Row]:
     }
 
     def naive_logprobs(precision: torch.dtype) -> list[torch.Tensor]:
-        naive = Naive(bench, precision, updated)
+        naive = Naive(bench, precision, adapter=updated)
         return [naive.logprobs(samples, temperature) for samples, temperature in drawn.values()]
 
     for name, exact, rounded in zip(drawn, naive_logprobs(torch.float32), naive_logprobs(dtype), strict=True):
@@ -48,7 +49,9 @@ def _draw_after_update(bench: Bench, dtype: torch.dtype, updated: Path) -> list[
     """One sampler draws before and after, so whatever it keeps of the old weights shows."""
     policy = bench.policy(dtype)
     sampler, learner = TransformersSampler(policy), Learner(policy, Ranks())
-    learner.backward(_draw(sampler, [replace(request, max_tokens=4) for request in _requests()], 1.0), cross_entropy)
+    learner.backward(
+        Term(_draw(sampler, [replace(request, max_tokens=4) for request in _requests()], 1.0), cross_entropy)
+    )
     learner.step(2e-3)
     policy.save_adapter(updated)
     return _draw(sampler, _requests(), TEMPERATURE)

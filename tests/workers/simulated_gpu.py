@@ -5,10 +5,11 @@ where CUDA lets them. It also counts operators, reads and tensors' bytes. It can
 It holds for the thread that entered it.
 """
 
+import importlib
 import os
 import weakref
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
@@ -28,6 +29,7 @@ _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 # The size of what these return depends on the data, so the host waits for it.
 _WAITING = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.unique_dim, aten.equal}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_REAL_PLACES = {name: getattr(torch.Tensor, name) for name in ("device", "is_cuda", "is_cpu")}
 _real_device = torch.Tensor.device.__get__
 
 
@@ -90,7 +92,9 @@ class _Operators(TorchDispatchMode):
             for tensor, there in zip(given, on_gpu, strict=True):
                 if not there and tensor.ndim and not any(tensor is index for index in indices):
                     raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got cuda:0 and cpu")
-        result = func(*args, **kwargs or {})
+        # Its CPU kernels are Python, which must see where the numbers really are.
+        with mock.patch.multiple(torch.Tensor, **_REAL_PLACES) if func.namespace == "bitsandbytes" else nullcontext():
+            result = func(*args, **kwargs or {})
         to_host = self.destination == CPU if self.destination else bool(given) and not any(on_gpu)
         if any(on_gpu) or not to_host:
             self._gpu.operators[operator.__name__] += not (func.is_view or operator is aten._unsafe_view)
@@ -169,6 +173,8 @@ class _Devices(TorchFunctionMode):
 
 @contextmanager
 def simulated_gpu(capacity=16 * 10**9, bf16=True):
+    with suppress(ImportError):
+        importlib.import_module("bitsandbytes")  # Later, it would go looking for CUDA's libraries.
     gpu = Gpu(capacity)
     card = SimpleNamespace(name="Simulated GPU", total_memory=capacity, major=8 if bf16 else 7, minor=0)
     answers = {

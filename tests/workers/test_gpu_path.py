@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from benchmarks import memory_estimate
 from orchestrator.run.guard.diagnosis import diagnose_exit
 from tests.workers.models.stock import assert_matches_naive, branching_samples, naive, naive_logprobs, stock_copy
 from tests.workers.simulated_gpu import simulated_gpu
@@ -27,6 +28,7 @@ from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
 from workers.training import learner as learner_module
 from workers.training.learner import Learner
+from workers.training.loss import Term
 from workers.training.ranks import Ranks
 
 PROMPTS = [[40, 41, 42, 1, 2, 3], [40, 41, 42, 4], [7, 8]]
@@ -94,7 +96,7 @@ def test_half_precision_follows_the_card_and_keeps_small_gradients(on_gpu, bf16,
         assert (policy.dtype, policy.model.dtype, torch.backends.cuda.cudnn_sdp_enabled()) == (dtype, dtype, False)
         learner = Learner(policy, Ranks())
         loss, wanted = naive(policy, samples)
-        assert learner.backward(samples, cross_entropy)["loss"] == pytest.approx(loss, rel=gap)
+        assert learner.backward(Term(samples, cross_entropy))["loss"] == pytest.approx(loss, rel=gap)
         assert relative_gap(gradient(learner), torch.cat([part.flatten() for part in wanted])) < gap
 
 
@@ -103,27 +105,65 @@ def test_a_step_that_overflows_fp16_is_computed_again_and_the_scale_is_checkpoin
     with simulated_gpu(bf16=False):
         policy, samples = on_gpu("qwen2"), rows(2, 12, weight=8.0)
         learner, resumed = (Learner(policy, Ranks(), max_grad_norm=1e9) for _ in range(2))
-        scale = learner.backward(samples, cross_entropy)["loss_scale"]
+        scale = learner.backward(Term(samples, cross_entropy))["loss_scale"]
         assert 1 < scale < 2**16
         assert relative_gap(gradient(learner), torch.cat([g.flatten() for g in naive(policy, samples)[1]])) < 0.01
         resumed.load_state_dict(learner.state_dict())
-        assert [resumed.backward(rows(1, 4, 0.1), cross_entropy)["loss_scale"] for _ in range(2)] == [scale, 2 * scale]
+        assert [resumed.backward(Term(rows(1, 4, 0.1), cross_entropy))["loss_scale"] for _ in range(2)] == [
+            scale,
+            2 * scale,
+        ]
 
 
-def test_what_fp16_cannot_do_is_named_with_the_way_out(on_gpu, miniature, tmp_path):
+@pytest.mark.parametrize(("bf16", "dtype", "gap"), [(True, torch.bfloat16, 0.05), (False, torch.float16, 0.01)])
+def test_full_weights_compute_in_half_precision_and_add_up_updates_that_it_would_round_away(
+    miniature, bf16, dtype, gap
+):
+    samples, settings = rows(2, 12, weight=1e-3), {"model": miniature("qwen2"), "corpus": "c", "output_dir": "o"}
+    exact = Learner(load_policy(ModelStageSettings(**settings, device="cpu"), "full"), Ranks())
+    exact.backward(Term(samples, cross_entropy))
+    wanted = gradient(exact)
+    with simulated_gpu(bf16=bf16) as gpu:
+        policy = load_policy(ModelStageSettings(**settings, micro_batch_tokens=12), "full")
+        learner, norm = Learner(policy, Ranks()), policy.model.model.norm
+        assert (policy.model.dtype, type(norm).__name__, policy.footprint.tuning) == (dtype, "_RmsNorm", "full")
+        learner.backward(Term(samples, cross_entropy))
+        assert {(w.grad.dtype, w.grad.device.type) for w in learner.parameters.values()} == {(torch.float32, "cuda")}
+        assert relative_gap(gradient(learner), wanted) < gap
+        assert set(gpu.attention_heads) == {(4, 2 if bf16 else 4)}
+        # These weights are 1, and a step is under half of the distance to the next number in 16 bits.
+        moved = []
+        for _ in range(4):
+            learner.backward(Term(samples[:1], cross_entropy))
+            learner.step(torch.finfo(dtype).eps / 5)
+            moved.append((norm.weight != 1).float().mean().item())
+    assert moved[0] == 0
+    assert moved[-1] > 0.5
+
+
+def test_an_adapter_with_whole_layers_trains_in_fp16(miniature, tmp_path):
     config = LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["input_layernorm"])
     get_peft_model(AutoModelForCausalLM.from_pretrained(miniature()), config).save_pretrained(tmp_path)
+    with simulated_gpu(bf16=False):
+        policy = load_policy(ModelStageSettings(model=miniature(), corpus=tmp_path, output_dir=tmp_path))
+        policy.load_adapter(tmp_path, trainable=True)
+        learner = Learner(policy, Ranks())
+        learner.backward(Term(rows(1, 8), cross_entropy))
+        learner.step(1e-2)
+        norms = [weight for name, weight in policy.model.named_parameters() if "modules_to_save" in name]
+        assert len(norms) == 2
+        assert all(weight.isfinite().all() and (weight != 1).any() for weight in norms)
+
+
+def test_what_fp16_cannot_do_is_named_with_the_way_out(on_gpu):
     with simulated_gpu(bf16=False):
         assert on_gpu("capped_gemma2").dtype == on_gpu("qwen3_5").dtype == torch.float32
         with pytest.raises(StageError, match="bfloat16, which Simulated GPU lacks"):
             on_gpu(gpu_dtype="bfloat16")
-        bare = load_policy(ModelStageSettings(model=miniature(), corpus=tmp_path, output_dir=tmp_path))
-        with pytest.raises(StageError, match="gpu_dtype=float32"):
-            bare.load_adapter(tmp_path, trainable=True)
         policy = on_gpu()
         policy.model.model.norm.weight.fill_(60000)
         with pytest.raises(StageError, match=r"non-finite loss.*gpu_dtype=float32"):
-            Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
+            Learner(policy, Ranks()).backward(Term(rows(1, 4), cross_entropy))
         for temperature in (0, 1):
             with pytest.raises(StageError, match=r"non-finite logits.*gpu_dtype=float32"):
                 TransformersSampler(policy).sample(REQUESTS, temperature)
@@ -132,7 +172,7 @@ def test_what_fp16_cannot_do_is_named_with_the_way_out(on_gpu, miniature, tmp_pa
 @pytest.mark.parametrize("bf16", [True, False])
 def test_shared_keys_reach_the_kernel_only_where_flash_can_take_them(on_gpu, bf16):
     with simulated_gpu(bf16=bf16) as gpu:
-        Learner(on_gpu("qwen2"), Ranks()).backward(rows(2, 8), cross_entropy)
+        Learner(on_gpu("qwen2"), Ranks()).backward(Term(rows(2, 8), cross_entropy))
     assert set(gpu.attention_heads) == {(4, 2 if bf16 else 4)}
 
 
@@ -152,19 +192,19 @@ def test_a_micro_batch_of_many_chunks_takes_at_most_three_reads(gpu, on_gpu, dee
     monkeypatch.setattr(logprobs, "GPU_CHUNK_LOGITS", 259 * 16)
     learner = Learner(on_gpu(model=deep_qwen2), Ranks())
     before = gpu.reads
-    learner.backward(rows(4, 40), cross_entropy)
+    learner.backward(Term(rows(4, 40), cross_entropy))
     learner.step(1e-3)
     assert 1 <= gpu.reads - before <= 3
 
 
 @pytest.mark.parametrize(
     "module",
-    ["models.logprobs", "models.packing", "sampling.kv_cache", "sampling.transformers_sampler", "training.learner"],
+    ["models.logprobs", "models.packing", "sampling.kv_cache", "sampling.transformers_sampler", "training.loss"],
 )
 def test_a_tensor_that_is_left_on_the_cpu_fails(gpu, on_gpu, module, monkeypatch):
     def work():
         TransformersSampler(policy).sample(REQUESTS, 1.0)
-        Learner(policy, Ranks()).backward(rows(2, 8), cross_entropy)
+        Learner(policy, Ranks()).backward(Term(rows(2, 8), cross_entropy))
 
     policy = on_gpu()
     monkeypatch.setattr(
@@ -177,12 +217,12 @@ def test_a_tensor_that_is_left_on_the_cpu_fails(gpu, on_gpu, module, monkeypatch
 def test_running_out_of_memory_halves_the_micro_batch_and_then_checkpoints_with_the_same_update(gpu, on_gpu, capsys):
     policy, samples = on_gpu(gpu_dtype="float32"), rows(4, 200)
     learner = Learner(policy, Ranks())
-    loss, wanted = learner.backward(samples, cross_entropy)["loss"], gradient(learner)
+    loss, wanted = learner.backward(Term(samples, cross_entropy))["loss"], gradient(learner)
     scores = torch.cat(logprobs.logprobs_by_sample(policy, samples))
     gpu.reset_peak()
-    learner.backward(samples[:1], cross_entropy)
+    learner.backward(Term(samples[:1], cross_entropy))
     gpu.limit = (gpu.allocated + 0.9 * (gpu.peak - gpu.allocated)) / gpu.capacity
-    assert learner.backward(samples, cross_entropy)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert learner.backward(Term(samples, cross_entropy))["loss"] == pytest.approx(loss, abs=1e-5)
     torch.testing.assert_close(torch.cat(logprobs.logprobs_by_sample(policy, samples)), scores)
     said = capsys.readouterr().out
     for words in ("800 tokens in a micro-batch: trying 400", "trying 200", "trying gradient checkpointing"):
@@ -191,7 +231,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_then_checkpoints_with_
     assert relative_gap(gradient(learner), wanted) < 1e-5
     gpu.limit = (gpu.allocated + 1e5) / gpu.capacity
     with pytest.raises(torch.OutOfMemoryError):
-        learner.backward(samples, cross_entropy)
+        learner.backward(Term(samples, cross_entropy))
 
 
 @pytest.mark.parametrize(
@@ -211,8 +251,27 @@ def test_the_estimate_of_memory_is_near_the_tensors_peak(on_gpu, tmp_path, archi
         for checkpointing in (False, True):
             learner = Learner(policy, Ranks(), gradient_checkpointing=checkpointing)
             gpu.reset_peak()
-            learner.backward(rows(4, 128), cross_entropy)
+            learner.backward(Term(rows(4, 128), cross_entropy))
             assert footprint.weights + footprint.training_pass(512, checkpointing) == pytest.approx(gpu.peak, rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "variant", "length"),
+    [
+        *(("qwen3", variant, 128) for variant in memory_estimate.VARIANTS if variant != "lora"),
+        ("gemma3_text", "lora", 128),
+        ("llama", "lora", 32768),
+    ],
+)
+def test_the_estimate_holds_for_each_tuning_and_for_a_long_row(tmp_path, architecture, variant, length):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "vocab_size": 512}
+    build_miniature(architecture, tmp_path, **sizes, num_hidden_layers=2 if length > 128 else 4)
+    with memory_estimate.WithoutProducts():
+        found = memory_estimate.measure(tmp_path, variant, length, rows=1 if length > 128 else 4, samples_too=False)
+    assert {work: estimate / peak for work, (_, estimate, peak) in found.items()} == pytest.approx(
+        dict.fromkeys(found, 1), rel=0.2
+    )
 
 
 QWEN_3B = memory.Footprint(36, 2048, 11008, 2048, 256, 151936, True, False, dtype="bfloat16", lora_rank=16)
@@ -238,7 +297,7 @@ def test_a_stage_with_a_share_of_a_card_keeps_its_batches_within_it(gpu, on_gpu,
     assert widths == [5, 5]
     ConcurrentSampler(policy).sample([Request([n, 1], 2, n) for n in range(10)], 1.0)
     assert 1 <= max(widths[2:]) < 5  # It leaves half to the trainer.
-    Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
+    Learner(policy, Ranks()).backward(Term(rows(1, 4), cross_entropy))
     assert "up to 1024 tokens a micro-batch, with gradient checkpointing" in capsys.readouterr().out
 
 
@@ -247,7 +306,7 @@ def test_a_stage_is_held_to_what_vllm_and_its_neighbours_leave_it(gpu, on_gpu):
     policy.gpu_share = 0.5
     with policy.ceding_gpu_share(0.2):
         assert gpu.limit == pytest.approx(0.8 - context)
-        Learner(policy, Ranks()).backward(rows(1, 4), cross_entropy)
+        Learner(policy, Ranks()).backward(Term(rows(1, 4), cross_entropy))
         assert gpu.limit == pytest.approx(0.3 - context)
     assert (gpu.limit, policy.gpu_share) == (pytest.approx(0.5 - context), 0.5)
 
@@ -292,8 +351,8 @@ def test_a_gpu_splits_a_step_only_where_padding_would_cost_more_than_a_pass(leng
     assert [batch.needs_mask for batch in batches] == [False] * passes
 
 
-@pytest.mark.parametrize("bf16", [True, False])
-def test_the_stages_train_and_evaluate(miniature, echo_corpus, tmp_path, bf16):
+@pytest.mark.parametrize(("bf16", "tuning"), [(True, "lora"), (False, "lora"), (True, "full")])
+def test_the_stages_train_and_evaluate(miniature, echo_corpus, tmp_path, bf16, tuning):
     def run(stage, **settings):
         folder = tmp_path / stage.__name__
         stage.run(stage.Settings(model=miniature(), corpus=echo_corpus, output_dir=folder, **settings))
@@ -302,7 +361,7 @@ def test_the_stages_train_and_evaluate(miniature, echo_corpus, tmp_path, bf16):
 
     exact = {"env": {"reward": "exact"}, "max_tokens": 3}
     with simulated_gpu(bf16=bf16):
-        imitated = run(sft, epochs=4, batch_size=12, learning_rate=1e-2, checkpoint_steps=2)
+        imitated = run(sft, epochs=4, batch_size=12, learning_rate=1e-2, checkpoint_steps=2, tuning=tuning)
         trained = run(rl, adapter=imitated, max_steps=2, batch_size=32, kl_weight=0.1, **exact)
         run(evaluate, adapter=trained, samples=0, **exact)
     losses = [row["loss"] for row in read_jsonl(imitated / "metrics.jsonl")]

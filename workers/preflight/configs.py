@@ -18,8 +18,14 @@ SHIPPED = {
     "Qwen/Qwen2.5-3B-Instruct": ("qwen2", 36, 2048, 11008, 16, 2, 128, 151936, True),
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
     "Qwen/Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "Qwen/Qwen3-4B": ("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, True),
+    "Qwen/Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
     "Qwen/Qwen3.5-2B": ("qwen3_5_text", 24, 2048, 6144, 8, 2, 256, 248320, True),
+    "Qwen/Qwen3.5-9B": ("qwen3_5_text", 32, 4096, 12288, 16, 4, 256, 248320, False),
+    "google/gemma-3-1b-it": ("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262144, True),
+    "meta-llama/Llama-3.1-8B-Instruct": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
 }
+_FURTHER = {"Qwen/Qwen3.5-2B": {"linear_num_value_heads": 16}}
 
 
 def find_config(model: str, revision: str | None = None) -> JsonObject | None:
@@ -44,7 +50,7 @@ def _read_mapping(path: Path) -> JsonObject | None:
 
 def _of_hub_id(model: str, revision: str | None) -> JsonObject | None:
     if model in SHIPPED:
-        return dict(zip(_FIELDS, SHIPPED[model], strict=True))
+        return dict(zip(_FIELDS, SHIPPED[model], strict=True)) | _FURTHER.get(model, {})
     from huggingface_hub import try_to_load_from_cache
 
     try:

@@ -1,14 +1,16 @@
 """How much of a card a model stage needs, would use, and asks for. All sizes are in bytes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.evaluation.settings import ScoringSettings
 from workers.methods.rl.settings import RlSettings
 from workers.models.memory import CONTEXT_BYTES, MAX_PREFILL_TOKENS, USABLE_SHARE, Footprint, available_bytes
 from workers.models.settings import ModelStageSettings, SamplingSettings
+from workers.models.tuning import USUAL_LORA
 from workers.preflight.footprints import Models
 from workers.sampling.settings import EngineSettings, Placement, memory_share, sampler_name
+from workers.training.memory_need import held_bytes, least_training_bytes, longest_pass
 from workers.training.settings import TrainingSettings
 
 # A pass of so many tokens or replies keeps a GPU busy. A small model's takes more, up to so many bytes.
@@ -53,7 +55,11 @@ def own_sampler(settings: ModelStageSettings, models: Models, card: int | None, 
     if not samples_replies(settings):
         return None
     if isinstance(settings, EngineSettings) and (card or settings.sampler != "auto" or settings.vllm_url):
-        return sampler_name(settings, "cuda", _placement(settings, share), models.policy.weights / card if card else 0)
+        model = models.sampled
+        if card:
+            training = least_training_bytes(models.policy, settings) if isinstance(settings, TrainingSettings) else 0
+            model = replace(model, weights_share=_served_bytes(models.policy) / card, training_share=training / card)
+        return sampler_name(settings, "cuda", _placement(settings, share), model)
     return "transformers"
 
 
@@ -66,16 +72,19 @@ def estimate(
         placement = _placement(settings, share)
         given = int(memory_share(settings, placement) * card)
         vllm = 0 if placement.own_gpus else given
-        shortfall = max(0, model.weights - given * max(1, len(placement.own_gpus)))
-    held = vllm + _held(settings, models)
+        shortfall = max(0, _served_bytes(model) - given * max(1, len(placement.own_gpus)))
+    held = vllm + _held(settings, models, sampler)
     room = available_bytes(card * share, held) if card else 0
 
     length, least, most = settings.max_length, [0], [0]
     if isinstance(settings, TrainingSettings):
         asked = settings.gradient_checkpointing
-        tokens, checkpointing = model.micro_batch(room, length, settings.micro_batch_tokens, asked)
-        least.append(model.training_pass(length, asked is not False))
-        most.append(model.training_pass(max(tokens, length), checkpointing))
+        tokens, checkpointing = model.micro_batch(room, longest_pass(settings), settings.micro_batch_tokens, asked)
+        least.append(model.training_pass(longest_pass(settings), asked is not False))
+        most.append(model.training_pass(max(tokens, longest_pass(settings)), checkpointing))
+    elif sampler is None:
+        least.append(model.scoring_pass(length))
+        most.append(model.scoring_pass(max(length, settings.micro_batch_tokens or MAX_PREFILL_TOKENS)))
     if sampler == "transformers":
         least.append(model.sampling_pass(1, length, length))
         most.append(_sampling_pass(settings, model, model.sampled_rows(room, length)))
@@ -86,20 +95,22 @@ def estimate(
 
 def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) -> Appetite:
     model, length = models.policy, settings.max_length
+    frozen = replace(model, tuning="lora", lora=USUAL_LORA)
 
     def asked(tokens: int, checkpointing: bool, rows: int) -> int:
-        # Scoring keeps no activations, so a pass with checkpointing bounds it.
+        # Scoring keeps no activations, so a frozen model's pass with checkpointing bounds it.
         scored = max(length, settings.micro_batch_tokens or min(tokens, MAX_PREFILL_TOKENS))
-        size = max(each.training_pass(scored, True) for each in (model, models.teacher) if each)
+        size = max(each.training_pass(scored, True) for each in (frozen, models.teacher) if each)
         if isinstance(settings, TrainingSettings):
             if settings.gradient_checkpointing is not None:
                 checkpointing = settings.gradient_checkpointing
-            size = max(size, model.training_pass(max(length, settings.micro_batch_tokens or tokens), checkpointing))
+            trained = max(longest_pass(settings), settings.micro_batch_tokens or tokens)
+            size = max(size, model.training_pass(trained, checkpointing))
         if sampler == "transformers":
             size = max(size, _sampling_pass(settings, model, rows)) * (2 if _samples_while_training(settings) else 1)
         # The trainer sets the optimizer's state aside from what is usable, before that state exists.
         slack = model.optimizer * (1 - USABLE_SHARE) if isinstance(settings, TrainingSettings) else 0
-        total = CONTEXT_BYTES + _held(settings, models) + (size + slack) / USABLE_SHARE
+        total = CONTEXT_BYTES + _held(settings, models, sampler) + (size + slack) / USABLE_SHARE
         return math.ceil(total / _ASKED_UNIT) * _ASKED_UNIT
 
     tokens = MAX_PREFILL_TOKENS
@@ -111,9 +122,16 @@ def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) 
     return Appetite(asked(length, True, 1), asked(length, False, _BUSY_ROWS), asked(tokens, False, rows))
 
 
-def _held(settings: ModelStageSettings, models: Models) -> int:
-    optimizer = models.policy.optimizer if isinstance(settings, TrainingSettings) else 0
-    return models.policy.weights + optimizer + (models.teacher.weights if models.teacher else 0)
+def _held(settings: ModelStageSettings, models: Models, sampler: str | None) -> int:
+    policy = models.policy
+    own = held_bytes(policy, settings) if isinstance(settings, TrainingSettings) else policy.weights
+    concurrent = policy.trained_copy if sampler == "transformers" and _samples_while_training(settings) else 0
+    return own + concurrent + (models.teacher.weights if models.teacher else 0)
+
+
+def _served_bytes(model: Footprint) -> int:
+    """An engine holds the weights whole, and not quantized."""
+    return model.parameters * model.itemsize
 
 
 def _sampling_pass(settings: ModelStageSettings, model: Footprint, rows: int) -> int:

@@ -1,18 +1,17 @@
 """The footprints of the models that a planned command will load, found from the argvs of the stages before it."""
 
-import re
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from workers.models.artifact import find_trained
-from workers.models.memory import Footprint, gpu_dtype_name
+from workers.models.memory import Footprint, gpu_dtype_name, lora_options_of
 from workers.models.settings import ModelStageSettings
+from workers.models.tuning import USUAL_LORA
 from workers.preflight.configs import find_config
 from workers.preflight.context import Context, Use
-from workers.stage.errors import StageError
-
-_DEFAULT_RANK = 16
+from workers.preflight.upstream import argv_of, flag, sampled_model_of
+from workers.sampling.sampled_model import SampledModel
+from workers.training.memory_need import needs_shards
+from workers.training.settings import TrainingSettings
 
 
 class NoEstimateError(Exception):
@@ -25,54 +24,47 @@ class Models:
 
     policy: Footprint
     teacher: Footprint | None
+    sampled: SampledModel
+    """The policy's tuning and adapter."""
 
 
 def models_of(settings: ModelStageSettings, use: Use, context: Context) -> Models:
-    policy = footprint_of(settings.model, use, context, settings.gpu_dtype, lora_rank_of(settings, use))
-    teacher = getattr(settings, "teacher", None)
-    return Models(policy, footprint_of(teacher, use, context, settings.gpu_dtype) if teacher else None)
+    sampled, teacher = sampled_model_of(settings, use), getattr(settings, "teacher", None)
+    policy = replace(
+        footprint_of(settings.model, use, context, settings.gpu_dtype),
+        tuning=sampled.tuning,
+        lora_rank=sampled.adapter.get("r", 0),
+        lora=lora_options_of(sampled.adapter) if sampled.adapter else USUAL_LORA,
+        lora_dropout=bool(getattr(settings, "lora_dropout", 0)),
+    )
+    return Models(
+        as_placed(policy, settings, context.card_bytes),
+        footprint_of(teacher, use, context, settings.gpu_dtype) if teacher else None,
+        sampled,
+    )
 
 
-def footprint_of(folder: Path, use: Use, context: Context, gpu_dtype: str | None, lora_rank: int = 0) -> Footprint:
+def as_placed(policy: Footprint, settings: ModelStageSettings, card: int | None) -> Footprint:
+    """Whole or sharded, as the stage will decide."""
+    whole = replace(policy, shards=1)
+    if not isinstance(settings, TrainingSettings) or whole.tuning == "qlora":
+        return whole
+    shards = card and needs_shards(whole, settings, card) if settings.shard is None else settings.shard
+    return replace(whole, shards=settings.processes) if shards else whole
+
+
+def footprint_of(folder: Path, use: Use, context: Context, gpu_dtype: str | None) -> Footprint:
     name, revision = str(folder), None
-    if (argv := _argv_of(folder, use)) is not None:
-        if _flag(argv, "--miniature"):
+    if (argv := argv_of(folder, use)) is not None:
+        if flag(argv, "--miniature"):
             raise NoEstimateError("the model is a miniature")
-        if "workers.fetch" not in argv or not (fetched := _flag(argv, "--id")):
+        if "workers.fetch" not in argv or not (fetched := flag(argv, "--id")):
             raise NoEstimateError("the model does not come from a built-in fetch stage")
-        name, revision = fetched, _flag(argv, "--revision")
+        name, revision = fetched, flag(argv, "--revision")
     config = find_config(name, revision)
     if config is None:
         raise NoEstimateError(f"the config.json of {name} is not on this machine yet")
     dtype = gpu_dtype_name(str(config.get("model_type")), gpu_dtype, context.has_bf16)
-    if footprint := Footprint.from_config(config, lora_rank, dtype):
+    if footprint := Footprint.from_config(config, dtype=dtype):
         return footprint
     raise NoEstimateError(f"{name} is not a dense decoder like Llama or Qwen")
-
-
-def lora_rank_of(settings: ModelStageSettings, use: Use) -> int:
-    """0 for a stage that runs the base model."""
-    return getattr(settings, "lora_rank", None) or _rank(getattr(settings, "adapter", None), use)
-
-
-def _rank(adapter: Path | None, use: Use) -> int:
-    """An adapter's LoRA rank. For a planned stage's, that of the upstream stage which first adds it."""
-    if adapter is None:
-        return 0
-    rank: object = None
-    if (argv := _argv_of(adapter, use)) is None:
-        with suppress(StageError, OSError, ValueError, TypeError):  # The stage itself will explain.
-            rank = find_trained(adapter).adapter_config.get("r")
-    elif (rank := _flag(argv, "--lora-rank")) is None and (earlier := _flag(argv, "--adapter")):
-        return _rank(Path(earlier), use)
-    return int(str(rank)) if str(rank).isdigit() else _DEFAULT_RANK
-
-
-def _argv_of(folder: Path, use: Use) -> list[str] | None:
-    """None for a folder that is no stage's. Empty for a stage whose command is not known."""
-    stage = re.fullmatch(r"\$\{out:([\w-]+)\}", str(folder))
-    return use.upstream.get(stage[1], []) if stage else None
-
-
-def _flag(argv: list[str], name: str) -> str | None:
-    return argv[argv.index(name) + 1] if name in argv[:-1] else None

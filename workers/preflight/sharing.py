@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use
 from workers.preflight.estimates import Appetite, appetite, own_sampler
-from workers.preflight.footprints import NoEstimateError, footprint_of, lora_rank_of, models_of
+from workers.preflight.footprints import NoEstimateError, footprint_of, models_of
+from workers.preflight.upstream import sampled_model_of
 from workers.sampling.engine_memory import cache_bytes, least_bytes, wanted_bytes
 from workers.sampling.service.settings import ServiceSettings
 from workers.sampling.settings import EngineSettings, engine_rank, why_not_shared
@@ -86,7 +87,9 @@ def why_declined(
 ) -> str | None:
     """Why a stage that samples, on a GPU or with sampler=vllm, does without the engine."""
     assert isinstance(settings, EngineSettings)
-    if why := why_not_shared(settings) or _why_unsuited(settings, use, engine.settings):
+    if why := why_not_shared(settings, sampled_model_of(settings, use)) or _why_unsuited(
+        settings, use, engine.settings
+    ):
         return why
     if settings.device == "cpu":
         return None
@@ -112,7 +115,7 @@ def _why_unsuited(settings: ModelStageSettings, use: Use, served: ServiceSetting
             return f"the stage has another {name} than the engine"
     if settings.max_length > served.max_length:
         return "max_length exceeds the engine's"
-    if lora_rank_of(settings, use) > engine_rank(served.lora_rank):
+    if sampled_model_of(settings, use).adapter.get("r", 0) > engine_rank(served.lora_rank):
         return "the LoRA rank exceeds the engine's"
     return None
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from workers.models.memory import CONTEXT_BYTES, MAX_PREFILL_TOKENS, Footprint
+from workers.models.tuning import USUAL_LORA
 from workers.sampling.service.settings import ServiceSettings
 from workers.sampling.settings import MAX_REPLIES, engine_rank
 
@@ -54,7 +55,7 @@ def _fixed_bytes(footprint: Footprint, settings: ServiceSettings) -> int:
 
 def _as_served(footprint: Footprint) -> Footprint:
     """On a GPU the engine computes in 16 bits, whatever the stages do."""
-    return replace(footprint, dtype="float16", lora_rank=0)
+    return replace(footprint, dtype="float16", lora_rank=0, tuning="lora", shards=1, lora=USUAL_LORA)
 
 
 def _count(given: object, default: int) -> int:

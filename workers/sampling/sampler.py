@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
-    from workers.models.adapters import AdapterWeights
+    from workers.models.snapshots import TrainedWeights
 
 Generation = tuple[list[int], list[float]]
 """What vLLM returns for one prompt: the tokens of its reply, and their log-probabilities."""
@@ -34,5 +34,8 @@ class Sampler(Protocol):
 
 
 class UpdatableSampler(Sampler, Protocol):
-    def load(self, weights: "AdapterWeights") -> None:
-        """Sample with these adapter weights from now on. They are a snapshot of the policy's."""
+    has_own_weights: bool
+    """False if it runs the policy itself, and so needs no `load`."""
+
+    def load(self, weights: "TrainedWeights") -> None:
+        """Sample with these weights from now on. They are a snapshot of the policy's."""

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from workers.sampling.sampled_model import PLAIN, SampledModel
 from workers.stage.settings import UNKEYED, Options
 
 RESERVED_ARGS = {"model", "enable_lora", "logprobs_mode", "generation_config", "tensor_parallel_size", "max_model_len"}
@@ -95,32 +96,50 @@ def memory_share(settings: EngineSettings, placement: Placement) -> float:
 
 
 def sampler_name(
-    settings: EngineSettings, device_type: str, placement: Placement = SHARED, weights_share: float = 0.0
+    settings: EngineSettings, device_type: str, placement: Placement = SHARED, model: SampledModel = PLAIN
 ) -> str:
-    """`weights_share` is the part of the GPU's memory that one copy of the weights takes."""
     if settings.vllm_url:
         return "vllm_server"
     if settings.sampler != "auto":
         return settings.sampler
-    suits = device_type == "cuda" and not why_not_vllm(settings, placement, weights_share)
+    suits = device_type == "cuda" and not why_not_vllm(settings, placement, model)
     return "vllm" if placement.own_gpus or suits else "transformers"
 
 
-def why_not_vllm(settings: EngineSettings, placement: Placement, weights_share: float) -> str | None:
+def why_refused(settings: EngineSettings, model: SampledModel) -> str | None:
+    """Why the vLLM that the settings insist on cannot sample this model, and what to type."""
+    if settings.vllm_url and (why := model.why_own_engine or model.why_unservable):
+        return f"the server at vllm_url cannot sample this model: {why}. Unset vllm_url."
+    if getattr(settings, "vllm_gpus", 0) and (why := model.why_unservable):
+        return f"{why}. Set rl.vllm_gpus=0 and sampler=transformers."
+    if settings.sampler == "vllm" and (why := model.why_unservable):
+        return f"{why}. Set sampler=transformers."
+    return None
+
+
+def why_not_vllm(settings: EngineSettings, placement: Placement, model: SampledModel) -> str | None:
     """Why `auto` would pass over vLLM on a GPU."""
+    if why := model.why_unservable:
+        return why
     if not has_vllm():
         return "the vllm extra is not installed"
-    if weights_share >= _MAX_WEIGHTS_SHARE * memory_share(settings, placement):
-        return "a second copy of the weights does not fit vllm_memory"
+    share = memory_share(settings, placement)
+    if model.weights_share >= _MAX_WEIGHTS_SHARE * share:
+        copy = "the dequantized weights do" if model.tuning == "qlora" else "a second copy of the weights does"
+        return f"{copy} not fit vllm_memory"
+    if not placement.own_gpus and model.training_share and model.training_share + share > placement.share:
+        return "training would not fit beside vllm_memory"
     return _why_not_worth_starting(settings)
 
 
-def why_not_shared(settings: EngineSettings) -> str | None:
+def why_not_shared(settings: EngineSettings, model: SampledModel = PLAIN) -> str | None:
     """Why a stage would pass over the sweep's shared engine."""
     if settings.sampler == "transformers":
         return "sampler is transformers"
     if settings.vllm_url:
         return "vllm_url names another server"
+    if why := model.why_unservable or model.why_own_engine:
+        return why
     for name in ("vllm_args", "vllm_memory", "vllm_gpus"):
         if getattr(settings, name, None):
             return f"{name} asks for an engine of the stage's own"

@@ -3,8 +3,9 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ import torch
 
 from workers.sampling.sampler import Generation
 from workers.sampling.settings import LORA_RANKS, MAX_REPLIES, EngineSettings, Placement, engine_rank, memory_share
+from workers.sampling.vllm_worker import WeightReceiver
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
@@ -47,6 +49,15 @@ class LocalEngine:
         if len(held := self._call("load", name, str(folder))) != 1:
             raise StageError(f"vLLM holds {len(held)} adapters where it should hold one. Set sampler=transformers.")
 
+    def replace_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        """All of the model's: vLLM would leave a fused layer that got only some of its parts undefined."""
+        with _saved_in_memory(weights) as path:
+            missed = self._call("replace_weights", path)
+        if missed:
+            raise StageError(
+                f"vLLM found nothing for {len(missed)} of its weights, such as {missed[0]}. Set sampler=transformers."
+            )
+
     def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
         return list(self._call("sample", prompts, parameters))
 
@@ -68,10 +79,20 @@ class LocalEngine:
             failure, value = "its process ended", None
         if failure:
             raise StageError(
-                f"vLLM failed to {method}: {failure}\nIts log is above. If memory ran out, change vllm_memory or "
-                "lower max_length. To do without vLLM, set sampler=transformers."
+                f"vLLM failed to {method.replace('_', ' ')}: {failure}\nIts log is above. If memory ran out, "
+                "change vllm_memory or lower max_length. To do without vLLM, set sampler=transformers."
             )
         return value
+
+
+@contextmanager
+def _saved_in_memory(weights: dict[str, torch.Tensor]) -> Iterator[str]:
+    """A path for all the engine's workers. On Linux it is on no disk, and is gone once this process is."""
+    is_linux = sys.platform == "linux"
+    with os.fdopen(os.memfd_create("weights"), "wb") if is_linux else tempfile.NamedTemporaryFile() as file:
+        torch.save(weights, file)
+        file.flush()
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if is_linux else str(file.name)
 
 
 def engine_arguments(
@@ -90,6 +111,10 @@ def engine_arguments(
         on_gpu=on_gpu,
     )
     arguments["tensor_parallel_size"] = len(placement.own_gpus) or 1
+    if policy.tuning != "lora":
+        # It starts from random weights, so that it cannot sample the base model in the policy's place.
+        arguments["load_format"] = "dummy"
+        arguments["worker_extension_cls"] = f"{WeightReceiver.__module__}.{WeightReceiver.__name__}"
     if on_gpu:
         arguments["gpu_memory_utilization"] = memory_share(settings, placement)
     if batch_size:

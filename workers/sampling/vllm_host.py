@@ -37,6 +37,13 @@ class Host:
         engine.add_lora(self._adapter)
         return sorted(engine.list_loras())
 
+    def replace_weights(self, path: str) -> list[str]:
+        """Sample with the whole weights in this file from now on. Returns the names of the engine's that it lacks."""
+        missed = self._llm.collective_rpc("receive_weights", args=(path,))
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("its prefix cache still holds what the last weights computed")
+        return sorted({name for names in missed for name in names})
+
     def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
         from vllm import SamplingParams
 

@@ -18,15 +18,17 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from workers import evaluate, rl
-from workers.models.adapters import snapshot
 from workers.models.loading import choose_linear_attention_kernels
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
+from workers.models.snapshots import snapshot
 from workers.sampling import choice
+from workers.sampling.agreement import check_agreement
+from workers.sampling.sampled_model import SampledModel
 from workers.sampling.settings import EngineSettings, Placement, sampler_name
 from workers.sampling.transformers_sampler import ConcurrentSampler, TransformersSampler
 from workers.sampling.vllm_engine import engine_arguments, engine_environment
-from workers.sampling.vllm_sampler import VllmSampler, check_agreement
+from workers.sampling.vllm_sampler import VllmSampler
 from workers.stage.errors import StageError
 from workers.stage.files import read_result
 
@@ -39,7 +41,7 @@ def test_auto_is_vllm_on_a_gpu_where_it_is_installed(monkeypatch, device, instal
     monkeypatch.setattr("workers.sampling.settings.has_vllm", lambda: installed)
     assert sampler_name(EngineSettings(), device) == expected
     assert sampler_name(EngineSettings(sampler="transformers"), device) == "transformers"
-    assert sampler_name(EngineSettings(), device, weights_share=0.5) == "transformers"
+    assert sampler_name(EngineSettings(), device, model=SampledModel(weights_share=0.5)) == "transformers"
 
 
 def test_an_engine_sees_its_own_gpus_and_nothing_of_torchrun():

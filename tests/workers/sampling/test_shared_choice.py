@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from workers import rl
-from workers.models.adapters import snapshot
+from workers.models.snapshots import snapshot
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.settings import EngineSettings, why_not_shared
 from workers.sampling.transformers_sampler import TransformersSampler

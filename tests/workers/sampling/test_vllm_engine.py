@@ -1,4 +1,4 @@
-"""Against the real engine. `.ci/vllm` installs one and runs these. A start takes a minute, so there are three."""
+"""Against the real engine. `.ci/vllm` installs one and runs these. A start takes a minute, so tests share them."""
 
 import json
 import os
@@ -21,13 +21,19 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from workers import baselines, evaluate, rl, sft
-from workers.models.adapters import set_weights, snapshot
+from workers.models.artifact import find_trained
 from workers.models.miniature import build_miniature
+from workers.models.policy import load_policy, load_trained
+from workers.models.settings import ModelStageSettings
+from workers.models.snapshots import set_weights, snapshot
+from workers.models.tuning import LoraOptions
+from workers.sampling import choice
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.sampler import Request
 from workers.sampling.service.settings import TOKEN_VARIABLE
 from workers.sampling.settings import EngineSettings, has_vllm
 from workers.sampling.transformers_sampler import TransformersSampler
+from workers.sampling.vllm_engine import LocalEngine
 from workers.sampling.vllm_sampler import VllmSampler
 from workers.sampling.vllm_server import Server, SharedServer
 from workers.stage.command import parse
@@ -168,6 +174,114 @@ def test_the_engine_ends_when_its_stage_is_killed(argv):
     wait_until(lambda: not alive(engine))
 
 
+def trained(tuning, model, corpus, folder):
+    folders = {"model": model, "corpus": corpus, "output_dir": folder}
+    sft.run(sft.Settings(**folders, device="cpu", tuning=tuning, epochs=2, batch_size=12, learning_rate=1e-3))
+    return folder
+
+
+def assert_samples_as_transformers(sampler, policy):
+    # Long enough to fill blocks of the prefix cache.
+    requests = [Request([*range(200), last], 6, seed=last) for last in range(2)]
+    expected = TransformersSampler(policy).sample(requests, 0)
+    for reply, wanted in zip(sampler.sample(requests, 0), expected, strict=True):
+        assert reply.tokens == wanted.tokens
+        assert reply.logprobs == pytest.approx(wanted.logprobs, abs=1e-3)
+
+
+class TestFullWeights:
+    """The miniature's head is tied to its embeddings."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def adapter(cls, model, echo_corpus, tmp_path_factory):
+        return trained("full", model, echo_corpus, tmp_path_factory.mktemp("full"))
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def one_engine(cls):
+        """The stages ask for equal engines, so all get the first."""
+        engines = {}
+
+        class Kept(LocalEngine):
+            def start(self):
+                super().start()
+                self.start = lambda: None
+
+            def close(self):
+                pass
+
+        def engine_for(arguments, environment):
+            if (key := json.dumps(arguments)) not in engines:
+                engines[key] = Kept(arguments, environment)
+            return engines[key]
+
+        with patch.object(choice, "LocalEngine", engine_for):
+            yield engines
+        for engine in engines.values():
+            LocalEngine.close(engine)
+        assert len(engines) == 1
+
+    def test_each_version_reaches_the_engine_and_the_gap_shows_when_one_does_not(self, argv, monkeypatch):
+        load, loads = VllmSampler.load, []
+
+        def first_four(self, weights):
+            loads.append(len(loads) < 4 and load(self, weights))
+
+        monkeypatch.setattr(VllmSampler, "load", first_four)
+        gaps = [row["logprob_mismatch"] for row in train(argv, "--sampler", "vllm", "--max-steps", 6)]
+        assert max(gaps[:4]) < 1e-3
+        assert min(gaps[4:]) > 1e-2
+
+    def test_the_actors_thread_loads_them_while_training_goes_on(self, argv):
+        rows = train(argv, "--sampler", "vllm", "--max-steps", 6, "--max-async-level", 1, "--learning-rate", 1e-3)
+        assert {row["async_level"] for row in rows} == {0, 1}
+        gaps = [row["logprob_mismatch"] for row in rows]
+        # A step behind, where an engine that kept the first weights would fall further behind at each.
+        assert gaps[0] < 1e-3 < gaps[-1] < 1.5 * gaps[1]
+
+    def test_an_evaluation_samples_them_and_not_the_shared_engines_base(self, adapter, model, echo_corpus, tmp_path):
+        common = {"model": model, "corpus": echo_corpus, "device": "cpu", "env": {"reward": "exact"}}
+        common |= {"max_tokens": 4, "max_length": 256, "samples": 0}
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            own = {"sampler": "vllm", "vllm_service": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+            evaluate.run(evaluate.Settings(**common, **own, adapter=adapter, output_dir=tmp_path / "vllm"))
+        evaluate.run(evaluate.Settings(**common, adapter=adapter, output_dir=tmp_path / "transformers"))
+        baselines.run(baselines.Settings(**common, output_dir=tmp_path / "base"))
+        served, plain, base = (
+            [row["reply"] for row in read_jsonl(tmp_path / name / "predictions/test.jsonl")]
+            for name in ("vllm", "transformers", "base")
+        )
+        assert served == plain != base
+        assert read_result(tmp_path / "vllm")["sampler"] == "vllm"
+
+    def test_a_cached_prefix_is_never_stale_and_a_weight_that_is_not_sent_is_named(self, model, one_engine, tmp_path):
+        settings = ModelStageSettings(model=model, corpus="c", output_dir="o", device="cpu", max_length=256)
+        policy = load_policy(settings, "full")
+        with SamplerChoice(policy, EngineSettings(sampler="vllm")).open(tmp_path, None) as sampler:
+            assert_samples_as_transformers(sampler, policy)
+            set_weights(policy, weights := {name: -0.9 * tensor for name, tensor in snapshot(policy).items()})
+            sampler.load(weights)
+            assert_samples_as_transformers(sampler, policy)
+        (engine,) = one_engine.values()
+        del weights["model.layers.1.mlp.down_proj.weight"]
+        with pytest.raises(StageError, match=r"nothing for 1 of its weights, such as model\.layers\.1\.mlp\.down_proj"):
+            engine.replace_weights(weights)
+
+
+def test_qlora_is_sampled_from_the_4_bit_weights_that_it_trains(model, echo_corpus, tmp_path):
+    settings = ModelStageSettings(model=model, corpus="c", output_dir="o", device="cpu", max_length=256)
+    saved = find_trained(trained("qlora", model, echo_corpus, tmp_path / "sft"))
+    policy = load_trained(settings, saved)
+    with SamplerChoice(policy, EngineSettings(sampler="vllm")).open(tmp_path, None) as sampler:
+        assert_samples_as_transformers(sampler, policy)
+        with pytest.raises(AssertionError):
+            assert_samples_as_transformers(sampler, load_trained(settings, saved, tuning="lora"))
+        set_weights(policy, weights := {name: 3 * tensor for name, tensor in snapshot(policy).items()})
+        sampler.load(weights)
+        assert_samples_as_transformers(sampler, policy)
+
+
 @pytest.fixture(scope="module")
 def service(model, tmp_path_factory):
     """`workers.serve`, with room for two adapters, so that a third evicts one."""
@@ -267,6 +381,15 @@ def test_replies_are_those_of_transformers_and_a_cached_prefix_is_never_stale(se
         assert drawn[0][2:] == drawn[1]
 
 
+@pytest.mark.parametrize("options", [LoraOptions(rslora=True), LoraOptions(("q_proj", "down_proj"))])
+def test_rslora_and_chosen_targets_are_served_as_they_are_trained(server, model, options, tmp_path):
+    policy = load_policy(ModelStageSettings(model=model, corpus="c", output_dir="o", device="cpu", max_length=512))
+    policy.add_lora(rank=16, alpha=4, seed=0, options=options)
+    set_weights(policy, {name: 0.05 * torch.randn_like(tensor) for name, tensor in snapshot(policy).items()})
+    with SamplerChoice(policy, EngineSettings(vllm_url=server)).open(tmp_path, None) as sampler:
+        assert_samples_as_transformers(sampler, policy)
+
+
 def test_an_engine_that_does_not_sample_the_policy_is_refused(server, model, make_policy, tmp_path, monkeypatch):
     def opened(policy):
         with SamplerChoice(policy, EngineSettings(vllm_url=server)).open(tmp_path, None):
@@ -335,8 +458,8 @@ def bystanders(shared, model, make_policy, tmp_path):
         for scale in (1, -2):
             policy = make_policy(model=model, max_length=512)
             set_weights(policy, {n: t * scale if "lora_B" in n else t for n, t in snapshot(policy).items()})
-            choice = SamplerChoice(policy, EngineSettings(sampler="vllm", vllm_service=shared))
-            sampler = stack.enter_context(choice.open(tmp_path / f"bystander{scale}", None))
+            chosen = SamplerChoice(policy, EngineSettings(sampler="vllm", vllm_service=shared))
+            sampler = stack.enter_context(chosen.open(tmp_path / f"bystander{scale}", None))
             expected[sampler] = TransformersSampler(policy).sample(requests, 0)
 
         def go_on():

@@ -1,0 +1,47 @@
+"""The changes that would make a stage fit its card. Each is found by estimating the stage again with it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from workers.models.settings import ModelStageSettings
+from workers.models.tuning import Tuning
+from workers.preflight.estimates import estimate, own_sampler
+from workers.preflight.footprints import Models, as_placed
+from workers.training.settings import TrainingSettings
+
+_GPU_COUNTS = (2, 4, 8)
+_LENGTHS = [2**power for power in range(18, 7, -1)]
+_LIGHTER: dict[Tuning, tuple[Tuning, ...]] = {"full": ("lora", "qlora"), "lora": ("qlora",), "qlora": ()}
+# As SFT's default.
+_USUAL_RANK = 16
+
+
+def remedies(settings: ModelStageSettings, models: Models, card: int, share: float) -> Iterator[str]:
+    """Each is what to type, and is enough alone."""
+    policy = models.policy
+
+    def fits(tuning: Tuning = policy.tuning, on: float = share, **changes: object) -> bool:
+        changed = settings.model_copy(update=changes)
+        rank = _USUAL_RANK if policy.tuning == "full" and tuning != "full" else policy.lora_rank
+        footprint = as_placed(replace(policy, tuning=tuning, lora_rank=rank), changed, card)
+        loaded = Models(footprint, models.teacher, replace(models.sampled, tuning=tuning))
+        found = estimate(changed, loaded, own_sampler(changed, loaded, card, on), card, on)
+        return found.minimum <= card * on and not found.vllm_shortfall
+
+    if share < 1 and fits(on=1):
+        yield "a whole card"
+    elif isinstance(settings, TrainingSettings) and policy.tuning != "qlora":
+        # vllm_gpus would have to grow in step.
+        counts = () if getattr(settings, "vllm_gpus", 0) else _GPU_COUNTS
+        stage, more = settings.stage, [count for count in counts if count > settings.processes]
+        if settings.processes > 1 and fits(shard=True):
+            yield f"{stage}.shard=true"
+        elif count := next((n for n in more if fits(on=1, gpus=n, shard=True)), None):
+            asked = "" if fits(on=1, gpus=count) else f" {stage}.shard=true"
+            yield f"stages.{stage}.resources.gpus={count}{asked}, which shards it"
+    # A base model is never quantized.
+    is_tuned = policy.tuning == "full" or policy.lora_rank
+    if is_tuned and (lighter := next(filter(fits, _LIGHTER[policy.tuning]), None)):
+        yield f"model.tuning={lighter}"
+    if length := next((n for n in _LENGTHS if n < settings.max_length and fits(max_length=n)), None):
+        yield f"max_length={length}"
