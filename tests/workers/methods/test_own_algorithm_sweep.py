@@ -17,6 +17,7 @@ def test_plan_takes_the_guides_sweep_and_refuses_a_missing_function(project):
     write_guide(project.folder)
     plan = project.run("plan", "+sweep=credit", *CLUSTER)
     assert "--loss my_loss.py:sapo" in plan
+    assert "rl.advantage_args has no effect with rl.advantage=group_mean" in plan
     (project.folder / "my_loss.py").write_text("def sopa(tokens): ...")
     assert "my_loss.py defines no 'sapo'" in project.run("plan", "+sweep=credit", *CLUSTER, code=2)
 

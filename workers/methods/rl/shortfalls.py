@@ -11,9 +11,9 @@ def shortfall_notes(settings: RlSettings) -> list[str]:
     filled = _column(settings, "pre_filters/all/filled") if settings.filter != "none" else []
     if short := sum(share < 1 for share in filled):
         notes.append(
-            f"In {short} of {len(filled)} steps, too few groups passed rl.filter={settings.filter}: batches were "
-            f"{fmean(filled):.0%} full on average. Raise rl.max_sampling_rounds, or check that the task is neither "
-            "too easy nor too hard"
+            f"In {short} of {len(filled)} steps, too few groups passed rl.filter={settings.filter} before the rounds "
+            f"or the budget ran out: batches were {fmean(filled):.0%} full on average. Raise rl.max_sampling_rounds, "
+            "or check that the task is neither too easy nor too hard"
         )
     covered = _column(settings, "teacher_coverage") if settings.teacher_context else []
     if covered and min(covered) < 1:

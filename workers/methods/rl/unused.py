@@ -10,7 +10,7 @@ _ONLY_READ_BY: dict[Kind, tuple[str, ...]] = {
     "advantage": ("scale_advantages", "advantage_args"),
     "filter": ("filter_args",),
 }
-_OF_GRPO = ("loss", "clip_low", "clip_high", "loss_args", "advantage", "advantage_args", "importance_cap")
+_OF_GRPO = ("loss", *_ONLY_READ_BY["loss"], "advantage", *_ONLY_READ_BY["advantage"], "importance_cap", "reward_weight")
 
 
 def unused_notes(settings: RlSettings, *, loads_code: bool = True) -> list[str]:
@@ -32,5 +32,7 @@ def _unused(settings: RlSettings, loads_code: bool) -> Iterator[tuple[str, str]]
         yield "max_sampling_rounds", "without rl.filter"
     if not settings.imitation_weight:
         yield "imitation_batch_size", "without rl.imitation_weight"
+    if not (settings.teacher or settings.teacher_context):
+        yield "teacher_weight", "without rl.teacher or rl.teacher_context"
     if settings.teacher or not settings.teacher_context:
         yield "self_teacher", "with rl.teacher" if settings.teacher else "without rl.teacher_context"
