@@ -23,9 +23,9 @@ SWEEP = {
     "task": {"train": "train.jsonl", "test": "test.jsonl", "answer": "intent", "reward": "exact"}
     | {"system": "Name the intent."},
     "model": {"memory": "2GB"},
-    "corpus": {"sft_rows": 64, "validation_rows": 96},
+    "corpus": {"sft_rows": 128, "rl_rows": 384, "validation_rows": 96, "test_rows": 192},
     "sft": {"batch_size": 4, "learning_rate": 7e-4, "micro_batch_tokens": 512},
-    "dpo": {"beta": 0.5, "learning_rate": 1e-4, "batch_size": 8, "max_steps": 48, "micro_batch_tokens": 512},
+    "dpo": {"beta": 0.1, "learning_rate": 2e-4, "sft_weight": 1, "batch_size": 8, "micro_batch_tokens": 512},
     "evaluate": {"max_tokens": 12, "samples": 0, "micro_batch_tokens": 512},
     "stages": {name: {"enabled": False} for name in NOT_NEEDED},
 }
@@ -75,8 +75,8 @@ def main() -> None:
         print(f"\nValidation, {trial['id']}\n\n{table(results / 'trials' / trial['id'], 'validation_')}")
     best = results / "trials" / manifest["best_run_id"]
     print(f"\nTest, {best.name}\n\n{table(best, '')}\n\nRows: {read_result(best / 'corpus')['splits']}")
-    if not read_result(best / "compare")["improved"]:
-        sys.exit("DPO did not surely beat its SFT on the validation split.")
+    if read_result(best / "compare")["gain_over_sft_interval"][0] <= 0:
+        sys.exit("DPO did not surely beat its SFT in preference accuracy on the test split.")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@
 # Named expressions, read as ${wiring.NAME}.
 names:
   # The model that is evaluated, merged and published, and the trained model that it started from.
-  final_model: "${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}"
+  # The sweep's stages read the first, so it cannot ask for training_mode. A saved launch's pipeline may lack DPO.
+  final_model: "${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}"
   earlier_model: "${if:${wiring.trains_on},${out:sft},null}"
   sft_evaluation: "${if:${wiring.trains_on},${first_out:evaluate_sft},${out:evaluate}}"
   dpo_evaluation: "${if:${wiring.has_dpo},${out:evaluate},null}"

@@ -116,7 +116,7 @@ def test_preference_trials_share_sft_and_the_reference_and_are_ranked_by_prefere
     assert graph.plan.settings.metric == "evaluate.validation_preference_accuracy"
     stages = graph.plan.trials[0].stages
     assert all("dpo" in stages[name].needs for name in ("evaluate", "merge", "compare", "benchmark", "publish"))
-    assert not stages["dpo"].cannot_grow.get("max_steps")
+    assert not stages["dpo"].cannot_grow.get("epochs")
 
 
 def test_dpo_has_a_lower_rate_for_full_weights_and_settings_of_another_mode_are_named(plan):

@@ -40,9 +40,7 @@ benchmark:
   sample_batch_size: ${evaluate.sample_batch_size}
   prompts: 16
 wiring:
-  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
-  preference_training: ${eq:${training_mode},preference}
-  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
+  final_model: ${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}

@@ -92,6 +92,7 @@ dpo:
   plateau_patience: null
   plateau_min_delta: null
   beta: 0.1
+  sft_weight: 0.0
   desirable_weight: 1.0
   undesirable_weight: 1.0
   init: null

@@ -65,7 +65,7 @@ evaluate:
   temperature: 1.0
   preferences: ${if:${wiring.preference_training},true,null}
 wiring:
-  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
+  final_model: ${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}
   preference_training: ${eq:${training_mode},preference}
   has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
   trains_on: ${if:${wiring.has_dpo},true,${stages.rl.enabled}}

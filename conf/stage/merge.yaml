@@ -35,7 +35,7 @@ merge:
   max_relative_gap: 0.25
   threads: null
 wiring:
-  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
+  final_model: ${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}
   earlier_model: ${if:${wiring.trains_on},${out:sft},null}
   preference_training: ${eq:${training_mode},preference}
   has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}

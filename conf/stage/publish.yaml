@@ -32,6 +32,4 @@ publish:
   private: true
   require: null
 wiring:
-  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
-  preference_training: ${eq:${training_mode},preference}
-  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
+  final_model: ${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}

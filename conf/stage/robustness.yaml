@@ -67,9 +67,7 @@ robustness:
   - spacing
   - distraction
 wiring:
-  final_model: ${if:${wiring.has_dpo},${out:dpo},${first_out:rl,sft}}
-  preference_training: ${eq:${training_mode},preference}
-  has_dpo: ${all:${wiring.preference_training},${oc.select:stages.dpo.enabled,false}}
+  final_model: ${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}
   on_gpu: ${eq:${device},cuda}
   gpus: ${if:${wiring.on_gpu},1,0}
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}

@@ -98,7 +98,9 @@ def _summary(standings: Standings) -> Iterator[str]:
     method = " and then ".join(_method_name(standings, stage) for stage in standings.lineage)
     trial = f"trial {code(standings.best['id'])} of {code(standings.sweep)}"
     start = f" from {code(standings.origins[-1]['name'])}" if standings.origins else ""
-    yield f"{_TUNINGS[standings.tuning].format(base)}, trained{start} by {method}: {trial}."
+    # Full weights from an init have no other base than that.
+    what = "Full weights" if start and standings.tuning == "full" else _TUNINGS[standings.tuning].format(base)
+    yield f"{what}, trained{start} by {method}: {trial}."
     if fetched.get("source") == "miniature":
         yield "> **A rehearsal.** A miniature with random weights stood in for that model. No figure here describes it."
     elif any(standings.result(stage).get("recipe", {}).get("step_cap") for stage in standings.lineage):

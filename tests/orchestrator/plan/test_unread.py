@@ -25,7 +25,7 @@ BUILT_IN = "defaults: [quickstart, _self_]\n"
         (BUILT_IN, "sft.zzz=4", "sft.epochs"),
         (BUILT_IN, "+sft.device=cpu", "${device}"),
         (BUILT_IN + "model: {quantize: 4}", "device=cpu", "nothing reads 'model.quantize'"),
-        (BUILT_IN + "learning_rate: 0.1", "device=cpu", "sft.learning_rate or rl.learning_rate"),
+        (BUILT_IN + "learning_rate: 0.1", "device=cpu", "sft.learning_rate or dpo.learning_rate or rl.learning_rate"),
     ],
 )
 def test_a_setting_that_nothing_reads_is_refused_with_what_to_type(graph_of, sweep, override, message):

@@ -5,7 +5,7 @@ A reply's implicit reward is beta times its log-probability, less that under the
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -20,12 +20,23 @@ from workers.training.ranks import Ranks
 _TIE = 1e-4
 
 
-def dpo_terms(rows: Sequence[Row], beta: float) -> list[Term]:
-    return _terms(rows, functools.partial(_dpo_loss, beta=beta))
+class _ByRow(NamedTuple):
+    """Each has a value for each row and each of its samples."""
+
+    logprobs: torch.Tensor
+    ratios: torch.Tensor
+    """The rise in log-probability since the start."""
+    good: torch.Tensor
 
 
-def kto_terms(rows: Sequence[Row], beta: float, kl: float, desirable: float, undesirable: float) -> list[Term]:
-    return _terms(rows, functools.partial(_kto_loss, beta=beta, kl=kl, weights=(desirable, undesirable)))
+def dpo_terms(rows: Sequence[Row], beta: float, sft_weight: float = 0.0) -> list[Term]:
+    return _terms(rows, functools.partial(_dpo_loss, beta=beta), sft_weight)
+
+
+def kto_terms(
+    rows: Sequence[Row], beta: float, kl: float, desirable: float, undesirable: float, sft_weight: float = 0.0
+) -> list[Term]:
+    return _terms(rows, functools.partial(_kto_loss, beta=beta, kl=kl, weights=(desirable, undesirable)), sft_weight)
 
 
 def estimate_kl(policy: Policy, ranks: Ranks, mismatched: Sequence[Judged]) -> float:
@@ -35,39 +46,40 @@ def estimate_kl(policy: Policy, ranks: Ranks, mismatched: Sequence[Judged]) -> f
     return max(drift / len(mismatched), 0.0)
 
 
-def _terms(rows: Sequence[Row], loss: Callable[[Targets, int], torch.Tensor]) -> list[Term]:
+def _terms(rows: Sequence[Row], loss: Callable[[Targets, _ByRow], torch.Tensor], sft_weight: float) -> list[Term]:
     """A term's rows have equally many samples. There is one term, unless some replies render to several."""
+    # SFT's loss is the mean over the good replies' tokens, and comes from the same pass.
+    good_tokens = sum(len(sample.targets) for row in rows for sample in row if sample.good)
+    imitation = sft_weight * len(rows) / max(good_tokens, 1)
+
+    def of_rows(targets: Targets, size: int) -> torch.Tensor:
+        samples: Any = targets.samples
+        logprobs = targets.sums(targets.logprobs).view(-1, size)
+        given = logprobs.new_tensor([(sample.reference, sample.good) for sample in samples]).view(-1, size, 2)
+        by_row = _ByRow(logprobs, logprobs - given[..., 0], given[..., 1] > 0)
+        return loss(targets, by_row) - imitation * (logprobs * by_row.good).sum(1)
+
     terms = []
     for size in sorted({len(row) for row in rows}):
         samples = [sample for row in rows if len(row) == size for sample in row]
-        terms.append(Term(samples, functools.partial(loss, size=size), divisor=len(rows), together=size))  # type: ignore[call-arg]
+        terms.append(Term(samples, functools.partial(of_rows, size=size), divisor=len(rows), together=size))
     return terms
 
 
-def _by_row(targets: Targets, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each row and each of its samples: the log-probability, its rise since the start, and whether it is good."""
-    samples: Any = targets.samples
-    logprobs = targets.sums(targets.logprobs).view(-1, size)
-    given = logprobs.new_tensor([(sample.reference, sample.good) for sample in samples]).view(-1, size, 2)
-    return logprobs, logprobs - given[..., 0], given[..., 1] > 0
-
-
-def _dpo_loss(targets: Targets, size: int, beta: float) -> torch.Tensor:
-    logprobs, ratios, good = _by_row(targets, size)
+def _dpo_loss(targets: Targets, by_row: _ByRow, beta: float) -> torch.Tensor:
     rewards = {}
-    for side, own in (("chosen", good), ("rejected", ~good)):
-        rewards[side] = beta * (ratios * own).sum(1)
+    for side, own in (("chosen", by_row.good), ("rejected", ~by_row.good)):
+        rewards[side] = beta * (by_row.ratios * own).sum(1)
         targets.record(f"rewards/{side}", rewards[side])
-        targets.record(f"logps/{side}", (logprobs * own).sum(1))
+        targets.record(f"logps/{side}", (by_row.logprobs * own).sum(1))
     return -logsigmoid(_recorded_margins(targets, rewards["chosen"] - rewards["rejected"]))
 
 
-def _kto_loss(targets: Targets, size: int, beta: float, kl: float, weights: tuple[float, float]) -> torch.Tensor:
-    logprobs, ratios, good = _by_row(targets, size)
-    rewards, is_good = beta * ratios.sum(1), good[:, 0]
+def _kto_loss(targets: Targets, by_row: _ByRow, beta: float, kl: float, weights: tuple[float, float]) -> torch.Tensor:
+    rewards, is_good = beta * by_row.ratios.sum(1), by_row.good[:, 0]
     for side, own in (("chosen", is_good), ("rejected", ~is_good)):
         targets.record(f"rewards/{side}", rewards[own])
-        targets.record(f"logps/{side}", logprobs.sum(1)[own])
+        targets.record(f"logps/{side}", by_row.logprobs.sum(1)[own])
     margins = _recorded_margins(targets, torch.where(is_good, rewards - beta * kl, beta * kl - rewards))
     return torch.where(is_good, *weights) * torch.sigmoid(-margins)
 

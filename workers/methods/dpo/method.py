@@ -76,10 +76,10 @@ class Preferences(ValidatedMethod):
     def _terms(self, part: Rows) -> tuple[list[Term], Metrics]:
         settings = self._settings
         if settings.loss == "dpo":
-            return dpo_terms(part.rows, settings.beta), {}
+            return dpo_terms(part.rows, settings.beta, settings.sft_weight), {}
         kl = estimate_kl(self._policy, self._ranks, part.mismatched)
         weights = settings.desirable_weight, settings.undesirable_weight
-        return kto_terms(part.rows, settings.beta, kl, *weights), {"kl": kl}
+        return kto_terms(part.rows, settings.beta, kl, *weights, settings.sft_weight), {"kl": kl}
 
     def _validation_rows(self, reference: StoredReference, problems: Sequence[Problem]) -> Rows:
         settings, policy = self._settings, self._policy

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from workers.methods.epoch_settings import EpochSettings
 from workers.models.settings import ModelStageSettings
@@ -33,6 +33,8 @@ class DpoSettings(EpochSettings, PreferenceSettings):
     """Pairs in one update, over all GPUs. For KTO, replies."""
     beta: PositiveFloat = 0.1
     """Scales the implicit reward. The higher it is, the nearer the model stays to its start."""
+    sft_weight: NonNegativeFloat = 0.0
+    """The weight of SFT's loss on the chosen or good replies, which is added. It keeps them from becoming less likely."""
     desirable_weight: PositiveFloat = 1.0
     """KTO's weight on the loss of a good reply."""
     undesirable_weight: PositiveFloat = 1.0

@@ -44,7 +44,7 @@ class PreferenceValidator(Validator):
         logprobs = dict(
             zip(map(id, self._samples), self._ranks.all_gather([part.tolist() for part in own]), strict=True)
         )
-        loss, recorded = 0.0, defaultdict(list)
+        loss, recorded = 0.0, defaultdict[str, list[float]](list)
         for term in self._terms_of(self._held):
             targets = Targets(term.samples, torch.tensor([x for sample in term.samples for x in logprobs[id(sample)]]))
             loss += term.loss(targets).sum().item() / len(self._held.rows)

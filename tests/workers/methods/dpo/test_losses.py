@@ -83,8 +83,8 @@ def trl(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", ["dpo", "kto"])
-def test_the_loss_and_its_gradient_are_trls(trl, loss, make_policy, miniature, tmp_path):
+@pytest.mark.parametrize(("loss", "sft_weight"), [("dpo", 0), ("dpo", 0.2), ("kto", 0)])
+def test_the_loss_and_its_gradient_are_trls(trl, loss, sft_weight, make_policy, miniature, tmp_path):
     from datasets import Dataset
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -118,7 +118,8 @@ def test_the_loss_and_its_gradient_are_trls(trl, loss, make_policy, miniature, t
     settings = {"output_dir": tmp_path / "trl", "beta": 0.3, "use_cpu": True, "bf16": False, "report_to": "none"}
     settings |= {"gradient_checkpointing": False, "per_device_train_batch_size": len(rows)}
     if loss == "dpo":
-        ours = learner.backward(*dpo_terms(rows, 0.3))
+        ours = learner.backward(*dpo_terms(rows, 0.3, sft_weight))
+        settings |= {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]} if sft_weight else {}
         trainer = trl.DPOTrainer(model, reference, trl.DPOConfig(**settings), train_dataset=Dataset.from_list(data))
         examples = list(trainer.train_dataset)
     else:
