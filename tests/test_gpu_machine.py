@@ -162,7 +162,7 @@ def findings(stage, model, gpus=1, **given):
     ("stage", "given", "advice"),
     [
         (sft, {"gpus": 0.25}, "0.25 of a Tesla T4"),
-        (sft, {"gradient_checkpointing": False, "max_length": 8192}, "lower max_length"),
+        (sft, {"gradient_checkpointing": False, "max_length": 8192}, "fit with max_length=2048"),
         (rl, {"teacher": "${out:teacher}"}, "or teacher"),
         (rl, {"rank": 1024}, "smaller model"),
         (rl, {"sampler": "vllm", "vllm_memory": 0.9}, "Lower vllm_memory"),

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries it on a miniature")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, help="unset: 0.5b, then 1.5b or 3b if the card holds it")
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=CHECKS)
-    parser.add_argument("--minutes", type=float, default=10, help="when to stop and print the table")
+    parser.add_argument("--minutes", type=float, default=9, help="when to stop and print the table")
     options = parser.parse_args()
     if not 0 < options.minutes <= 1440:
         parser.error(f"--minutes must be above 0 and at most 1440, not {options.minutes:g}")

@@ -3,6 +3,7 @@
 `plan` and the stages both go by it, so it imports no torch. All sizes are in bytes.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -171,7 +172,7 @@ class Footprint:
         upcast = (4 if self.lora.dora else 2) * self.intermediate * _FP32 if self._upcasts else 0
         return tokens * ((3 * self.intermediate + 4 * self.hidden) * self.itemsize + upcast) + self._unpacked_weight
 
-    @property
+    @functools.cached_property
     def _kept_by_a_layer(self) -> int:
         """For each token, until the backward pass."""
         # Without the flash kernel, each head has a copy of its keys and values.
@@ -199,7 +200,7 @@ class Footprint:
         size = self.itemsize * (self.tuning == "qlora") + 3 * _FP32 * self.lora.dora
         return self.hidden * self.intermediate * size
 
-    @property
+    @functools.cached_property
     def _targets(self) -> list[tuple[int, int]]:
         """The widths of the input and the output of each of a layer's projections that has an adapter."""
         hidden, queries, keys, inner = self.hidden, self.query_width, self.key_width, self.intermediate
@@ -219,7 +220,7 @@ class Footprint:
     def _embedding_parameters(self) -> int:
         return self.vocabulary * self.hidden * (1 if self.tied_head else 2)
 
-    @property
+    @functools.cached_property
     def _adapter_parameters(self) -> int:
         """They are held in fp32."""
         rank, has_magnitudes = self.lora_rank, self.lora.dora

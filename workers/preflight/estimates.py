@@ -88,7 +88,7 @@ def estimate(
     if sampler == "transformers":
         least.append(model.sampling_pass(1, length, length))
         most.append(_sampling_pass(settings, model, model.sampled_rows(room, length)))
-    minimum, peak = (sum(passes) if _samples_while_training(settings) else max(passes) for passes in (least, most))
+    minimum, peak = (sum(passes) if samples_while_training(settings) else max(passes) for passes in (least, most))
     minimum, peak = (int(CONTEXT_BYTES + held + size / USABLE_SHARE) for size in (minimum, max(minimum, peak)))
     return Estimate(minimum, peak, vllm, shortfall)
 
@@ -107,7 +107,7 @@ def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) 
             trained = max(longest_pass(settings), settings.micro_batch_tokens or tokens)
             size = max(size, model.training_pass(trained, checkpointing))
         if sampler == "transformers":
-            size = max(size, _sampling_pass(settings, model, rows)) * (2 if _samples_while_training(settings) else 1)
+            size = max(size, _sampling_pass(settings, model, rows)) * (2 if samples_while_training(settings) else 1)
         # The trainer sets the optimizer's state aside from what is usable, before that state exists.
         slack = model.optimizer * (1 - USABLE_SHARE) if isinstance(settings, TrainingSettings) else 0
         total = CONTEXT_BYTES + _held(settings, models, sampler) + (size + slack) / USABLE_SHARE
@@ -125,7 +125,7 @@ def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) 
 def _held(settings: ModelStageSettings, models: Models, sampler: str | None) -> int:
     policy = models.policy
     own = held_bytes(policy, settings) if isinstance(settings, TrainingSettings) else policy.weights
-    concurrent = policy.trained_copy if sampler == "transformers" and _samples_while_training(settings) else 0
+    concurrent = policy.trained_copy if sampler == "transformers" and samples_while_training(settings) else 0
     return own + concurrent + (models.teacher.weights if models.teacher else 0)
 
 
@@ -142,7 +142,7 @@ def _sampling_pass(settings: ModelStageSettings, model: Footprint, rows: int) ->
     return model.sampling_pass(rows, settings.max_length, prefill)
 
 
-def _samples_while_training(settings: ModelStageSettings) -> bool:
+def samples_while_training(settings: ModelStageSettings) -> bool:
     return isinstance(settings, RlSettings) and settings.max_async_level > 0
 
 

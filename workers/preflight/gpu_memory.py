@@ -4,7 +4,7 @@ from typing import TypedDict
 
 from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use
-from workers.preflight.estimates import Estimate, estimate, own_sampler
+from workers.preflight.estimates import Estimate, estimate, own_sampler, samples_while_training
 from workers.preflight.footprints import Models, NoEstimateError, models_of
 from workers.preflight.remedies import remedies
 from workers.preflight.sharing import SHARED_SAMPLER, Engine, engine_share, stage_bytes
@@ -62,7 +62,7 @@ def memory_findings(settings: ModelStageSettings, use: Use, context: Context, en
             f"a {'pair of sequences' if is_pair else 'sequence'} of {settings.max_length} tokens needs about "
             f"{_gb(found.minimum)} of GPU memory, over {offered}. {_advice(found, settings, models, card, share)}."
         )
-    if shards > 1 and sampler == "transformers" and getattr(settings, "max_async_level", 0):
+    if shards > 1 and sampler == "transformers" and samples_while_training(settings):
         findings["refusal"] = SHARDED_AND_CONCURRENT
     if asked:
         findings["gpu_memory"] = asked
