@@ -34,7 +34,7 @@ class DpoSettings(EpochSettings, PreferenceSettings):
     beta: PositiveFloat = 0.1
     """Scales the implicit reward. The higher it is, the nearer the model stays to its start."""
     sft_weight: NonNegativeFloat = 0.0
-    """The weight of SFT's loss on the chosen or good replies, which is added. It keeps them from becoming less likely."""
+    """The weight of SFT's loss on the chosen or good replies, which is added to keep them likely."""
     desirable_weight: PositiveFloat = 1.0
     """KTO's weight on the loss of a good reply."""
     undesirable_weight: PositiveFloat = 1.0
