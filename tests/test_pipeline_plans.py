@@ -227,3 +227,18 @@ def test_on_a_cpu_only_the_stages_that_ask_for_vllm_get_the_engine(plan, with_vl
     assert [name for name, stage in stages.items() if stage.services] == ["rl"]
     (engine,) = stages["rl"].services
     assert (engine.args["max_length"], engine.resources.gpus, engine.resources.memory > 0) == (4096, 0, True)
+
+
+@pytest.mark.parametrize("stage", ["dpo", "mine"])
+def test_a_sweeps_own_dpo_is_not_mixed_with_the_built_in_one(plan, project, stage):
+    own = {"cmd": ["echo"], "settings": "${dpo}", "args": {"start": "${out:sft}"}}
+    defaults = [{"/pipeline": "posttrain"}, {"/model": "smollm2_135m"}, {"/task": "support"}, "_self_"]
+    sweep = {"defaults": defaults, "dpo": {"beta": 0.3}, "stages": {stage: own}}
+    project.write("sweeps/own.yaml", json.dumps(sweep))
+    graph = plan("training_mode=sft-baseline", name="own")
+    stages = graph.plan.trials[0].stages
+    assert (stages[stage].cmd, set(stages[stage].args)) == (("echo",), {"beta", "start"})
+    assert names(graph) == {stage} | TRAINING - {"rl"} | LATER - {"check_rl"}
+    assert "sft" in stages["merge"].needs
+    assert stage not in stages["merge"].needs
+    assert not [notice for notice in graph.plan.notices if "dpo" in notice]

@@ -1,13 +1,10 @@
 """Preference optimisation, with DPO on pairs or KTO on single labels, from the SFT model or from --init."""
 
-from pathlib import Path
-
 from workers.methods.dpo.rows import read_problems
 from workers.methods.dpo.settings import DpoSettings
 from workers.models.artifact import find_trained
 from workers.models.curves import keep_curves
 from workers.stage.command import main
-from workers.stage.errors import StageError
 from workers.training.branching import Branch, BranchSettings
 from workers.training.continuation import reopen
 from workers.training.launch import data_parallel, is_main_process
@@ -19,7 +16,7 @@ class Settings(BranchSettings, DpoSettings):
 
 def run(settings: Settings) -> None:
     branch = Branch.of(settings.init, settings.model, optimizer=settings.init_optimizer) if settings.init else None
-    first = _first_weights(settings, branch) if branch else settings.adapter
+    first = branch.first_weights(settings.adapter) if branch else settings.adapter
     if is_main_process():
         reopen(settings)  # Before anything that can fail, so that no failure leaves a shorter run's result behind.
     if branch and is_main_process():
@@ -42,18 +39,6 @@ def run(settings: Settings) -> None:
     train(settings, start, build, branch.prepare if branch else None)
     if not branch:
         keep_curves([], settings.output_dir)  # It may have replaced a branch.
-
-
-def _first_weights(settings: Settings, branch: Branch) -> Path | None:
-    """None for a new adapter. Beside an init, `adapter` can only be the sft stage that has handed it on."""
-    if settings.adapter is None:
-        return branch.init.adapter
-    given = find_trained(settings.adapter)
-    if given.digest == branch.init.model.digest or (
-        not branch.init.adapter and given.origins and not given.own_lineage
-    ):
-        return settings.adapter
-    raise StageError(f"DPO cannot start from both the init {settings.init} and {settings.adapter}. Leave one out.")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ from workers.methods.rl.teacher_context import check_template
 from workers.models.artifact import find_trained
 from workers.models.curves import keep_curves
 from workers.stage.command import main
-from workers.stage.errors import StageError
 from workers.training.branching import Branch, BranchSettings
 from workers.training.continuation import reopen
 from workers.training.launch import data_parallel, is_main_process
@@ -29,7 +28,9 @@ class Settings(BranchSettings, RlSettings):
 
 def run(settings: Settings) -> None:
     branch = Branch.of(settings.init, settings.model, optimizer=settings.init_optimizer) if settings.init else None
-    adapter = _first_adapter(settings, branch) if branch else settings.adapter
+    adapter: Path | None = settings.adapter
+    if branch:
+        adapter = branch.first_weights(None if adapter == Path(settings.init or "") else adapter)
     if branch and is_main_process():
         print(f"Starting from {branch.init.name}", flush=True)
         branch.keep_curves(settings.output_dir)
@@ -66,17 +67,6 @@ def run(settings: Settings) -> None:
         train(settings, start, build, branch.prepare if branch else None)
     if not branch:
         keep_curves([], settings.output_dir)  # It may have replaced a branch.
-
-
-def _first_adapter(settings: Settings, branch: Branch) -> Path | None:
-    """None for a new one. Beside an init, `adapter` can only be the sft stage that has handed it on."""
-    init = branch.init
-    if settings.adapter == Path(settings.init or ""):
-        return init.adapter
-    given = find_trained(settings.adapter)
-    if not (given.digest == init.model.digest if init.adapter else given.origins and not given.own_lineage):
-        raise StageError(f"RL cannot start from both the init {settings.init} and {settings.adapter}. Leave one out.")
-    return settings.adapter
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""TRL's trainers, with the fastest settings found for them. docs/benchmarks.md lists those that were tried."""
+"""TRL's trainers, with the fastest settings found for them. docs/benchmarks/speed.md lists those that were tried."""
 
 from collections.abc import Callable
 from typing import Any

@@ -19,6 +19,7 @@ from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import BASE, Config, ConfigFiles
+from orchestrator.plan.modes import displaced_files
 from orchestrator.plan.overrides import Override, assigned, dotted, has, is_sweep_wide, lookup, mentions
 from orchestrator.plan.resolution import register_resolvers
 from orchestrator.plan.schema import flattened, read_mapping
@@ -45,6 +46,7 @@ class Composer:
         self._chosen_twice: set[str] = set()
         self._compositions: dict[tuple[tuple[str, str | None], ...], Composition] = {}
         self._groups: dict[str, bool] = {}
+        self._displaced: set[str] = set()
         self._plain = self.composition([])
         if not saved_files:
             self._refuse_options_as_values()
@@ -58,7 +60,10 @@ class Composer:
                 self.refuse_unknown_options(override.source, override.key, groups[override.key])
         key = tuple(sorted(groups.items()))
         if key not in self._compositions:
-            self._compositions[key] = self._compose(groups)
+            self._displaced = set()
+            found = self._compose(groups)
+            self._displaced = displaced_files(found.config, self.files)
+            self._compositions[key] = self._compose(groups) if self._displaced else found
         return self._compositions[key]
 
     def with_overrides(self, overrides: list[Override]) -> Config:
@@ -151,6 +156,8 @@ class Composer:
     def read(self, name: str) -> tuple[Config, dict[str, str | None]]:
         """A config file as Hydra should see it, and its header."""
         config, text = self.files.load(name)
+        if name in self._displaced:
+            return {}, {"package": "_global_"}
         if not name.startswith("sweep/"):
             return config, {"package": "_global_"} if name == BASE else ConfigSource._get_header_dict(text[:512])
         config = copy.deepcopy(config)

@@ -31,16 +31,13 @@ def add_lora(model: Any, rank: int, alpha: int, options: LoraOptions) -> Any:
                 {name.rpartition(".")[2] for layer, name in names.items() if isinstance(layer, torch.nn.Linear)}
             )
             raise StageError(f"lora_targets names {target}, which the model lacks. It has {', '.join(known)}.")
-    whole: dict[str, Any] = {}
+    variants: dict[str, Any] = {"use_rslora": options.rslora, "use_dora": options.dora}
     if options.embeddings:
         ends = model.get_input_embeddings(), model.get_output_embeddings()
-        whole["modules_to_save"] = [names[layer].rpartition(".")[2] for layer in ends]
-        whole["ensure_weight_tying"] = ends[0].weight is ends[1].weight
-    variants = {"use_rslora": options.rslora, "use_dora": options.dora}
+        variants["modules_to_save"] = [names[layer].rpartition(".")[2] for layer in ends]
+        variants["ensure_weight_tying"] = ends[0].weight is ends[1].weight
     try:
-        config = LoraConfig(
-            r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM", **variants, **whole
-        )
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM", **variants)
         return get_peft_model(model, config).eval()
     except ValueError as error:
         raise StageError(f"PEFT cannot add this LoRA: {' '.join(str(error).split())[:300]}") from None

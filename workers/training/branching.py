@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import model_validator
 
-from workers.models.artifact import UNKNOWN, Artifact, Base, Origin
+from workers.models.artifact import UNKNOWN, Artifact, Base, Origin, find_trained
 from workers.models.curves import curves_behind, keep_curves
 from workers.models.init import Init, find_init, how_to_fetch, is_hub_id, local_init
 from workers.stage.errors import StageError
@@ -112,6 +112,16 @@ class Branch:
         """`loaded`, with the init's past. A full model is a base, from which no method has led yet."""
         past = self.init.model
         return replace(loaded, lineage=past.lineage if self.init.adapter else (), origins=(*past.origins, self.origin))
+
+    def first_weights(self, handed_on: Path | None) -> Path | None:
+        """None for a new adapter. Beside an init, a stage's `adapter` can only be the sft stage that handed it on."""
+        init = self.init
+        if handed_on is None:
+            return init.adapter
+        given = find_trained(handed_on)
+        if given.digest == init.model.digest or (not init.adapter and given.origins and not given.own_lineage):
+            return handed_on
+        raise StageError(f"training cannot start from both the init {init.name} and {handed_on}. Leave one out.")
 
     def adopt(self, policy: "Policy") -> None:
         policy.artifact = self.start(policy.artifact)

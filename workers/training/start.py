@@ -35,7 +35,7 @@ class Start:
 
     def load(self, settings: "TrainingSettings", ranks: Ranks, device: torch.device) -> Policy:
         self._require_own_folder(settings)
-        shards = ranks.world_size > 1 and any(ranks.all_gather([self._wants_shards(settings, device)]))
+        shards = ranks.world_size > 1 and any(ranks.all_gather([self.wants_shards(settings, device)]))
         if shards and self.tuning == "qlora":
             raise StageError("4-bit weights cannot be sharded. Unset shard, or set model.tuning=lora.")
         if self.trained:
@@ -54,7 +54,7 @@ class Start:
         if self.tuning == "full" and read.resolve() == (settings.output_dir / WEIGHTS_FOLDERS["full"]).resolve():
             raise StageError(f"training would overwrite {read}, which it starts from. Give another output folder.")
 
-    def _wants_shards(self, settings: "TrainingSettings", device: torch.device) -> bool:
+    def wants_shards(self, settings: "TrainingSettings", device: torch.device) -> bool:
         if settings.shard is not None or device.type != "cuda" or self.tuning == "qlora":
             return bool(settings.shard)
         base = find_base(settings.model)

@@ -10,11 +10,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from workers.models.adapters import snapshot
 from workers.models.cpu import bf16_storage, layers, matmul
 from workers.models.cpu.matmul import on_x86
 from workers.models.policy import load_policy
 from workers.models.settings import ModelStageSettings
+from workers.models.snapshots import snapshot
 from workers.stage.errors import StageError
 
 pytestmark = [
