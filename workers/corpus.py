@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
-from workers.data.preferences import hold_a_preference
+from workers.data.preferences import hold_a_preference, unread_preferences
 from workers.data.problem import Problem
 from workers.stage.command import main
 from workers.stage.errors import StageError
@@ -72,18 +72,21 @@ def run(settings: Settings) -> None:
                 f"no rows are left for {'training' if split == 'rl' else split}. Training, validation and test each "
                 "need prompts of their own: give each different files, or add rows."
             )
+    alerts = list(unread_preferences(bootstrapped.get("sources", ()))) if settings.preferences else []
     for split, name in (("rl", "training"), ("validation", "validation")) if settings.preferences else ():
         if not hold_a_preference(store.read(partition.splits[split])):
             raise StageError(
                 f"training_mode=preference needs pairs of a chosen and a rejected reply, or both good and bad replies, "
                 f"and the {len(partition.splits[split]):,} {name} rows have neither. "
-                + (_IN_A_REHEARSAL if bootstrapped.get("rehearsal") else _IN_FILES)
+                + (_IN_A_REHEARSAL if bootstrapped.get("rehearsal") else " ".join(alerts) or _IN_FILES)
             )
     for split, rows in partition.splits.items():
         write_jsonl(settings.output_dir / f"{split}.jsonl", map(Problem.as_row, store.problems(rows)))
     # Apart from the result, which changes with the test data.
     write_json(settings.output_dir / "training.json", {"schema_version": FORMAT_VERSION, "disjoint": settings.disjoint})
-    write_result(settings.output_dir, dict(report))
+    for alert in alerts:
+        print(f"ALERT: {alert}")
+    write_result(settings.output_dir, dict(report) | ({"alerts": alerts} if alerts else {}))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import json
 import sys
 from collections.abc import Iterator
 
+from workers.methods.dpo.settings import DpoSettings
 from workers.methods.rl.settings import RlSettings
 from workers.methods.rl.unused import unused_notes
 from workers.methods.sft_settings import SftSettings
@@ -75,6 +76,8 @@ class Review:
             yield {"gpu_memory": size}
         if isinstance(settings, SftSettings) and (note := settings.tuning_note()):
             yield {"notice": f"{note}."}
+        if isinstance(settings, DpoSettings):
+            yield from ({"notice": f"{note}."} for note in settings.unused_notes())
         if isinstance(settings, RlSettings):
             yield from ({"notice": f"{note}."} for note in unused_notes(settings, loads_code=False))
         if isinstance(settings, ModelStageSettings) and (why := _why_unsuited_to_its_model(settings, use)):

@@ -16,6 +16,8 @@ _WORDS = {
     **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "correct", "up", "thumbs_up"), True),
     **dict.fromkeys(("no", "bad", "undesirable", "rejected", "incorrect", "wrong", "down", "thumbs_down", "-1"), False),
 }
+# These do not make a column a label, but are read in one that is.
+_MARKS = {**dict.fromkeys(("y", "👍", "wahr", "vrai"), True), **dict.fromkeys(("n", "👎", "falsch", "faux"), False)}
 
 
 def are_verdicts(labelled: Sequence[tuple[Any, str]]) -> bool:
@@ -36,7 +38,8 @@ def read_verdict(
     if not (spec := _label_column(cells, columns, reply, verdicts) if spec is None else spec):
         return None
     cells.taken["label"] = spec
-    if (verdict := _verdict_of(label := required(cells.value(spec, "label_column"), "empty_label"))) is None:
+    label = required(cells.value(spec, "label_column"), "empty_label")
+    if (verdict := _MARKS.get(str(label).strip().casefold(), _verdict_of(label))) is None:
         raise UnusableRow(
             "bad_label",
             f"{spec} is {label[:60]!r}, which is neither true nor false. If the column does not say which replies "

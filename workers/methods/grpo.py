@@ -83,6 +83,14 @@ class Grpo(Objective):
     def term(self, samples: Sequence[Sample], temperature: float) -> Term:
         return self._loss.term(samples, temperature)
 
+    def notes(self) -> list[str]:
+        if self._loss.reads_advantages is not False:
+            return []
+        return [
+            f"rl.loss={self._loss.function.name} never read tokens.advantages, so the reward had no effect. Nor had "
+            "rl.kl_weight or a teacher, unless the function applies them itself"
+        ]
+
     def _score(self, scoring: Scoring, samples: Sequence[Sample | None], temperature: float) -> list[list[float]]:
         """The ranks share the work. None gets no log-probabilities."""
         own = scoring(self._ranks.shard([sample for sample in samples if sample]), temperature)

@@ -27,7 +27,7 @@ class SftSettings(EpochSettings):
     tuning: Annotated[Tuning, ADDED] = "lora"
     """What is trained: an adapter, an adapter on 4-bit weights, or all weights. Later stages go on in the same way."""
     lora_targets: Annotated[list[str] | None, Field(min_length=1), ADDED] = None
-    """The layers that get an adapter, such as [q_proj, v_proj]. Unset, every linear layer but the head."""
+    """The names of the layers that get an adapter, such as q_proj. Unset, every linear layer but the head."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1), ADDED] = 0.0
     """The dropout of the adapter's inputs during SFT. Later stages use none."""
     lora_rslora: Annotated[bool, ADDED] = False

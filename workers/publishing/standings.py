@@ -74,11 +74,14 @@ class Standings:
 
     @property
     def base_name(self) -> str:
-        """Of a local folder, only its last name."""
+        """Of a local folder, only its last name, and the one before where that is just `model`."""
+        name = str(self.result("fetch").get("model") or self.best["model_id"])
+        return name if not self.has_local_base else _last_names(Path(name))
+
+    @property
+    def has_local_base(self) -> bool:
         fetched = self.result("fetch")
-        name = str(fetched.get("model") or self.best["model_id"])
-        is_local = fetched.get("source") == "folder" or ("init" in fetched and Path(name).is_dir())
-        return Path(name).name if is_local else name
+        return fetched.get("source") == "folder" or ("init" in fetched and Path(fetched.get("model", "")).is_dir())
 
     def label(self, method: str) -> str:
         return method_label(method, self.result(method))
@@ -91,3 +94,7 @@ def read_standings(path: Path) -> Standings:
         return Standings(document["sweep"], document["metric"], document["trials"], best, document.get("budget"))
     except (OSError, ValueError, KeyError, TypeError, StopIteration):
         raise StageError(f"{path} is not a sweep's file of trials with a best one. Pass ${{trials:}}.") from None
+
+
+def _last_names(folder: Path) -> str:
+    return f"{folder.parent.name}/model".lstrip("/") if folder.name == "model" else folder.name

@@ -7,6 +7,7 @@ from workers.envs.registry import PLUGINS
 from workers.models.tuning import QUANTIZATION
 from workers.publishing.standings import Standings
 from workers.stage.files import read_jsonl
+from workers.stage.markdown import code
 
 _ADAPTER = "`ADAPTER` is this repository's id, or the folder that holds `adapter_config.json`."
 _WHERE = {
@@ -23,9 +24,15 @@ def usage(standings: Standings) -> Iterator[str]:
     options = f", **{kwargs!r}" if (kwargs := recipe.get("chat_template_kwargs")) else ""
     # bitsandbytes loads onto a GPU where there is one.
     moved = ".to(model.device)" * (standings.tuning == "qlora")
+    where = _WHERE[standings.tuning]
+    if standings.has_local_base and standings.tuning != "full":
+        where += (
+            f" `BASE` is the folder of {code(standings.base_name)} that it was trained on. "
+            "That is not this sweep's `best/model`, which has the adapter merged in already."
+        )
     yield "## Use"
     yield (
-        f"{_WHERE[standings.tuning]} "
+        f"{where} "
         "`PROMPT` is a question, worded as in the training rows. Where their system messages differ, add its own."
     )
     yield (
@@ -53,6 +60,8 @@ def _loading(standings: Standings) -> str:
         )
     revision = standings.result("fetch").get("revision")
     base = json.dumps(standings.base_name) + (f", revision={json.dumps(revision)}" if revision else "")
+    if standings.has_local_base:  # Its last name alone might lead to another model.
+        base = "BASE"
     config = quantized = ""
     if standings.tuning == "qlora":
         arguments = ", ".join(f"{name}={value!r}" for name, value in QUANTIZATION.items())

@@ -126,10 +126,21 @@ def test_demonstrations_that_cannot_be_imitated_are_counted_or_refused(train, ec
 
 
 def test_an_unused_setting_is_said_in_the_log_and_the_result(train, own, tmp_path, capsys):
-    train(loss=own("lambda t, clip_low: -t.logprobs"), clip_low=0.1, clip_high=0.3, max_steps=1)
+    train(loss=own("lambda t, clip_low: -t.advantages * t.logprobs"), clip_low=0.1, clip_high=0.3, max_steps=1)
     [note] = read_result(tmp_path / "rl")["highlights"]
     assert note.startswith("rl.clip_high has no effect with rl.loss=")
     assert note in capsys.readouterr().out
+
+
+def test_a_run_that_ignores_its_reward_or_learns_nothing_says_so(train, own, tmp_path):
+    train(loss=own("lambda t: -t.logprobs"), kl_weight=0.5, max_steps=1)
+    [note] = read_result(tmp_path / "rl")["highlights"]
+    assert "never read tokens.advantages" in note
+
+    rows = train("cut", max_tokens=1, mask_truncated=True, max_steps=2)
+    assert 0 < rows[0]["reward/all/mean"] < 1
+    [note] = read_result(tmp_path / "cut")["highlights"]
+    assert note.startswith("No step had anything to learn from")
 
 
 def test_the_reward_rises_with_the_guides_functions(train, tmp_path):

@@ -95,6 +95,7 @@ class Preferences(ValidatedMethod):
 
     def _notes(self) -> Iterator[str]:
         settings, training = self._settings, self._training
+        yield from settings.unused_notes()
         for note, count in self._policy.renderer.notes.items():
             yield f"In {count:,} chosen or rejected replies, {note}"
         if training.too_long:

@@ -55,7 +55,8 @@ class StoredReference:
         if differing := [name for name, value in wanted.items() if recipe.get(name) != value]:
             raise StageError(
                 f"the reference in {folder} was computed with another {differing[0]} than this run starts from. "
-                "Run dpo_reference again, with the --model, --adapter, --loss and --gpu-dtype of this command."
+                "Run dpo_reference again, with the --model, --adapter, --loss and --gpu-dtype of this command. "
+                "With --init, give an adapter as its --adapter, and full weights as its --model."
             )
         self._folder = folder
         self._logprobs = {row["sample"]: row["logprob"] for row in read_jsonl(folder / _FILE)}

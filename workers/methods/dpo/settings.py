@@ -1,9 +1,9 @@
 """The settings of `dpo`, and those that it shares with `dpo_reference`."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from workers.methods.epoch_settings import EpochSettings
 from workers.models.settings import ModelStageSettings
@@ -40,9 +40,7 @@ class DpoSettings(EpochSettings, PreferenceSettings):
     undesirable_weight: PositiveFloat = 1.0
     """KTO's weight on the loss of a bad reply."""
 
-    @model_validator(mode="after")
-    def _weights_take_effect(self) -> Self:
-        for name in ("desirable_weight", "undesirable_weight"):
-            if self.loss != "kto" and getattr(self, name) != 1:
-                raise ValueError(f"dpo.{name} has no effect with dpo.loss={self.loss}. Unset it, or set dpo.loss=kto")
-        return self
+    def unused_notes(self) -> list[str]:
+        """No errors, since `loss` may be an axis."""
+        unused = (name for name in ("desirable_weight", "undesirable_weight") if getattr(self, name) != 1)
+        return [f"dpo.{name} has no effect with dpo.loss={self.loss}" for name in unused if self.loss != "kto"]

@@ -61,6 +61,10 @@ class Objective(ABC):
     def term(self, samples: Sequence[Sample], temperature: float) -> Term:
         """The loss of one update, on samples that were drawn at `temperature`."""
 
+    def notes(self) -> list[str]:
+        """What the user should know of the finished run."""
+        return []
+
     def _with_advantages(self, groups: Sequence[Group], rejected: Collection[int]) -> list[list[Graded]]:
         """Each token of an episode that passes the filters has its advantage as its weight."""
         # Once for each group, so that the ranks agree even if the user's function draws at random.

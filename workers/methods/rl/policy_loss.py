@@ -29,6 +29,7 @@ class MicroBatchTokens:
     mean_length: float
     against_sampler: bool = True
     records: bool = False
+    has_given_advantages: bool = False
 
     @property
     def logprobs(self) -> torch.Tensor:
@@ -40,6 +41,7 @@ class MicroBatchTokens:
 
     @property
     def advantages(self) -> torch.Tensor:
+        self.has_given_advantages = True
         return self.targets.weights
 
     @functools.cached_property
@@ -74,12 +76,14 @@ class MicroBatchTokens:
         return found
 
 
-@dataclass(frozen=True)
+@dataclass
 class PolicyLoss:
     function: Function
     importance_cap: float | None
     records: bool
     """Whether what the function records is logged."""
+    reads_advantages: bool | None = None
+    """Whether the user's function ever has. None until it is called."""
 
     def term(self, samples: Sequence[Sample], temperature: float) -> Term:
         mean_length = sum(len(sample.targets) for sample in samples) / max(1, len(samples))
@@ -115,6 +119,7 @@ class PolicyLoss:
         for sample, part in zip(samples, torch.split(logprobs, [len(each.targets) for each in samples]), strict=True):
             own = MicroBatchTokens(Targets([sample], part), whole.mean_length, whole.against_sampler, records=True)
             losses.append(self._for_each_token(self.function(own), len(part), whole.mean_length))
+            self.reads_advantages = self.reads_advantages or own.has_given_advantages
             for name, values in own.targets.recorded.items():
                 recorded[name].append(values.flatten().to(part.device))
         for name, parts in recorded.items():

@@ -168,7 +168,7 @@ class Reinforcement(Method):
         write_report(settings, self._resources, epochs or self._total_steps / self._steps_in_an_epoch, gpu, reason)
         said = self._alerts.result(self._policy.source.miniature)
         paid_again = self._resources.has_set_aside and started_afresh(settings.output_dir)
-        for note in (shortfalls := shortfall_notes(settings)):
+        for note in (shortfalls := self._objective.notes() + shortfall_notes(settings, is_explained=bool(said))):
             print(f"Note: {note}", flush=True)
         if highlights := [_PAID_AGAIN] * paid_again + self._notes + shortfalls:
             said["highlights"] = highlights

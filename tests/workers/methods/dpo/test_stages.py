@@ -12,7 +12,6 @@ from workers import dpo, dpo_reference, sft
 from workers.methods.dpo import reference
 from workers.models.artifact import find_trained, methods_behind
 from workers.preflight.watched_metric import why_never_written
-from workers.stage.command import BadSettings, parse
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
 
@@ -105,9 +104,9 @@ def test_data_that_the_loss_cannot_use_is_refused_and_rows_left_out_are_counted(
     assert lopsided["highlights"][0].endswith("4 bad ones. For both to count equally, set dpo.undesirable_weight=2")
 
 
-def test_kto_weights_are_refused_for_dpo():
-    with pytest.raises(BadSettings, match=r"dpo\.desirable_weight has no effect"):
-        parse(dpo.Settings, ["--model=m", "--corpus=c", "--reference=r", "--output-dir=o", "--desirable-weight=2"])
+def test_kto_weights_are_said_to_have_no_effect_on_dpo(train):
+    result = read_result(train("weighted", desirable_weight=2, max_steps=1))
+    assert result["highlights"] == ["dpo.desirable_weight has no effect with dpo.loss=dpo"]
 
 
 def test_an_init_is_handed_on_by_sft_and_trains_as_it_would_after_it(train, inputs, tmp_path):
