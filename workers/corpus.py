@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
-from workers.data.preferences import hold_a_preference, unread_preferences
+from workers.data.labels import unread_preferences
+from workers.data.preferences import hold_a_preference
 from workers.data.problem import Problem
 from workers.stage.command import main
 from workers.stage.errors import StageError

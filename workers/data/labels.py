@@ -1,13 +1,14 @@
 """Labels that say whether a row's reply is good, as in KTO's data. A column called `label` may also hold a class."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from workers.data.cells import Cells, is_empty, required, truth_of
 from workers.data.records import UnusableRow, plain_name
 from workers.data.replies import REPLY_COLUMNS
 from workers.data.settings import Columns
+from workers.stage.files import JsonObject
 
 LABEL_COLUMNS = ("kto_tag", "label", "thumbs_up", "chosen")
 # These may as well judge a reply in another column.
@@ -46,6 +47,20 @@ def read_verdict(
             "are good, give the source 'label_column: false'",
         )
     return verdict
+
+
+def unread_preferences(sources: Iterable[JsonObject]) -> Iterator[str]:
+    """From `bootstrap`'s summaries. Where such a column is left unused, bad replies pass for good ones."""
+    for source in sources:
+        for column in source.get("unused_columns", ()):
+            found = f"The column {column} of {source['source']} was not read"
+            if plain_name(column) == "rejected":
+                yield f"{found}, so its rows are no pairs. Leave task.answer unset, or name another column than chosen."
+            elif plain_name(column) in (*LABEL_COLUMNS, *PERHAPS_LABELS):
+                yield (
+                    f"{found}, so all its replies count as good. If it says which are, give the source "
+                    f"'label_column: {column}'."
+                )
 
 
 def _label_column(cells: Cells, columns: Columns, reply: str, verdicts: bool) -> str | None:

@@ -1,13 +1,10 @@
 """What a row says about which replies are preferred."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal
 
-from workers.data.labels import LABEL_COLUMNS, PERHAPS_LABELS
 from workers.data.problem import Problem
-from workers.data.records import plain_name
-from workers.stage.files import JsonObject
 
 Kind = Literal["pair", "good", "bad"]
 
@@ -40,17 +37,3 @@ def hold_a_preference(problems: Iterable[Problem]) -> bool:
         if "pair" in kinds or kinds >= {"good", "bad"}:
             return True
     return False
-
-
-def unread_preferences(sources: Iterable[JsonObject]) -> Iterator[str]:
-    """From `bootstrap`'s summaries. Where such a column is left unused, bad replies pass for good ones."""
-    for source in sources:
-        for column in source.get("unused_columns", ()):
-            found = f"The column {column} of {source['source']} was not read"
-            if plain_name(column) == "rejected":
-                yield f"{found}, so its rows are no pairs. Leave task.answer unset, or name another column than chosen."
-            elif plain_name(column) in (*LABEL_COLUMNS, *PERHAPS_LABELS):
-                yield (
-                    f"{found}, so all its replies count as good. If it says which are, give the source "
-                    f"'label_column: {column}'."
-                )

@@ -13,7 +13,7 @@ from workers.models.cpu import layers, matmul, prefix_trees
 from workers.models.packing import pack
 from workers.models.sample import Sample
 from workers.models.settings import ModelStageSettings
-from workers.training import learner as learner_module
+from workers.training import micro_batching
 from workers.training.learner import Learner
 from workers.training.loss import Term
 from workers.training.ranks import Ranks
@@ -72,7 +72,7 @@ def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(make_polic
     calls = []
     policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     if not asked:
-        monkeypatch.setattr(learner_module, "LARGE_FOR_A_CPU", 0)
+        monkeypatch.setattr(micro_batching, "LARGE_FOR_A_CPU", 0)
     Learner(policy, Ranks(), gradient_checkpointing=None if asked else False).backward(Term(samples, cross_entropy))
     plain_calls = len(calls)
     Learner(policy, Ranks(), gradient_checkpointing=asked).backward(Term(samples, cross_entropy))

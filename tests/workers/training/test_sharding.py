@@ -128,7 +128,7 @@ def test_ranks_with_uneven_work_make_the_update_of_one_process(runs, name, ranks
 @pytest.mark.parametrize(("name", "dtype"), [("full", torch.bfloat16), ("lora", torch.float32)])
 def test_shards_in_fp32_compute_in_bf16(runs, name, dtype):
     found, wanted = ([row["loss"] for row in metrics(runs / f"{name}-{way}")] for way in ("bf16", 1))
-    assert found == pytest.approx(wanted, abs=0.05)
+    assert found == pytest.approx(wanted, rel=0.04)
     assert found != pytest.approx(wanted, abs=1e-4)
     assert weights(runs / f"{name}-bf16").dtype == dtype
     if name == "full":
