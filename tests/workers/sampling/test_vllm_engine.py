@@ -433,11 +433,15 @@ def test_trials_that_share_the_service_each_sample_their_own_policy(shared, serv
         for rate, folder in folders.items():
             own = ["--output-dir", folder, "--learning-rate", rate, "--max-steps", "6", "--vllm-service", shared]
             trials.append(stack.enter_context(started("-m", "workers.rl", *argv, *own, stdout=subprocess.PIPE)))
+
         # Each is held at its first step until all are there, so that they sample at the same time.
-        for trial in trials:
+        def hold(trial):
             assert any(line.startswith(b"Sampling with the shared vLLM engine") for line in trial.stdout)
             assert any(line.startswith(b"step 1/") for line in trial.stdout)
             trial.suspend()
+
+        with ThreadPoolExecutor(len(trials)) as pool:  # One by one, a quick trial might end before its turn.
+            list(pool.map(hold, trials))
         assert len(adapters_of(shared)) >= 3
         for trial in trials:
             trial.resume()
