@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from workers.models import cpu
 from workers.models.attention import additive_mask
 from workers.models.devices import advice_on_overflow, to_device
 from workers.models.gpu_layers import adapter_cast_once
@@ -41,6 +42,8 @@ class TransformersSampler:
         """Known only once memory has run out."""
         self._accepted = inspect.signature(policy.model.forward).parameters
         self._cache_name = str(cache_argument(policy.model))
+        if policy.device.type == "cpu":
+            cpu.keep_freed_memory()
 
     def load(self, weights: TrainedWeights) -> None:
         set_weights(self._policy, weights)

@@ -4,6 +4,8 @@ The layers replace classes of PEFT and Transformers, and call a private operator
 were not tested with they step aside, and the libraries' own layers give the same results, to rounding.
 """
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -18,6 +20,7 @@ from workers.models.cpu.matmul import on_x86
 
 # The oldest and the newest minor release that `.ci/torch-range` has passed with.
 KNOWN_VERSIONS = {torch: ((2, 11), (2, 14)), transformers: ((5, 16), (5, 27)), peft: ((0, 21), (0, 22))}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 AttentionBlock = prefix_trees.AttentionBlock
 attend_in_blocks = prefix_trees.attend_in_blocks
@@ -53,6 +56,13 @@ def adding_adapter(model: Any, saved: Path | None, *, reads_base: bool = False) 
         yield
     if is_fast:
         layers.fuse_layers(model)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each layer's temporaries back to the kernel, and sampling spends a sixth of its time on new pages."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def is_fused(head: torch.nn.Module) -> bool:
