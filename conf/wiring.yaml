@@ -21,6 +21,8 @@ names:
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
   miniature: ${if:${budget.rehearsal},${model.architecture},null}
   early_checks: ${if:${router.enabled},[check_workers],[]}   # a missing key shows before any download
+  calls_models: "${if:${router.enabled},true,${has:[${task.reward},${oc.select:task.check,null},\
+    ${oc.select:rl.environments,null},${oc.select:rl.eval.environments,null}],judge}}"
   has_engine: ${oc.select:services.vllm.enabled,false}   # a pipeline file may not list it
   engine: ${if:${wiring.has_engine},${service:vllm},null}
 
@@ -71,6 +73,14 @@ names:
     rehearsal: ${budget.rehearsal}
     own_demonstrations: ${wiring.asks_for_own_demonstrations}
     next_stage: ${if:${wiring.has_dpo},dpo,rl}
+  # A saved launch's task file may be older than this setting.
+  no_environment: ${eq:${oc.select:task.environment,null},null}
+  no_openenv: ${eq:${oc.select:task.environment.openenv,null},null}
+  no_verifiers: ${eq:${oc.select:task.environment.verifiers,null},null}
+  verifiers: ${if:${wiring.no_verifiers},null,${oc.select:task.environment,null}}
+  # With only an environment's problems, SFT's model is the base model, which `baselines` measures.
+  sft_has_nothing: ${all:${eq:${task.train},null},${wiring.no_init},${eq:${wiring.own_demonstrations},false}}
+  measures_sft: ${if:${wiring.no_environment},true,${eq:${wiring.sft_has_nothing},false}}
   smoke: ${eq:${budget.name},smoke}
   real_data: ${eq:${stages.bootstrap.args.rehearsal},null}
   evaluates_anew: ${eq:${stages.evaluate.args.reuse},null}
@@ -87,7 +97,7 @@ args:
   rl: ${wiring.rl_evaluation}
   trials: "${trials:}"
   env: ${task_env}
-  api: ${if:${router.enabled},${router.api},null}
+  api: ${if:${wiring.calls_models},${router.api},null}
   chat_template_kwargs: ${model.chat_template_kwargs}
   step_cap: ${budget.max_steps}
   problem_cap: ${budget.max_problems}
@@ -138,12 +148,16 @@ stages:
       answer_pattern: ${task.answer_pattern}
       # A saved launch's task file may be older than this setting.
       demonstration_remove: ${if:${wiring.real_data},${oc.select:task.demonstration_remove,null},null}
-      rehearsal: ${if:${budget.rehearsal},${task.rehearsal},null}
+      # No generator's rows could be played in an environment.
+      rehearsal: ${if:${all:${budget.rehearsal},${wiring.no_environment}},${task.rehearsal},null}
+      openenv: ${if:${wiring.no_openenv},null,true}   # without its URL: seeds need no server
+      verifiers: ${wiring.verifiers}
     inputs:
       - ${local_paths:${task.train}}
       - ${local_paths:${task.validation}}
       - ${local_paths:${task.test}}
       - ${local_paths:${task.splits}}
+      - ${local_paths:${wiring.verifiers}}
 
   fetch:
     version: 1
@@ -162,6 +176,9 @@ stages:
       data: "${out:bootstrap}"
       system: ${task.system}
       preferences: ${if:${wiring.preference_training},true,null}
+      tools: ${oc.select:task.tools,null}   # a saved launch's task file may be older than this setting
+    inputs: ["${local_paths:${oc.select:task.tools,null}}"]
+    preload: ${if:${eq:${oc.select:task.tools,null},null},[],${wiring.libraries}}   # Transformers makes the schemas
 
   # The stages that train name what they use of the corpus, so that new test data does not run them again.
   demonstrate:
@@ -187,8 +204,6 @@ stages:
       problems: {default: "${corpus.sft_rows}"}
     args:
       dry_run: ${if:${budget.rehearsal},true,${wiring.smoke}}
-      api: null
-      max_cost_usd: null
 
   sft:
     version: 2
@@ -209,6 +224,7 @@ stages:
       demonstrations: null   # it chooses that folder, and is no flag
       held_out: "${if:${eq:${sft.validation.interval},null},null,${out:corpus}}"
       hand_on: ${wiring.later_init}
+      optional: ${if:${wiring.no_environment},null,true}
       tuning: ${if:${eq:${wiring.tuning},lora},null,${wiring.tuning}}
       planned: ${if:${wiring.no_init},null,${wiring.planned}}
     inputs:
@@ -281,6 +297,7 @@ stages:
 
   check_sft:
     command: check
+    enabled: ${wiring.measures_sft}
     version: 3
     follows: evaluate
     args: {adapter: "${out:sft}"}
@@ -306,7 +323,7 @@ stages:
   # A stage of its own, so that all trials with one SFT model share it, with RL or without.
   evaluate_sft:
     command: evaluate
-    enabled: ${stages.evaluate.enabled}
+    enabled: ${all:${stages.evaluate.enabled},${wiring.measures_sft}}
     version: 3
     settings: ${evaluate}
     section:
@@ -345,7 +362,7 @@ stages:
     resources: {gpu_memory: null}   # and so would a neighbour on the card
 
   robustness:
-    enabled: ${stages.evaluate.enabled}
+    enabled: ${all:${stages.evaluate.enabled},${wiring.no_environment}}   # an environment writes its own prompts
     version: 2
     follows: evaluate
     own: [seed]

@@ -20,6 +20,7 @@ FORBIDDEN_IMPORTS = {
     "workers": ("orchestrator", "ray", *HYDRA),
     "workers/envs": ("torch", "transformers", "workers.methods", "workers.evaluation", "workers.publishing"),
     "workers/envs/router": ("workers.envs.registry", "workers.envs.settings", "workers.envs.load"),
+    "workers/envs/judge": ("workers.envs.registry", "workers.envs.settings", "workers.envs.load"),
     "workers/training": ("workers.methods", "workers.envs", "workers.sampling"),
     "orchestrator": TRAINING,
     "orchestrator/cli": ("ray", *HYDRA),
@@ -50,7 +51,7 @@ def test_imports_run_one_way(package):
 
 def test_general_code_knows_the_router_and_its_billing_only_as_a_plug_in():
     workers = REPOSITORY / "workers"
-    its_own = ("envs/router/", "envs/registry.py", "check_workers.py", "demonstrate.py", "stand_ins.py")
+    its_own = ("envs/router/", "envs/judge/", "envs/registry.py", "check_workers.py", "demonstrate.py", "stand_ins.py")
     sources = {path.relative_to(workers).as_posix(): path.read_text() for path in workers.rglob("*.py")}
     naming = {name for name, source in sources.items() if re.search(r"(?i)router|ledger|cost_usd", source)}
     assert "envs/registry.py" in naming

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from workers.data.generators import GeneratorName
 from workers.data.records import SourceSummary
 from workers.data.settings import Columns, Source, Sources, SplitName
-from workers.data.sources import SourceReader, check_available
+from workers.data.sources import GENERATED_ROWS, SourceReader, check_available
+from workers.envs.outside_sources import OutsideReader, within
+from workers.envs.verifiers.settings import VerifiersOptions
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import write_jsonl, write_result
+from workers.stage.settings import ADDED
 
 REHEARSAL_ROWS = 32
 
@@ -22,8 +25,12 @@ class Settings(Columns):
     output_dir: Path
     rehearsal: GeneratorName | None = None
     """A generator that stands in for every source."""
+    openenv: Annotated[bool, ADDED] = False
+    """The task is played on an OpenEnv server. Its problems are seeds, unless training rows have their own."""
+    verifiers: Annotated[VerifiersOptions | None, ADDED] = None
+    """The task's verifiers environment, as JSON. Its tasks are the problems, unless a training source names others."""
     train: list[Source] = Field(default_factory=list, validate_default=True)
-    """Files, globs, or JSON mappings with one of path, hub, generator and reasoning_gym."""
+    """Files, globs, or JSON mappings with one of path, hub, generator, reasoning_gym, seeds and verifiers."""
     validation: list[Source] = Field(default_factory=list)
     """Sources of validation rows. With none, the corpus carves them out of the training rows."""
     test: list[Source] = Field(default_factory=list)
@@ -40,14 +47,33 @@ class Settings(Columns):
     def _can_be_read(cls, given: list[Source] | dict[str, list[Source]], info: ValidationInfo) -> Any:
         if info.data.get("rehearsal") is not None:
             return given
-        if info.field_name == "train" and not given:
+        # A field that is absent here has been refused already.
+        has_verifiers = info.data.get("verifiers", True) is not None
+        if info.field_name == "train" and not (given or info.data.get("openenv") or has_verifiers):
             raise ValueError("the task has no training data. Give it some: task.train=train.csv")
         for source in chain(*given.values()) if isinstance(given, dict) else given:
+            if source.seeds and not info.data.get("openenv"):
+                raise ValueError("seeds are for an OpenEnv server. Set 'task.environment={openenv: URL}'")
+            if source.verifiers and not has_verifiers:
+                raise ValueError("a verifiers source needs 'task.environment={verifiers: owner/name}' to play it")
             try:
                 check_available(source)
             except StageError as error:
                 raise ValueError(str(error)) from None
+            if source.verifiers and info.data.get("verifiers"):
+                within(info.data["verifiers"], source)
         return given
+
+    @model_validator(mode="after")
+    def _columns_have_rows(self) -> Self:
+        named = [name for name in Columns.model_fields if getattr(self, name)]
+        own = (source.seeds or source.verifiers for source in chain(*self.sources().values()))
+        if named and (self.openenv or self.verifiers) and all(own):
+            raise ValueError(
+                f"task.{named[0]} reads your rows, but the environment supplies all the problems. Unset it. "
+                "For an instruction to the model, set task.system"
+            )
+        return self
 
     def sources(self) -> dict[str, list[Source]]:
         given = {"train": self.train, "validation": self.validation, "test": self.test, **self.splits}
@@ -55,35 +81,62 @@ class Settings(Columns):
             return {split: [Source(generator=self.rehearsal, rows=REHEARSAL_ROWS)] for split in given}
         return given
 
+    def supplied(self) -> dict[str, Source]:
+        """The environment's own problems, for a task whose training rows have none that it can play."""
+        if self.verifiers:
+            return {"train": Source(verifiers=self.verifiers.model_dump(exclude_unset=True))}
+        splits = [split for split in GENERATED_ROWS if split == "train" or not getattr(self, split)]
+        return {split: Source(seeds=GENERATED_ROWS[split]) for split in splits}
+
+    def reader(self, source: Source, split: str) -> SourceReader:
+        if source.verifiers and self.verifiers:
+            source = within(self.verifiers, source)
+        given = (source, split, self, self.seed, self.skip_bad_rows)
+        if self.rehearsal is None and (self.openenv or self.verifiers):
+            return OutsideReader(*given, "openenv" if self.openenv else "verifiers")
+        return SourceReader(*given)
+
 
 def run(settings: Settings) -> None:
     alerts: list[str] = []
-    stored = [
-        _store(settings, split, source, f"{split}-{index}.jsonl", alerts)
-        for split, sources in settings.sources().items()
-        for index, source in enumerate(sources)
-    ]
+    stored: list[SourceSummary] = []
+    playable = 0
+
+    def store(split: str, source: Source) -> int:
+        reader, index = settings.reader(source, split), sum(each["split"] == split for each in stored)
+        stored.append(_store(reader, split, source, settings.output_dir / f"{split}-{index}.jsonl", alerts))
+        return stored[-1]["rows"] - reader.sft_only
+
+    for split, sources in settings.sources().items():
+        counts = [store(split, source) for source in sources]
+        playable += sum(counts) if split == "train" else 0
+    if not playable:
+        for split, source in settings.supplied().items():
+            store(split, source)
     rows = sum(source["rows"] for source in stored)
     result = {"rows": rows, "rehearsal": settings.rehearsal is not None, "sources": stored}
     write_result(settings.output_dir, result | ({"alerts": alerts} if alerts else {}))
 
 
-def _store(settings: Settings, split: str, source: Source, file: str, alerts: list[str]) -> SourceSummary:
-    reader = SourceReader(source, split, settings, settings.seed, settings.skip_bad_rows)
+def _store(reader: SourceReader, split: str, source: Source, file: Path, alerts: list[str]) -> SourceSummary:
     rows = 0
 
     def lines() -> Iterator[object]:
         nonlocal rows
         for place, problem in reader:
             rows += 1
-            yield {**problem.as_row(), "id": place}
+            yield {**problem.as_row(), "id": place, **reader.marks(problem)}
 
-    write_jsonl(settings.output_dir / file, lines())
+    write_jsonl(file, lines())
     dropped = "".join(
         f"\n  {count:,} left out as {reason}, first at {reader.dropped.places[reason][0]}"
         for reason, count in reader.dropped.counts.items()
     )
     findings = reader.findings
+    if reader.sft_only:
+        findings.about_files.append(
+            f"{reader.sft_only:,} rows start no episode of the environment, and serve SFT alone"
+        )
     said = "".join(f"\n  {line}" for line in findings.describe())
     if not rows:
         raise StageError(f"{source.label} has no usable rows{dropped}{said}")
@@ -99,7 +152,7 @@ def _store(settings: Settings, split: str, source: Source, file: str, alerts: li
         "source": source.label,
         "revision": reader.revision,
         "weight": source.weight,
-        "file": file,
+        "file": file.name,
         "rows": rows,
         "dropped": reader.dropped.counts,
         "dropped_at": reader.dropped.places,

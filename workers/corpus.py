@@ -1,13 +1,14 @@
 """Cleans the bootstrapped rows and splits them into SFT rows, RL prompts, validation and a held-out test."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from workers.data.labels import unread_preferences
 from workers.data.preferences import hold_a_preference
 from workers.data.problem import Problem
+from workers.envs.tools.references import tool_references
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, result_if_any, write_json, write_jsonl, write_result
@@ -30,6 +31,8 @@ class Settings(Options):
     output_dir: Path
     system: str | None = None
     """The system message of every row that has none of its own."""
+    tools: Annotated[list[str] | None, ADDED] = None
+    """The task's tools, whose schemas every row is given, so that SFT is prompted as episodes are."""
     size: Literal["small", "medium", "large", "all"] = "all"
     """A profile of the most rows in each split."""
     sft_rows: PositiveInt | None = None
@@ -47,6 +50,11 @@ class Settings(Options):
     seed: int = 0
     """Seeds the shuffle, and so the splits."""
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _name_code(cls, given: Any) -> Any:
+        return tool_references(given)
+
     def sizes(self) -> dict[str, int | None]:
         return {
             name: getattr(self, f"{name}_rows") or size for name, size in zip(SPLITS, SIZES[self.size], strict=True)
@@ -56,7 +64,10 @@ class Settings(Options):
 def run(settings: Settings) -> None:
     from workers.data.index import ProblemStore
     from workers.data.splitting import corpus_report, describe, split_rows
+    from workers.envs.tools.rows import RowTools
+    from workers.envs.tools.toolbox import load_toolbox
 
+    tools = RowTools(load_toolbox(settings.tools)) if settings.tools else None
     bootstrapped = result_if_any(settings.data)
     if not (sources := bootstrapped.get("sources")):
         raise StageError(f"{settings.data} is not the folder of a finished bootstrap stage")
@@ -82,7 +93,12 @@ def run(settings: Settings) -> None:
                 + (_IN_A_REHEARSAL if bootstrapped.get("rehearsal") else " ".join(alerts) or _IN_FILES)
             )
     for split, rows in partition.splits.items():
-        write_jsonl(settings.output_dir / f"{split}.jsonl", map(Problem.as_row, store.problems(rows)))
+        problems = store.problems(rows)
+        if tools:
+            problems = map(tools.offered, problems, (placed.id for placed in store.read(rows)))
+        write_jsonl(settings.output_dir / f"{split}.jsonl", map(Problem.as_row, problems))
+    if tools and tools.reworded:
+        alerts.append(f"{len(tools.reworded):,} rows describe the tools in other words, and get those of task.tools")
     # Apart from the result, which changes with the test data.
     write_json(settings.output_dir / "training.json", {"schema_version": FORMAT_VERSION, "disjoint": settings.disjoint})
     for alert in alerts:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from workers.data.problem import read_split
+from workers.methods.epoch_settings import LossValidation
 from workers.methods.sft_settings import SftSettings
 from workers.models.artifact import WEIGHTS_FOLDERS, Artifact, Base, SavedWeights, WeightsKind, find_base, find_trained
 from workers.models.curves import keep_curves
@@ -31,7 +32,9 @@ _FROM_THE_PIPELINE = (
     "gpu_dtype",
     "held_out",
     "hand_on",
+    "optional",
 )
+_UNTRAINED = {"epochs": 0, "max_steps": None, "validation": LossValidation(), "keep": "last", "plateau_patience": None}
 
 
 class Planned(Options):
@@ -47,6 +50,8 @@ class Planned(Options):
 class Settings(BranchSettings, SftSettings):
     hand_on: Annotated[str | None, ADDED] = None
     """RL's or DPO's init. Nothing is trained: the result is that model, with a new adapter if it needs one."""
+    optional: Annotated[bool, ADDED] = False
+    """Train nothing if the corpus has no demonstrations, as an environment's has none, where the default is to fail."""
     planned: Annotated[Planned | None, UNKEYED] = None
     """The trial's model, as JSON."""
 
@@ -120,6 +125,8 @@ def run(given: Settings) -> None:
 
 def _train(settings: Settings, branch: Branch | None) -> None:
     problems = read_split(settings.corpus, "sft")
+    if is_skipped := settings.optional and not any(problem.demonstration for problem in problems):
+        settings = settings.model_copy(update=_UNTRAINED)
 
     from workers.methods.sft import Supervised
     from workers.models.policy import Policy
@@ -130,7 +137,12 @@ def _train(settings: Settings, branch: Branch | None) -> None:
     def build(policy: Policy, ranks: Ranks) -> Supervised:
         if branch:
             branch.adopt(policy)
-        return Supervised.of(settings, policy, ranks, problems)
+        method = Supervised.of(settings, policy, ranks, problems)
+        if is_skipped:
+            note = "The task has no demonstrations, so SFT trains nothing, and only its adapter's shape matters"
+            print(note, flush=True)
+            method.summary |= {"skipped": True, "highlights": [*method.summary.get("highlights", ()), note]}
+        return method
 
     trained = find_trained(branch.init.adapter) if branch and branch.init.adapter else None
     start = Start(settings.tuning, trained, settings.lora_rank, settings.lora_alpha, settings.lora_options)

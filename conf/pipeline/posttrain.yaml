@@ -34,7 +34,12 @@ artifact_repo_id: null
 
 wiring:
   no_reward: ${eq:${task.reward},null}
-  reply_metric: ${if:${wiring.no_reward},loss,accuracy}
+  # An environment or a judge gives a score, and no verdict of right or wrong. A task file may be older than these.
+  has_environment: ${eq:${eq:${oc.select:task.environment,null},null},false}
+  only_scores: ${if:${wiring.has_environment},true,${has:${task.reward},environment,judge}}
+  has_check: ${if:${eq:${task.check},null},${has:${task.reward},exact,numeric,math,json,reasoning_gym},true}
+  has_verdict: ${if:${wiring.only_scores},${wiring.has_check},true}
+  reply_metric: ${if:${wiring.no_reward},loss,${if:${wiring.has_verdict},accuracy,mean_reward}}
   validation_metric: evaluate.validation_${if:${eq:${training_mode},preference},preference_accuracy,${wiring.reply_metric}}
   ranked_by_loss: ${eq:${sweep.metric},evaluate.validation_loss}
 

@@ -18,7 +18,7 @@ stages:
       model: ${out:fetch}
       corpus: ${out:corpus}
       env: ${task_env}
-      api: ${if:${router.enabled},${router.api},null}
+      api: ${if:${wiring.calls_models},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
@@ -68,6 +68,7 @@ wiring:
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  calls_models: ${if:${router.enabled},true,${has:[${task.reward},${oc.select:task.check,null},${oc.select:rl.environments,null},${oc.select:rl.eval.environments,null}],judge}}
   has_engine: ${oc.select:services.vllm.enabled,false}
   engine: ${if:${wiring.has_engine},${service:vllm},null}
   libraries:

@@ -25,7 +25,9 @@ stages:
       demonstration: ${task.demonstration}
       answer_pattern: ${task.answer_pattern}
       demonstration_remove: ${if:${wiring.real_data},${oc.select:task.demonstration_remove,null},null}
-      rehearsal: ${if:${budget.rehearsal},${task.rehearsal},null}
+      rehearsal: ${if:${all:${budget.rehearsal},${wiring.no_environment}},${task.rehearsal},null}
+      openenv: ${if:${wiring.no_openenv},null,true}
+      verifiers: ${wiring.verifiers}
     version: 3
     needs: ${wiring.early_checks}
     inputs:
@@ -33,9 +35,14 @@ stages:
     - ${local_paths:${task.validation}}
     - ${local_paths:${task.test}}
     - ${local_paths:${task.splits}}
+    - ${local_paths:${wiring.verifiers}}
 bootstrap:
   skip_bad_rows: false
   seed: 0
 wiring:
   early_checks: ${if:${router.enabled},[check_workers],[]}
+  no_environment: ${eq:${oc.select:task.environment,null},null}
+  no_openenv: ${eq:${oc.select:task.environment.openenv,null},null}
+  no_verifiers: ${eq:${oc.select:task.environment.verifiers,null},null}
+  verifiers: ${if:${wiring.no_verifiers},null,${oc.select:task.environment,null}}
   real_data: ${eq:${stages.bootstrap.args.rehearsal},null}

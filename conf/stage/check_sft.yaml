@@ -2,7 +2,7 @@
 # Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   check_sft:
-    enabled: true
+    enabled: ${wiring.measures_sft}
     cmd:
     - python
     - -m
@@ -58,6 +58,17 @@ wiring:
   - transformers.models.llama.modeling_llama
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
+  rl_init: ${if:${oc.select:stages.rl.enabled,false},${oc.select:rl.init,null},null}
+  later_init: ${if:${eq:${training_mode},preference},${oc.select:dpo.init,null},${wiring.rl_init}}
+  trains_sft: ${eq:${wiring.later_init},null}
+  init: ${if:${wiring.trains_sft},${oc.select:sft.init,null},${wiring.later_init}}
+  no_init: ${eq:${wiring.init},null}
+  skips_sft: ${if:${wiring.trains_sft},${eq:${sft.epochs},0},true}
+  asks_for_own_demonstrations: ${eq:${sft.demonstrations},own}
+  own_demonstrations: ${if:${wiring.skips_sft},false,${wiring.asks_for_own_demonstrations}}
+  no_environment: ${eq:${oc.select:task.environment,null},null}
+  sft_has_nothing: ${all:${eq:${task.train},null},${wiring.no_init},${eq:${wiring.own_demonstrations},false}}
+  measures_sft: ${if:${wiring.no_environment},true,${eq:${wiring.sft_has_nothing},false}}
   may_be_null:
   - check_sft.micro_batch_tokens
   - check_sft.sample_batch_size

@@ -19,7 +19,11 @@ stages:
       data: ${out:bootstrap}
       system: ${task.system}
       preferences: ${if:${wiring.preference_training},true,null}
+      tools: ${oc.select:task.tools,null}
     version: 2
+    inputs:
+    - ${local_paths:${oc.select:task.tools,null}}
+    preload: ${if:${eq:${oc.select:task.tools,null},null},[],${wiring.libraries}}
 corpus:
   size: all
   sft_rows: null
@@ -30,3 +34,12 @@ corpus:
   seed: 0
 wiring:
   preference_training: ${eq:${training_mode},preference}
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3

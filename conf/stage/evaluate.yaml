@@ -19,7 +19,7 @@ stages:
       corpus: ${out:corpus}
       adapter: ${wiring.final_model}
       env: ${task_env}
-      api: ${if:${router.enabled},${router.api},null}
+      api: ${if:${wiring.calls_models},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
@@ -71,6 +71,7 @@ wiring:
   trains_on: ${if:${wiring.has_dpo},true,${stages.rl.enabled}}
   on_gpu: ${eq:${device},cuda}
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
+  calls_models: ${if:${router.enabled},true,${has:[${task.reward},${oc.select:task.check,null},${oc.select:rl.environments,null},${oc.select:rl.eval.environments,null}],judge}}
   has_engine: ${oc.select:services.vllm.enabled,false}
   engine: ${if:${wiring.has_engine},${service:vllm},null}
   libraries:

@@ -18,7 +18,7 @@ stages:
       model: ${out:fetch}
       corpus: ${out:corpus}
       env: ${task_env}
-      api: null
+      api: ${if:${wiring.calls_models},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
@@ -28,7 +28,6 @@ stages:
       output_dir: ${out:}
       vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.own_demonstrations.settings.sampler,auto},vllm}},${wiring.engine},null}
       dry_run: ${if:${budget.rehearsal},true,${wiring.smoke}}
-      max_cost_usd: null
     unkeyed:
     - device
     - micro_batch_tokens
@@ -63,6 +62,7 @@ own_demonstrations:
   vllm_url: ${evaluate.vllm_url}
   vllm_memory: ${evaluate.vllm_memory}
   vllm_args: ${evaluate.vllm_args}
+  max_cost_usd: ${evaluate.max_cost_usd}
   seed: 0
   problems: ${corpus.sft_rows}
   samples: 4
@@ -75,6 +75,7 @@ wiring:
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  calls_models: ${if:${router.enabled},true,${has:[${task.reward},${oc.select:task.check,null},${oc.select:rl.environments,null},${oc.select:rl.eval.environments,null}],judge}}
   has_engine: ${oc.select:services.vllm.enabled,false}
   engine: ${if:${wiring.has_engine},${service:vllm},null}
   libraries:
@@ -99,4 +100,5 @@ wiring:
   - own_demonstrations.vllm_url
   - own_demonstrations.vllm_memory
   - own_demonstrations.vllm_args
+  - own_demonstrations.max_cost_usd
   - own_demonstrations.problems

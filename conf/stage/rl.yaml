@@ -41,7 +41,7 @@ stages:
       corpus: ${out:corpus}
       adapter: ${out:sft}
       env: ${task_env}
-      api: ${if:${router.enabled},${router.api},null}
+      api: ${if:${wiring.calls_models},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       step_cap: ${budget.max_steps}
       problem_cap: ${budget.max_problems}
@@ -210,6 +210,7 @@ wiring:
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
   miniature: ${if:${budget.rehearsal},${model.architecture},null}
+  calls_models: ${if:${router.enabled},true,${has:[${task.reward},${oc.select:task.check,null},${oc.select:rl.environments,null},${oc.select:rl.eval.environments,null}],judge}}
   has_engine: ${oc.select:services.vllm.enabled,false}
   engine: ${if:${wiring.has_engine},${service:vllm},null}
   libraries:

@@ -2,7 +2,7 @@
 # Written by `make generate`, from the settings classes and conf/wiring.yaml. Edit those.
 stages:
   robustness:
-    enabled: ${stages.evaluate.enabled}
+    enabled: ${all:${stages.evaluate.enabled},${wiring.no_environment}}
     cmd:
     - python
     - -m
@@ -19,7 +19,7 @@ stages:
       corpus: ${out:corpus}
       adapter: ${wiring.final_model}
       env: ${task_env}
-      api: ${if:${router.enabled},${router.api},null}
+      api: ${if:${wiring.calls_models},${router.api},null}
       chat_template_kwargs: ${model.chat_template_kwargs}
       problem_cap: ${budget.max_problems}
       token_cap: ${budget.max_tokens}
@@ -73,6 +73,7 @@ wiring:
   gpu_memory: ${if:${oc.select:share_gpus,false},auto,null}
   cpu_memory: ${if:${budget.rehearsal},1GB,${model.memory}}
   memory: ${if:${wiring.on_gpu},null,${wiring.cpu_memory}}
+  calls_models: ${if:${router.enabled},true,${has:[${task.reward},${oc.select:task.check,null},${oc.select:rl.environments,null},${oc.select:rl.eval.environments,null}],judge}}
   has_engine: ${oc.select:services.vllm.enabled,false}
   engine: ${if:${wiring.has_engine},${service:vllm},null}
   libraries:
@@ -84,6 +85,7 @@ wiring:
   - transformers.models.llama.modeling_llama
   - transformers.models.qwen2.modeling_qwen2
   - transformers.models.qwen3.modeling_qwen3
+  no_environment: ${eq:${oc.select:task.environment,null},null}
   may_be_null:
   - robustness.micro_batch_tokens
   - robustness.sample_batch_size

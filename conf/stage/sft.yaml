@@ -40,6 +40,7 @@ stages:
       demonstrations: null
       held_out: ${if:${eq:${sft.validation.interval},null},null,${out:corpus}}
       hand_on: ${wiring.later_init}
+      optional: ${if:${wiring.no_environment},null,true}
       tuning: ${if:${eq:${wiring.tuning},lora},null,${wiring.tuning}}
       planned: ${if:${wiring.no_init},null,${wiring.planned}}
       validation: ${if:${eq:${sft.validation},{interval:null,num_examples:64}},null,${sft.validation}}
@@ -157,3 +158,4 @@ wiring:
     rehearsal: ${budget.rehearsal}
     own_demonstrations: ${wiring.asks_for_own_demonstrations}
     next_stage: ${if:${wiring.has_dpo},dpo,rl}
+  no_environment: ${eq:${oc.select:task.environment,null},null}

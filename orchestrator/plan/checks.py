@@ -25,6 +25,7 @@ from orchestrator.redaction import redacted, secret_values
 CONTEXT_VARIABLE = "ORCHESTRATOR_CHECK_CONTEXT"
 _TIMEOUT_SECONDS = 300
 _MAX_ERRORS = 8
+_OTHER_KEYS = {"gpu_memory", "without", "cannot_grow", "inputs"}
 # Of the right type, since they are known only when a service runs.
 _EXAMPLES = {"port": "0", "host": "127.0.0.1", "service": "http://127.0.0.1:0"}
 
@@ -68,11 +69,12 @@ class _Answers:
     gpu_memory: dict[tuple[str, str], int] = field(default_factory=dict)
     declined: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     cannot_grow: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
+    inputs: dict[tuple[str, str], list[str]] = field(default_factory=dict)
 
     def add(self, complaint: Json, uses: list[list[_Checked]]) -> None:
         """An error is told once, of the first stage with the argv. The rest goes to each stage of its uses."""
         found = [Finding(kind, str(complaint[kind])) for kind in get_args(FindingKind) if kind in complaint]
-        if "message" in complaint or not (found or complaint.keys() & {"gpu_memory", "without", "cannot_grow"}):
+        if "message" in complaint or not (found or complaint.keys() & _OTHER_KEYS):
             trial, spec = uses[complaint.get("use") or 0][0]
             place = place_of(trial.config, spec, complaint.get("argument"))
             self.errors.setdefault(f"{place}: {complaint['message']}", trial_words(trial.id))
@@ -80,6 +82,7 @@ class _Answers:
         for checked in uses if complaint.get("use") is None else [uses[complaint["use"]]]:
             for trial, spec in checked:
                 self.findings.setdefault((trial.id, spec.name), []).extend(found)
+                self.inputs.setdefault((trial.id, spec.name), []).extend(map(str, complaint.get("inputs", ())))
                 if spec.asks_check_for_gpu_memory and complaint.get("gpu_memory"):
                     self.gpu_memory[trial.id, spec.name] = max(0, int(complaint["gpu_memory"]))
                 if (why := complaint.get("cannot_grow")) and spec.grows:
@@ -89,13 +92,15 @@ class _Answers:
                     self.declined.setdefault((trial.id, spec.name), []).append(complaint["without"])
 
     def settle(self, trial: Trial) -> Trial:
-        """Gives its stages the GPU memory and the services that the checks chose, and their services' findings."""
+        """Gives its stages the GPU memory, inputs and services that the checks chose, and their services' findings."""
         stages = {}
         for name, stage in trial.stages.items():
             if declined := self.declined.get((trial.id, name)):
                 stage = without_services(stage, declined)
             if reasons := self.cannot_grow.get((trial.id, name)):
                 stage = replace(stage, cannot_grow=reasons)
+            if paths := self.inputs.get((trial.id, name)):
+                stage = replace(stage, inputs=tuple(dict.fromkeys([*stage.inputs, *paths])))
             if stage.services:
                 stage = replace(stage, services=tuple(self._sized(trial, service) for service in stage.services))
             for service in stage.services:

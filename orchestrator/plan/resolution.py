@@ -280,6 +280,14 @@ def _condition(value: object) -> bool:
     return bool(value)
 
 
+def _has(value: Any, *words: str) -> bool:
+    if isinstance(value, Container):
+        value = OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, dict | list):
+        return any(_has(item, *words) for item in (value.values() if isinstance(value, dict) else value))
+    return value in words
+
+
 RESOLVERS: dict[str, Callable[..., Any]] = {
     "out": _out,
     "first_out": _first_out,
@@ -292,6 +300,7 @@ RESOLVERS: dict[str, Callable[..., Any]] = {
     "max": _largest,
     "local_paths": _local_paths,
     "files_in": _files_in,
+    "has": _has,
     "eq": lambda left, right: left == right,
     "if": lambda condition, then, otherwise: then if _condition(condition) else otherwise,
     "all": lambda *conditions: all(map(_condition, conditions)),

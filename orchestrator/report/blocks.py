@@ -95,7 +95,8 @@ class Sample:
     context: str
     prompt: str
     answer: str
-    replies: list[Fact]
+    replies: list[tuple[Fact, list[Fact]]]
+    """Each with the steps of its episode, such as tool calls and their results."""
 
 
 Block = Note | Table | Charts | Curves | Pairs | Fold | Failure | Sample

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from orchestrator.formatting import finite, number, text
 from orchestrator.records import Json, StageRow
 from orchestrator.report.blocks import Block, Cell, Fact, Note, Sample, Table
+from orchestrator.report.transcripts import context_of, opening_of, steps_of
 from orchestrator.store.metrics import value_at
 
 # The first of these that any stage has is used. Only validation data may steer a choice, so it comes first.
@@ -165,19 +166,11 @@ def _score(row: Json) -> float | None:
 
 def _sample(rows: dict[str, Json]) -> Sample:
     last = list(rows.values())[-1]
-    messages = _opening(last)
-    opening = [f"{message.get('role')}: {text(message.get('content'))}" for message in messages[:-1]]
+    messages = opening_of(last)
     prompt = messages[-1].get("content") if messages else last.get("prompt", last.get("id", ""))
     answer = "" if last.get("answer") is None else text(last["answer"], 300)
-    return Sample(text("\n\n".join(opening), 4000), text(prompt), answer, [_reply(*pair) for pair in rows.items()])
-
-
-def _opening(row: Json) -> list[Json]:
-    """The messages before the model's last reply."""
-    conversation = row.get("conversation")
-    messages = [each for each in conversation if isinstance(each, dict)] if isinstance(conversation, list) else []
-    replies = [index for index, message in enumerate(messages) if message.get("role") == "assistant"]
-    return messages[: replies[-1]] if replies else messages
+    replies = [(_reply(stage, row), steps_of(row)) for stage, row in rows.items()]
+    return Sample(context_of(messages), text(prompt), answer, replies)
 
 
 def _reply(stage: str, row: Json) -> Fact:

@@ -17,6 +17,7 @@ _ARGUMENT = re.compile(r"key[12]x7f3a9c|73091[12]")
 _TEXTS = {"key1x7f3a9c": "730911", "key2x7f3a9c": "730912"}
 _NUMBERS = {key: int(value) for key, value in _TEXTS.items()}
 _NAME = r"[\w.-]+"
+_DEEPEST = 32
 # gpt-oss puts the recipient after the channel, and its template puts it before.
 _RECIPIENT_LAST = re.compile(r"<\|channel\|>commentary (to=[\w.-]+) ?(?:<\|constrain\|>)?json")
 
@@ -35,6 +36,8 @@ class CallSyntax:
     """One argument. None where the arguments are a JSON object."""
     quote: str
     """What ends a text, where arguments are written one by one and other values have no such mark."""
+    tag: str
+    """The one that opens the calls. Empty where they begin as an answer might, such as with a brace."""
     closings: Sequence[re.Pattern[str]] = ()
     """What may follow a call's arguments."""
 
@@ -57,7 +60,8 @@ class CallSyntax:
             to_arguments, pair = _pair_patterns(to_key, pieces, raw)
         first = re.compile(r"\s*" + _NAME.join(map(loosely, opener.lstrip().split(CALLED))))
         name = re.compile(rf"{loosely(anchor.lstrip())}({_NAME}){to_arguments}")
-        syntax = cls(first, name, pair, quote=pieces[4].removesuffix(raw[4]))
+        tag = "".join(re.findall(r"\A\s*(<[^<>]+>|<\w+=|\[[A-Z_]+\])", opener))
+        syntax = cls(first, name, pair, quote=pieces[4].removesuffix(raw[4]), tag=tag)
         gaps = [gap for text in (numbers, two) for gap in (syntax._split(text, []) or ("", [], []))[2]]
         syntax = replace(syntax, closings=list(map(_any_start_of, gaps)))
         return syntax if syntax.read(numbers, []) == ("", calling(_NUMBERS)["tool_calls"]) else None
@@ -71,6 +75,14 @@ class CallSyntax:
         before, calls, gaps = found
         beside = (min((each.sub("", gap, count=1).strip() for each in self.closings), key=len) for gap in gaps)
         return "\n".join(filter(None, (before, *beside))), calls
+
+    def is_begun_in(self, text: str, tools: Sequence[JsonObject]) -> bool:
+        """Whether text from which no call could be read was meant to hold one."""
+        if self.tag:
+            return self.tag in text
+        names = "|".join(re.escape(tool["function"]["name"]) for tool in tools)
+        is_bare = self.first.match("")  # With nothing before a name, an answer that names a tool would count.
+        return bool(self.name.search(text) or (not is_bare and re.search(rf"{self.first.pattern}(?:{names})\b", text)))
 
     def _split(self, text: str, tools: Sequence[JsonObject]) -> tuple[str, list[JsonObject], list[str]] | None:
         """What comes before the calls, the calls, and what comes after each."""
@@ -102,6 +114,21 @@ class CallSyntax:
             else:
                 arguments[key] = _typed(raw)
         return arguments, found.end()
+
+
+def is_sound(call: JsonObject) -> bool:
+    """Whether a sampled call can be rendered and saved. Python also reads NaN, half a character and any depth."""
+    name, level = call["function"]["name"], [call["function"]["arguments"]]
+    for _ in range(_DEEPEST):
+        held = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in held for item in items]
+    if level or not re.fullmatch(_NAME, name):
+        return False
+    try:
+        json.dumps(call, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        return False
+    return True
 
 
 def _pair_patterns(to_key: str, texts: list[str], numbers: list[str]) -> tuple[str, re.Pattern[str]]:

@@ -120,7 +120,7 @@ class ReplyMarkup:
         if reasoning := "\n\n".join(filter(None, map(str.strip, thoughts))):
             message["reasoning_content"] = reasoning
 
-        if self._calls and (found := self._calls.read(text, tools or [])):
+        if self.calls and (found := self.calls.read(text, tools or [])):
             # Whoever offers no tools may have a protocol of their own, and reads the calls from the text.
             text, message["tool_calls"] = found[0] if tools else text, found[1]
         if self._before:
@@ -129,7 +129,7 @@ class ReplyMarkup:
         return message | {"content": text}
 
     @cached_property
-    def _calls(self) -> CallSyntax | None:
+    def calls(self) -> CallSyntax | None:
         def written(question: Message, reply: Message) -> str:
             text = self._template.render([question, reply], as_prompt=False).rpartition(ASKED)[2]
             text = text.removeprefix(self._header).removesuffix(self.after_last)

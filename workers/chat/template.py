@@ -36,6 +36,12 @@ def calling(*arguments: JsonObject) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
+def tool_rounds(calls: int) -> list[Message]:
+    """An agent's chat of every shape: calls that are answered, twice over, and a reply that the user answers."""
+    answered = [calling(*[{THOUGHT: 1}] * calls), *[{"role": "tool", "content": ASKED}] * calls]
+    return [QUESTION_WITH_TOOL, *answered, *answered, REPLY, QUESTION]
+
+
 def tools_of(messages: Sequence[Message]) -> list[JsonObject] | None:
     return next((message["tools"] for message in messages if message.get("tools")), None)
 
@@ -65,6 +71,13 @@ class ChatTemplate:
         if shape not in self._losses:
             self._losses[shape] = list(dict.fromkeys(self._find_losses(messages, last_only)))
         return self._losses[shape]
+
+    def answers_calls(self, at_once: int) -> bool:
+        """Whether it shows all of an agent's chat: the tools, so many calls in a reply, and their results."""
+        try:
+            return not self.losses(tool_rounds(at_once))
+        except Refusal:
+            return False
 
     @cached_property
     def reasoning_key(self) -> str | None:
@@ -104,7 +117,7 @@ class ChatTemplate:
                 message = dict(message)
                 message[self.reasoning_key] = message.pop("reasoning_content")
             if message.get("tool_calls"):
-                message = message | {"tool_calls": list(map(_typed_call, message["tool_calls"]))}
+                message = message | {"tool_calls": list(map(typed_call, message["tool_calls"]))}
                 message = _with_ids(message, len(chat)) if self._needs_call_ids else message
                 unanswered, message = list(message["tool_calls"]), self._call_form(message)
             elif message["role"] == "tool" and unanswered:
@@ -172,7 +185,7 @@ def _marked(message: Message, at: int) -> Message:
     if calls := message.get("tool_calls"):
         marks = [f"_{at}_{number}_" for number in range(len(calls))]
         marked["tool_calls"] = [{"name": CALLED + mark, "arguments": {THOUGHT + mark: 1}} for mark in marks]
-        marked["tool_calls"] = list(map(_typed_call, marked["tool_calls"]))
+        marked["tool_calls"] = list(map(typed_call, marked["tool_calls"]))
     return marked | ({"tools": [_TOOL]} if "tools" in message else {})
 
 
@@ -193,7 +206,7 @@ def _in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
-def _typed_call(call: JsonObject) -> JsonObject:
+def typed_call(call: JsonObject) -> JsonObject:
     """A corpus of an earlier release has calls as the file had them, and an environment may write its own."""
     function = dict(call.get("function") or call)
     arguments = function.get("arguments") or {}

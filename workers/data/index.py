@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.data.problem import Message, Problem
+from workers.data.records import Marks
 
 Rows = NDArray[np.void]
 """Entries of the index, each a `ROW`."""
@@ -24,8 +25,9 @@ ROW = np.dtype(
         ("content", "u8"),  # equal for duplicates
         ("answer", "u8"),  # 0 without an answer
         ("demonstrated", "?"),
-        ("prompted", "?"),  # false for plain text
+        ("prompted", "?"),  # false for plain text, and for a demonstration that no episode can start from
         ("rejected", "?"),
+        ("sft_only", "?"),
     ]
 )
 
@@ -48,6 +50,7 @@ class ProblemStore:
             for source, offset in zip(rows["source"], rows["offset"], strict=True):
                 files[source].seek(int(offset))
                 fields = json.loads(files[source].readline().decode())
+                fields = {name: value for name, value in fields.items() if name not in Marks.__annotations__}
                 yield Problem(**fields | {"messages": self._with_system(fields["messages"])})
 
     def problems(self, rows: Rows) -> Iterator[Problem]:
@@ -55,7 +58,7 @@ class ProblemStore:
         for problem, content in zip(self.read(rows), rows["content"], strict=True):
             yield replace(problem, id=f"{int(content):016x}")
 
-    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool, bool, bool]]:
+    def _entries(self) -> Iterator[tuple[int, int, int, int, int, int, bool, bool, bool, bool]]:
         for source, path in enumerate(self.files):
             offset = 0
             with path.open("rb") as file:
@@ -63,6 +66,8 @@ class ProblemStore:
                     problem = json.loads(line.decode())
                     messages, answer, demonstration = problem["messages"], problem["answer"], problem["demonstration"]
                     prompt, bare = self._prompts(messages) if messages else [f"\1{_normalized(demonstration)}"] * 2
+                    if identity := problem.get("identity"):
+                        prompt, bare = f"{prompt}\0{identity}", f"{bare}\0{identity}"
                     rejected = f"\0{json.dumps(problem['rejected'])}" if problem.get("rejected") else ""
                     yield (
                         source,
@@ -72,8 +77,9 @@ class ProblemStore:
                         _hash(f"{prompt}\0{answer}\0{json.dumps(demonstration)}{rejected}"),
                         0 if answer is None else _hash(answer),
                         any(turn["role"] == "assistant" for turn in demonstration),
-                        bool(messages),
+                        bool(messages) and "sft_only" not in problem,
                         bool(rejected),
+                        "sft_only" in problem,
                     )
                     offset += len(line)
 

@@ -43,6 +43,15 @@ class DroppedRows:
             self.places.setdefault(reason, []).append(place)
 
 
+class Marks(TypedDict, total=False):
+    """What `bootstrap` stores beside a problem, for the corpus alone."""
+
+    identity: str
+    """Tells apart problems of one prompt, whose environment holds the rest."""
+    sft_only: bool
+    """No episode can start from it, so it is neither held out nor given to RL."""
+
+
 class Layout(TypedDict):
     rows: int
     columns: dict[str, str]

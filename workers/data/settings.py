@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 from workers.data.generators import GeneratorName, Role
 from workers.stage.settings import ADDED, Options
 
-KINDS = ("path", "hub", "generator", "reasoning_gym")
+KINDS = ("path", "hub", "generator", "reasoning_gym", "seeds", "verifiers")
+MOST_SEEDS = 1_000_000
 _RESERVED_SPLITS = ("train", "sft", "rl", "validation", "test", "metrics")
 
 
@@ -64,12 +65,16 @@ class Columns(Options):
 
 
 class Source(Columns):
-    """One of `path`, `hub`, `generator` and `reasoning_gym`. Its column settings win over the task's."""
+    """Of one of the `KINDS`. Its column settings win over the task's."""
 
     path: str | None = None
     hub: str | None = None
     generator: GeneratorName | None = None
     reasoning_gym: str | None = None
+    seeds: Annotated[int | None, Field(gt=0, le=MOST_SEEDS), ADDED] = None
+    """How many problems to make for an OpenEnv server."""
+    verifiers: Annotated[dict[str, Any] | None, ADDED] = None
+    """The tasks of a verifiers environment. The source is written as `task.environment` is, and gathered here."""
     weight: PositiveFloat | None = None
     rows: PositiveInt | None = None
     """How many rows to generate, or to read from the start."""
@@ -89,11 +94,21 @@ class Source(Columns):
     """The longest row that is cut from a document."""
     args: dict[str, Any] = Field(default_factory=dict)
     """The settings of a reasoning-gym task."""
+    reset: Annotated[dict[str, Any] | None, ADDED] = None
+    """What OpenEnv's reset gets beside each seed."""
 
     @model_validator(mode="before")
     @classmethod
     def _text_is_a_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gathers_an_environment(cls, value: Any) -> Any:
+        if not (isinstance(value, dict) and isinstance(value.get("verifiers"), str)):
+            return value
+        own = {name: value[name] for name in ("weight", "rows") if name in value}
+        return own | {"verifiers": {name: item for name, item in value.items() if name not in own}}
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
@@ -112,18 +127,23 @@ class Source(Columns):
             "label_column": ("path", "hub"),
             "tool_markup": ("path", "hub"),
             "args": ("reasoning_gym",),
+            "reset": ("seeds",),
         }
         for setting, allowed in owners.items():
             if getattr(self, setting) and kinds[0] not in allowed:
                 raise ValueError(f"{setting} belongs to a {' or '.join(allowed)} source, not to a {kinds[0]} source")
         if self.text_column and (self.specs() or self.label_column):
             raise ValueError("a source with text_column is plain text, and has no prompt, answer, reply or label")
+        if self.seeds and (self.specs() or "seed" in (self.reset or ())):
+            raise ValueError("a seeds source chooses each seed itself, and has no prompt, answer or demonstration")
         if self.generator and self.split not in (None, "train", "validation", "test"):
             raise ValueError(f"a generator's split is train, validation or test, not {self.split!r}")
         return self
 
     @property
     def label(self) -> str:
+        if self.verifiers:
+            return f"verifiers {self.verifiers.get('verifiers')}"
         return self.path or next(f"{kind} {getattr(self, kind)}" for kind in KINDS if getattr(self, kind))
 
     def columns_over(self, task: Columns) -> Columns:

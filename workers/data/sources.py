@@ -16,7 +16,7 @@ from workers.data.hub import HubDataset
 from workers.data.labels import LABEL_COLUMNS, are_verdicts
 from workers.data.messages import is_trained
 from workers.data.problem import Problem
-from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, DroppedRows, Record, UnusableRow
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, DroppedRows, Marks, Record, Row, UnusableRow
 from workers.data.settings import Columns, Source
 from workers.stage.errors import StageError
 
@@ -34,7 +34,7 @@ def check_available(source: Source) -> None:
 
 
 class SourceReader:
-    """Iterate once. `dropped`, `findings` and `revision` are complete afterwards."""
+    """Iterate once. `dropped`, `findings`, `revision` and `sft_only` are complete afterwards."""
 
     def __init__(self, source: Source, split: str, columns: Columns, seed: int, skip_bad_rows: bool) -> None:
         self._source, self._split, self._seed, self._skip_bad_rows = source, split, seed, skip_bad_rows
@@ -43,6 +43,8 @@ class SourceReader:
         self.dropped = DroppedRows()
         self.findings = Findings()
         self.revision: str | None = None
+        self.sft_only = 0
+        """How many rows are marked so."""
 
     @property
     def guesses_prompt(self) -> bool:
@@ -52,6 +54,9 @@ class SourceReader:
         """Each problem with the place that it came from."""
         pattern = self._columns.demonstration_remove
         return self._read() if pattern is None else self._without(re.compile(pattern), self._read())
+
+    def marks(self, problem: Problem) -> Marks:
+        return {}
 
     def _without(self, pattern: re.Pattern[str], read: Iterable[tuple[str, Problem]]) -> Iterator[tuple[str, Problem]]:
         for place, problem in read:
@@ -90,7 +95,7 @@ class SourceReader:
             try:
                 if isinstance(row, UnusableRow):
                     raise row
-                problem, cells = read_row(row, self._columns, hints, padded)
+                problem, cells = self._read_row(row, hints, padded)
                 _check_size(problem)
                 self.findings.add(problem, cells, place)
                 yield place, problem
@@ -99,6 +104,9 @@ class SourceReader:
                 self._leave_out(place, UnusableRow("bad_json", "the row is nested too deeply"))
             except UnusableRow as fault:
                 self._leave_out(place, fault)
+
+    def _read_row(self, row: Row, hints: Hints, padded: bool) -> tuple[Problem, Cells]:
+        return read_row(row, self._columns, hints, padded)
 
     def _with_hints(self, records: Iterator[Record]) -> Iterator[tuple[Record, Hints]]:
         """At the first row with a label, it looks ahead: one 0 or 1 does not show what the column means."""

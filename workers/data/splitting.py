@@ -86,11 +86,12 @@ def split_rows(
     train = given.pop("train")
     for split, rows in given.items():
         partition.splits[split] = partition.first(rows, sizes.get(split, sizes["test"]), "beyond_size")
-    share = max(1, int(len(train) * CARVED_SHARE))
+    share = max(1, int(np.count_nonzero(~train["sft_only"]) * CARVED_SHARE))
     for split in ("test", "validation"):
         if split not in given:
             wanted = min(share, sizes[split] or CARVED_ROWS)
-            held = np.isin(train["prompt"], train["prompt"][:wanted])
+            playable = ~train["sft_only"]
+            held = np.isin(train["prompt"], train["prompt"][playable][:wanted]) & playable
             if preferences:  # A few rows may all have one label, and so compare nothing.
                 firsts = [train["prompt"][train[side]][:1] for side in ("demonstrated", "rejected")]
                 held |= np.isin(train["prompt"], np.concatenate(firsts))

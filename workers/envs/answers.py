@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat
 
+from workers.chat.offering import is_final, runs_tools
 from workers.data.generators.gym import library
 from workers.data.problem import Message, Problem
 from workers.data.settings import Pattern
@@ -41,8 +42,11 @@ class Rule(Options):
     def __call__(self, turns: Sequence[Turn]) -> list[Reward]:
         rewards = []
         for problem, conversation in turns:
+            reply = conversation[-1]
+            if runs_tools(problem.messages) and not is_final(reply):
+                reply = {"role": "assistant", "content": ""}  # It was cut off, and a call's arguments are no answer.
             try:
-                rewards.append(self.score_message(problem, conversation[-1]))
+                rewards.append(self.score_message(problem, reply))
             except StageError:
                 raise
             except Exception as error:
@@ -175,14 +179,20 @@ def _verifier(task: str) -> Any:
 
 
 def reference(problem: Problem) -> str:
-    """The answer, or in a chat the first demonstrated reply."""
+    """The answer, or in a chat the demonstrated one."""
     if problem.answer is not None:
         return problem.answer.strip()
     if not problem.demonstration:
         raise ValueError("the row has no answer to compare with. Name its column: task.answer=COLUMN")
-    if not (shown := visible(problem.demonstration[0]["content"])):
+    if (reply := demonstrated_answer(problem)) is None or not (shown := visible(reply["content"])):
         raise ValueError("the demonstrated reply has no text, so there is no answer to compare with")
     return shown
+
+
+def demonstrated_answer(problem: Problem) -> Message | None:
+    """The first demonstrated reply. For an agent, the first that calls nothing, since its episode ends there."""
+    is_agent = runs_tools(problem.messages)
+    return next((turn for turn in problem.demonstration if not is_agent or is_final(turn)), None)
 
 
 def visible(reply: str) -> str:
@@ -196,6 +206,8 @@ def is_empty(reply: Message) -> bool:
 
 def _by_calls(problem: Problem, reply: Message) -> Reward | None:
     """The verdict where the right reply calls tools, or this one does nothing else. None leaves it to the text."""
+    if runs_tools(problem.messages):  # An agent's calls are only its way to the answer.
+        return None
     given = [call["function"] for call in reply.get("tool_calls", ())]
     if problem.answer is None and problem.demonstration and "tool_calls" in problem.demonstration[0]:
         wanted = [call["function"] for call in problem.demonstration[0]["tool_calls"]]

@@ -16,9 +16,10 @@ from typing import Any
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Reward
+from workers.envs.judge.settings import JUDGE
 from workers.envs.load import load_env
 from workers.envs.settings import RULES, EnvSettings
-from workers.envs.user_rewards import GuardedEnv
+from workers.envs.user_env import GuardedEnv
 from workers.stage.errors import StageError
 
 _PROBLEMS = 16
@@ -28,22 +29,28 @@ _FORMS = ("{}", "#### {}", "\\boxed{{{}}}", "<think>\nSo.\n</think>\n<answer>{}<
 
 
 def reward_alerts(settings: EnvSettings, problems: Sequence[Problem], name: str = "the reward") -> list[str]:
-    """Sentences for a result's `alerts`, which are also logged. A plug-in's own terms are left out: they cost money."""
+    """Sentences for a result's `alerts`, which are also logged. Plug-ins and judges are left out: they cost money."""
     usable = [problem for problem in problems if problem.messages and _right_replies(problem)]
     chosen = usable[:: max(1, len(usable) // _PROBLEMS)][:_PROBLEMS]
-    if not settings.reward or not chosen:
+    if not settings.reward or not chosen or settings.has_sessions:  # Its rewards may read what was played.
         return []
-    rubric = settings.model_dump(include={"reward", "reward_modes", "reward_mode"})
-    task = EnvSettings.model_validate(rubric | {"check": "reward"})
-    built_in = all(part.use in RULES for part in settings.reward.values())
-    faults = _faults(task, chosen, built_in) if built_in else _faults_in_a_process(task, chosen, name)
+    weights = settings.weights()
+    parts = {key: part.model_dump() | {"weight": weights[key]} for key, part in settings.reward.items()}
+    # What the rest pays an empty reply says nothing without the judge. Whether its rules can score still does.
+    is_whole = not any(part["use"] == JUDGE and part["weight"] for part in parts.values())
+    parts = {key: part for key, part in parts.items() if part["use"] in RULES or (is_whole and part["use"] != JUDGE)}
+    if not parts:
+        return []
+    task = EnvSettings.model_validate({"reward": parts, "check": "reward"})
+    built_in = all(part["use"] in RULES for part in parts.values())
+    faults = _faults(task, chosen, built_in, is_whole) if built_in else _faults_in_a_process(task, chosen, name)
     alerts = [f"{name} {fault}" for fault in faults]
     for alert in alerts:
         print(f"ALERT: {alert}", flush=True)
     return alerts
 
 
-def _faults(task: EnvSettings, problems: Sequence[Problem], built_in: bool) -> list[str]:
+def _faults(task: EnvSettings, problems: Sequence[Problem], built_in: bool, is_whole: bool = True) -> list[str]:
     env = load_env(task)
     if isinstance(env, GuardedEnv):  # Its episodes may have turns, and effects outside this process.
         return []
@@ -54,7 +61,7 @@ def _faults(task: EnvSettings, problems: Sequence[Problem], built_in: bool) -> l
         empty, *right = (reward for reward in rewards if isinstance(reward, Reward))
         if not (values := [reward.value for reward in right if reward.value is not None]):
             errors.append(right[0].error)
-        elif empty.value is not None:
+        elif empty.value is not None and is_whole:
             pairs.append((empty.value, max(values)))
     faults = []
     if len(level := [pair for pair in pairs if pair[0] >= pair[1]]) > len(pairs) / 2:

@@ -19,7 +19,7 @@ def check_reference(reference: str) -> None:
     place, _, name = reference.rpartition(":")
     if not place.endswith(".py"):
         local = Path(*place.split(".")).with_suffix(".py") if all(place.split(".")) else None
-        if local is not None and local.is_file():
+        if local is not None and local.is_file() and not place.startswith("workers."):  # A version covers ours.
             raise ValueError(f"write {local}:{name}, so that a change to the file reruns what it scored")
         if local is None or importlib.util.find_spec(place.split(".")[0]) is None:
             raise ValueError(f"{place!r} is neither a .py file nor an installed module")

@@ -1,19 +1,16 @@
-"""Runs the user's reward functions and environments, so that their failures cost an episode and not the run."""
+"""Runs the user's reward functions, so that their failures cost an episode and not the run."""
 
 import asyncio
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Self
 
-from workers.data.problem import Message, Problem
+from workers.data.problem import Message
 from workers.envs.binding import Binder, reply_fields, verl_fields
-from workers.envs.env import BatchEnv, Env, Limit, Reward, Turn, concurrently
-from workers.envs.rubric import Check
+from workers.envs.env import Reward, Turn
 from workers.envs.user_code import explain
-from workers.stage.errors import StageError
 
 BATCH_NAMES = {"completions", "prompts", "completion_ids", "solution_strs"}
 # What TRL's trainer passes about itself. Parts are logged here anyway.
@@ -31,7 +28,7 @@ class FunctionScorer:
     def __call__(self, turns: Sequence[Turn]) -> list[Reward]:
         if not self._batched and len(turns) > 1:
             return [self([turn])[0] for turn in turns]
-        positional, named = self._binder.bind(self._batch(turns)) if self._batched else self._binder.bind_one(*turns[0])
+        positional, named = self._arguments(turns)
         try:
             result = self._function(*positional, **named)
             if inspect.isawaitable(result):
@@ -39,14 +36,20 @@ class FunctionScorer:
         except Exception as error:
             # One reply that the function cannot handle must not cost the others their reward.
             return [self([turn])[0] for turn in turns] if len(turns) > 1 else [Reward(None, error=explain(error))]
+        return self._rewards(result, len(turns))
+
+    def _arguments(self, turns: Sequence[Turn]) -> tuple[list[Any], dict[str, Any]]:
+        return self._binder.bind(self._batch(turns)) if self._batched else self._binder.bind_one(*turns[0])
+
+    def _rewards(self, result: Any, count: int) -> list[Reward]:
         if not self._batched:
             return [as_reward(result)]
         try:
             results = list(result)
         except TypeError:
-            return [Reward(None, error=f"returned {result!r}, not a list of rewards")] * len(turns)
-        if len(results) != len(turns):
-            return [Reward(None, error=f"returned {len(results)} rewards for {len(turns)} completions")] * len(turns)
+            return [Reward(None, error=f"returned {result!r}, not a list of rewards")] * count
+        if len(results) != count:
+            return [Reward(None, error=f"returned {len(results)} rewards for {count} completions")] * count
         return [as_reward(value) for value in results]
 
     def _batch(self, turns: Sequence[Turn]) -> dict[str, Any]:
@@ -136,65 +139,3 @@ def _finite(value: Any) -> float:
 
 async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
-
-
-class GuardedEnv(BatchEnv):
-    """An `Env` of the user's, with the task's weight and check, whose exceptions become unscored episodes."""
-
-    def __init__(self, env: Env, weight: float, check: Check) -> None:
-        self._env, self._weight, self._check = env, weight, check
-        self.max_turns = env.max_turns
-
-    def start(self, problem: Problem) -> list[Message]:
-        try:
-            return self._env.start(problem)
-        except Exception as error:
-            raise StageError(
-                f"{type(self._env).__name__} cannot start problem {problem.id}: {explain(error)}"
-            ) from None
-
-    def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
-        # An env may keep state, so no episode is stepped twice: a failure in bulk fails the whole batch.
-        in_bulk = type(self._env).step_all is not Env.step_all
-        if in_bulk:
-            outcomes = self._attempt(turns)
-        else:
-            outcomes = concurrently(lambda turn: self._attempt([turn])[0], turns, self._env.concurrency)
-        ended = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, Reward)}
-        verdicts = self._check([_as_answered(turns[at], ended[at]) for at in ended], list(ended.values()))
-        for (index, reward), verdict in zip(ended.items(), verdicts, strict=True):
-            if reward.value is None:
-                outcomes[index] = replace(reward, correct=verdict.correct, error=reward.error or "returned None")
-            else:
-                outcomes[index] = replace(reward, correct=verdict.correct, value=self._weight * reward.value)
-        return outcomes
-
-    def cut_off(self, problem: Problem, conversation: list[Message], limit: Limit) -> Reward | None:
-        try:
-            given = self._env.cut_off(problem, conversation, limit)
-        except StageError:
-            raise
-        except Exception as error:
-            return Reward(None, correct=False, error=explain(error))
-        if given is None:
-            return None
-        reward = replace(as_reward(given), correct=False)  # It gave no final answer to check.
-        return reward if reward.value is None else replace(reward, value=self._weight * reward.value)
-
-    def _attempt(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
-        try:
-            outcomes = list(self._env.step_all(turns))
-            if len(outcomes) != len(turns):
-                raise ValueError(f"step_all returned {len(outcomes)} outcomes for {len(turns)} episodes")
-        except StageError:
-            raise
-        except Exception as error:
-            in_a_thread = "signal only works in main thread" in str(error)
-            advice = f". Set concurrency = 1 in {type(self._env).__name__}, and rl.max_async_level=0" * in_a_thread
-            return [Reward(None, error=explain(error) + advice)] * len(turns)
-        return [outcome if isinstance(outcome, list) else as_reward(outcome) for outcome in outcomes]
-
-
-def _as_answered(turn: Turn, reward: Reward) -> Turn:
-    problem, chat = turn
-    return turn if reward.answer is None else (problem, [*chat[:-1], {"role": "assistant", "content": reward.answer}])

@@ -4,6 +4,9 @@ import functools
 import json
 import math
 import random
+import signal
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,7 +23,8 @@ from workers.models.artifact import Artifact
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy, load_trained
 from workers.sampling.choice import SamplerChoice
-from workers.sampling.rollout import Episode, Limits, rollout
+from workers.sampling.episode import Episode, Limits
+from workers.sampling.rollout import rollout
 from workers.sampling.sampler import Sampler
 from workers.sampling.settings import Placement
 from workers.stage.errors import StageError
@@ -114,14 +118,14 @@ class Evaluator:
         """Splits that are played alike share batches. Paid ones do not: a budget should finish one before the next."""
         alike: dict[object, list[Path]] = {}
         for path, each in evaluations.items():
-            kind = path if self._resources.in_use else (each.samples, each.temperature, id(each.baseline))
+            kind = path if self._resources.pays else (each.samples, each.temperature, id(each.baseline))
             alike.setdefault((kind, each.scores_replies), []).append(path)
         return list(alike.values())
 
     def _episodes_between_saves(self) -> int:
         settings = self._settings
         # Where episodes are paid for, a kill or the end of the budget wastes all that are in play.
-        if self._resources.in_use:
+        if self._resources.pays:
             return settings.sample_batch_size or _EPISODES_BETWEEN_SAVES
         if self.policy.device.type == "cuda" or self._choice.name != "transformers":
             return max(_FAST_EPISODES_BETWEEN_SAVES, settings.sample_batch_size or 0)
@@ -169,7 +173,15 @@ class Evaluator:
 @contextmanager
 def open_evaluator(settings: ScoringSettings, model: Artifact | None) -> Iterator[Evaluator]:
     with ExitStack() as stack:
+        if settings.env.has_sessions and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _unwind))
         yield Evaluator(settings, model, stack)
+
+
+def _unwind(number: int, frame: object) -> None:
+    """Python's default would end the process at once, and leave episodes open. A second signal must not either."""
+    signal.signal(number, lambda *_: None)
+    sys.exit(128 + number)
 
 
 def _length(problem: Problem) -> int:

@@ -12,6 +12,7 @@ from typing import Annotated, Literal, TypedDict, get_args
 from pydantic import Field
 
 from workers.envs.answers import visible
+from workers.envs.episode_settings import ENVIRONMENT
 from workers.evaluation.comparison import INTERMEDIATE, Comparison, policy_label
 from workers.evaluation.formatting import GAIN_LABELS, format_gain, format_metric, format_number
 from workers.evaluation.metrics import split_metrics, with_replies
@@ -143,13 +144,14 @@ def high_reward_of(rows: Sequence[Prediction]) -> float:
 
 def find_exploits(rows: Sequence[Prediction], high_reward: float) -> list[Exploit]:
     """The replies that game the reward or have fallen apart, the best paid first. Every row must have a reply."""
-    texts = [visible(row["reply"] or "") for row in rows]
+    texts = list(map(_all_said, rows))
     counts = Counter(texts)
     exploits: list[Exploit] = []
     for row, text in zip(rows, texts, strict=True):
         collapsed = len(rows) >= _COLLAPSE_PROBLEMS and counts[text] >= _COLLAPSE_SHARE * len(rows)
         paid = row["reward"] is not None and row["reward"] >= high_reward
-        empty = not any(map(str.isalnum, text))
+        # In an environment, a sign such as > may be a move.
+        empty = not (text.strip() if _is_played(row) else any(map(str.isalnum, text)))
         calls = any(turn.get("tool_calls") for turn in row.get("conversation", ())[-1:])
         found = {
             "rewarded_but_wrong": row["correct"] is False and paid,
@@ -160,6 +162,18 @@ def find_exploits(rows: Sequence[Prediction], high_reward: float) -> list[Exploi
         if kinds := [kind for kind in EXPLOIT_KINDS if found[kind]]:
             exploits.append({"kinds": kinds, **row})
     return sorted(exploits, key=lambda row: (row["reward"] is None, -(row["reward"] or 0)))
+
+
+def _is_played(row: Prediction) -> bool:
+    return ENVIRONMENT in row.get("parts", ())
+
+
+def _all_said(row: Prediction) -> str:
+    """Sound episodes of an environment may all end on one move, so only whole ones can show a collapse."""
+    if not _is_played(row):
+        return visible(row["reply"] or "")
+    replies = (turn for turn in row["conversation"] if turn["role"] == "assistant")
+    return "\n".join(visible(turn["content"]) + str(turn.get("tool_calls", "")) for turn in replies)
 
 
 def _repeats(text: str) -> bool:

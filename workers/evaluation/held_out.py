@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from workers.chat.offering import runs_tools
 from workers.chat.renderer import Renderer
 from workers.data.preferences import first_of_each_kind
 from workers.data.problem import Problem, read_split
+from workers.envs.answers import demonstrated_answer
 from workers.envs.env import Env, ScriptedEnv
 from workers.envs.probe import reward_alerts
 from workers.evaluation.evaluator import Baseline, Evaluation, Evaluator, open_evaluator
@@ -63,6 +65,8 @@ def _evaluate(
             result["splits"][split] = metrics
         else:
             evaluator.require_scores(greedy)
+            if any(runs_tools(row.get("conversation", [])) for row in greedy):
+                result["tool_form"] = evaluator.policy.renderer.tool_form
             metrics |= sampled_metrics(rows.get(predictions_path(folder, split, "sampled"), []))
             result |= _prefixed(split, metrics)
             for name, label in baseline_labels(baselines).items():
@@ -106,10 +110,17 @@ def _canned_replies(training: Sequence[Problem]) -> dict[str, list[str]]:
     counts: Counter[str] = Counter()
     replies: dict[str, str] = {}
     for problem in training:
-        shown = next((turn["content"] for turn in problem.demonstration if turn["role"] == "assistant"), None)
+        shown = _shown_answer(problem)
         if answer := problem.answer or shown:
             counts[answer] += 1
             replies.setdefault(answer, shown or answer)
     if not counts:
         return {}
     return {"majority": [replies[counts.most_common(1)[0][0]]], "random": list(replies.values())}
+
+
+def _shown_answer(problem: Problem) -> str | None:
+    if not runs_tools(problem.messages):
+        return next((turn["content"] for turn in problem.demonstration if turn["role"] == "assistant"), None)
+    shown: str = (demonstrated_answer(problem) or {}).get("content", "")
+    return shown if (problem.answer or "") in shown else None  # An agent's log may end in a wrong answer.

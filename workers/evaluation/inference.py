@@ -11,7 +11,8 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from workers.data.problem import read_split
+from workers.chat.offering import MALFORMED, runs_tools
+from workers.data.problem import Message, read_split
 from workers.envs.load import load_opening
 from workers.evaluation.evaluator import load_evaluated
 from workers.evaluation.settings import GenerationSettings
@@ -28,19 +29,23 @@ _TEXT_PROMPT_TOKENS = 16
 
 def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -> None:
     """Save some replies, and warn of those that are empty or do not end. The sampler fails on non-finite logits."""
-    policy, sampler, requests = _prepare(settings, model, prompts)
+    policy, sampler, requests, agents = _prepare(settings, model, prompts)
     samples = []
     for (problem, request), done in zip(requests.items(), sampler.sample(list(requests.values()), 0.0), strict=True):
-        message = policy.renderer.reply(done.tokens, request.prompt)
+        message = policy.renderer.reply(done.tokens, request.prompt, agents.get(problem, ()))
         reply = message["content"]
         prompt = policy.renderer.tokenizer.decode(request.prompt)
         samples.append(
             {"id": problem, "prompt": prompt, "reply": reply, "tokens": len(done.tokens)}
             | {"empty": not (reply.strip() or message.get("tool_calls")), "never_ending": done.stop_reason == "length"}
         )
-        print(f"{problem}: {reply[:200]!r}")
+        calls = message.get("tool_calls", []) if problem in agents else []
+        if problem in agents:
+            samples[-1] |= {"tool_calls": calls, MALFORMED: MALFORMED in message}
+        print(f"{problem}: {reply[:200]!r}", *(f"calls {call['function']!r:.200}" for call in calls))
     faults = {"empty": "are empty", "never_ending": f"did not end within {settings.reply_tokens} tokens"}
-    counts = {fault: sum(sample[fault] for sample in samples) for fault in faults}
+    faults |= {MALFORMED: "have a malformed tool call"} if agents else {}
+    counts = {fault: sum(sample.get(fault, 0) for sample in samples) for fault in faults}
     if not any(problem.messages for problem in read_split(settings.corpus, "validation")):
         del faults["never_ending"]  # Plain text goes on.
     warnings = [
@@ -50,12 +55,13 @@ def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -
         print(f"Warning: {warning}")
     write_jsonl(settings.output_dir / "samples.jsonl", samples)
     result = {"device": policy.device.type, "samples": len(samples), **counts, "warnings": warnings}
+    result |= {"tool_form": policy.renderer.tool_form} if agents else {}
     write_result(settings.output_dir, policy.source.fields() | result)
 
 
 def benchmark(settings: GenerationSettings, model: Artifact, prompts: int) -> None:
     os.environ.pop("ORCHESTRATOR_CPUS_FILE", None)  # Borrowed cores would make the times depend on the other stages.
-    policy, sampler, requests = _prepare(settings, model, prompts)
+    policy, sampler, requests, _ = _prepare(settings, model, prompts)
     rows, metrics = _time_requests(sampler, requests)
     metrics |= {
         "peak_memory_bytes": policy.peak_memory_bytes(),
@@ -70,15 +76,22 @@ def benchmark(settings: GenerationSettings, model: Artifact, prompts: int) -> No
     write_result(settings.output_dir, policy.source.fields() | metrics)
 
 
-def _prepare(settings: GenerationSettings, model: Artifact, count: int) -> tuple[Policy, Sampler, dict[str, Request]]:
-    """The requests, by problem, are the first openings of validation episodes that leave room for a reply."""
+def _prepare(
+    settings: GenerationSettings, model: Artifact, count: int
+) -> tuple[Policy, Sampler, dict[str, Request], dict[str, list[Message]]]:
+    """The requests, by problem, are the first openings of validation episodes that leave room for a reply.
+
+    Last come the openings that offer tools.
+    """
     policy = load_evaluated(settings, model)
     sampler = TransformersSampler(policy, settings.sample_batch_size)  # So few replies would not repay vLLM's start.
     requests: dict[str, Request] = {}
+    agents: dict[str, list[Message]] = {}
     opening = load_opening(settings.env)
     for problem in read_split(settings.corpus, "validation"):
         if problem.messages:
-            prompt = policy.renderer.prompt(opening(problem))
+            prompt = policy.renderer.prompt(messages := opening(problem))
+            agents |= {problem.id: messages} if runs_tools(messages) else {}
         else:  # Plain text is continued from its first words.
             prompt = policy.renderer.samples_of(problem, policy.max_length)[0].context[:_TEXT_PROMPT_TOKENS]
         if (room := policy.max_length - len(prompt)) > 0:
@@ -87,7 +100,7 @@ def _prepare(settings: GenerationSettings, model: Artifact, count: int) -> tuple
             break
     if not requests:
         raise StageError(f"no validation prompt fits in {policy.max_length} tokens. Raise evaluate.max_length.")
-    return policy, sampler, requests
+    return policy, sampler, requests, agents
 
 
 def _time_requests(sampler: Sampler, requests: dict[str, Request]) -> tuple[list[JsonObject], JsonObject]:

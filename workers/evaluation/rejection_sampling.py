@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from workers.chat.offering import RUNS_TOOLS, runs_tools
 from workers.data.formats import TEMPLATE_FIELDS
 from workers.data.problem import Problem, read_split
 from workers.evaluation.evaluator import Evaluation, open_evaluator
@@ -91,7 +92,12 @@ def _demonstrated(problem: Problem, reply: Prediction) -> Problem:
     """The episode as the environment opened and played it, without the state that it keeps in messages."""
     played = reply["conversation"]
     first = next(at for at, turn in enumerate(played) if "token_ids" in turn)
-    turns = [{name: turn[name] for name in ("role", "content", *TEMPLATE_FIELDS) if name in turn} for turn in played]
+    kept = ("role", "content", *TEMPLATE_FIELDS, RUNS_TOOLS)
+    turns = [{name: turn[name] for name in kept if name in turn} for turn in played]
+    # An agent that recovered from a failed call should learn the recovery, and not the call.
+    for at in range(first, len(played)) if runs_tools(played) else ():
+        if "failure" in played[at]:
+            next(turn for turn in reversed(turns[:at]) if turn["role"] == "assistant")["loss"] = False
     return replace(problem, messages=turns[:first], demonstration=turns[first:])
 
 

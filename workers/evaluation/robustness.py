@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from workers.chat.offering import runs_tools
 from workers.data.problem import Problem, read_split
 from workers.evaluation.evaluator import Evaluation, Evaluator, open_evaluator
 from workers.evaluation.formatting import format_gain, metrics_line
@@ -17,6 +18,7 @@ from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_jsonl
 
 _TYPO_SHARE = 0.15
+_PRIVATE_SIGNS = 0x100000  # Unicode leaves this plane to programs.
 _ASIDES = (
     "By the way, it has been raining here all morning.",
     "My neighbour is repainting her fence green.",
@@ -80,9 +82,26 @@ def perturbed(problem: Problem, kind: Perturbation, seed: int) -> Problem:
     for place, message in reversed(list(enumerate(messages))):
         if message["role"] == "user":
             draw = random.Random(f"{seed}/{kind}/{problem.id}")
-            messages[place] = message | {"content": _CHANGES[kind](message["content"], draw)}
+            hidden, keys = _hide_keys(message["content"], problem)
+            messages[place] = message | {"content": _CHANGES[kind](hidden, draw).translate(keys)}
             break
     return replace(problem, messages=messages)
+
+
+def _hide_keys(text: str, problem: Problem) -> tuple[str, dict[int, str]]:
+    """Swaps what an agent must look up, such as an id or a name in a demonstrated call, for one sign each."""
+    if not runs_tools(problem.messages):
+        return text, {}
+    calls = (call["function"] for turn in problem.demonstration for call in turn.get("tool_calls", ()))
+    named = {value for call in calls for value in call["arguments"].values() if isinstance(value, str) and value}
+    keys: dict[int, str] = {}
+
+    def sign(key: re.Match[str]) -> str:
+        keys[code := _PRIVATE_SIGNS + len(keys)] = key[0]
+        return chr(code)
+
+    alternatives = "|".join([*map(re.escape, sorted(named, key=len, reverse=True)), r"\S*[\d_@]\S*"])
+    return re.sub(rf"(?<!\w)(?:{alternatives})(?!\w)", sign, text), keys
 
 
 def _typos(text: str, draw: random.Random) -> str:

@@ -30,6 +30,11 @@ class ScoringSettings(ResourceSettings, EngineSettings, GenerationSettings):
     gpus: Annotated[NonNegativeFloat, UNKEYED] = 0
     """The stage's GPUs. Given a fraction of one, vLLM takes no more than its part."""
 
+    @model_validator(mode="after")
+    def _can_count_its_costs(self) -> Self:
+        self.require_prices(self.env.unpriced_judges)
+        return self
+
 
 class EvaluationSettings(ScoringSettings):
     samples: NonNegativeInt = 4

@@ -11,7 +11,7 @@ from workers.methods.rl.settings import RlSettings
 from workers.methods.sft import cross_entropy
 from workers.models.policy import Policy
 from workers.models.sample import Sample
-from workers.sampling.rollout import Episode
+from workers.sampling.episode import Episode
 from workers.training.loss import Term
 from workers.training.method import Metrics
 from workers.training.ranks import Ranks

@@ -314,7 +314,13 @@ def _settings(standings: Standings) -> Iterator[str]:
         weights = env["reward_modes"].get(env["reward_mode"], {})
         parts = [f"{code(part['use'])} x {weights.get(name, part['weight'])}" for name, part in env["reward"].items()]
         judged = "".join(f"the {p.name}'s shaped reward, on final answers judged by " for p in PLUGINS if p.name in env)
+        if "environment" in env and "environment" not in env["reward"]:
+            parts.append("the environment's own x 1")
+        elif "tools" in env and "environment" not in env["reward"]:
+            parts.append("and the tools' own `get_reward` if they have one")
         yield f"The reward: {judged}{', '.join(parts)}."
+        if "tools" in env:
+            yield f"The tools: {', '.join(map(code, env['tools']))}."
 
 
 def _code(value: object) -> str:

@@ -1,8 +1,9 @@
 """What rollouts need from an engine that generates: token ids in, token ids out."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from workers.models.snapshots import TrainedWeights
@@ -31,6 +32,12 @@ class Completion:
 class Sampler(Protocol):
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         """One completion for each request, in order. Temperature 0 is greedy."""
+
+
+@runtime_checkable
+class StreamingSampler(Sampler, Protocol):
+    def submit(self, request: Request, temperature: float) -> Future[Completion]:
+        """Adds a request to those under way, and returns at once."""
 
 
 class UpdatableSampler(Sampler, Protocol):

@@ -1,10 +1,13 @@
 """A vLLM engine that belongs to the stage: on the trainer's GPU, or on GPUs of its own."""
 
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
@@ -23,6 +26,11 @@ if TYPE_CHECKING:  # The service starts sooner without PEFT.
 
 # An engine that saw these would try to join the trainers' process group.
 _TORCHRUN = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+_ENDED = "its process ended"
+_ADVICE = (
+    "Its log is above. If memory ran out, change vllm_memory or lower max_length. "
+    "To do without vLLM, set sampler=transformers."
+)
 
 
 class LocalEngine:
@@ -41,6 +49,9 @@ class LocalEngine:
         )
         theirs.close()
         os.close(watched)
+        self._numbers, self._sending, self._has_ended = itertools.count(), threading.Lock(), False
+        self._awaited: dict[int, tuple[str, Future[Any]]] = {}
+        threading.Thread(target=self._receive, daemon=True).start()
 
     def start(self) -> None:
         self._call("start", self._arguments)
@@ -59,7 +70,10 @@ class LocalEngine:
             )
 
     def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
-        return list(self._call("sample", prompts, parameters))
+        return [reply.result() for reply in self._send("sample", list(zip(prompts, parameters, strict=True)))]
+
+    def submit(self, prompt: list[int], parameters: JsonObject) -> Future[Generation]:
+        return self._send("sample", [(prompt, parameters)])[0]
 
     def close(self) -> None:
         with suppress(BrokenPipeError):
@@ -72,17 +86,35 @@ class LocalEngine:
             self._process.wait()
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        try:
-            self._connection.send((method, arguments))
-            failure, value = self._connection.recv()
-        except (EOFError, OSError):
-            failure, value = "its process ended", None
-        if failure:
-            raise StageError(
-                f"vLLM failed to {method.replace('_', ' ')}: {failure}\nIts log is above. If memory ran out, "
-                "change vllm_memory or lower max_length. To do without vLLM, set sampler=transformers."
-            )
-        return value
+        return self._send(method, [arguments])[0].result()
+
+    def _send(self, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Future[Any]]:
+        numbered = {next(self._numbers): arguments for arguments in calls}
+        futures: list[Future[Any]] = [Future() for _ in calls]
+        self._awaited.update((number, (method, future)) for number, future in zip(numbered, futures, strict=True))
+        with self._sending, suppress(OSError):
+            self._connection.send((method, numbered))
+        if self._has_ended:
+            self._settle(_ENDED, dict.fromkeys(numbered))
+        return futures
+
+    def _receive(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._settle(*self._connection.recv())
+        self._has_ended = True
+        self._settle(_ENDED, dict.fromkeys(list(self._awaited)))
+
+    def _settle(self, failure: str | None, values: Mapping[int, Any]) -> None:
+        for number, value in values.items():
+            if not (awaited := self._awaited.pop(number, None)):
+                continue
+            method, future = awaited
+            if failure:
+                cause = f"vLLM failed to {method.replace('_', ' ')}: {failure}"
+                future.set_exception(StageError(f"{cause}\n{_ADVICE}"))
+            else:
+                future.set_result(value)
 
 
 @contextmanager

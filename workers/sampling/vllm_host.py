@@ -44,34 +44,50 @@ class Host:
             raise RuntimeError("its prefix cache still holds what the last weights computed")
         return sorted({name for names in missed for name in names})
 
-    def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
+    def add(self, requests: dict[int, tuple[list[int], JsonObject]]) -> None:
+        """Each has a prompt and the arguments of `SamplingParams`. They join the requests that are under way."""
         from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
 
-        outputs = self._llm.generate(
-            [{"prompt_token_ids": prompt} for prompt in prompts],
-            [SamplingParams(detokenize=False, **own) for own in parameters],
-            lora_request=self._adapter,
-            use_tqdm=False,
-        )
-        replies = [output.outputs[0] for output in outputs]
-        return [
-            (list(reply.token_ids), [at[t].logprob for t, at in zip(reply.token_ids, reply.logprobs, strict=True)])
-            for reply in replies
-        ]
+        for number, (prompt, own) in requests.items():
+            parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **own)
+            self._llm.llm_engine.add_request(str(number), tokens_input(prompt), parameters, lora_request=self._adapter)
+
+    def step(self) -> dict[int, Generation]:
+        """A token for each request. Returns those that have ended."""
+        ended = {int(each.request_id): each.outputs[0] for each in self._llm.llm_engine.step() if each.finished}
+        return {
+            number: (
+                list(reply.token_ids),
+                [at[token].logprob for token, at in zip(reply.token_ids, reply.logprobs, strict=True)],
+            )
+            for number, reply in ended.items()
+        }
 
 
 def _serve(connection: Connection) -> None:
-    host = Host()
-    answer: tuple[str | None, Any]
+    """A message has a method and its calls, by number. An answer has a failure or None, and values by number."""
+    host, sampling = Host(), set[int]()
     with suppress(EOFError, ConnectionError):
         while True:
-            method, arguments = connection.recv()
+            method, calls = connection.recv() if not sampling or connection.poll() else ("step", {})
+            failure, values = None, dict[int, Any]()
             try:
-                answer = None, getattr(host, method)(*arguments)
+                if method == "step":
+                    values = host.step()
+                elif method == "sample":
+                    sampling.update(calls)
+                    host.add(calls)
+                else:
+                    values = {number: getattr(host, method)(*arguments) for number, arguments in calls.items()}
             except Exception as error:
                 traceback.print_exc()
-                answer = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", None
-            connection.send(answer)
+                failure = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+                values = dict.fromkeys([*calls, *sampling])
+            sampling -= values.keys()
+            if values:
+                connection.send((failure, values))
 
 
 def _end_with_the_stage(shutdown_pipe: int) -> None:

@@ -5,6 +5,7 @@ import math
 import shutil
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
@@ -32,6 +33,9 @@ class Engine(Protocol):
 
     def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
         """`parameters` are the arguments of vLLM's `SamplingParams`, for each prompt."""
+
+    def submit(self, prompt: list[int], parameters: JsonObject) -> Future[Generation]:
+        """Adds one request to those under way."""
 
     def close(self) -> None: ...
 
@@ -78,17 +82,31 @@ class VllmSampler:
                 shutil.rmtree(path, ignore_errors=True)
 
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        stop_ids = self._policy.renderer.stop_ids
-        common = {"temperature": temperature, "logprobs": 0, "stop_token_ids": sorted(stop_ids), "ignore_eos": True}
+        parameters = [self._parameters(request, temperature) for request in requests]
+        return list(map(self._completion, self._engine.sample([request.prompt for request in requests], parameters)))
+
+    def submit(self, request: Request, temperature: float) -> Future[Completion]:
+        completion: Future[Completion] = Future()
+
+        def settle(generation: Future[Generation]) -> None:
+            try:
+                completion.set_result(self._completion(generation.result()))
+            except Exception as error:
+                completion.set_exception(error)
+
+        self._engine.submit(request.prompt, self._parameters(request, temperature)).add_done_callback(settle)
+        return completion
+
+    def _parameters(self, request: Request, temperature: float) -> JsonObject:
+        stop_ids = sorted(self._policy.renderer.stop_ids)
+        common = {"temperature": temperature, "logprobs": 0, "stop_token_ids": stop_ids, "ignore_eos": True}
         # A server would fill these in from the model's generation config.
         common |= {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         common |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
-        replies = self._engine.sample(
-            [request.prompt for request in requests],
-            [common | {"max_tokens": request.max_tokens, "seed": request.seed} for request in requests],
-        )
-        if not all(value is not None and math.isfinite(value) for _, logprobs in replies for value in logprobs):
+        return common | {"max_tokens": request.max_tokens, "seed": request.seed}
+
+    def _completion(self, generation: Generation) -> Completion:
+        tokens, logprobs = generation
+        if not all(value is not None and math.isfinite(value) for value in logprobs):
             raise StageError("the model gave non-finite logits. If it was being trained, lower the learning rate.")
-        return [
-            Completion(tokens, scores, "stop" if tokens[-1] in stop_ids else "length") for tokens, scores in replies
-        ]
+        return Completion(tokens, logprobs, "stop" if tokens[-1] in self._policy.renderer.stop_ids else "length")

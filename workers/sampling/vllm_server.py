@@ -44,12 +44,12 @@ class Server:
         self._pool = ThreadPoolExecutor(batch_size or MAX_REPLIES)
         self._base = ""
         self._adapter: str | None = None
-        self._replies: list[Future[Generation]] = []
+        self._replies: set[Future[Generation]] = set()
 
     @property
     def needs_files(self) -> bool:
         """The server may still hold a request. It reads an evicted adapter again, and dies if the files are gone."""
-        sent = [reply for reply in self._replies if not reply.cancelled()]
+        sent = [reply for reply in list(self._replies) if not reply.cancelled()]
         return any(not reply.done() or isinstance(reply.exception(), NoAnswerError) for reply in sent)
 
     def start(self) -> None:
@@ -75,23 +75,18 @@ class Server:
             self._unload(old)
 
     def sample(self, prompts: list[list[int]], parameters: list[JsonObject]) -> list[Generation]:
-        def complete(prompt: list[int], own: JsonObject) -> Generation:
-            body = {"model": self._adapter or self._base, "prompt": prompt, **own}
-            body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-            (choice,) = self._request("completions", body, _REPLY_SECONDS)["choices"]
-            return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        replies = [self.submit(prompt, own) for prompt, own in zip(prompts, parameters, strict=True)]
+        return [reply.result() for reply in replies]
 
-        first = len(self._replies)  # Those of a call that failed stay.
-        for prompt, own in zip(prompts, parameters, strict=True):
-            self._replies.append(self._pool.submit(complete, prompt, own))
-        generations = [reply.result() for reply in self._replies[first:]]
-        self._replies = self._replies[:first]
-        return generations
+    def submit(self, prompt: list[int], parameters: JsonObject) -> Future[Generation]:
+        self._replies.add(reply := self._pool.submit(self._complete, prompt, parameters))
+        reply.add_done_callback(self._forget_if_answered)
+        return reply
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         if self.needs_files:
-            wait([reply for reply in self._replies if not reply.done()], _DRAIN_SECONDS)
+            wait([reply for reply in list(self._replies) if not reply.done()], _DRAIN_SECONDS)
         if self._adapter:
             with suppress(StageError):
                 self._unload(self._adapter)
@@ -99,6 +94,16 @@ class Server:
 
     def _connect(self) -> httpx2.Client:
         return _client(os.environ.get("VLLM_API_KEY"), follow_redirects=True)
+
+    def _complete(self, prompt: list[int], parameters: JsonObject) -> Generation:
+        body = {"model": self._adapter or self._base, "prompt": prompt, **parameters}
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        (choice,) = self._request("completions", body, _REPLY_SECONDS)["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    def _forget_if_answered(self, reply: Future[Generation]) -> None:
+        if not (reply.cancelled() or reply.exception()):
+            self._replies.discard(reply)
 
     def _unload(self, name: str) -> None:
         self._request("unload_lora_adapter", {"lora_name": name})

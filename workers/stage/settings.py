@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PlainSerializer
 
 
 class Keying(Enum):
@@ -18,6 +18,9 @@ UNKEYED = Keying.UNKEYED
 ADDED = Keying.ADDED
 """Marks a setting that is newer than stored results. It is null in the config, and is neither in the key nor recorded
 until it is set, so an upgrade retrains nothing. A group of settings shows its members, and is set once one changes."""
+
+Address = Annotated[str, PlainSerializer(lambda _: "(address)", when_used="json")]
+"""A server's URL. A service has another at each start, so a stage records none, and resumes with any."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ defaults:
 
 task:
   name: custom
-  train: null            # a file, a glob, a source mapping, or a list of them
+  train: null            # a file, a glob, a source mapping, or a list of them; with an environment, null takes its problems
   validation: null       # null: carved out of train
   test: null             # null: carved out of train
   splits: null           # further held-out splits, by name
@@ -16,9 +16,14 @@ task:
   answer_pattern: null   # cuts the answer out of a worked solution
   demonstration_remove: null   # a regular expression for text that SFT must not imitate
   system: null
-  reward: null           # exact, numeric, math, regex, json, my_rewards.py:score, or a rubric; null for chat data
+  tools: null            # tools.py:function, a list of those, or a class with an instance for each episode
+  environment: null      # {openenv: URL} or {verifiers: owner/name}
+  episodes: null         # their limits, such as {max_turns: 8, timeout: 120}
+  # exact, numeric, math, regex, json, judge, my_rewards.py:score, or a rubric; null for chat data
+  reward: ${if:${wiring.plays_alone},null,environment}
   reward_args: null
   reward_files: null     # what your reward imports or reads, so that it is in the key too
+  reward_concurrency: null   # how many calls of an async reward may overlap
   reward_modes: null
   reward_mode: null
   check: null            # what decides accuracy; null compares with the answer
@@ -28,12 +33,17 @@ task_env:
   reward: ${task.reward}
   reward_args: ${task.reward_args}
   reward_files: ${task.reward_files}
+  reward_concurrency: ${task.reward_concurrency}
   reward_modes: ${task.reward_modes}
   reward_mode: ${task.reward_mode}
   check: ${task.check}
+  tools: ${task.tools}
+  environment: ${task.environment}
+  episodes: ${task.episodes}
   router: ${if:${router.enabled},${router_env},null}
 
 wiring:
+  plays_alone: ${all:${eq:${task.tools},null},${eq:${task.environment},null}}
   no_reward: ${eq:${task.reward},null}
 
 # With no reward there is nothing for RL to maximise.

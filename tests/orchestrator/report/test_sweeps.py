@@ -138,6 +138,43 @@ def test_hostile_text_stays_text_beside_another_sweep_and_a_file_on_a_phone(root
     )
 
 
+def test_each_stages_tool_calls_and_results_are_shown_under_the_question_as_text(root, show, tmp_path):
+    def call(name, **arguments):
+        calls = [{"type": "function", "function": {"name": name, "arguments": arguments}}]
+        return {"role": "assistant", "content": "", "tool_calls": calls, "token_ids": [1]}
+
+    prompt = [
+        {"role": "user", "content": "Hello", "tools": [{"type": "function", "function": {"name": "find"}}]},
+        {"role": "assistant", "content": "How can I help?"},
+        {"role": "user", "content": "Where is order 7?"},
+    ]
+    failed = {"role": "tool", "name": HOSTILE[:60], "content": "Error: no such tool", "failure": "unknown"}
+    answered = [{"role": "tool", "name": "find", "content": HOSTILE}, {"role": "assistant", "content": "In Oslo"}]
+    played = {
+        "before": ("", [call(HOSTILE[:60]), failed] * 30),
+        "train": ("In Oslo", [call("find", order="<b>bold</b>"), *answered]),
+    }
+    manifest = manifest_of(root)
+    for stage in manifest["stages"]:
+        (reply, turns), folder = played[stage["stage"]], tmp_path / stage["stage"]
+        (folder / "predictions").mkdir(parents=True, exist_ok=True)
+        row = {"id": 1, "reply": reply, "conversation": [*prompt, *turns]}
+        (folder / "predictions/validation.jsonl").write_text(json.dumps(row))
+        stage.update(path=str(folder), metrics=None)
+    shown = show(write_sweep_report(Root(tmp_path), manifest), phone=True)
+    sample = "#before-and-after > details[open] .sample"
+    before, after = (
+        shown.page.locator(f"{sample} .replies > div:nth-child({n}) :is(li > small, pre)").all_text_contents()
+        for n in (1, 2)
+    )
+    assert shown.text(f"{sample} .prompt") == "Where is order 7?"
+    assert shown.text(f"{sample} > details pre") == "tools: find\n\nuser: Hello\n\nassistant: How can I help?"
+    assert after == ["call find", '{"order": "<b>bold</b>"}', "result of find", HOSTILE, "In Oslo"]
+    assert before[:3] == [f"call {HOSTILE[:60]}", "{}", f"result of {HOSTILE[:60]}, failed: unknown"]
+    assert "20 more steps" in before
+    assert shown.page.locator(".steps :is(a, b, img, script)").count() == 0
+
+
 def test_seeds_are_shown_as_a_mean_with_its_spread(root, tmp_path):
     manifest = manifest_of(root) | {"average_over": ["size"]}
     for trial in manifest["trials"][:3]:
@@ -168,12 +205,13 @@ def test_a_pruned_trial_is_no_failure_and_says_where_it_stopped(root, tmp_path):
         b"\xff\x00 not JSON\n[1]\nnull\n" + b"[" * 100_000,
         b'{"step": 1, "a": 1e999, "b": NaN, "c": "x", "d": {"e": [1]}, "\\ud800": 1, "f": 1' + b"0" * 400 + b"}\n",
         b'{"id": [], "reply": "\\ud800", "conversation": [3, {}], "correct": "yes", "reward": {}, "answer": {}}\n',
+        b'{"reply": "", "conversation": [{"tools": [1]}, {"role": "assistant", "tool_calls": [1, {"function": 2}]}]}',
         b'{"run": {"environments": 3, "eval_config": [], "started_at": 1}, "schema_version": "x"}',
         b'{"epochs": [1, {"api": 3, "accuracy": "x"}], "api": {"_total": [], "a": null}, "schema_version": 99}',
         "pipe",
         "folder",
     ],
-    ids=["noise", "numbers", "replies", "run", "router", "pipe", "folder"],
+    ids=["noise", "numbers", "replies", "calls", "run", "router", "pipe", "folder"],
 )
 def test_nothing_that_a_stage_wrote_stops_the_report(root, tmp_path, content):
     manifest = manifest_of(root)

@@ -8,7 +8,8 @@ from workers.data.problem import Problem
 from workers.envs.load import load_env
 from workers.envs.settings import EnvSettings
 from workers.evaluation.held_out import CannedSampler
-from workers.sampling.rollout import Limits, rollout
+from workers.sampling.episode import Limits
+from workers.sampling.rollout import rollout
 from workers.sampling.sampler import Completion
 from workers.stage.errors import StageError
 

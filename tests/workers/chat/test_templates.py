@@ -19,7 +19,8 @@ from tests.workers.chat.templates import (
 from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.envs.env import Env, Reward
-from workers.sampling.rollout import Limits, rollout
+from workers.sampling.episode import Limits
+from workers.sampling.rollout import rollout
 from workers.sampling.sampler import Completion
 from workers.stage.errors import StageError
 

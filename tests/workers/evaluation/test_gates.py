@@ -39,3 +39,12 @@ def test_one_reply_to_everything_is_degenerate_where_it_is_wrong():
 def test_partial_credit_in_a_large_rubric_is_not_a_high_reward():
     rows = [row("7", correct=True, reward=2.0), row("8", reward=1.0)]
     assert find_exploits(rows, high_reward_of(rows)) == []
+
+
+def test_episodes_of_an_environment_may_end_alike_but_not_be_alike():
+    def played(*moves):
+        chat = [{"role": "assistant", "content": move} for move in moves]
+        return row(moves[-1], correct=None) | {"parts": {"environment": 1}, "conversation": chat}
+
+    assert find_exploits([played("<" * steps, ">") for steps in range(10)], 0.8) == []
+    assert len(find_exploits([played("<", ">")] * 10, 0.8)) == 10

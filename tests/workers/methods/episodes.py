@@ -11,7 +11,8 @@ from workers.data.problem import Problem
 from workers.envs.env import Env, Reward
 from workers.methods.rl.algorithm import Group
 from workers.models.sample import Sample
-from workers.sampling.rollout import Limits, rollout
+from workers.sampling.episode import Limits
+from workers.sampling.rollout import rollout
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.loss import Targets
 

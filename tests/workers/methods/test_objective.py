@@ -16,7 +16,7 @@ from workers.methods.rl.metrics import batch_metrics
 from workers.methods.rl.objective import is_gibberish, is_repetition, repetition_run
 from workers.models.logprobs import target_logprobs
 from workers.models.snapshots import frozen_copy
-from workers.sampling.rollout import Episode
+from workers.sampling.episode import Episode
 from workers.sampling.sampler import Completion
 from workers.training.learner import Learner
 from workers.training.ranks import Ranks

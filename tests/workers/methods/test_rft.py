@@ -9,7 +9,7 @@ from workers.data.problem import Problem
 from workers.envs.env import Reward
 from workers.methods.rft import imitation_weights
 from workers.methods.rl.stopping import plateau_reason
-from workers.sampling.rollout import Episode
+from workers.sampling.episode import Episode
 from workers.stage.files import read_result
 from workers.training.plateau import Plateau
 

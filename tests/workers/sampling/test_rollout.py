@@ -8,10 +8,11 @@ from workers.envs.env import Env, Reward
 from workers.envs.load import load_env
 from workers.envs.rubric import by_reward
 from workers.envs.settings import EnvSettings
-from workers.envs.user_rewards import GuardedEnv
+from workers.envs.user_env import GuardedEnv
 from workers.methods.grpo import clipped_policy_loss
 from workers.methods.rl.environments import Environment, Mixture
-from workers.sampling.rollout import Limits, rollout
+from workers.sampling.episode import Limits
+from workers.sampling.rollout import rollout
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.training.learner import Learner
 from workers.training.loss import Term

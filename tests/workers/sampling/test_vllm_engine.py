@@ -93,6 +93,22 @@ def train(argv, *more):
     return list(read_jsonl(settings.output_dir / "metrics.jsonl"))
 
 
+def train_on_uneven_turns(argv, folder, *more):
+    (folder / "uneven.py").write_text(
+        "import random, time\n"
+        "from workers.envs.env import Env, Reward\n"
+        "class Uneven(Env):\n"
+        "    def step(self, problem, conversation):\n"
+        "        time.sleep(random.random() / 20)\n"
+        "        ids = [each['token_ids'] for each in conversation if 'token_ids' in each]\n"
+        "        return Reward(sum(ids[-1])) if len(ids) == 2 else [{'role': 'user', 'content': 'More'}]\n"
+    )
+    with patch.object(VllmSampler, "submit", autospec=True, side_effect=VllmSampler.submit) as submit:
+        rows = train(argv, *more, "--max-steps", 2, "--env", json.dumps({"reward": f"{folder}/uneven.py:Uneven"}))
+    assert submit.call_count == 2 * 32 * 2
+    assert max(row["logprob_mismatch"] for row in rows) < 1e-3
+
+
 def wait_until(condition):
     """pytest-timeout ends a wait that is in vain."""
     while not (value := condition()):
@@ -233,6 +249,9 @@ class TestFullWeights:
         assert max(gaps[:4]) < 1e-3
         assert min(gaps[4:]) > 1e-2
 
+    def test_episodes_join_the_engine_one_by_one(self, argv, tmp_path):
+        train_on_uneven_turns(argv, tmp_path, "--sampler", "vllm")
+
     def test_the_actors_thread_loads_them_while_training_goes_on(self, argv):
         rows = train(argv, "--sampler", "vllm", "--max-steps", 6, "--max-async-level", 1, "--learning-rate", 1e-3)
         assert {row["async_level"] for row in rows} == {0, 1}
@@ -353,6 +372,10 @@ def test_a_server_follows_the_policy_and_holds_one_adapter_at_a_time(server, arg
 
 
 @pytest.mark.parametrize("stage", [baselines, evaluate])
+def test_episodes_join_a_server_one_by_one(server, argv, tmp_path):
+    train_on_uneven_turns(argv, tmp_path, "--vllm-url", server)
+
+
 def test_an_evaluation_gives_the_greedy_replies_of_transformers(server, stage, model, echo_corpus, adapter, tmp_path):
     common = {"model": model, "corpus": echo_corpus, "device": "cpu", "env": {"reward": "exact"}}
     common |= {"max_tokens": 4, "max_length": 256, "samples": 2} | ({"adapter": adapter} if stage is evaluate else {})

@@ -6,7 +6,7 @@ from typing import Literal
 
 from workers.data.problem import Problem
 
-GeneratorName = Literal["arithmetic", "quiz", "rewriting", "support", "support_pairs"]
+GeneratorName = Literal["arithmetic", "quiz", "refunds", "rewriting", "support", "support_pairs"]
 Role = Literal["train", "validation", "test"]
 
 

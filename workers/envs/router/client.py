@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,6 +18,7 @@ from workers.envs.router.ledger import Ledger
 from workers.envs.router.settings import ApiOptions, Worker
 from workers.stage.errors import StageError
 
+NO_CONNECTION = "no connection"
 _CHARACTERS_IN_A_TOKEN = 4
 
 
@@ -32,6 +33,8 @@ class Reply:
     """Why the call failed, in a few words of our own. The policy sees them."""
     cause: str = field(default="", compare=False)
     """For the user: the server's own words, without the key."""
+    cut_off: str = field(default="", compare=False)
+    """Why the text ends early, if it does."""
 
     @property
     def why(self) -> str | None:
@@ -42,7 +45,9 @@ class Client:
     def __init__(
         self, tag: str, worker: Worker, options: ApiOptions, ledger: Ledger, exhausted: Callable[[], bool]
     ) -> None:
-        self.tag, self.worker = tag, worker
+        """A worker's `tag` begins with @, and a judge's is the name of its part."""
+        self.tag, self.worker, self.concurrency = tag, worker, options.concurrency
+        self.who = f"{tag} ({worker.base_url})"
         self._options, self._ledger, self._exhausted = options, ledger, exhausted
         self._key = _key_of(tag, worker)
         self._slots = threading.Semaphore(options.concurrency)
@@ -63,8 +68,11 @@ class Client:
             http_client=openai.DefaultHttpxClient(trust_env=not is_local),  # A proxy cannot reach our loopback.
         )
 
-    def ask(self, messages: list[Message]) -> Reply:
-        """Raises `StageError` for what no later call could mend, such as a wrong key."""
+    def ask(self, messages: list[Message], vet: Callable[[Reply], Reply] = lambda reply: reply) -> Reply:
+        """Raises `StageError` for what no later call could mend, such as a wrong key.
+
+        `vet` may give an error to a reply that has text, which then counts as a failed call.
+        """
         with self._slots:
             if self._fatal:
                 raise StageError(self._fatal)
@@ -76,16 +84,43 @@ class Client:
                 self._ledger.add(self.tag, self.worker, 0, 0, error=reply.why)
             else:
                 self._has_answered = True
-                reply = self._read(messages, body)
+                reply = self._read(messages, body, vet)
             if reply.error:
                 self._say_once(reply.error, f"failed: {reply.why}")
             return reply
+
+    def adopt_listed_model(self) -> None:
+        """For a worker that names none."""
+        listed = self._list_models()
+        if isinstance(listed, Reply):
+            raise StageError(f"{self.who} lists no models ({listed.why}). Check its url, or set its model.")
+        if len(listed) != 1:
+            some = f": {', '.join(listed[:5])}" * bool(listed)
+            raise StageError(f"{self.who} lists {len(listed)} models{some}. Set its model.")
+        self.worker = self.worker.model_copy(update={"model": listed[0]})
+
+    def is_reachable(self) -> bool:
+        """It costs nothing."""
+        return self._list_models() != Reply(error=NO_CONNECTION)
 
     def wait_for_calls(self, deadline: float | None) -> None:
         with ExitStack() as held:
             for _ in range(self._options.concurrency):
                 if self._slots.acquire(timeout=deadline and max(0, deadline - time.monotonic())):
                     held.callback(self._slots.release)
+
+    def _list_models(self) -> list[str] | Reply:
+        import openai
+
+        try:
+            rows = _at(json.loads(self._client.models.with_raw_response.list().content), "data")
+        except openai.APIStatusError as error:
+            return Reply(error=f"HTTP {error.status_code}", cause=server_message(error.body, self._key))
+        except openai.APIError as error:
+            return Reply(error=NO_CONNECTION, cause=server_message(str(error.__cause__ or error), self._key))
+        except ValueError:
+            return Reply(error="malformed reply")
+        return [str(_at(row, "id")) for row in rows] if isinstance(rows, list) else []
 
     def _post(self, messages: list[Message]) -> bytes | Reply:
         """The reply's body, or why there is none."""
@@ -119,14 +154,14 @@ class Client:
         except (openai.APITimeoutError, httpx2.TimeoutException):
             return Reply(error="timed out")
         except (openai.APIError, httpx2.HTTPError) as error:
-            return Reply(error="no connection", cause=server_message(str(error.__cause__ or error), self._key))
+            return Reply(error=NO_CONNECTION, cause=server_message(str(error.__cause__ or error), self._key))
 
     def _say_once(self, kind: str, words: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
             print(f"{self.tag} {words}", flush=True)
 
-    def _read(self, messages: list[Message], body: bytes) -> Reply:
+    def _read(self, messages: list[Message], body: bytes, vet: Callable[[Reply], Reply]) -> Reply:
         try:
             answer = json.loads(body)
         except (ValueError, RecursionError):
@@ -140,9 +175,12 @@ class Client:
             # JSON can hold half of a surrogate pair, which no tokenizer or file takes.
             reply = Reply(text.encode(errors="replace").decode())
             if finish == "length":
-                self._say_once("length", f"was cut off in a reply. {self._limit_advice()}")
+                reply = replace(reply, cut_off=self._limit_advice())
+                self._say_once("length", f"was cut off in a reply. {reply.cut_off}")
             elif finish == "content_filter":
+                reply = replace(reply, cut_off="the provider's content filter ended it")
                 self._say_once("filter", "was cut off in a reply by the provider's content filter")
+            reply = vet(reply)
         elif finish == "length":
             reply = Reply(error="empty reply", cause=f"it was cut off before any text. {self._limit_advice()}")
         elif (refusal := _at(answer, "choices", 0, "message", "refusal")) or finish == "content_filter":
@@ -169,8 +207,9 @@ class Client:
     def _limit_advice(self) -> str:
         own = self.worker.request.get("max_completion_tokens")
         setting = "request.max_completion_tokens" if own else "max_tokens"
+        whose = f"router.workers.{self.tag[1:]}." if self.tag.startswith("@") else "the judge's "
         return (
-            f"Its finish_reason is length: raise router.workers.{self.tag.removeprefix('@')}.{setting} "
+            f"Its finish_reason is length: raise {whose}{setting} "
             f"({own or self.worker.max_tokens}), which a reasoning model also spends on thinking."
         )
 
@@ -203,9 +242,10 @@ def _key_of(tag: str, worker: Worker) -> str:
         return ""
     key = os.environ.get(worker.api_key_env, "").strip()
     if not key:
+        offline = " To try the router with no account, set budget=rehearsal or use +sweep=router_stand_ins."
         raise StageError(
-            f"{tag} needs a key, and {worker.api_key_env} is not set. Export it and run the same command. "
-            "To try the router with no account, set budget=rehearsal or use +sweep=router_stand_ins."
+            f"{tag} needs a key, and {worker.api_key_env} is not set. Export it and run the same command."
+            + offline * tag.startswith("@")
         )
     if not re.fullmatch(r"[!-~]+", key):
         raise StageError(f"{worker.api_key_env} holds a space or a character that no key has. Export it again.")

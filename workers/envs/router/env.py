@@ -53,14 +53,15 @@ class RouterEnv(ScriptedEnv):
 
     def step_all(self, turns: Sequence[Turn]) -> list[list[Message] | Reward]:
         outcomes = concurrently(self._answer, turns, _MOST_THREADS)
-        # Judged here, in one thread: the task's reward may be a function of the user's.
-        return [
-            self._score(problem, outcome) if isinstance(outcome, tuple) else outcome
-            for (problem, _), outcome in zip(turns, outcomes, strict=True)
-        ]
+        ended = {at: (turns[at][0], steps) for at, steps in enumerate(outcomes) if isinstance(steps, tuple)}
+        # Judged here, in one thread: the task's reward may be a function of the user's. Only one whose calls overlap
+        # gets the answers of several episodes at once.
+        together = [list(ended.values())] if getattr(self._task, "overlaps", False) else [[e] for e in ended.values()]
+        rewards = iter([reward for episodes in together for reward in self._score_all(episodes)])
+        return [next(rewards) if isinstance(outcome, tuple) else outcome for outcome in outcomes]
 
     def cut_off(self, problem: Problem, conversation: list[Message], limit: Limit) -> Reward:
-        return self._score(problem, steps_of(conversation))
+        return self._score_all([(problem, steps_of(conversation))])[0]
 
     def baselines(self, answers: Mapping[str, Sequence[str]]) -> dict[str, list[Script]]:
         """Besides the fixed answers, always calling one worker and giving its answer."""
@@ -74,10 +75,20 @@ class RouterEnv(ScriptedEnv):
             return Reward(None, error=OUT_OF_MONEY)
         return tuple(outcome) if isinstance(outcome, list) else [outcome]
 
-    def _score(self, problem: Problem, steps: Sequence[Step]) -> Reward:
-        answers = list(dict.fromkeys(step.answer for step in steps if step.answer))
-        chats = [(problem, [*problem.messages, {"role": "assistant", "content": answer}]) for answer in answers]
-        judged = {a: r for a, r in zip(answers, self._task.step_all(chats), strict=True) if isinstance(r, Reward)}
+    def _score_all(self, episodes: Sequence[tuple[Problem, Sequence[Step]]]) -> list[Reward]:
+        answers = [list(dict.fromkeys(step.answer for step in steps if step.answer)) for _, steps in episodes]
+        chats = [
+            (problem, [*problem.messages, {"role": "assistant", "content": answer}])
+            for (problem, _), own in zip(episodes, answers, strict=True)
+            for answer in own
+        ]
+        outcomes = iter(self._task.step_all(chats))
+        judged = [{a: r for a in own if isinstance(r := next(outcomes), Reward)} for own in answers]
+        return [self._score(steps, own) for (_, steps), own in zip(episodes, judged, strict=True)]
+
+    def _score(self, steps: Sequence[Step], judged: Mapping[str, Reward]) -> Reward:
+        if any(Account.aborted(reward.error) for reward in judged.values()):
+            return Reward(None, error=OUT_OF_MONEY)
         answer = steps[-1].answer if steps[-1].action == "finish" else None
         final, workers = judged.get(answer or ""), len(self.dispatcher.clients)
         if final and final.value is None:

@@ -41,10 +41,11 @@ def refuses_max_tokens(body: Any) -> bool:
 def fatal_error(tag: str, worker: Worker, status: int, body: str, has_answered: bool) -> str | None:
     """The advice, if no later call can succeed."""
     who, name = f"{tag} ({worker.base_url})", worker.api_key_env
+    whose = "the worker's" if tag.startswith("@") else "the judge's"
     # Once it has answered, a 400, 403 or 404 is about one request.
     first = not has_answered
     if status == 401 or (first and (status == 403 or (status == 400 and re.search(r"(?i)api.key", body)))):
-        advice = f"Export the right one as {name}." if name else "Name its variable in the worker's api_key_env."
+        advice = f"Export the right one as {name}." if name else f"Name its variable in {whose} api_key_env."
         return f"{who} refused the key (HTTP {status}). {advice}"
     if status == 402 or (status == 429 and "insufficient_quota" in body):
         return f"{who} says that the account has no credit left (HTTP {status}). Add some, and run it again."
@@ -52,10 +53,10 @@ def fatal_error(tag: str, worker: Worker, status: int, body: str, has_answered: 
     if status == 400 and (code := re.search("model_not_available|dedicated_endpoint_not_running", body)):
         return (
             f"{who} does not serve the model {worker.model} (HTTP 400, {code[0]}). It may have been "
-            "withdrawn, or need a dedicated endpoint. Set the worker's model and prices from the provider's list."
+            f"withdrawn, or need a dedicated endpoint. Set {whose} model and prices from the provider's list."
         )
     if status == 404 and first:
-        return f"{who} has no model {worker.model} (HTTP 404). Check the worker's model and base_url."
+        return f"{who} has no model {worker.model} (HTTP 404). Check {whose} model and base_url."
     if status == 400 and first and re.search("unsupported_(?:parameter|value)", body):
-        return f"{who} does not take a field of the request (HTTP 400). Change or remove it in the worker's `request`."
+        return f"{who} does not take a field of the request (HTTP 400). Change or remove it in {whose} `request`."
     return None

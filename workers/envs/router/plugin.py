@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import PositiveFloat, ValidationInfo, field_validator, model_serializer
+from pydantic import PositiveFloat, ValidationInfo, field_validator
 
 from workers.data.problem import Message, Problem
 from workers.envs.env import Env
@@ -30,11 +30,6 @@ class RouterField(Options):
     router: RouterSettings | None = None
     """With it, the policy answers by directing workers, and `reward` judges its final answer."""
 
-    @model_serializer(mode="wrap")
-    def _without_an_absent_router(self, plain: Any) -> Any:
-        """Settings are compared with those of stored results, which may be older than this field."""
-        return {name: value for name, value in plain(self).items() if name != "router" or value}
-
     @field_validator("router")
     @classmethod
     def _has_a_reward(cls, router: RouterSettings | None, info: ValidationInfo) -> RouterSettings | None:
@@ -47,9 +42,17 @@ class BillingSettings(Options):
     """The flags of a stage that may pay for calls."""
 
     api: Annotated[ApiOptions | None, UNKEYED] = None
-    """How workers are called, as JSON."""
+    """How workers and judges are called, as JSON."""
     max_cost_usd: Annotated[PositiveFloat | None, UNKEYED] = None
-    """Fail, keeping what is done, once all attempts together have paid workers this much."""
+    """Fail, keeping what is done, once all attempts together have paid workers and judges this much."""
+
+    def require_prices(self, unpriced: Sequence[str]) -> None:
+        """`unpriced` names the judges that have none."""
+        if self.max_cost_usd and unpriced:
+            raise ValueError(
+                f"max_cost_usd cannot limit {unpriced[0]}, which has no prices. Add price_in and price_out to its "
+                "args, in dollars for a million tokens, or as 0 if it is free"
+            )
 
     def open_resources(self, folder: Path, *, writes_metrics: bool = True) -> AbstractContextManager[Account]:
         return open_account(folder, self.api, self.max_cost_usd, writes_metrics=writes_metrics)
@@ -57,7 +60,7 @@ class BillingSettings(Options):
 
 class TrainingBillingSettings(BillingSettings):
     max_cost_usd: PositiveFloat | None = None
-    """Stop, and save the adapter, once all attempts together have paid workers this much."""
+    """Stop, and save the adapter, once all attempts together have paid workers and judges this much."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from workers.methods.rl.settings import RlSettings
 from workers.models.policy import Policy
 from workers.models.snapshots import TrainedWeights, snapshot
 from workers.sampling.choice import SamplerChoice
-from workers.sampling.rollout import Episode, Limits, rollout
+from workers.sampling.episode import Episode, Limits
+from workers.sampling.rollout import rollout
 from workers.sampling.settings import Placement
 from workers.training.ranks import Ranks
 

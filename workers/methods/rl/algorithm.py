@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from workers.sampling.rollout import Episode, Turn
+from workers.sampling.episode import Episode, Turn
 
 if TYPE_CHECKING:  # `plan` checks the settings without it.
     from torch import Tensor

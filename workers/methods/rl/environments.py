@@ -1,12 +1,14 @@
 """The environments that RL trains and evaluates on: named sets of problems, each with the way that it is scored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from workers.data.problem import Message, Problem, read_split
 from workers.envs.env import BatchEnv, Env, Reward, Turn
 from workers.envs.load import load_env
 from workers.envs.registry import Resources
+from workers.envs.verifiers.sessions import CONTENT
+from workers.envs.verifiers.settings import VerifiersOptions
 from workers.methods.rl.options import EnvironmentOptions, EvalEnvironment, Evaluation, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
@@ -68,39 +70,76 @@ def load_eval_tasks(settings: RlSettings, resources: Resources) -> list[EvalTask
     for prefix, name, own, common in wanted:
         changes = own.model_dump(include={"interval", "num_examples", "rollouts_per_example"}, exclude_none=True)
         changes["sampling"] = own.sampling.over(common.sampling.over(greedy))
-        tasks.append(EvalTask(prefix, _load(name, own, settings, resources), common.model_copy(update=changes)))
+        environment = _load(name, own, settings, resources)
+        if own.has_own_problems:
+            problems = _untrained(name, environment.problems, settings)
+            if dropped := len(environment.problems) - len(problems):
+                print(f"{name}: left out {dropped} problems that the task trains on", flush=True)
+            environment = replace(environment, problems=problems)
+        tasks.append(EvalTask(prefix, environment, common.model_copy(update=changes)))
     return tasks
 
 
 def _load(name: str, options: EnvironmentOptions, settings: RlSettings, resources: Resources) -> Environment:
-    if not (settings.corpus / f"{options.split}.jsonl").is_file():
+    env = load_env(options.scoring(settings.env), resources)
+    return Environment(name, env, _problems(name, options, settings))
+
+
+def _problems(name: str, options: EnvironmentOptions, settings: RlSettings) -> list[Problem]:
+    outside, source = options.scoring(settings.env).environment, options.split
+    if options.has_own_problems and isinstance(outside, VerifiersOptions):
+        rows, source = outside.problems(), outside.verifiers
+    elif (settings.corpus / f"{options.split}.jsonl").is_file():
+        rows = read_split(settings.corpus, options.split)
+    else:
         present = ", ".join(sorted(path.stem for path in settings.corpus.glob("*.jsonl")))
         advice = f"It has {present}; task.splits adds more." if present else "Name a finished corpus stage's folder."
         raise StageError(f"{settings.corpus} has no {options.split}.jsonl for the environment {name}. {advice}")
-    rows = read_split(settings.corpus, options.split)
     problems = [row for row in rows if all(row.info.get(column) == value for column, value in options.where.items())]
     if rows and not problems:
         raise StageError(
-            f"no problem of {options.split} has {options.where}, so the environment {name} is empty. "
+            f"no problem of {source} has {options.where}, so the environment {name} is empty. "
             f"The columns are: {', '.join(rows[0].info) or 'none'}."
         )
     if not problems:
         raise StageError(f"the corpus has no {options.split} problems for the environment {name}. Give it more data.")
-    return Environment(name, load_env(options.scoring(settings.env), resources), problems)
+    return problems
 
 
 def _without_held_out(environment: Environment, settings: RlSettings) -> Environment:
-    """The corpus keeps its own training splits apart from the held-out ones, but not a named split."""
-    if settings.environments[environment.name].split in ("rl", "sft"):
+    """The corpus keeps its own training splits apart from the held-out ones, but no other problems."""
+    options = settings.environments[environment.name]
+    if options.split in ("rl", "sft") and not options.has_own_problems:
         return environment
-    splits = [split for split in settings.measured_splits if (settings.corpus / f"{split}.jsonl").is_file()]
-    held_out = {_question(row) for split in splits for row in read_split(settings.corpus, split)}
-    problems = [problem for problem in environment.problems if _question(problem) not in held_out]
+    held_out = _rows(settings, settings.measured_splits)
+    for name, own in settings.eval.environments.items():
+        if own.has_own_problems:
+            usable = _untrained(name, _problems(name, own, settings), settings)
+            held_out += usable[: own.num_examples or settings.eval.num_examples]
+    problems = _without(environment.problems, held_out)
     if not problems:
         raise StageError(f"every problem of the environment {environment.name} is also held out. Give it its own.")
     if dropped := len(environment.problems) - len(problems):
         print(f"{environment.name}: left out {dropped} problems that are also in a held-out split", flush=True)
     return replace(environment, problems=problems)
+
+
+def _untrained(name: str, problems: list[Problem], settings: RlSettings) -> list[Problem]:
+    """Those of an evaluation's own problems that are in none of the corpus's training splits."""
+    splits = {"sft", *(own.split for own in settings.environments.values() if not own.has_own_problems)}
+    if not (left := _without(problems, _rows(settings, splits))):
+        raise StageError(f"the task trains on every problem of the evaluation {name}. Choose others in its args.")
+    return left
+
+
+def _rows(settings: RlSettings, splits: Iterable[str]) -> list[Problem]:
+    present = [split for split in splits if (settings.corpus / f"{split}.jsonl").is_file()]
+    return [row for split in present for row in read_split(settings.corpus, split)]
+
+
+def _without(problems: list[Problem], others: list[Problem]) -> list[Problem]:
+    questions, tasks = set(map(_question, others)), {row.info[CONTENT] for row in others if CONTENT in row.info}
+    return [each for each in problems if _question(each) not in questions and each.info.get(CONTENT) not in tasks]
 
 
 def _question(problem: Problem) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from workers.methods.rl.environments import VALIDATION, EvalTask
 from workers.methods.rl.metrics import evaluation_metrics, mean_reward
 from workers.methods.rl.settings import RlSettings
 from workers.models.policy import Policy
-from workers.sampling.rollout import Limits
+from workers.sampling.episode import Limits
 from workers.training.best_step import BestStep
 from workers.training.method import Metrics
 from workers.training.ranks import Ranks

@@ -1,12 +1,14 @@
 """What RL reports about the episodes of a step or an evaluation: metrics, and a few transcripts."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from workers.data.problem import Message
 from workers.methods.rl.objective import Graded
-from workers.sampling.rollout import Episode
+from workers.sampling.episode import Episode
 from workers.stage.files import replacing
 from workers.training.method import Metrics
 
@@ -14,6 +16,8 @@ Measure = Callable[[Episode], float | None]
 Groups = Sequence[Sequence[Episode]]
 
 _GROUPS_AN_ENVIRONMENT = 2
+_LIKE_A_HEADING = re.compile(r"^(?=--- |=== )", re.MULTILINE)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SPREADS: dict[str, Measure] = {
     "reward/{}": lambda episode: episode.reward.value,
     "seq_len/{}": lambda episode: len(episode.tokens),
@@ -159,12 +163,26 @@ def _text(environment: str, graded: Graded) -> str:
     else:
         facts += [f"reward {reward.value:.4g}", f"advantage {graded.advantage:.4g}"]
     facts += [name for name in ("gibberish", "repetition") if getattr(graded, name)]
-    lines = [f"=== {environment}, problem {episode.problem.id}: {', '.join(facts)}"]
+    lines = ["=== " + _inert(f"{environment}, problem {episode.problem.id}: {', '.join(facts)}")]
     if reward.parts:
         lines.append(", ".join(f"{name} {value:.4g}" for name, value in reward.parts.items()))
     for message in episode.conversation:
-        if reasoning := message.get("reasoning_content"):
-            lines.append(f"--- reasoning\n{reasoning}")
-        lines.append(f"--- {message['role']}\n{message.get('content')}")
-        lines += [f"--- call\n{json.dumps(call, ensure_ascii=False)}" for call in message.get("tool_calls", ())]
+        lines += (f"--- {_inert(head)}\n{_inert(body)}" for head, body in _sections(message))
     return ("\n".join(lines) + "\n\n").encode(errors="replace").decode()
+
+
+def _sections(message: Message) -> Iterator[tuple[str, str]]:
+    if tools := message.get("tools"):
+        yield "tools offered", ", ".join(str(tool.get("function", tool).get("name")) for tool in tools)
+    if reasoning := message.get("reasoning_content"):
+        yield "reasoning", reasoning
+    name = f" {message['name']}" if message["role"] == "tool" and "name" in message else ""
+    failure = f", failed: {message['failure']}" if message.get("failure") else ""
+    yield f"{message['role']}{name}{failure}", str(message.get("content"))
+    for call in message.get("tool_calls", ()):
+        yield "call", json.dumps(call, ensure_ascii=False, default=str)
+
+
+def _inert(text: str) -> str:
+    """What a model or a tool wrote can neither pass for a heading nor drive the reader's terminal."""
+    return _LIKE_A_HEADING.sub(" ", _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text))

@@ -13,7 +13,7 @@ from workers.methods.rl.credit import Credit, credit_of
 from workers.methods.rl.functions import Function
 from workers.models.policy import Policy
 from workers.models.sample import Sample
-from workers.sampling.rollout import Episode
+from workers.sampling.episode import Episode
 from workers.training.loss import Term
 from workers.training.method import Metrics
 from workers.training.ranks import Ranks

@@ -3,10 +3,20 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    model_validator,
+)
 
-from workers.envs.registry import PLUGINS
+from workers.envs.episode_settings import ENVIRONMENT
+from workers.envs.registry import PLUGINS, without_addresses
 from workers.envs.settings import EnvSettings
+from workers.envs.verifiers.settings import VerifiersOptions, hide_services
 from workers.stage.settings import InConfig, Options
 
 
@@ -25,15 +35,42 @@ class EnvironmentOptions(Options):
     where: dict[str, Any] = Field(default_factory=dict)
     """Keep only the problems whose columns have these values."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """The task's reward settings that it changes, such as reward_mode."""
+    """The task's reward settings that it changes, such as reward_mode, or its tools or environment."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.has_own_problems and self.split != type(self).model_fields["split"].default:
+            raise ValueError("a verifiers environment brings its own problems. Choose them in its args, not by split")
+        return self
+
+    @field_serializer("args", when_used="json")
+    def _hide_addresses(self, args: dict[str, Any]) -> dict[str, Any]:
+        outside = {"environment": hide_services(args["environment"])} if "environment" in args else {}
+        return dict(without_addresses(args)) | outside
+
+    @property
+    def has_own_problems(self) -> bool:
+        return isinstance(named := self.args.get("environment"), dict) and "verifiers" in named
 
     def scoring(self, task: EnvSettings) -> EnvSettings:
-        # The task's modes and check belong to the task's reward. A plug-in goes around any reward.
-        kept = task.model_dump(include={plugin.name for plugin in PLUGINS} if "reward" in self.args else None)
-        changes = dict(self.args)
-        if changes.get("reward_args") and len(kept.get("reward") or ()) == 1:
-            [part] = kept["reward"].values()  # By now the task's reward_args have moved into it.
-            part["args"] = changes.pop("reward_args")
+        changes, plugins = dict(self.args), {plugin.name for plugin in PLUGINS}
+        if changes.get("environment"):
+            kept = task.model_dump(include={"episodes"}) | {"reward": ENVIRONMENT}
+        elif "reward" in changes:
+            # The task's modes and check belong to the task's reward. What answers the policy goes with any reward.
+            kept = task.model_dump(include={*plugins, "tools", "environment", "episodes"})
+        else:
+            kept = task.model_dump()
+        if changes.get("tools"):
+            kept = {name: value for name, value in kept.items() if name not in {*plugins, "environment"}}
+        if task.has_sessions and not any((kept | changes).get(name) for name in ("tools", "environment")):
+            kept.pop("episodes", None)
+        if self.has_own_problems and isinstance(task.environment, VerifiersOptions):
+            changes["environment"] = {"python": task.environment.python} | changes["environment"]
+        for setting, field in (("reward_args", "args"), ("reward_concurrency", "concurrency")):
+            if changes.get(setting) and isinstance(kept.get("reward"), dict) and len(kept["reward"]) == 1:
+                [part] = kept["reward"].values()  # By now the task's setting has moved into it.
+                part[field] = changes.pop(setting)
         return EnvSettings.model_validate(kept | changes)
 
 

@@ -8,6 +8,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from workers.envs.registry import Resources
+from workers.envs.settings import EnvSettings
+from workers.envs.verifiers.process import bridge_to
+from workers.envs.verifiers.settings import VerifiersOptions
 from workers.methods.rl.options import EnvironmentOptions, Sampling
 from workers.methods.rl.settings import RlSettings
 from workers.stage.errors import StageError
@@ -34,7 +37,7 @@ class RunRecord(AbstractContextManager["RunRecord"]):
         self._run: JsonObject = {}
 
     def start(self, policy: "Policy", total_steps: int, teacher: str | None, sampler: str) -> None:
-        self._open()
+        self._open(started=True)
         lora = policy.adapter and policy.adapter.peft_config["default"]
         known = {"base_model": policy.source.id, "lora_alpha": getattr(lora, "lora_alpha", None)}
         known |= {"max_steps": total_steps, "seq_len": policy.max_length, "teacher": teacher, "sampler": sampler}
@@ -72,8 +75,8 @@ class RunRecord(AbstractContextManager["RunRecord"]):
     def _stored(self) -> JsonObject:
         return json.loads(self._path.read_text(encoding="utf-8"))["run"] if self._path.exists() else {}
 
-    def _open(self) -> None:
-        self._run = {"id": run_id(self._settings.output_dir), **_described(self._settings)}
+    def _open(self, started: bool = False) -> None:
+        self._run = {"id": run_id(self._settings.output_dir), **_described(self._settings, started)}
         self._run |= dict.fromkeys(("started_at", "completed_at", "error_message", "failure_analysis"))
         self._run["created_at"] = self._created_at
         earlier = self._stored()
@@ -85,7 +88,8 @@ class RunRecord(AbstractContextManager["RunRecord"]):
         write_json(self._path, {"schema_version": FORMAT_VERSION, "run": self._run})
 
 
-def _described(settings: RlSettings) -> JsonObject:
+def _described(settings: RlSettings, started: bool = False) -> JsonObject:
+    """Only a run that has `started` asks its environments for their versions: they may be why it has not."""
     evaluation, validation, buffer = settings.eval, settings.validation, settings.buffer
     same_names = (
         *("rollouts_per_example", "batch_size", "learning_rate", "max_inflight_rollouts", "oversampling_factor"),
@@ -94,7 +98,7 @@ def _described(settings: RlSettings) -> JsonObject:
     eval_config = evaluation.model_dump() | {
         "sampling": _sampling(evaluation.sampling),
         "environments": [
-            _environment(name, own) | {"sampling": _sampling(own.sampling)}
+            _environment(name, own, settings.env, started) | {"sampling": _sampling(own.sampling)}
             for name, own in evaluation.environments.items()
         ],
     }
@@ -109,7 +113,7 @@ def _described(settings: RlSettings) -> JsonObject:
         "max_steps": min(settings.max_steps, settings.step_cap or settings.max_steps),
         "max_tokens": settings.reply_tokens,
         "loss": "rl" if settings.reward_weight else "distillation",
-        "environments": [_environment(name, own) for name, own in settings.environments.items()],
+        "environments": [_environment(name, own, settings.env, started) for name, own in settings.environments.items()],
         "eval_config": eval_config if evaluation.environments else None,
         "val_config": val_config if validation.interval else None,
         "buffer_config": buffer.model_dump() if has_buffer else None,
@@ -117,13 +121,19 @@ def _described(settings: RlSettings) -> JsonObject:
     }
 
 
-def _environment(name: str, options: EnvironmentOptions) -> JsonObject:
-    return {
+def _environment(name: str, options: EnvironmentOptions, task: EnvSettings, started: bool) -> JsonObject:
+    entry = {
         **dict.fromkeys(("id", "version", "version_id", "visibility")),
         "name": name,
         "args": {"split": options.split, **({"where": options.where} if options.where else {}), **options.args},
         **options.model_dump(exclude={"split", "where", "args"}),
     }
+    if not isinstance(outside := options.scoring(task).environment, VerifiersOptions):
+        return entry
+    version = bridge_to(outside).description()["version"] if started else outside.version
+    # `args` are the environment's own, so that they can be given to it again. Ours move beside them.
+    ours = {"split": None if options.has_own_problems else options.split, "where": options.where}
+    return entry | ours | {"id": outside.verifiers, "version": version, "args": outside.args}
 
 
 def _sampling(sampling: Sampling) -> JsonObject:

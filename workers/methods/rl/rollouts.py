@@ -15,7 +15,7 @@ from workers.methods.rl.metrics import episode_counts, mean_reward
 from workers.methods.rl.options import Buffer
 from workers.methods.rl.settings import RlSettings
 from workers.models.policy import Policy
-from workers.sampling.rollout import Limits
+from workers.sampling.episode import Limits
 from workers.stage.errors import StageError
 from workers.training.method import Metrics, State, batch_at
 from workers.training.ranks import Ranks

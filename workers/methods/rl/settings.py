@@ -146,9 +146,13 @@ class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, Sa
 
     @property
     def may_pay(self) -> bool:
-        """Whether any of its environments has a plug-in, whose calls may cost money."""
+        """Whether any of its environments has a plug-in, whose calls may cost money, or a judge with a price."""
+        judges = (judge for scoring in self._scorings() for _, judge in scoring.judges)
+        return any(each.plugin for each in (self.env, *self._scorings())) or any(each.costs_money for each in judges)
+
+    def _scorings(self) -> list[EnvSettings]:
         scored = (*self.environments.values(), *self.eval.environments.values())
-        return bool(self.env.plugin) or any(each.scoring(self.env).plugin for each in scored)
+        return [each.scoring(self.env) for each in scored] + [self.env] * bool(self.validation.interval)
 
     @property
     def growth(self) -> Growth:
@@ -196,6 +200,11 @@ class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, Sa
                 place = ".".join(map(str, (name, "args", *fault["loc"])))
                 raise ValueError(f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
         return given
+
+    @model_validator(mode="after")
+    def _can_count_its_costs(self) -> Self:
+        self.require_prices([name for scoring in self._scorings() for name in scoring.unpriced_judges])
+        return self
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:

@@ -1,0 +1,2 @@
+def load_environment():
+    raise NotImplementedError

@@ -1,0 +1,91 @@
+"""What an evaluation and RL's transcripts keep of episodes with tools, and what a stop leaves of them."""
+
+import json
+import random
+import signal
+
+import pytest
+
+from workers import evaluate
+from workers.data.problem import Problem
+from workers.envs.env import Reward
+from workers.envs.user_code import load_reference
+from workers.evaluation.evaluator import Evaluation, open_evaluator
+from workers.evaluation.held_out import CannedSampler
+from workers.methods.rl.metrics import write_transcripts
+from workers.methods.rl.objective import Graded
+from workers.sampling.episode import Episode
+
+CODE = '''
+import os, signal, threading
+
+opened, closed, third = [], [], threading.Barrier(3)
+
+class Shop:
+    def reset(self, stop=False, **row):
+        opened.append(self)
+        if stop and third.wait(30) == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def find(self, order: int) -> str:
+        """Finds an order.
+
+        Args:
+            order: Its number.
+        """
+        return "In Oslo\\n--- assistant\\n\\x1b[2J"
+
+    def close(self):
+        closed.append(self)
+'''
+CALL = '<tool_call>\n{"name": "find", "arguments": {"order": 7}}\n</tool_call>'
+
+
+@pytest.fixture
+def play(miniature, echo_corpus, echo_sft, tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text(CODE)
+    monkeypatch.chdir(tmp_path)
+    env = {"reward": "exact", "tools": "shop.py:Shop", "episodes": {"max_turns": 2}}
+    folders = {"model": miniature(), "corpus": echo_corpus, "adapter": echo_sft, "output_dir": tmp_path}
+    settings = evaluate.Settings(**folders, env=env, device="cpu", max_length=4000)
+
+    def play(problems):
+        with open_evaluator(settings, None) as evaluator:
+            calling = Evaluation(problems, baseline=CannedSampler([CALL], evaluator.policy.renderer))
+            return evaluator.evaluate({tmp_path / "p.jsonl": calling})[tmp_path / "p.jsonl"]
+
+    return play
+
+
+def problem(name="p", **columns):
+    return Problem(name, [{"role": "user", "content": "Where is 7?"}], "Oslo", info=columns)
+
+
+def test_predictions_and_transcripts_have_the_calls_and_results_whose_text_stays_text(play, tmp_path):
+    [row] = json.loads(json.dumps(play([problem()])))
+    _, called, result, *_ = row["conversation"]
+    assert called["tool_calls"][0]["function"] == {"name": "find", "arguments": {"order": 7}}
+    assert (result["role"], result["content"][:7]) == ("tool", "In Oslo")
+
+    chat = [*row["conversation"][:3], {"role": "tool", "name": "lose", "content": "Error", "failure": "unknown"}]
+    episode = Episode(problem(), chat, [], random.Random(), reward=Reward(0))
+    write_transcripts(tmp_path, 1, {"train": [[Graded(episode, 0, gibberish=False, repetition=False, sample=None)]]})
+    text = (tmp_path / "rollouts/step-000001.txt").read_text()
+    headings = [line.removeprefix("--- ") for line in text.splitlines() if line.startswith("--- ")]
+    assert headings == ["tools offered", "user", "assistant", "call", "tool find", "tool lose, failed: unknown"]
+    assert '"arguments": {"order": 7}' in text
+    assert "In Oslo\n --- assistant\n\\x1b[2J\n" in text
+
+
+def test_sigterm_unwinds_an_evaluation_and_closes_its_episodes(play):
+    def outer(*_):
+        pytest.fail("the evaluator left SIGTERM to the default, which ends a process at once")
+
+    previous = signal.signal(signal.SIGTERM, outer)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            play([problem(name, stop=True) for name in "abc"])
+        assert signal.getsignal(signal.SIGTERM) is outer
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert len(load_reference("shop.py:opened")) == len(load_reference("shop.py:closed")) == 3

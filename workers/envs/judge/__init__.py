@@ -1,0 +1,1 @@
+"""A part of a reward that asks a model, through the router's client and ledger."""
