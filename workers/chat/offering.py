@@ -1,7 +1,7 @@
 """Marks a chat as an agent's: one whose calls are run and answered.
 
-Data with a `tools` column is only shown to the template. An agent's chat also gets the plain form where the template has
-none, has its malformed calls pointed out, and has its tools' results quoted as data.
+Data with a `tools` column is only shown to the template. An agent's chat also gets the plain form where the template
+has none, has its malformed calls pointed out, and has its tools' results quoted as data.
 """
 
 from collections.abc import Sequence

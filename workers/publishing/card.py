@@ -110,6 +110,8 @@ def _summary(standings: Standings) -> Iterator[str]:
         if reason := standings.result(stage).get("stop_reason"):
             yield f"> **{standings.label(stage)} stopped early.** {text(reason)}"
     sft = standings.result("sft")  # `compare` says the same of RL and DPO.
+    if sft.get("skipped"):
+        yield "> The task has no demonstrations, so SFT trained nothing."
     if note := kept_step_note("sft", sft.get("kept_step"), sft.get("steps")):
         yield f"> {note}."
     if len(standings.trials) > 1 and _MEASURED_ON_TEST.match(standings.metric or ""):

@@ -55,7 +55,8 @@ def test_an_episode_has_the_tokens_that_sft_taught(name):
     (sample,) = renderer.supervised_samples(OPENING, [call])
     prompt, sampled = sample.tokens[: sample.targets[0]], sample.tokens[sample.targets[0] :]
     assert prompt == renderer.prompt(OPENING)
-    assert (reply := renderer.reply(sampled, prompt, OPENING)) == call
+    reply = renderer.reply(sampled, prompt, OPENING)
+    assert reply == call
     played = sample.tokens[:-1] + renderer.bridge([*OPENING, reply], sampled, results)
     assert played == renderer.prompt([*OPENING, call, *results])
 

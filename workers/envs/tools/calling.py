@@ -12,6 +12,8 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
+from workers.envs.event_loop import event_loop
+
 
 class TimedOut(Exception):
     """Apart from `TimeoutError`, which the user's code may raise itself."""
@@ -48,43 +50,18 @@ def in_new_thread(job: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-class EventLoop:
-    """One for all episodes, since they may share an async client or a semaphore. It starts when it is first wanted."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._starting = threading.Lock()
-
-    def result_of(self, call: Future[Any], seconds: float | None = None) -> Any:
-        """What a call returns, awaited if need be, or what it raises. A coroutine that runs out of time is cancelled."""
-        started = time.monotonic()
-        result = _within(call, seconds)
-        if not inspect.isawaitable(result):
-            return result
-        outcome: Future[Any] = Future()
-        task = asyncio.run_coroutine_threadsafe(_settle_awaited(result, outcome), self._running())
-        try:
-            return _within(outcome, seconds and seconds - (time.monotonic() - started))
-        finally:
-            task.cancel()
-
-    def close(self) -> None:
-        with self._starting:
-            loop, self._loop = self._loop, None
-        if loop:
-            loop.call_soon_threadsafe(loop.stop)
-
-    def _running(self) -> asyncio.AbstractEventLoop:
-        with self._starting:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_serve, args=(self._loop,), daemon=True).start()
-            return self._loop
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+def result_of(call: Future[Any], seconds: float | None = None) -> Any:
+    """What a call returns, awaited if need be, or what it raises. A coroutine that runs out of time is cancelled."""
+    started = time.monotonic()
+    result = _within(call, seconds)
+    if not inspect.isawaitable(result):
+        return result
+    outcome: Future[Any] = Future()
+    task = asyncio.run_coroutine_threadsafe(_settle_awaited(result, outcome), event_loop())
+    try:
+        return _within(outcome, seconds and seconds - (time.monotonic() - started))
+    finally:
+        task.cancel()
 
 
 def _within(future: Future[Any], seconds: float | None) -> Any:
@@ -107,5 +84,5 @@ def _settle(job: Callable[[], Any], future: Future[Any]) -> None:
 async def _settle_awaited(awaitable: Awaitable[Any], future: Future[Any]) -> None:
     try:
         future.set_result(await awaitable)
-    except BaseException as error:  # SystemExit would end the loop.
+    except BaseException as error:
         future.set_exception(error)

@@ -13,7 +13,7 @@ from workers.data.problem import Message, Problem
 from workers.envs.env import Limit, Reward
 from workers.envs.episode_settings import EpisodeOptions
 from workers.envs.session import Session, SessionFactory
-from workers.envs.tools.calling import EventLoop, HomeThread, TimedOut, in_new_thread
+from workers.envs.tools.calling import HomeThread, TimedOut, in_new_thread, result_of
 from workers.envs.tools.tool import BadArguments, as_text
 from workers.envs.tools.toolbox import Toolbox, load_toolbox
 from workers.envs.user_code import explain
@@ -31,7 +31,7 @@ def load_tools(references: list[str], episodes: EpisodeOptions) -> SessionFactor
 
 class Tools(SessionFactory):
     def __init__(self, toolbox: Toolbox, timeout: float) -> None:
-        self.toolbox, self.timeout, self.loop = toolbox, timeout, EventLoop()
+        self.toolbox, self.timeout = toolbox, timeout
         self.has_reward = toolbox.has_hook("get_reward")
         self._logged: set[tuple[str, object]] = set()
 
@@ -40,9 +40,6 @@ class Tools(SessionFactory):
 
     def session(self, problem: Problem) -> Session:
         return _Calls(self, problem)
-
-    def close(self) -> None:
-        self.loop.close()
 
     def log_once(self, name: str, kind: object, words: str) -> None:
         """These may be faults of the tool's, and not of the policy's."""
@@ -63,7 +60,7 @@ class _Calls(Session):
         if (kind := self._toolbox.kind) is None:
             return opening
         self._home = HomeThread()
-        self._instance = self._tools.loop.result_of(self._home.submit(kind))
+        self._instance = result_of(self._home.submit(kind))
         if not self._toolbox.has_hook("reset"):
             return opening
         observation = self._hook("reset", **_row_for(self._instance.reset, self._problem))
@@ -110,7 +107,7 @@ class _Calls(Session):
             arguments = tool.checked(call["arguments"])
             job = functools.partial(getattr(self._instance, name) if tool.is_method else tool.function, **arguments)
             started = self._home.submit(job) if self._home and tool.is_method else in_new_thread(job)
-            result = tools.loop.result_of(started, tools.timeout)
+            result = result_of(started, tools.timeout)
         except BadArguments as error:
             return self._failed("bad_arguments", str(error))
         except TimedOut:
@@ -136,7 +133,7 @@ class _Calls(Session):
         """Only the episode's own time limits it."""
         assert self._home
         job = functools.partial(getattr(self._instance, name), **arguments)
-        return self._tools.loop.result_of(self._home.submit(job))
+        return result_of(self._home.submit(job))
 
 
 def _row_for(reset: Callable[..., Any], problem: Problem) -> dict[str, Any]:

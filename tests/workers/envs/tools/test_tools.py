@@ -219,6 +219,8 @@ def test_refunds_share_no_order_between_splits_and_only_training_logs_are_flawed
     splits = {split: list(refunds.generate(split, rows, seed)) for seed, (split, rows) in enumerate(sizes.items())}
     assert len({each.info["order"] for problems in splits.values() for each in problems}) == 9000
     flawed = {name: [each.demonstration[-1]["content"] != each.answer for each in own] for name, own in splits.items()}
-    assert {name: round(sum(own) / len(own), 1) for name, own in flawed.items()} == dict(
-        train=0.4, validation=0, test=0
-    )
+    assert {name: round(sum(own) / len(own), 1) for name, own in flawed.items()} == {
+        "train": 0.4,
+        "validation": 0,
+        "test": 0,
+    }
