@@ -372,10 +372,6 @@ def test_a_server_follows_the_policy_and_holds_one_adapter_at_a_time(server, arg
 
 
 @pytest.mark.parametrize("stage", [baselines, evaluate])
-def test_episodes_join_a_server_one_by_one(server, argv, tmp_path):
-    train_on_uneven_turns(argv, tmp_path, "--vllm-url", server)
-
-
 def test_an_evaluation_gives_the_greedy_replies_of_transformers(server, stage, model, echo_corpus, adapter, tmp_path):
     common = {"model": model, "corpus": echo_corpus, "device": "cpu", "env": {"reward": "exact"}}
     common |= {"max_tokens": 4, "max_length": 256, "samples": 2} | ({"adapter": adapter} if stage is evaluate else {})
@@ -385,6 +381,10 @@ def test_an_evaluation_gives_the_greedy_replies_of_transformers(server, stage, m
     assert served == plain
     assert all(read_result(folder)["sampler"] == folder.name for folder in tmp_path.iterdir())
     assert read_result(tmp_path / "vllm_server")["recipe"] == read_result(tmp_path / "transformers")["recipe"]
+
+
+def test_episodes_join_a_server_one_by_one(server, argv, tmp_path):
+    train_on_uneven_turns(argv, tmp_path, "--vllm-url", server)
 
 
 def test_replies_are_those_of_transformers_and_a_cached_prefix_is_never_stale(server, model, make_policy, tmp_path):
