@@ -55,7 +55,10 @@ def _with_the_code(tmp_path, monkeypatch):
 
 
 def turns(replies):
-    return [(Problem("p", []), [{"role": "assistant", "content": reply}]) for reply in replies]
+    return [
+        (Problem("p", [{"role": "user", "content": "Go"}]), [{"role": "assistant", "content": reply}])
+        for reply in replies
+    ]
 
 
 def load(name, concurrency=3):

@@ -38,7 +38,7 @@ class Shop:
     def close(self):
         closed.append(self)
 '''
-CALL = '<tool_call>\n{"name": "find", "arguments": {"order": 7}}\n</tool_call>'
+CALL = '<call>find {"order": 7}</call>'
 
 
 @pytest.fixture
