@@ -13,10 +13,16 @@ __all__ = ["PickWordTaskset"]
 
 KINDS = {
     "an animal": "dog cat horse cow pig sheep lion tiger bear wolf fox rabbit mouse deer goat monkey frog snake",
-    "a fruit": "apple pear banana grape peach plum cherry lemon mango melon fig kiwi lime papaya apricot date berry guava",
-    "a color": "red blue green yellow purple pink brown black white gray violet beige cyan crimson teal indigo tan maroon",
+    "a fruit": (
+        "apple pear banana grape peach plum cherry lemon mango melon fig kiwi lime papaya apricot date berry guava"
+    ),
+    "a color": (
+        "red blue green yellow purple pink brown black white gray violet beige cyan crimson teal indigo tan maroon"
+    ),
     "a vehicle": "car bus truck train boat ship plane bike van taxi tram jeep scooter wagon ferry tractor canoe subway",
-    "a tool": "hammer saw drill wrench axe shovel knife rake chisel pliers spade hoe clamp file mallet scissors ruler brush",
+    "a tool": (
+        "hammer saw drill wrench axe shovel knife rake chisel pliers spade hoe clamp file mallet scissors ruler brush"
+    ),
 }
 SPLITS = ("train", "validation", "test")
 

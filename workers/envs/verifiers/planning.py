@@ -1,7 +1,7 @@
 """What `plan` learns of an environment by loading it, without its tasks: its faults, and the files to key on."""
 
+import atexit
 from collections.abc import Iterator
-from contextlib import closing
 
 from pydantic import BaseModel
 
@@ -10,6 +10,7 @@ from workers.envs.verifiers.settings import VerifiersOptions
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
+_bridges: dict[tuple[str | None, ...], Bridge] = {}
 _described: dict[str, JsonObject | StageError] = {}
 
 
@@ -36,10 +37,18 @@ def _environments(value: object, place: str, python: str | None) -> Iterator[tup
 
 
 def _description(options: VerifiersOptions) -> JsonObject | StageError:
+    """A sweep over `args` starts one process, and not one for each value."""
     if (key := repr(options)) not in _described:
         try:
-            with closing(Bridge(options)) as bridge:
-                _described[key] = bridge.description()
+            if (interpreter := (options.python, *options.secrets)) not in _bridges:
+                _bridges[interpreter] = Bridge(options)
+            _described[key] = _bridges[interpreter].describe(options)
         except StageError as error:
             _described[key] = error
     return _described[key]
+
+
+@atexit.register
+def close_bridges() -> None:
+    while _bridges:
+        _bridges.popitem()[1].close()

@@ -29,15 +29,20 @@ class Bridge:
     """Any thread may ask, and answers come in any order."""
 
     def __init__(self, options: VerifiersOptions) -> None:
-        self._name = options.verifiers
+        self._name, self._python = options.verifiers, _interpreter(options)
         self._process = subprocess.Popen(
-            [_interpreter(options), _SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_variables(options)
+            [self._python, _SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_variables(options)
         )
         self._numbers, self._writing = itertools.count(), threading.Lock()
         self._waiting: dict[int, Future[JsonObject]] = {}
         self._ended: JsonObject | None = None
         threading.Thread(target=self._read, daemon=True).start()
         self._loaded = self.send("load", **options.model_dump(exclude={"python", "secrets"}))
+
+    def describe(self, other: VerifiersOptions) -> JsonObject:
+        """The description of another environment of the same interpreter, which takes seconds to import verifiers."""
+        pending = self.send("describe", **other.model_dump(exclude={"python", "secrets", "tasks"}))
+        return self._checked(pending, other.verifiers)
 
     def description(self) -> JsonObject:
         """The installed `version`, its `files`, and `notes` on what is not honoured."""
@@ -69,9 +74,9 @@ class Bridge:
         except subprocess.TimeoutExpired:
             self._process.kill()
 
-    def _checked(self, pending: Future[JsonObject]) -> JsonObject:
+    def _checked(self, pending: Future[JsonObject], name: str | None = None) -> JsonObject:
         if "fatal" in (answer := pending.result()):
-            raise StageError(f"the environment {self._name}: {answer['fatal']}")
+            raise StageError(f"the environment {name or self._name}: {answer['fatal']}")
         return answer
 
     def _read(self) -> None:
@@ -82,7 +87,7 @@ class Bridge:
                 with suppress(ValueError, TypeError, KeyError):
                     answer = json.loads(line)
                     self._answer(answer["id"], answer)
-        self._ended = {"fatal": f"its process, {self._process.args[0]}, ended with code {self._process.wait()}"}  # type: ignore[index]
+        self._ended = {"fatal": f"its process, {self._python}, ended with code {self._process.wait()}"}
         for number in list(self._waiting):
             self._answer(number, self._ended)
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -81,7 +82,7 @@ def bridges():
     return [each for each in psutil.Process().children() if "bridge_main" in command_line(each)]
 
 
-def test_one_turn_is_scored_by_the_environment_with_the_stages_system_message_and_wording(play, python):
+def test_one_turn_is_scored_by_the_environment_also_when_it_is_reworded(play, python):
     first, second, third = VerifiersOptions(verifiers="examples/pick-word", python=python, tasks=3).problems()
     third = replace(third, messages=[third.messages[0], {"role": "user", "content": "Reworded"}])
     right = first.info["right"]
@@ -158,6 +159,7 @@ def test_an_episode_that_cannot_be_trained_is_unscored_and_a_dead_process_fails_
     episodes = play("unruly", lambda prompt: "Yes" * 9 if "truncated" in prompt else "Yes", problems, (9, 999), **named)
     rewards = {each.conversation[0]["content"]: each.reward for each in episodes}
     assert (rewards["behaves"].value, rewards["behaves"].parts["environment_paid"]) == (1, 0.5)
+    assert rewards["streams"].parts["environment_heard"] == 1
     reasons = {"raises": "no such table", "rewrites": "rewrote the chat's history", "twice": "more than once"}
     for way, reason in (reasons | {"unpaid": "without a reward", "judged": "hosted default is turned off"}).items():
         assert rewards[way].value is None
@@ -189,4 +191,6 @@ def test_a_default_run_connects_only_to_loopback_installs_nothing_and_ends_with_
     calls = log.read_text()
     assert set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls)) - {"::1"} == {"127.0.0.1"}
     assert "htons(53)" not in calls
-    assert set(re.findall(r'execve\("([^"]+)"', calls)) == {sys.executable, python}
+    programs = {Path(path).name for path in re.findall(r'execve\("([^"]+)"', calls)}
+    assert programs - {"git"} == {"python"}  # verifiers asks git whether it is itself a checkout.
+    assert not re.search(r'"(pip|uv)"', calls)

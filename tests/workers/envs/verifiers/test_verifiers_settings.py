@@ -1,15 +1,13 @@
-import json
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
-from tests.orchestrator.harness import REPOSITORY
 from workers.data.problem import Problem
 from workers.envs.episode_settings import EpisodeOptions
 from workers.envs.settings import EnvSettings
-from workers.envs.verifiers.planning import environment_findings
+from workers.envs.verifiers.planning import close_bridges, environment_findings
 from workers.envs.verifiers.settings import VerifiersOptions
 from workers.methods.rl.options import EvalEnvironment
 from workers.stage.errors import StageError
@@ -41,36 +39,28 @@ CONFIGS = [
     ("hosted", {"args": LOCAL}, None),
     ("hosted", {"args": LOCAL | {"tools_in_code": True}}, "puts the tools Tools in prime"),
 ]
-# One interpreter for them all. Loading starts nothing.
-LOAD_EACH = """
-import json, sys
-from bridge_config import load
 
-def refusal(name, given):
-    try:
-        load(name, **{"version": None, "args": {}, "allow_host_code": False} | given)
-    except ValueError as error:
-        return str(error)
 
-print(json.dumps([refusal(name, given) for name, given, _ in json.load(sys.stdin)]))
-"""
+@pytest.fixture(autouse=True)
+def _as_a_check_command_ends():
+    yield
+    close_bridges()
 
 
 def findings(**environment):
     return list(environment_findings(EnvSettings(reward="environment", environment=environment)))
 
 
-def test_what_is_missing_hosted_or_runs_commands_is_refused_unless_the_user_names_it(python, site):
-    folder = REPOSITORY / "workers/envs/verifiers/bridge"
-    output = subprocess.check_output([python, "-c", LOAD_EACH], cwd=folder, input=json.dumps(CONFIGS), text=True)
-    told = zip(CONFIGS, json.loads(output), strict=True)
-    assert [(case, said) for case, said in told if (case[2] not in (said or "") if case[2] else said)] == []
+def test_planning_refuses_what_is_missing_or_unnamed_and_keys_the_rest(python, site):
+    for name, given, refusal in CONFIGS:
+        first = findings(verifiers=name, python=python, **given)[0]
+        assert refusal in first.get("message", "") if refusal else "inputs" in first, (name, given, first)
 
-
-def test_planning_keys_the_environments_code_and_says_what_is_not_honoured(python, site):
     inputs, *notices = findings(verifiers="unruly", python=python)
     assert inputs == {"inputs": [str(site / "unruly.py")]}
     assert "ignores top_p=0.5" in notices[-1]["notice"]
+    installed = findings(verifiers="pick-word", python=python)[0]["inputs"]
+    assert [Path(path).name for path in installed] == ["pick_word.py", "METADATA"]
 
 
 @pytest.mark.parametrize(

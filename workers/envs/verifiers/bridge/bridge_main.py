@@ -51,27 +51,28 @@ class Server:
 
     async def _answer(self, id: int, action: str, **fields: Any) -> None:
         try:
-            answer = self._load(**fields) if action == "load" else await getattr(self._episodes, action)(**fields)
+            if action in ("load", "describe"):
+                answer = self._load(**fields) if action == "load" else _environment(**fields)[2]
+            else:
+                answer = await getattr(self._episodes, action)(**fields)
         except Exception as error:
             answer = {"fatal": _explain(error)}
         self._answers.write(json.dumps({"id": id, **answer}).encode() + b"\n")
         self._answers.flush()
 
     def _load(self, tasks: int | None, **options: Any) -> Json:
-        _require_verifiers()
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         # Where a judge goes that the environment's code makes with no URL. By default that is a hosted API.
         os.environ["PRIME_INFERENCE_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}/unnamed"
         _log_warnings_once()
-        from bridge_config import load
+        env, seat, description = _environment(**options)
         from bridge_episodes import Episodes
 
-        env, seat, description = load(**options)
         self._episodes = Episodes(env, seat, tasks, listener, description["notes"])
         return dict(description)
 
 
-def _require_verifiers() -> None:
+def _environment(**options: Any) -> Any:
     try:
         version = importlib.metadata.version("verifiers")
     except importlib.metadata.PackageNotFoundError:
@@ -82,6 +83,9 @@ def _require_verifiers() -> None:
             "'verifiers>=0.4,<0.5' and the environment in a virtual environment of their own, and name its interpreter "
             "as `python`"
         )
+    from bridge_config import load
+
+    return load(**options)
 
 
 def _explain(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Replaces verifiers' hosted defaults, and refuses what leaves this machine or runs commands unless the user named it."""
+"""Replaces verifiers' hosted defaults. What leaves this machine or runs commands needs the user's word."""
 
 # mypy: disable-error-code="import-not-found"
 

@@ -7,7 +7,19 @@ import verifiers.v1 as vf
 
 __all__ = ["UnrulyEnv", "UnrulyTaskset"]
 
-WAYS = ["behaves", "raises", "rewrites", "twice", "unpaid", "judged", "secrets", "truncated", "hangs", "dies"]
+WAYS = [
+    "behaves",
+    "streams",
+    "raises",
+    "rewrites",
+    "twice",
+    "unpaid",
+    "judged",
+    "secrets",
+    "truncated",
+    "hangs",
+    "dies",
+]
 print("Importing it prints this.")
 
 
@@ -25,7 +37,7 @@ class UnrulyTaskset(vf.Taskset[UnrulyTask]):
 
 
 class UnrulyConfig(vf.EnvConfig):
-    agent: vf.AgentConfig = vf.AgentConfig(sampling={"top_p": 0.5})
+    agent: vf.AgentConfig = vf.AgentConfig(harness={"id": "streaming"}, sampling={"top_p": 0.5})
 
 
 class UnrulyEnv(vf.Env[UnrulyConfig]):
