@@ -14,6 +14,7 @@ from pathlib import Path
 
 from workers.data.problem import Problem
 from workers.envs.env import Script, ScriptedEnv
+from workers.envs.judge.settings import JUDGE
 from workers.envs.load import load_env
 from workers.evaluation.predictions import Prediction
 from workers.evaluation.preferences import score_replies
@@ -93,6 +94,12 @@ class Evaluator:
 
     def require_scores(self, rows: Sequence[Prediction]) -> None:
         """Fail if not one of the rows could be scored."""
+        check, replied = self._settings.env.check, [row for row in rows if row.get("reward") is not None]
+        if check and check.use == JUDGE and replied and all(row["correct"] is None for row in replied):
+            self.cache.remove()
+            raise StageError(
+                f"task.check gave no verdict on any of {len(replied)} held-out replies. calls.jsonl says why."
+            )
         if not rows or any(row.get(field) is not None for row in rows for field in ("correct", "reward", "loss")):
             return
         self.cache.remove()  # Or the next attempt would find these failures again, whatever was mended.

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.workers.envs.judge.stand_in import case, running_judge, verdict
 from workers import evaluate
 from workers.data.problem import Problem
 from workers.envs.env import Reward
@@ -47,9 +48,9 @@ def play(miniature, echo_corpus, echo_sft, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = {"reward": "exact", "tools": "shop.py:Shop", "episodes": {"max_turns": 2}}
     folders = {"model": miniature(), "corpus": echo_corpus, "adapter": echo_sft, "output_dir": tmp_path}
-    settings = evaluate.Settings(**folders, env=env, device="cpu", max_length=4000)
 
-    def play(problems):
+    def play(problems, **changes):
+        settings = evaluate.Settings(**folders, env=env | changes, device="cpu", max_length=4000)
         with open_evaluator(settings, None) as evaluator:
             calling = Evaluation(problems, baseline=CannedSampler([CALL], evaluator.policy.renderer))
             return evaluator.evaluate({tmp_path / "p.jsonl": calling})[tmp_path / "p.jsonl"]
@@ -75,6 +76,16 @@ def test_predictions_and_transcripts_have_the_calls_and_results_whose_text_stays
     assert headings == ["tools offered", "user", "assistant", "call", "tool find", "tool lose, failed: unknown"]
     assert '"arguments": {"order": 7}' in text
     assert "In Oslo\n --- assistant\n\\x1b[2J\n" in text
+
+
+def test_a_judge_sees_an_agents_calls_and_their_results(play):
+    with running_judge() as judge:
+        judge.otherwise = lambda request: verdict(request, 4)
+        rows = play([problem("a"), problem("b")], reward="judge", reward_args=judge.args())
+    assert [row["reward"] for row in rows] == [0.4, 0.4]
+    [seen] = map(case, judge.requests)
+    assert [message["role"] for message in seen["conversation"]] == ["user", "assistant", "tool"]
+    assert seen["reply"]["tool_calls"] == [{"name": "find", "arguments": {"order": 7}}]
 
 
 def test_sigterm_unwinds_an_evaluation_and_closes_its_episodes(play):

@@ -1,5 +1,6 @@
 """A judge's settings, which are the `args` of its part."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,14 +12,14 @@ from workers.envs.router.settings import KeyVariable, RequestFields, Worker, pla
 from workers.stage.settings import Options
 
 JUDGE = "judge"
-_RUBRIC_FILE = re.compile(r"\S+\.(?:md|txt)")
+_RUBRIC_FILE = re.compile(r"\S+\.(?:md|txt)", re.IGNORECASE)
 
 
 class JudgeSettings(Options):
     url: Annotated[str, AfterValidator(plain_url)]
     """Of an OpenAI-compatible server. One with no path gets /v1."""
     rubric: str
-    """What earns a high score, or the .md or .txt file that says so."""
+    """What earns a high score, or a text file that says so."""
     model: str | None = None
     """Unset, the one that the server lists."""
     scale: PositiveInt = 10
@@ -46,7 +47,8 @@ class JudgeSettings(Options):
     @field_validator("rubric")
     @classmethod
     def _is_text(cls, rubric: str) -> str:
-        if _RUBRIC_FILE.fullmatch(rubric):
+        # With ${, it is a file that another stage will write. A Path would raise for a long text.
+        if "${" not in rubric and (_RUBRIC_FILE.fullmatch(rubric) or os.path.isfile(rubric)):  # noqa: PTH113
             try:
                 rubric = Path(rubric).expanduser().read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:

@@ -58,9 +58,9 @@ def load(judge, tmp_path):
 
 def test_a_judge_takes_a_workers_fields_and_is_billed_in_the_ledger(judge, load, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-0123456789")
-    (tmp_path / "rubric.md").write_text("From a file.")
+    (tmp_path / "my rubric").write_text("From a file.")
     args = judge.args(model="m", api_key_env="MY_KEY", max_tokens=9, request={"seed": 1}, scale=5)
-    args |= {"base_url": args.pop("url") + "/v1", "rubric": str(tmp_path / "rubric.md")}
+    args |= {"base_url": args.pop("url") + "/v1", "rubric": str(tmp_path / "my rubric")}
     [reward] = load(reward="judge", reward_args=args).step_all(turns(["4"]))
     assert (reward.value, reward.correct, reward.parts) == (0.8, None, {"judge": 0.8})
     [sent] = judge.requests

@@ -7,6 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.workers.envs.judge.stand_in import running_judge
+from tests.workers.provider import completion
 from workers import evaluate, rl
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl, read_result
@@ -54,6 +55,13 @@ def test_an_evaluation_fails_at_its_limit_and_resumes_elsewhere_without_paying_a
     evaluate.run(settings(evaluate, judge, name="copy", samples=0, reuse=tmp_path / "out"))
     copied = read_result(tmp_path / "copy")
     assert (copied["mean_reward"], copied["cost_usd"]) == (result["mean_reward"], 0)
+
+
+def test_an_evaluation_fails_if_its_check_gives_no_verdict_at_all(settings, judge):
+    judge.otherwise = lambda request: completion("Lovely!")
+    env = {"reward": "exact", "check": {"use": "judge", "args": judge.args()}}
+    with pytest.raises(StageError, match="no verdict on any of 4"):
+        evaluate.run(settings(evaluate, judge, samples=0, env=env))
 
 
 def test_only_a_judge_with_prices_can_be_limited_or_keeps_a_validated_run_from_growing(settings, judge):
