@@ -10,6 +10,7 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 
 COLOURS = ("red", "blue", "green", "yellow", "black", "white", "brown", "pink", "orange", "purple", "gray", "gold")
 DOORS = 3
+MOST_WORDS = 3
 
 
 class Choice(Action):
@@ -28,12 +29,14 @@ class Doors(Environment[Choice, Room, State]):
         return Room(description=self._next_room())
 
     def step(self, action: Choice, timeout_s: float | None = None, **_: Any) -> Room:
-        """The first colour in the reply is the door that is tried."""
-        named = [word for word in re.findall(r"[a-z]+", action.text.lower()) if word in COLOURS]
+        """The first colour in the reply is the door that is tried. A wordy reply earns half."""
+        words = re.findall(r"[a-z]+", action.text.lower())
+        named = [word for word in words if word in COLOURS]
         if named[:1] != [self._key]:
             return Room(reward=0, done=True)
         self._opened += 1
-        return Room(description=self._next_room(), reward=1 / self._rooms, done=self._opened == self._rooms)
+        reward = (1 if len(words) <= MOST_WORDS else 0.5) / self._rooms
+        return Room(description=self._next_room(), reward=reward, done=self._opened == self._rooms)
 
     @property
     def state(self) -> State:

@@ -22,11 +22,12 @@ SWEEP = {
             "resources": {"cpus": 0},
         }
     },
-    "task": {"environment": {"openenv": "${service:doors}"}, "system": "Name a door."},
+    "task": {"environment": {"openenv": "${service:doors}"}, "system": "Name a door, briefly."},
     "model": {"memory": "2GB"},
     "corpus": {"validation_rows": 32, "test_rows": 96},
-    "rl": {"max_steps": 10, "batch_size": 32, "learning_rate": 2e-4, "max_tokens": 4, "micro_batch_tokens": 512},
-    "evaluate": {"max_tokens": 4, "samples": 0, "micro_batch_tokens": 512},
+    "rl": {"max_steps": 10, "batch_size": 32, "learning_rate": 2e-4, "max_tokens": 6, "micro_batch_tokens": 512},
+    # Enough for the base model to come to its colour, so that the limit does not make the gain.
+    "evaluate": {"max_tokens": 16, "samples": 0, "micro_batch_tokens": 512},
 }
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.openenv_learning import SWEEP
-from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Invocation
 from orchestrator.run.launch import Launch
 from tests.test_pipeline_plans import LATER, TRAINING
@@ -35,14 +34,12 @@ def test_only_the_stages_that_play_wait_for_the_server_and_the_reward_ranks(plan
     users = {name for name, stage in stages.items() if "doors" in [service.name for service in stage.services]}
     assert users == {"rl", "check_rl", "baselines", "evaluate", "benchmark"}
     assert "--rehearsal" not in stages["bootstrap"].argv()
-    assert any("plays the real task.environment" in notice for notice in planned.notices)
 
     project.write("shown.jsonl", "{}\n")
-    planned = plan("task.train=shown.jsonl", "task.check=reward")
-    assert set(planned.trials[0].stages) == STAGES | {"check_sft", "evaluate_sft"}
+    planned = plan("task.train=shown.jsonl", "task.check=reward", "stages.robustness.enabled=true")
+    assert "cannot be perturbed" in str(planned.findings)
+    assert set(planned.trials[0].stages) == STAGES | {"check_sft", "evaluate_sft", "robustness"}
     assert planned.settings.metric == "evaluate.validation_accuracy"
-    with pytest.raises(UsageError, match="cannot be perturbed"):
-        plan("stages.robustness.enabled=true")
 
 
 @pytest.mark.slow
@@ -58,5 +55,6 @@ def test_a_rehearsal_with_the_server_as_a_service_runs_every_stage(project):
     assert (result["problems"], result["unscored"], result["accuracy"]) == (8, 0, None)
     assert stages["compare"]["result"]["measure"] == "mean_reward"
     assert project.manifest("doors")["best_run_id"]
+    assert "plays the real task.environment" in project.manifest("doors")["caveat"]
     assert all("Which door?" in row["prompt"] for row in read_jsonl(Path(stages["check_rl"]["path"], "samples.jsonl")))
     assert "SFT trained nothing" in (project.root / "sweeps/doors/best/README.md").read_text()

@@ -139,7 +139,7 @@ def _train(settings: Settings, branch: Branch | None) -> None:
             branch.adopt(policy)
         method = Supervised.of(settings, policy, ranks, problems)
         if is_skipped:
-            note = "The task has no demonstrations, so SFT trains nothing, and only its adapter's shape matters"
+            note = "The task has no demonstrations, so SFT trains nothing"
             print(note, flush=True)
             method.summary |= {"skipped": True, "highlights": [*method.summary.get("highlights", ()), note]}
         return method

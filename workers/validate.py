@@ -14,7 +14,6 @@ from collections.abc import Iterator
 
 from workers import robustness
 from workers.envs.verifiers.planning import environment_findings
-from workers.evaluation.settings import GenerationSettings
 from workers.methods.dpo.settings import DpoSettings
 from workers.methods.rl.settings import RlSettings
 from workers.methods.rl.unused import unused_notes
@@ -25,7 +24,7 @@ from workers.preflight.estimates import samples_replies
 from workers.preflight.gpu_memory import SHARDED_AND_CONCURRENT, memory_findings
 from workers.preflight.sharing import SERVICE, Demand, Engine, engine_bytes, why_declined
 from workers.preflight.torch_build import installed_build, why_unusable
-from workers.preflight.upstream import flag, sampled_model_of
+from workers.preflight.upstream import sampled_model_of
 from workers.preflight.watched_metric import why_never_written
 from workers.sampling.service.settings import ServiceSettings
 from workers.sampling.settings import EngineSettings, sampler_name, why_refused
@@ -87,8 +86,8 @@ class Review:
             yield from ({"notice": f"{note}."} for note in unused_notes(settings, loads_code=False))
         if isinstance(settings, ModelStageSettings) and (why := _why_unsuited_to_its_model(settings, use)):
             yield {"refusal": why}
-        if isinstance(settings, GenerationSettings | RlSettings) and settings.env.environment:
-            yield from _about_an_environment(settings, use)
+        if isinstance(settings, robustness.Settings) and settings.env.environment:
+            yield {"refusal": "task.environment writes its own prompts, which cannot be perturbed. Leave this off."}
         engine, notice = self._choose_engine(settings, use)
         if SERVICE in use.services and not engine:
             yield {"without": SERVICE}
@@ -117,13 +116,6 @@ class Review:
         elif served:
             why = f"it cannot take the stages' settings ({served})"
         return None, f"The shared vLLM engine is not used where {why or 'its cmd or check is not the built-in one'}."
-
-
-def _about_an_environment(settings: Options, use: Use) -> Iterator[JsonObject]:
-    if isinstance(settings, robustness.Settings):
-        yield {"refusal": "task.environment writes its own prompts, which cannot be perturbed. Leave this stage off."}
-    if flag(use.upstream.get("fetch", []), "--miniature"):
-        yield {"notice": "This rehearsal plays the real task.environment, on its own problems, with a miniature model."}
 
 
 def _why_unsuited_to_its_model(settings: ModelStageSettings, use: Use) -> str | None:

@@ -116,7 +116,7 @@ class Source(Columns):
         if len(kinds) != 1:
             raise ValueError(f"a source has exactly one of {', '.join(KINDS)}; this has {', '.join(kinds) or 'none'}")
         owners = {
-            "split": ("hub", "generator"),
+            "split": ("hub", "generator", "seeds"),
             "config": ("hub",),
             "revision": ("hub",),
             "encoding": ("path",),
@@ -136,7 +136,7 @@ class Source(Columns):
             raise ValueError("a source with text_column is plain text, and has no prompt, answer, reply or label")
         if self.seeds and (self.specs() or "seed" in (self.reset or ())):
             raise ValueError("a seeds source chooses each seed itself, and has no prompt, answer or demonstration")
-        if self.generator and self.split not in (None, "train", "validation", "test"):
+        if (self.generator or self.seeds) and self.split not in (None, "train", "validation", "test"):
             raise ValueError(f"a generator's split is train, validation or test, not {self.split!r}")
         return self
 

@@ -2,23 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import Discriminator, Tag
+from pydantic import BeforeValidator
 
 from workers.envs.openenv.settings import OpenEnvOptions
 from workers.envs.verifiers.settings import VerifiersOptions
 
 
-def _kind(given: Any) -> str | None:
+def _of_its_kind(given: Any) -> OpenEnvOptions | VerifiersOptions:
+    """A tagged union would put its tag in the name of a faulty setting."""
     fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
-    return next((kind for kind in ("openenv", "verifiers") if kind in fields), None)
+    if ("openenv" in fields) == ("verifiers" in fields):
+        raise ValueError("expected {openenv: URL} or {verifiers: owner/name}")
+    return OpenEnvOptions.model_validate(given) if "openenv" in fields else VerifiersOptions.model_validate(given)
 
 
-OutsideEnvironment = Annotated[
-    Annotated[OpenEnvOptions, Tag("openenv")] | Annotated[VerifiersOptions, Tag("verifiers")],
-    Discriminator(
-        _kind,
-        custom_error_type="environment",
-        custom_error_message="expected {openenv: URL} or {verifiers: owner/name}",
-    ),
-]
+OutsideEnvironment = Annotated[OpenEnvOptions | VerifiersOptions, BeforeValidator(_of_its_kind)]
 """Each has `factory(episodes)`, which gives its `SessionFactory`."""

@@ -44,6 +44,8 @@ task_env:
 
 wiring:
   plays_alone: ${all:${eq:${task.tools},null},${eq:${task.environment},null}}
+  rehearsal_caveat: "${if:${eq:${task.environment},null},null,\
+    ${if:${budget.rehearsal},'This rehearsal plays the real task.environment with a miniature model.',null}}"
   no_reward: ${eq:${task.reward},null}
 
 # With no reward there is nothing for RL to maximise.

@@ -8,7 +8,7 @@ wiring:
   made_up_prices: ${all:${router.enabled},${router.stand_ins}}
 
 sweep:
-  caveat: "${if:${wiring.made_up_prices},'The workers are stand-ins: their prices are made up, and nothing was paid.',null}"
+  caveat: "${if:${wiring.made_up_prices},'The workers are stand-ins: their prices are made up, and nothing was paid.',${oc.select:wiring.rehearsal_caveat,null}}"
 
 router:
   enabled: false

@@ -127,7 +127,7 @@ class Server:
                 raise
             if error.code != "UNKNOWN_TYPE":
                 raise StageError(f"the OpenEnv server at {self.url} cannot start a session: {error}") from None
-        except (OSError, WebSocketException) as error:
+        except (OSError, WebSocketException, ValueError, KeyError) as error:
             raise self._absent(f"/ws: {error}") from None
         return socket
 

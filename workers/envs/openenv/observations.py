@@ -16,7 +16,9 @@ def describer(shown: list[str] | str | None, schemas: JsonObject) -> Describe:
     if isinstance(shown, str):
         return _by_hook(shown)
     known = {
-        name for kind in ("observation", "reset_observation") for name in schemas.get(kind, {}).get("properties", ())
+        name
+        for kind in ("observation", "reset_observation")
+        for name in (schemas.get(kind) or {}).get("properties", ())
     }
     for name in shown or ():
         if name not in known:

@@ -28,11 +28,10 @@ class OpenEnvOptions(Options):
     @field_validator("openenv")
     @classmethod
     def _is_a_url(cls, url: str) -> str:
-        if url.startswith("${service:"):
-            return url
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https", "ws", "wss") or not parts.hostname or parts.port == 0:
+        if parts.scheme not in ("http", "https", "ws", "wss") or not parts.hostname:
             raise ValueError(f"{url!r} is no server's URL. Write it as http://127.0.0.1:8000, or ${{service:NAME}}")
+        _ = parts.port  # It raises for one that is no number.
         if parts.username or parts.query or parts.fragment:
             raise ValueError("the URL may have a host, a port and a path, and no user, ? or #")
         return url

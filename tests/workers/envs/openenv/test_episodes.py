@@ -70,7 +70,7 @@ def said(episode):
 
 
 def call(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+    return f"<call>{name} {arguments}</call>"
 
 
 @pytest.mark.parametrize("rooms", [1, 3])
@@ -230,4 +230,4 @@ def test_settings_that_do_not_suit_the_server_fail_the_stage(play, url, path, op
 )
 def test_bad_settings_are_refused_without_a_server(options, words):
     with pytest.raises(ValidationError, match=words):
-        settings("${service:game}", **options)
+        settings("http://127.0.0.1:0", **options)
