@@ -100,7 +100,9 @@ class Evaluator:
             raise StageError(
                 f"task.check gave no verdict on any of {len(replied)} held-out replies. calls.jsonl says why."
             )
-        if not rows or any(row.get(field) is not None for row in rows for field in ("correct", "reward", "loss")):
+        # With a judge, trials may be ranked by the reward, so verdicts from the answers alone will not do.
+        fields = ("reward",) if self._settings.env.judges else ("correct", "reward", "loss")
+        if not rows or any(row.get(field) is not None for row in rows for field in fields):
             return
         self.cache.remove()  # Or the next attempt would find these failures again, whatever was mended.
         if any(row["too_long"] for row in rows):

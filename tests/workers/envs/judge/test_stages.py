@@ -57,8 +57,10 @@ def test_an_evaluation_fails_at_its_limit_and_resumes_elsewhere_without_paying_a
     assert (copied["mean_reward"], copied["cost_usd"]) == (result["mean_reward"], 0)
 
 
-def test_an_evaluation_fails_if_its_check_gives_no_verdict_at_all(settings, judge):
+def test_an_evaluation_fails_if_its_reward_or_its_check_gives_no_verdict_at_all(settings, judge):
     judge.otherwise = lambda request: completion("Lovely!")
+    with pytest.raises(StageError, match=r"none of 4 .* unreadable verdict"):
+        evaluate.run(settings(evaluate, judge, samples=0))
     env = {"reward": "exact", "check": {"use": "judge", "args": judge.args()}}
     with pytest.raises(StageError, match="no verdict on any of 4"):
         evaluate.run(settings(evaluate, judge, samples=0, env=env))
