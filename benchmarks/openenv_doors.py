@@ -1,5 +1,8 @@
 """An OpenEnv server: two rooms, each with three coloured doors and the key to one. A wrong door ends the episode."""
 
+# OpenEnv ships no type information.
+# mypy: disable-error-code="import-untyped, misc"
+
 import argparse
 import random
 import re

@@ -50,7 +50,8 @@ class ProblemStore:
             for source, offset in zip(rows["source"], rows["offset"], strict=True):
                 files[source].seek(int(offset))
                 fields = json.loads(files[source].readline().decode())
-                fields = {name: value for name, value in fields.items() if name not in Marks.__annotations__}
+                for mark in Marks.__annotations__:
+                    fields.pop(mark, None)
                 yield Problem(**fields | {"messages": self._with_system(fields["messages"])})
 
     def problems(self, rows: Rows) -> Iterator[Problem]:

@@ -61,6 +61,7 @@ class OutsideReader(SourceReader):
         if self._columns.prompt is None and prompt_column(cells) is None:
             if self._columns.specs():
                 raise UnusableRow("missing_column", "an answer or a demonstration needs a prompt. Set task.prompt")
+            cells.taken["prompt"] = "the first observation"
             return with_reset(Problem("", stand_in(reset), info=cells.info), reset), cells
         problem, others = super()._read_row(row, hints, padded)
         others.used |= cells.used

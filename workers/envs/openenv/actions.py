@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from workers.chat.offering import MALFORMED
-from workers.data.problem import Message, Tool
+from workers.data.problem import Message
 from workers.envs.answers import visible
 from workers.envs.user_code import load_reference
 from workers.stage.errors import StageError
@@ -27,7 +27,7 @@ class ActionForm(ABC):
     instruction = ""
     """It follows the first observation."""
 
-    def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[Tool]:
+    def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[JsonObject]:
         """What the model may call. `step` takes an action in the episode's session."""
         return []
 
@@ -100,7 +100,7 @@ class _OneTool(ActionForm):
     def __init__(self, schema: JsonObject, description: str) -> None:
         self._tool = _tool(_STEP, description, schema)
 
-    def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[Tool]:
+    def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[JsonObject]:
         return [self._tool]
 
     def actions(self, reply: Message, observation: JsonObject) -> list[JsonObject]:
@@ -112,7 +112,7 @@ class _OneTool(ActionForm):
 class _McpCalls(ActionForm):
     label = "the model calls the server's MCP tools, and a reply with no call ends the episode"
 
-    def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[Tool]:
+    def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[JsonObject]:
         listed = step({"type": "list_tools"})["observation"]
         if not listed.get("tools"):
             why = listed.get("metadata", {}).get("error") or "the list is empty"
@@ -144,5 +144,5 @@ def _calls(reply: Message) -> list[JsonObject]:
     return [call["function"] for call in reply.get("tool_calls", ())]
 
 
-def _tool(name: str, description: str, parameters: JsonObject) -> Tool:
+def _tool(name: str, description: str, parameters: JsonObject) -> JsonObject:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
