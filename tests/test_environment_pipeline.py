@@ -57,4 +57,6 @@ def test_a_rehearsal_with_the_server_as_a_service_runs_every_stage(project):
     assert project.manifest("doors")["best_run_id"]
     assert "plays the real task.environment" in project.manifest("doors")["caveat"]
     assert all("Which door?" in row["prompt"] for row in read_jsonl(Path(stages["check_rl"]["path"], "samples.jsonl")))
-    assert "SFT trained nothing" in (project.root / "sweeps/doors/best/README.md").read_text()
+    card = (project.root / "sweeps/doors/best/README.md").read_text()
+    assert "SFT trained nothing" in card
+    assert "supervised fine-tuning" not in card

@@ -95,7 +95,8 @@ def _hub_id(source: str) -> str | None:
 def _summary(standings: Standings) -> Iterator[str]:
     fetched = standings.result("fetch")
     base = code(standings.base_name) + (f" at revision {code(fetched['revision'])}" if fetched.get("revision") else "")
-    method = " and then ".join(_method_name(standings, stage) for stage in standings.lineage)
+    trained = [stage for stage in standings.lineage if not standings.result(stage).get("skipped")]
+    method = " and then ".join(_method_name(standings, stage) for stage in trained) or "no method"
     trial = f"trial {code(standings.best['id'])} of {code(standings.sweep)}"
     start = f" from {code(standings.origins[-1]['name'])}" if standings.origins else ""
     # Full weights from an init have no other base than that.

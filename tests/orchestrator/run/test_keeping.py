@@ -37,6 +37,7 @@ def scores(project):
     return [row["metric"] for row in json.loads(project.run("results", "s", "--format", "json")) if row["rank"]]
 
 
+@pytest.mark.slow
 def test_a_changed_result_is_explained_and_can_be_accepted_even_after_its_successor_began(trained):
     folder = Path(trained.stage("train", "lr-2")["path"])
     shutil.rmtree(folder / "checkpoints")
@@ -62,6 +63,7 @@ def test_a_changed_result_is_explained_and_can_be_accepted_even_after_its_succes
     assert "result.json has changed" in trained.run("plan", "+sweep=s", "--root", "bundle")
 
 
+@pytest.mark.slow
 def test_an_edited_script_can_be_accepted_for_some_trials_but_another_setting_cannot(trained):
     trained.write("train.sh", f"# A comment.{TRAIN}")
     assert "train [lr-1 +1] runs again: train.sh changed" in trained.run("plan", "+sweep=s")

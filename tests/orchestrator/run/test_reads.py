@@ -66,6 +66,7 @@ def test_each_file_that_was_read_is_named_and_no_other_counts(trained, graph_of)
     assert to_run(graph_of(None))["train"] == "child.txt is gone"
 
 
+@pytest.mark.slow
 def test_a_launch_runs_it_again_a_rerun_keeps_it_and_undoing_the_edit_finds_the_first_result(trained, tmp_path):
     trained.write("helper.py", "VALUE = 2000")
     assert "although helper.py has changed since" in trained.run("rerun", "s")
@@ -159,6 +160,7 @@ def test_an_upgraded_library_is_mentioned_and_reruns_nothing(project, tmp_path):
     assert "made with fancy_loss 1.0 (now 2.0)." in output
 
 
+@pytest.mark.slow
 def test_a_stage_is_keyed_on_the_files_that_it_uses_and_on_others_that_it_reads(project):
     project.sweep("""
     train: 1
@@ -178,6 +180,7 @@ def test_a_stage_is_keyed_on_the_files_that_it_uses_and_on_others_that_it_reads(
     assert "fit runs again only if what it uses of split comes out different" in output
 
 
+@pytest.mark.slow
 def test_a_stage_that_grows_starts_from_the_nearest_shorter_result(project):
     project.write(
         "count.py",
