@@ -9,7 +9,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from workers import evaluate
 from workers.chat.offering import with_tools
@@ -23,7 +22,7 @@ from workers.stage.files import read_result, write_jsonl
 
 
 @functools.wraps(refunds.order)
-def _another_order(number: int) -> dict[str, Any]:
+def _another_order(number: int) -> dict[str, int]:
     return refunds.order(1000 + (number + 1) % 9000)
 
 

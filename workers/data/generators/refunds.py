@@ -1,13 +1,12 @@
 """Refunds in a shop, and the tools without which they cannot be found. No two splits share an order.
 
-The training demonstrations are flawed on purpose, as real logs are: most of those that should deduct a fee forget to.
-Imitation therefore gets those orders wrong, and a reward has something to mend.
+The training demonstrations are flawed on purpose, as real logs are: most forget to deduct the fee. Imitation learns
+the calls and that habit with them, so a reward has something to mend.
 """
 
 import json
 import random
 from collections.abc import Iterator
-from typing import Any
 
 from workers.data.generators import Role
 from workers.data.problem import Message, Problem
@@ -16,7 +15,7 @@ from workers.stage.errors import StageError
 _FORGETFUL_SHARE = 0.6
 _NUMBERS = range(1000, 10000)
 _SHARES = {"train": slice(0, 7000), "validation": slice(7000, 8000), "test": slice(8000, 9000)}
-_SYSTEM = "Reply with the refund only: what was paid, less the fee unless the item is broken."
+_SYSTEM = "Reply with the refund only: what was paid, less the fee."
 _REQUESTS = {
     "train": (
         "Refund order {}.",
@@ -29,7 +28,7 @@ _REQUESTS = {
 }
 
 
-def order(number: int) -> dict[str, Any]:
+def order(number: int) -> dict[str, int]:
     """Look up an order.
 
     Args:
@@ -38,7 +37,7 @@ def order(number: int) -> dict[str, Any]:
     if number not in _NUMBERS:
         raise LookupError(f"there is no order {number}")
     draw = random.Random(f"order {number}")
-    return {"paid": draw.randint(20, 99), "fee": draw.randint(2, 9), "item": draw.choice(("broken", "used", "used"))}
+    return {"paid": draw.randint(40, 99), "fee": draw.randint(11, 29)}
 
 
 def subtract(a: int, b: int) -> int:
@@ -64,8 +63,8 @@ def generate(split: Role, rows: int, seed: int) -> Iterator[Problem]:
         found, request = order(number), draw.choice(_REQUESTS[split]).format(number)
         forgets = split == "train" and draw.random() < _FORGETFUL_SHARE
         shown, said = _called("order", {"number": number}, found), found["paid"]
-        refund = found["paid"] - (0 if found["item"] == "broken" else found["fee"])
-        if refund != said and not forgets:
+        refund = found["paid"] - found["fee"]
+        if not forgets:
             shown, said = shown + _called("subtract", {"a": found["paid"], "b": found["fee"]}, refund), refund
         yield Problem(
             id=f"refunds-{number}",

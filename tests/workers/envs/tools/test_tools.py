@@ -220,7 +220,7 @@ def test_refunds_share_no_order_between_splits_and_only_training_logs_are_flawed
     assert len({each.info["order"] for problems in splits.values() for each in problems}) == 9000
     flawed = {name: [each.demonstration[-1]["content"] != each.answer for each in own] for name, own in splits.items()}
     assert {name: round(sum(own) / len(own), 1) for name, own in flawed.items()} == {
-        "train": 0.4,
+        "train": 0.6,
         "validation": 0,
         "test": 0,
     }
