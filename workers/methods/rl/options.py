@@ -55,7 +55,8 @@ class EnvironmentOptions(Options):
     def scoring(self, task: EnvSettings) -> EnvSettings:
         changes, plugins = dict(self.args), {plugin.name for plugin in PLUGINS}
         if changes.get("environment"):
-            kept = task.model_dump(include={"episodes"}) | {"reward": ENVIRONMENT}
+            kept = task.model_dump(include={"episodes"})
+            changes.setdefault("reward", ENVIRONMENT)
         elif "reward" in changes:
             # The task's modes and check belong to the task's reward. What answers the policy goes with any reward.
             kept = task.model_dump(include={*plugins, "tools", "environment", "episodes"})

@@ -117,8 +117,7 @@ class Episodes:
         for note in self._notes:
             self._say(note)
         app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        app.router.add_route("*", "/{path:.*}", self._refuse)
+        app.add_routes([web.post("/v1/chat/completions", self._complete), web.route("*", "/{path:.*}", self._refuse)])
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         self._stack.push_async_callback(runner.cleanup)
