@@ -31,7 +31,8 @@ class HomeThread:
         """While an earlier job hangs, this one runs beside it."""
         if self._last and not self._last.done():
             return in_new_thread(job)
-        self._last = future = Future()
+        future: Future[Any] = Future()
+        self._last = future
         self._jobs.put((job, future))
         return future
 
