@@ -6,13 +6,13 @@ after training lies above the one before it.
 
 import argparse
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.measuring import work_folder
 from workers.evaluation.formatting import markdown_table
+from workers.evaluation.metrics import wilson_interval
 from workers.stage.files import read_jsonl
 
 PROBLEMS, STEPS = 128, 12
@@ -34,11 +34,6 @@ def sweep(python: Path, split: str) -> dict[str, object]:
     }
 
 
-def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
-    middle, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
-    return (middle - spread) / (1 + z * z / count), (middle + spread) / (1 + z * z / count)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", type=Path, default=Path(".venv-verifiers/bin/python"), help="has the environment")
@@ -56,7 +51,7 @@ def main() -> None:
     rows, intervals = [], []
     for row in (measured[0], measured[-1]):
         reward, scored = row["eval/unseen/avg@1"], PROBLEMS - row["eval/unseen/errored_count"]
-        intervals.append(wilson(reward, scored))
+        intervals.append(wilson_interval([reward] * round(scored)) or [0.0, 1.0])
         rows.append([str(row["step"]), f"{reward:.3f}", "{:.2f} to {:.2f}".format(*intervals[-1]), f"{scored:g}"])
     print("\n" + markdown_table(["step", f"{options.split} reward", "95% interval", "problems"], rows))
     sys.exit(intervals[1][0] <= intervals[0][1])

@@ -20,7 +20,7 @@ task:
   environment: null      # {openenv: URL} or {verifiers: owner/name}
   episodes: null         # their limits, such as {max_turns: 8, timeout: 120}
   # exact, numeric, math, regex, json, judge, my_rewards.py:score, or a rubric; null for chat data
-  reward: ${if:${wiring.plays_alone},null,environment}
+  reward: ${if:${all:${eq:${task.tools},null},${eq:${task.environment},null}},null,environment}
   reward_args: null
   reward_files: null     # what your reward imports or reads, so that it is in the key too
   reward_concurrency: null   # how many calls of an async reward may overlap
@@ -43,7 +43,6 @@ task_env:
   router: ${if:${router.enabled},${router_env},null}
 
 wiring:
-  plays_alone: ${all:${eq:${task.tools},null},${eq:${task.environment},null}}
   rehearsal_caveat: "${if:${eq:${task.environment},null},null,\
     ${if:${budget.rehearsal},'This rehearsal plays the real task.environment with a miniature model.',null}}"
   no_reward: ${eq:${task.reward},null}

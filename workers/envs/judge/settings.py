@@ -12,7 +12,8 @@ from workers.envs.router.settings import KeyVariable, RequestFields, Worker, pla
 from workers.stage.settings import Options
 
 JUDGE = "judge"
-_RUBRIC_FILE = re.compile(r"\S+\.(?:md|txt)", re.IGNORECASE)
+# A mistyped path must not become the rubric.
+_RUBRIC_FILE = re.compile(r".+\.(?:md|txt)|[\w.~/-]*[./][\w-]+", re.IGNORECASE | re.ASCII)
 
 
 class JudgeSettings(Options):
@@ -52,7 +53,8 @@ class JudgeSettings(Options):
             try:
                 rubric = Path(rubric).expanduser().read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
-                raise ValueError(f"cannot read {rubric} as UTF-8 text: {error}") from None
+                advice = "If it is the rubric itself, end it with a full stop"
+                raise ValueError(f"cannot read {rubric} as UTF-8 text: {error}. {advice}") from None
         if not rubric.strip():
             raise ValueError("is empty. Say what earns a high score")
         return rubric.strip()

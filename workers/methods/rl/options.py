@@ -69,8 +69,8 @@ class EnvironmentOptions(Options):
         if self.has_own_problems and isinstance(task.environment, VerifiersOptions):
             changes["environment"] = {"python": task.environment.python} | changes["environment"]
         for setting, field in (("reward_args", "args"), ("reward_concurrency", "concurrency")):
-            if changes.get(setting) and isinstance(kept.get("reward"), dict) and len(kept["reward"]) == 1:
-                [part] = kept["reward"].values()  # By now the task's setting has moved into it.
+            if changes.get(setting) and isinstance(rubric := kept.get("reward"), dict) and len(rubric) == 1:
+                [part] = rubric.values()  # By now the task's setting has moved into it.
                 part[field] = changes.pop(setting)
         return EnvSettings.model_validate(kept | changes)
 

@@ -225,7 +225,7 @@ def test_what_is_recorded_holds_no_address(judge):
         ({"rubric": None}, "it needs a rubric"),
         ({"rubric": None, "rubrik": "x"}, "no argument 'rubrik'.*rubric"),
         ({"rubric": " "}, "rubric: is empty"),
-        ({"rubric": "missing.md"}, "cannot read missing.md"),
+        *(({"rubric": path}, f"cannot read {path}") for path in ("missing.md", "my own.txt", "rubrics/one", "one.j2")),
         ({"url": "localhost:8000"}, "url: is not a URL"),
         ({"base_url": "http://127.0.0.1:1"}, "Give only one"),
         ({"api_key_env": "sk-secret"}, "never the key"),
