@@ -61,6 +61,7 @@ baselines:
   samples: ${evaluate.samples}
   sampled_problems: ${evaluate.sampled_problems}
   temperature: ${evaluate.temperature}
+  max_unscored: ${evaluate.max_unscored}
   preferences: ${evaluate.preferences}
 wiring:
   on_gpu: ${eq:${device},cuda}

@@ -63,6 +63,7 @@ evaluate:
   samples: 4
   sampled_problems: 256
   temperature: 1.0
+  max_unscored: null
   preferences: ${if:${wiring.preference_training},true,null}
 wiring:
   final_model: ${first_out:${if:${oc.select:stages.dpo_reference.version,0},dpo,rl},rl,sft}

@@ -1,6 +1,7 @@
 """Builds the environment that a task's settings describe."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from workers.data.problem import Message, Problem
@@ -60,12 +61,20 @@ def _agent_env(settings: EnvSettings, resources: Resources | None) -> AgentEnv:
         parts.setdefault(ENVIRONMENT, Part(use=ENVIRONMENT))
     elif ENVIRONMENT in parts:
         raise StageError("the tools have no get_reward, so the task needs a reward of its own. Set task.reward=exact")
+    for part in (*parts.values(), *filter(None, [settings.check])):
+        if ":" in part.use and "environments" in _parameters_of(load_reference(part.use)).keys() - part.args.keys():
+            raise StageError(f"{part.use} takes `environments`, which rewards are not given. Score in get_reward")
     if not isinstance(rubric := _task_env(settings.model_copy(update={"reward": parts}), resources), RubricEnv):
         raise StageError("task.reward is an Env, which answers the policy itself. Unset task.tools or task.environment")
     env = AgentEnv(factory, rubric, settings.episodes or EpisodeOptions())
     if resources:
         resources.at_exit(env.close)
     return env
+
+
+def _parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
+    function = target.__call__ if isinstance(target, type) else target
+    return inspect.signature(function).parameters if callable(function) else {}
 
 
 def _task_env(settings: EnvSettings, resources: Resources | None) -> Env:

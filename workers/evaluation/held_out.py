@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from workers.chat.offering import runs_tools
@@ -15,11 +15,18 @@ from workers.envs.probe import reward_alerts
 from workers.evaluation.evaluator import Baseline, Evaluation, Evaluator, open_evaluator
 from workers.evaluation.formatting import metrics_line
 from workers.evaluation.metrics import preference_metrics, sampled_metrics, split_metrics, truncation_note
-from workers.evaluation.predictions import KEY_PREFIXES, PREFERENCES, baseline_labels, predictions_path
+from workers.evaluation.predictions import (
+    KEY_PREFIXES,
+    PREFERENCES,
+    baseline_labels,
+    predictions_path,
+    read_predictions,
+)
 from workers.evaluation.preferences import length_note, with_accuracies
 from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import Artifact
 from workers.sampling.sampler import Completion, Request
+from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any, write_jsonl
 
 
@@ -32,7 +39,28 @@ def evaluate_held_out(settings: EvaluationSettings, model: Artifact | None) -> N
         baselines = {}
         if evaluator.env and model is None:
             baselines = _naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
-        evaluator.finish(_evaluate(settings, evaluator, splits, baselines) | ({"alerts": alerts} if alerts else {}))
+        result = _evaluate(settings, evaluator, splits, baselines)
+        if settings.env.has_sessions or settings.env.judges:
+            alerts += _unscored_alerts(settings, evaluator, is_ranked=model is not None)
+        evaluator.finish(result | ({"alerts": alerts} if alerts else {}))
+
+
+def _unscored_alerts(settings: EvaluationSettings, evaluator: Evaluator, *, is_ranked: bool) -> Iterator[str]:
+    """The policy can cause a timeout or an unreadable verdict, and the means would then leave out its worst play."""
+    for split in KEY_PREFIXES:
+        rows = read_predictions(settings.output_dir, split)
+        if not (errors := [row["error"] for row in rows if row["reward"] is None and not row["too_long"]]):
+            continue
+        words = f"{len(errors)} of {len(rows)} {split} episodes got no reward, and the means leave them out"
+        if is_ranked and split == "validation" and len(errors) > settings.max_unscored * len(rows):
+            evaluator.cache.remove()  # Or the next attempt would find these failures again.
+            raise StageError(
+                f"{words}, so this model cannot be ranked. Mend the cause, or raise evaluate.max_unscored "
+                f"({settings.max_unscored:g}). The first: {errors[0]}"
+            )
+        alert = f"{words}. The first: {errors[0]}"
+        print(f"ALERT: {alert}", flush=True)
+        yield alert
 
 
 def _evaluate(

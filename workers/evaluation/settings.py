@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from workers.envs.registry import ResourceSettings
 from workers.envs.settings import EnvSettings
@@ -43,6 +51,8 @@ class EvaluationSettings(ScoringSettings):
     """Sample on only the first so many problems of each split. Unset, on all. Greedy replies always cover all."""
     temperature: PositiveFloat = 1.0
     """The temperature of the sampled replies."""
+    max_unscored: Annotated[float, Field(ge=0, le=1), ADDED] = 0.1
+    """With an agent or a judge, fail if a larger share of a trained model's validation episodes gets no reward."""
     preferences: Annotated[bool, ADDED] = False
     """Also measure preference_accuracy, on the held-out pairs or labels."""
 

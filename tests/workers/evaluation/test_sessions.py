@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from tests.workers.envs.judge.stand_in import case, running_judge, verdict
-from workers import evaluate
-from workers.data.problem import Problem
+from workers import baselines, evaluate
+from workers.data.problem import Problem, read_split
 from workers.envs.env import Reward
 from workers.envs.user_code import load_reference
 from workers.evaluation.evaluator import Evaluation, open_evaluator
@@ -16,6 +16,8 @@ from workers.evaluation.held_out import CannedSampler
 from workers.methods.rl.metrics import write_transcripts
 from workers.methods.rl.objective import Graded
 from workers.sampling.episode import Episode
+from workers.stage.errors import StageError
+from workers.stage.files import read_result
 
 CODE = '''
 import os, signal, threading
@@ -100,3 +102,23 @@ def test_sigterm_unwinds_an_evaluation_and_closes_its_episodes(play):
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert len(load_reference("shop.py:opened")) == len(load_reference("shop.py:closed")) == 3
+
+
+def test_unscored_episodes_are_an_alert_and_too_many_rank_no_model(miniature, echo_corpus, echo_sft, tmp_path):
+    unlucky = read_split(echo_corpus, "validation")[0].messages
+    reward = f"""
+    def reset(self, prompt, **row):
+        self.fails = prompt == {unlucky}
+
+    def get_reward(self):
+        return 1 / (not self.fails)
+"""
+    (tmp_path / "flaky.py").write_text(CODE + reward)
+    env = {"reward": "environment", "tools": f"{tmp_path}/flaky.py:Shop"}
+    common = {"model": miniature(), "corpus": echo_corpus, "env": env, "device": "cpu", "output_dir": tmp_path / "out"}
+    common |= {"max_tokens": 1, "max_length": 4000, "samples": 0, "problem_cap": 4}
+    with pytest.raises(StageError, match=r"1 of 4 validation episodes got no reward.*max_unscored.*ZeroDivisionError"):
+        evaluate.run(evaluate.Settings(**common, adapter=echo_sft))
+    for stage, more in ((evaluate, {"adapter": echo_sft, "max_unscored": 0.25}), (baselines, {})):
+        stage.run(stage.Settings(**common, **more))
+        assert read_result(tmp_path / "out")["alerts"][0].startswith("1 of 4 validation episodes got no reward")

@@ -26,7 +26,7 @@ _MOST_WARNINGS = 8
 
 class OpenEnvFactory(SessionFactory):
     def __init__(self, options: OpenEnvOptions, episodes: EpisodeOptions) -> None:
-        self.server, self._options = Server(options.openenv, episodes.timeout, options.max_wait), options
+        self.server, self.options = Server(options.openenv, episodes.timeout, options.max_wait), options
         self._lock = threading.Lock()
         self._conversions: tuple[ActionForm, Describe] | None = None
         self._openings: dict[str, int] = {}
@@ -48,7 +48,7 @@ class OpenEnvFactory(SessionFactory):
     def conversions(self) -> tuple[ActionForm, Describe]:
         with self._lock:
             if self._conversions is None:
-                schemas, options = self.server.schemas(), self._options
+                schemas, options = self.server.schemas(), self.options
                 form = action_form(options.action, schemas["action"])
                 self._conversions = form, describer(options.observation, schemas)
                 print(f"OpenEnv at {self.server.url}: {form.label}", flush=True)
@@ -138,7 +138,12 @@ class OpenEnvSession(Session):
         except ServerError as error:
             return self._refusal(self._why_refused(error))
         self._observation, self._is_done = result["observation"], bool(result.get("done"))
-        self._total += result.get("reward") or 0
+        self._total += (earned := result.get("reward") or 0)
+        if earned < 0 and self._factory.options.invalid_reward is None:
+            self._factory.warn(
+                "a step earned less than 0, so invalid actions, which earn 0, may be the best-paid play. "
+                "Set task.environment.invalid_reward"
+            )
         answer = {"content": "" if self._is_done else self._describe(self._observation)}
         if action.get("type") == "call_tool" and self._observation.get("error"):
             self._invalid += 1
@@ -165,7 +170,9 @@ class OpenEnvSession(Session):
 
     def _reward(self) -> Reward:
         self._factory.note_end(None)
-        return Reward(self._total, valid=not self._invalid)
+        return Reward(
+            self._total + self._invalid * (self._factory.options.invalid_reward or 0), valid=not self._invalid
+        )
 
     def _ask(self, kind: str, data: JsonObject) -> JsonObject:
         assert self._connection

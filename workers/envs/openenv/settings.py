@@ -22,6 +22,8 @@ class OpenEnvOptions(Options):
     """How a reply becomes an action: auto, text, json, tool, or `file.py:name`."""
     observation: Annotated[list[str], Field(min_length=1)] | str | None = None
     """What the model is shown: these fields, or the text that `file.py:name` makes. Unset, all but metadata."""
+    invalid_reward: float | None = None
+    """What each invalid action adds to the reward. Unset, nothing."""
     max_wait: PositiveFloat = 3600
     """The most seconds for which the server may be full of others' sessions."""
 

@@ -36,6 +36,9 @@ class HomeThread:
         self._jobs.put((job, future))
         return future
 
+    def wait_until_idle(self, seconds: float) -> None:
+        wait([self._last] if self._last else [], seconds)
+
     def close(self) -> None:
         self._last = Future()  # Never done, so that a late job does not wait for a thread that has ended.
         self._jobs.put(None)

@@ -23,6 +23,7 @@ from workers.stage.files import JsonObject
 
 Failure = Literal["malformed", "unknown", "bad_arguments", "exception", "bad_result", "timeout"]
 _LONGEST_ERROR = 1000
+_LAST_CALL_SECONDS = 8
 
 
 def load_tools(references: list[str], episodes: EpisodeOptions) -> SessionFactory:
@@ -53,7 +54,7 @@ class _Calls(Session):
         self._tools, self._toolbox, self._problem = tools, tools.toolbox, problem
         self._home: HomeThread | None = None
         self._instance: Any = None
-        self._calls = 0
+        self._calls, self._is_closed = 0, False
         self._failures: Counter[Failure] = Counter()
 
     def open(self, opening: list[Message]) -> list[Message]:
@@ -92,14 +93,19 @@ class _Calls(Session):
         return {"tool_calls": float(self._calls), "tool_failures": float(self._failures.total()), **each_kind}
 
     def close(self) -> None:
+        self._is_closed = True
         try:
-            if self._instance is not None and self._toolbox.has_hook("close"):
+            if self._home and self._instance is not None and self._toolbox.has_hook("close"):
+                if not self._failures["timeout"]:  # A stage that stops finds calls under way, which will soon end.
+                    self._home.wait_until_idle(_LAST_CALL_SECONDS)
                 self._hook("close")
         finally:
             if self._home:
                 self._home.close()
 
     def _answer(self, call: JsonObject) -> Message:
+        if self._is_closed:
+            raise RuntimeError("the episode was closed")
         name, tools = call["name"], self._tools
         if (tool := self._toolbox.tools.get(name)) is None:
             return self._failed("unknown", f"there is no tool {name[:60]}. Tools: {', '.join(self._toolbox.tools)}")

@@ -42,6 +42,7 @@ class Walk(Environment):
 
     SUPPORTS_CONCURRENT_SESSIONS = True
     open_now: ClassVar[set] = set()
+    pay = 0.25
     state = State()
 
     def reset(self, seed=None, goal=5, broken=False, **_):
@@ -57,7 +58,7 @@ class Walk(Environment):
             raise ValueError("There is a wall.")
         self.at += steps
         done = self.at == self.goal
-        return Position(at=self.at, goal=self.goal, reward=0.25 + done, done=done)
+        return Position(at=self.at, goal=self.goal, reward=self.pay + done, done=done)
 
     def close(self):
         self.open_now.discard(self)

@@ -102,6 +102,14 @@ def test_invalid_actions_are_answered_and_counted_and_a_cut_off_episode_keeps_it
     assert not games.Walk.open_now
 
 
+@pytest.mark.parametrize(("penalty", "earned"), [(None, -1), (-3, -7)])
+def test_where_steps_cost_invalid_actions_need_a_price(play, url, games, monkeypatch, capsys, penalty, earned):
+    monkeypatch.setattr(games.Walk, "pay", -1)
+    [episode] = play(settings(f"{url}/count", {"max_turns": 3}, invalid_reward=penalty), ["two", "-1", "2"])
+    assert episode.reward.value == earned
+    assert ("Set task.environment.invalid_reward" in capsys.readouterr().out) == (penalty is None)
+
+
 def test_a_richer_action_is_asked_for_as_json_or_as_a_call(play, url):
     replies = ["six", '{"steps": 0}', 'So: ```json\n{"steps": 6}\n```', '{"steps": 1, "backwards": true}']
     [episode] = play(settings(f"{url}/walk", observation="at"), replies)

@@ -60,7 +60,7 @@ def test_planning_refuses_what_is_missing_or_unnamed_and_keys_the_rest(python, s
     assert inputs == {"inputs": [str(site / "unruly.py")]}
     assert "ignores top_p=0.5" in notices[-1]["notice"]
     installed = findings(verifiers="pick-word", python=python)[0]["inputs"]
-    assert [Path(path).name for path in installed] == ["pick_word.py", "METADATA"]
+    assert {Path(path).name for path in installed} == {"pick_word.py", "guess_number.py", "stock_lookup.py", "METADATA"}
 
 
 @pytest.mark.parametrize(

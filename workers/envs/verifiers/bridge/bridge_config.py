@@ -59,9 +59,19 @@ def _installed(name: str, wanted: str | None) -> Json:
             f"version is {wanted}, and {sys.executable} has {version or 'a copy with no version'}. "
             "Install that version, or change the setting"
         )
-    metadata = [file.locate() for file in (distribution and distribution.files) or () if file.name == "METADATA"]
-    code = getattr(module, "__path__", None) or [module.__file__]
-    return {"version": version, "files": [str(Path(path).absolute()) for path in (*code, *metadata)]}
+    # An editable install lists none of its code, and any other may have modules and data beside the environment's own.
+    code = [Path(path).absolute() for path in getattr(module, "__path__", None) or [module.__file__]]
+    listed = (
+        Path(str(file.locate())).absolute() for file in (distribution and distribution.files) or () if _counts(file)
+    )
+    beside = sorted(path for path in listed if path.is_file() and not any(map(path.is_relative_to, code)))
+    return {"version": version, "files": list(map(str, (*code, *beside)))}
+
+
+def _counts(file: importlib.metadata.PackagePath) -> bool:
+    """Not what the installer writes, which differs from one install to the next."""
+    is_record = file.parts[0].endswith((".dist-info", ".egg-info"))
+    return file.name == "METADATA" if is_record else file.suffix != ".pyc" and file.parts[0] != ".."
 
 
 def _distribution(module: str) -> importlib.metadata.Distribution | None:
