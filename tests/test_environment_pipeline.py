@@ -60,3 +60,12 @@ def test_a_rehearsal_with_the_server_as_a_service_runs_every_stage(project):
     card = (project.root / "sweeps/doors/best/README.md").read_text()
     assert "SFT trained nothing" in card
     assert "supervised fine-tuning" not in card
+
+
+@pytest.mark.parametrize(("reward", "measure"), [("own.py:short", "mean_reward"), ("exact", "accuracy")])
+def test_tools_are_ranked_by_reward_unless_a_rule_gives_verdicts(plan, project, reward, measure):
+    project.write("own.py", "def short(reply): ...\nclass Shop: ...\n")
+    project.write("rows.jsonl", "{}\n")
+    project.write("sweeps/doors.yaml", json.dumps({"defaults": SWEEP["defaults"]}))
+    planned = plan("task.train=rows.jsonl", "task.tools=own.py:Shop", f"task.reward={reward}")
+    assert planned.settings.metric == f"evaluate.validation_{measure}"

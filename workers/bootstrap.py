@@ -137,6 +137,10 @@ def _store(reader: SourceReader, split: str, source: Source, file: Path, alerts:
         findings.about_files.append(
             f"{reader.sft_only:,} rows start no episode of the environment, and serve SFT alone"
         )
+        alerts.append(
+            f"the demonstrations of {source.label} are trained as written, without the instructions and tools that the "
+            "environment adds to an episode. Compare them with a `conversation` in the predictions of `baselines`"
+        )
     said = "".join(f"\n  {line}" for line in findings.describe())
     if not rows:
         raise StageError(f"{source.label} has no usable rows{dropped}{said}")

@@ -34,9 +34,9 @@ artifact_repo_id: null
 
 wiring:
   no_reward: ${eq:${task.reward},null}
-  # An environment or a judge gives a score, and no verdict of right or wrong. A task file may be older than these.
-  has_environment: ${eq:${eq:${oc.select:task.environment,null},null},false}
-  only_scores: ${if:${wiring.has_environment},true,${has:${task.reward},environment,judge}}
+  # An agent's environment or a judge gives a score, and no verdict of right or wrong. A task file may be older than these.
+  is_no_agent: ${all:${eq:${oc.select:task.environment,null},null},${eq:${oc.select:task.tools,null},null}}
+  only_scores: ${if:${wiring.is_no_agent},${has:${task.reward},judge},true}
   has_check: ${if:${eq:${task.check},null},${has:${task.reward},exact,numeric,math,json,reasoning_gym},true}
   has_verdict: ${if:${wiring.only_scores},${wiring.has_check},true}
   reply_metric: ${if:${wiring.no_reward},loss,${if:${wiring.has_verdict},accuracy,mean_reward}}

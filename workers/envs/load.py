@@ -103,6 +103,8 @@ def _check(settings: EnvSettings, resources: Resources | None) -> Check:
     rules = (part for part in (settings.reward or {}).values() if part.use in RULES)
     part = settings.check or next((part for part in rules if RULES[part.use](**part.args).judges), None)
     if part is None:
+        if ENVIRONMENT in (settings.reward or {}):  # A row's answer may be the state to reach, and not a reply.
+            return lambda _, rewards: list(rewards)
         return by_short_answers if settings.judges else by_answers
     if isinstance(scorer := _build("check", part, resources, is_check=True), Env):
         raise StageError(f"task.check is a rule or a function, and {part.use} is an Env")

@@ -1,10 +1,13 @@
 """Reads the sources of a task with an outside environment: its own problems, and the user's rows beside them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import ValidationError
 
+from workers.chat.offering import with_tools
+from workers.chat.template import tools_of
 from workers.data.cells import Cells
 from workers.data.formats import Hints, json_safe
 from workers.data.problem import Problem
@@ -52,7 +55,9 @@ class OutsideReader(SourceReader):
                 self._leave_out(place, UnusableRow("not_playable", self._why_unusable()))
             else:
                 self.sft_only += sft_only
-                yield place, problem
+                # As an episode's tools are, so that both are written in one form.
+                tools = tools_of(problem.messages) if problem.demonstration else None
+                yield place, replace(problem, messages=with_tools(problem.messages, tools)) if tools else problem
 
     def _read_row(self, row: Row, hints: Hints, padded: bool) -> tuple[Problem, Cells]:
         cells = Cells(json_safe(row), padded)

@@ -6,6 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from workers import bootstrap, corpus
+from workers.chat.offering import runs_tools
 from workers.data.problem import Problem, read_split
 from workers.envs.verifiers.settings import VerifiersOptions
 from workers.stage.errors import StageError
@@ -53,6 +54,14 @@ def test_seeds_are_disjoint_and_demonstrations_serve_sft_alone(splits_of, write)
     assert sizes == {"sft": 2, "rl": 4096, "validation": 256, "test": 512, "hard": 3}
     assert len({row.info["reset"]["seed"] for row in played(splits)}) == 4096 + 256 + 512
     assert {row.info["reset"]["rooms"] for row in splits["hard"]} == {5}
+
+
+def test_a_demonstrations_tools_are_an_agents_and_an_alert_says_that_nothing_is_added(splits_of, write, tmp_path):
+    tools = [{"type": "function", "function": {"name": "move"}}]
+    rows = [demonstration("a") | {"tools": tools}, demonstration("b")]
+    shown = splits_of(openenv=True, train=write("shown.jsonl", rows))["sft"]
+    assert {row.messages[0]["content"]: runs_tools(row.messages) for row in shown} == {"a": True, "b": False}
+    assert "are trained as written" in result_if_any(tmp_path / "data")["alerts"][0]
 
 
 @pytest.mark.parametrize("prompt", ["", "Play."])

@@ -132,7 +132,7 @@ def test_an_instance_whose_call_hangs_is_still_closed(events):
 
 def test_async_hooks_are_awaited_a_close_with_arguments_is_a_tool_and_a_cut_off_episode_is_paid():
     (episode,) = play("Desk", [call("close", ticket=1)] * 2, reward="environment", max_turns=2)
-    assert (episode.reward.value, episode.stop_reason, episode.reward.correct) == (2, "max_turns", False)
+    assert (episode.reward.value, episode.stop_reason, episode.reward.correct) == (2, "max_turns", None)
 
 
 @pytest.mark.parametrize(
@@ -224,3 +224,12 @@ def test_refunds_share_no_order_between_splits_and_only_training_logs_are_flawed
         "validation": 0,
         "test": 0,
     }
+
+
+def test_an_answer_column_is_no_verdict_beside_get_reward(tmp_path):
+    (tmp_path / "lamp.py").write_text(
+        'class Lamp:\n    def switch(self) -> int:\n        """Switch."""\n    def get_reward(self): return 1\n'
+    )
+    env = load_env(EnvSettings(tools=f"{tmp_path}/lamp.py:Lamp", reward="environment"))
+    [[episode]] = rollout([PROBLEM], env, Script(["ok"]), RENDERER, Limits(999, 9999), seeds=["s"])
+    assert (episode.reward.value, episode.reward.correct, episode.reward.valid) == (1, None, True)
