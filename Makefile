@@ -3,6 +3,8 @@ BIN := .venv/bin
 # vLLM comes with an NVIDIA GPU. `make install EXTRAS=dev,wandb` chooses otherwise, and is remembered.
 INSTALLED := $(shell cat .venv/.installed 2>/dev/null)
 EXTRAS ?= $(or $(INSTALLED),$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo dev,vllm || echo dev))
+# The tests' OpenEnv servers. It needs an older mcp than vLLM's, so it is in no extra, and beside vLLM they are skipped.
+OPENENV := $(if $(findstring vllm,$(EXTRAS)),,openenv)
 
 .PHONY: install generate quickstart gpu-check test test-slow lint
 
@@ -13,7 +15,7 @@ ifneq ($(EXTRAS),$(INSTALLED))
 endif
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]' $(OPENENV)
 	echo $(EXTRAS) >$@
 
 generate: install

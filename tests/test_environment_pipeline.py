@@ -44,6 +44,7 @@ def test_only_the_stages_that_play_wait_for_the_server_and_the_reward_ranks(plan
 
 @pytest.mark.slow
 def test_a_rehearsal_with_the_server_as_a_service_runs_every_stage(project):
+    pytest.importorskip("openenv")
     project.write("sweeps/doors.yaml", json.dumps(SWEEP))
     project.run(
         "+sweep=doors", "budget=rehearsal", "cluster.cpus=1", "cluster.dashboard=false", env={"HF_HUB_OFFLINE": "1"}

@@ -14,6 +14,7 @@ from tests.orchestrator.harness import until
 def games():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "gradio", None)  # OpenEnv does without it, and it takes seconds to import.
+        pytest.importorskip("openenv")
         from tests.workers.envs.openenv import games
     return games
 
