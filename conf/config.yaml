@@ -4,6 +4,7 @@ root: outputs
 sweep:
   name: null
   params: {}
+  zip: []
   cases: []
   choices: {}
   without_gpus: {}
@@ -13,6 +14,7 @@ sweep:
   require: []
   require_of: all
   caveat: null
+  notify: null
   search: {method: grid, trials: null, seed: 0, startup: null, parallel: null}
   prune: {method: null, stage: null, metric: null, goal: null, min_step: null, factor: null}
 

@@ -1,9 +1,8 @@
-"""The verbs that start from a config: a launch (`+sweep=NAME`), `plan`, `rerun` and `accept`."""
+"""The verbs that start from a config: a launch (`+sweep=NAME`), `rerun` and `accept`."""
 
 import argparse
 import contextlib
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -21,11 +20,9 @@ from orchestrator.plan.plan import Invocation
 from orchestrator.records import FinalStatus, Manifest, StageEntry
 from orchestrator.redaction import secret_values
 from orchestrator.run.accepting import accept_results
-from orchestrator.run.explanations import growth_words
 from orchestrator.run.guard.diagnosis import last_lines
-from orchestrator.run.keys.graph import Graph, Node
-from orchestrator.run.keys.growing import Chains
-from orchestrator.run.launch import Launch, finding_lines, findings_of, notices_of_checks
+from orchestrator.run.keys.graph import Graph
+from orchestrator.run.launch import Launch
 from orchestrator.run.recording.recorder import Transition
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
@@ -85,13 +82,13 @@ class LaunchDisplay:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with _launch_of(arguments) as launch:
+    with launch_of(arguments) as launch:
         plan = launch.plan()
         launch.lock()
         return run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
 
 
-def _launch_of(arguments: argparse.Namespace) -> Launch:
+def launch_of(arguments: argparse.Namespace) -> Launch:
     choices = [word for word in arguments.overrides if word.lstrip("+").startswith("sweep=")]
     if len(choices) != 1:
         sweeps = ", ".join(ConfigFiles({}).options("sweep"))
@@ -101,7 +98,7 @@ def _launch_of(arguments: argparse.Namespace) -> Launch:
     return Launch(invocation, Root.at(arguments.root) if arguments.root else None)
 
 
-def _describe_work(graph: Graph) -> str:
+def describe_work(graph: Graph) -> str:
     nodes, to_run = graph.own_nodes(), len(graph.to_run())
     trials, stages = counted(len(graph.plan.trials), "trial"), counted(len(nodes), "distinct stage")
     finished, pruned = sum(n.finished for n in nodes), sum(not n.finished and graph.is_pruned(n) for n in nodes)
@@ -113,7 +110,7 @@ def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, 
     place = Place(launch.root.folder, launch.sweep.name, cwd)
     variables = {name for node in graph.to_run() for name in node.spec.variables()}
     display = LaunchDisplay(place, secret_values(also=variables))
-    display.notice(_describe_work(graph))
+    display.notice(describe_work(graph))
 
     def when_started() -> None:
         if arguments.detach and launch.has_work(graph):
@@ -148,54 +145,6 @@ def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
     os.dup2(log, 2)
     for descriptor in (log, detached, tell_parent):
         os.close(descriptor)
-
-
-def plan(arguments: argparse.Namespace) -> int:
-    with _launch_of(arguments) as launch:
-        graph = launch.graph(launch.plan())
-        refusals = finding_lines(graph, "refusal")
-        try:
-            launch.cluster.refuse_impossible(node.spec for node in graph.to_run() if node.spec.services)
-        except UsageError as error:
-            refusals.append(str(error))
-    terminal = Terminal()
-    for text in graph.plan.notices:
-        terminal.line(text)
-    terminal.line(f"Trials: {', '.join(trial.id for trial in graph.plan.trials)}")
-    chains = Chains(graph)
-    for node in graph.own_nodes():
-        name = stage_name(graph.entry(node))
-        if node.finished:
-            terminal.line(f"reuse {name}: {node.spec.from_folder or node.bound.result}", "green")
-        elif graph.is_pruned(node):
-            terminal.line(f"skip  {name}: pruned", "blue")
-        else:
-            terminal.line(f"run   {name}: {_why(node)} ({node.spec.resources.describe()})", "yellow")
-            terminal.line(f"        {shlex.join(node.spec.argv())}", "dim")
-            if words := growth_words(graph, chains, node):
-                terminal.line(f"        It {words}")
-            for service in node.spec.services:
-                terminal.line(f"        service {service.name} ({service.resources.describe()})")
-                terminal.line(f"            {shlex.join(service.argv())}", "dim")
-            for finding in findings_of(graph, node):
-                if finding.kind == "note":
-                    terminal.line(f"        {finding.text}")
-                elif finding.kind == "warning":
-                    terminal.line(f"        Warning: {finding.text}", "red")
-    for text in notices_of_checks(graph):
-        terminal.line(text)
-    for text in finding_lines(graph, "warning"):
-        terminal.line(f"Warning: {text}", "red")
-    for text in refusals:
-        terminal.line(f"A launch would be refused. {text}", "bold red")
-    terminal.line(_describe_work(graph), "bold")
-    return 0
-
-
-def _why(node: Node) -> str:
-    if node.binding:
-        return node.binding.why
-    return "follows " + (", ".join(name for name, need in node.needs.items() if not need.finished) or "all trials")
 
 
 def rerun(arguments: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import io
 import os
@@ -14,7 +15,8 @@ from orchestrator.redaction import redacted
 PROGRAM = "python -m orchestrator"
 # Each verb's module, which has a function of the verb's name, and what the verb does.
 VERBS = {
-    "plan": ("launch", "show what would run or be reused, and why"),
+    "init": ("init", "write a sweep for a data file or a script"),
+    "plan": ("plan", "show what would run or be reused, why, and how long it would take"),
     "rerun": ("launch", "run what failed or never ran, from the last launch's config"),
     "add": ("adding", "give a sweep more trials: at once if it is running, as a new launch if not"),
     "accept": ("launch", "keep a stage's results as they are now, although they or their inputs have changed"),
@@ -22,6 +24,7 @@ VERBS = {
     "logs": ("control", "print stages' output"),
     "cancel": ("control", "stop a running sweep, or some of its trials"),
     "results": ("results", "rank the trials of one or more sweeps"),
+    "diff": ("diff", "show where two trials' settings, figures and answers differ"),
     "report": ("report", "write an HTML report on sweeps, or on other runs' files"),
     "pin": ("housekeeping", "mark trials as references, and keep their results"),
     "archive": ("housekeeping", "move sweeps and their results into a bundle"),
@@ -44,8 +47,15 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb in ("run", "plan"):
         add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
         add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
-    if verb in ("rerun", "add", "accept", "status", "logs", "cancel"):
+    if verb == "plan":
+        add("--full", action="store_true", help="list every stage, with its command")
+    if verb in ("init", "rerun", "add", "accept", "status", "logs", "cancel", "diff"):
         add("name", nargs="?" if verb == "status" else None, metavar="NAME", help="the sweep")
+    if verb == "init":
+        add("file", nargs="?", metavar="FILE", help="a data file, or a Hydra or argparse script (default: an example)")
+    if verb == "diff":
+        add("first", metavar="TRIAL", help="a trial's id, a glob that matches one, or its rank")
+        add("second", metavar="TRIAL", help="the trial to compare it with")
     if verb == "rerun":
         add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, for the stages that this rerun runs")
         add("--force", action="append", default=[], metavar="STAGE", help="run it anew, and all that follows it")
@@ -65,9 +75,13 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb == "results":
         add("names", nargs="*", metavar="NAME", help="the sweeps (default: all)")
         add("--format", choices=("table", "csv", "json"), default="table", help="default: table")
+        add("--metric", action="append", default=[], metavar="STAGE.KEY", help="show this figure; the first ranks")
+        add("--goal", choices=("max", "min"), help="whether more or less of the first --metric is better")
     if verb == "report":
         add("sources", nargs="+", metavar="NAME_OR_FILE", help="a sweep, or a JSON file of another run")
         add("--output", metavar="FILE", help="where to write the report")
+        add("--follow", action="store_true", help="serve a page on loopback that follows the sweep as it runs")
+        add("--port", type=int, metavar="PORT", help="that page's port (default: a free one)")
     if verb == "pin":
         add("name", nargs="?", metavar="NAME", help="a sweep, or SWEEP/TRIAL (default: list the pins)")
         add("--remove", action="store_true", help="take the pins away")
@@ -82,6 +96,13 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
         add("--trial", action="append", default=[], metavar="GLOB", help="only the trials whose ids match")
     add("--root", metavar="FOLDER", help="where the results are (default: outputs)")
     return parser
+
+
+def program() -> int:
+    """What `python -m orchestrator` and the console script run."""
+    # A large sweep is millions of objects that stay, and Python would search them for garbage again and again.
+    gc.set_threshold(100_000)
+    return main(sys.argv[1:])
 
 
 def main(argv: list[str]) -> int:

@@ -119,7 +119,7 @@ class ClusterSection(Section):
 
 
 # The planner reads the further keys, some of them anew for each trial.
-SWEEP_FIELDS = (*SweepSettings.model_fields, "params", "cases", "choices", "without_gpus", "caveat")
+SWEEP_FIELDS = (*SweepSettings.model_fields, "params", "zip", "notify", "cases", "choices", "without_gpus", "caveat")
 
 
 def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
