@@ -118,7 +118,7 @@ def test_the_guides_model_stage_and_method_are_planned_and_the_method_trains(pro
         path.write_text(path.read_text().replace(after, after + added))
     project.write("docs/reference/settings.md", "")
     subprocess.run([sys.executable, "-m", "workers.stage.generate"], cwd=project.folder, check=True)
-    plan = project.run("plan", "+sweep=packed", "model=smollm2_1_7b", "focal.batch_size=2", "cluster.gpus=0")
+    plan = project.run("plan", "--full", "+sweep=packed", "model=smollm2_1_7b", "focal.batch_size=2", "cluster.gpus=0")
     assert all(text in plan for text in ("SmolLM2-1.7B", "tar -chf", "python -m workers.focal", "--batch-size 2 "))
 
     stages = REPOSITORY / "tests/released/rehearsal/outputs/stages"

@@ -67,7 +67,7 @@ def test_make_installs_vllm_where_there_is_a_gpu_and_remembers_a_choice(project,
 
 def test_qwen_sizes_fits_a_16_gb_card_and_host_and_7b_is_warned_of(project, with_a_t4):
     with_a_t4()
-    said = project.run("plan", "+sweep=qwen_sizes", "model=qwen2_5_0_5b,qwen2_5_1_5b,qwen2_5_3b,qwen2_5_7b")
+    said = project.run("plan", "--full", "+sweep=qwen_sizes", "model=qwen2_5_0_5b,qwen2_5_1_5b,qwen2_5_3b,qwen2_5_7b")
     stages = said.rpartition("\nrun ")[0].split("\nrun ")[1:]
     on_gpu = [text for text in stages if "GPU" in text.splitlines()[0]]
     assert len(on_gpu) > 20
@@ -84,14 +84,16 @@ def test_an_old_driver_is_refused_before_ray_starts_unless_the_gpu_is_not_wanted
     said = project.run("+sweep=quickstart", code=2)
     assert all(text in said for text in ("driver 580 or later", "has 550", "--torch-backend cu126", "--yes vllm"))
     assert not list(project.root.glob("stages/*")) + list(project.root.glob("sweeps/*/ray.log"))
-    assert "refused" not in project.run("plan", "+sweep=quickstart", "device=cpu")
+    assert "refused" not in project.run("plan", "--full", "+sweep=quickstart", "device=cpu")
 
 
 def test_logical_gpus_are_planned_for_without_torch(project):
     project.write("site/torch.py", "raise SystemExit('imported')")
     project.write("bin/nvidia-smi", "#!/bin/sh\necho No devices were found; exit 6").chmod(0o755)
     env = {"PYTHONPATH": f"{REPOSITORY}:{project.folder / 'site'}", "PATH": str(project.folder / "bin")}
-    assert "size of the card is not known" in project.run("plan", "+sweep=quickstart", "cluster.gpus=2", env=env)
+    assert "size of the card is not known" in project.run(
+        "plan", "--full", "+sweep=quickstart", "cluster.gpus=2", env=env
+    )
 
 
 def test_a_users_check_is_told_of_the_gpus_and_may_note_warn_and_refuse(project, with_a_t4):
@@ -116,7 +118,7 @@ def test_a_users_check_is_told_of_the_gpus_and_may_note_warn_and_refuse(project,
           b: {cmd: [bash, -c, ran $CUDA_DEVICE_ORDER], needs: [a], resources: {gpus: 1}, check: [python, check.py]}
         """
     )
-    assert project.run("plan", "+sweep=s").count(f"Tesla T4 has {15360 * 2**20}") == 2
+    assert project.run("plan", "--full", "+sweep=s").count(f"Tesla T4 has {15360 * 2**20}") == 2
     assert "stages.b (in trial x-1): Tesla T4" in project.run("+sweep=s", env={"KIND": "refusal"}, code=2)
     assert "Warning: stages.b (in trial x-2): size 2" in project.run("+sweep=s")
     assert project.ran() == ["PCI_BUS_ID"] * 2

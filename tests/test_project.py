@@ -106,7 +106,7 @@ def test_the_wheel_runs_a_shipped_sweep_and_a_users_sweep_from_an_empty_folder(p
     shipped = subprocess.check_output(where, cwd=project.folder, env=project.env)
     assert os.fsdecode(shipped).startswith(str(tmp_path / "site"))
 
-    assert "workers.sft" in project.run("plan", "+sweep=quickstart")
+    assert "workers.sft" in project.run("plan", "--full", "+sweep=quickstart")
     project.sweep("defaults: [plain_commands, _self_]\nstages: {mine: {cmd: [bash, -c, ran mine]}}")
     project.run("+sweep=s")
     assert (project.ran(), project.manifest()["best_run_id"]) == (["mine"], "lr-0.1")

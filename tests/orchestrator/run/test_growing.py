@@ -37,7 +37,7 @@ def test_a_length_is_raised_only_if_nothing_is_smaller_or_may_mean_no_limit(styl
 @pytest.mark.slow
 def test_an_axis_of_lengths_is_one_chain_whose_shorter_trials_are_scored_meanwhile(project):
     counting_sweep(project, "params: {steps: [8, 2, 4]}")
-    assert "It grows from train [steps-4]." in project.run("plan", "+sweep=s")
+    assert "It grows from train [steps-4]." in project.run("plan", "--full", "+sweep=s")
     project.write("1@6.wait", "")
     launch = project.start("+sweep=s")
     project.wait_held("1@6")
@@ -80,7 +80,7 @@ def test_another_sweep_grows_the_nearest_result_that_still_has_its_checkpoint(pr
     assert "checkpoint is gone" in project.run("plan", "+sweep=other", "steps=5")
     Path(project.stage("train", "steps-2")["path"], "metrics.jsonl").write_text("")
     project.run("accept", "s", "train")
-    assert "It grows from" not in project.run("plan", "+sweep=other", "steps=5")
+    assert "It grows from" not in project.run("plan", "--full", "+sweep=other", "steps=5")
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_a_changed_result_is_explained_and_can_be_accepted_even_after_its_succes
         assert any("as it was accepted" in notice for notice in trained.manifest()["notices"])
     assert (trained.ran(), scores(trained)) == (["train 2"], [2.5, 1])
     trained.run("archive", "s", "--to", "bundle")
-    assert "reuse train [lr-2]" in trained.run("plan", "+sweep=s", "--root", "bundle")
+    assert "reuse train [lr-2]" in trained.run("plan", "--full", "+sweep=s", "--root", "bundle")
     (folder := trained.folder / "bundle/stages" / folder.name).joinpath("result.json").write_text("{}")
     assert "result.json has changed" in trained.run("plan", "+sweep=s", "--root", "bundle")
 
@@ -88,7 +88,7 @@ def test_a_result_stands_until_its_forced_successor_has_finished(trained, mishap
     trained.run("gc", "--yes")
     assert trained.manifest()["completed_run_ids"] == ["lr-1"]
     assert (scores(trained), json.loads((trained.folder / "best.json").read_text())) == ([2, 1], {"score": 2})
-    output = trained.run("plan", "+sweep=s")
+    output = trained.run("plan", "--full", "+sweep=s")
     assert "0 to run" in output
     assert "its earlier result stands" in output
 
@@ -123,7 +123,7 @@ def test_a_stage_that_writes_to_its_need_fails_and_nothing_uses_the_change(proje
     ] * 2
     is_refused = write.startswith("python")
     assert project.ran() == ([] if is_refused else ["shell"])
-    assert ("reuse prepare" in project.run("plan", "+sweep=s")) == is_refused
+    assert ("reuse prepare" in project.run("plan", "--full", "+sweep=s")) == is_refused
 
 
 def test_libraries_may_leave_locks_and_caches_in_a_need(project):
@@ -192,4 +192,4 @@ def test_accept_keeps_a_trial_that_the_last_launch_left_out_once_it_is_named(tra
     trained.run("+sweep=s", "lr=1")
     assert "train [lr-2] is not of the last launch" in trained.run("accept", "s", "train")
     assert "Keeping train [lr-2]" in trained.run("accept", "s", "train", "--trial", "*")
-    assert "reuse train [lr-2]" in trained.run("plan", "+sweep=s")
+    assert "reuse train [lr-2]" in trained.run("plan", "--full", "+sweep=s")

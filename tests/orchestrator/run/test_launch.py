@@ -163,7 +163,7 @@ def test_the_same_command_again_runs_nothing_and_starts_no_ray_even_with_a_new_s
 
 
 def test_plan_says_what_would_run_and_why(done):
-    output = done.run("plan", "+sweep=s", "stages.echo.env.PLAIN=2", "value=a-b")
+    output = done.run("plan", "--full", "+sweep=s", "stages.echo.env.PLAIN=2", "value=a-b")
     assert "reuse prepare" in output
     assert "run   echo [value-a-b]: env.PLAIN changed" in output
     assert "run   report: follows all trials" in output

@@ -95,10 +95,10 @@ def test_an_edit_during_the_sweep_is_never_filed_under_the_old_key(project):
     assert "data.txt changed while during ran" in output
     assert [Path(project.stage(name)["path"], "saw").read_text() for name in ("during", "before")] == ["new", "new"]
     assert "0 to run" in project.run("rerun", "s")
-    assert "reuse before" in project.run("plan", "+sweep=s")
+    assert "reuse before" in project.run("plan", "--full", "+sweep=s")
 
     write("old")
-    plan = project.run("plan", "+sweep=s")
+    plan = project.run("plan", "--full", "+sweep=s")
     assert "run   during" in plan
     assert "run   before" in plan
 

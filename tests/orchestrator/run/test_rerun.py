@@ -94,10 +94,10 @@ def test_forcing_or_damage_starts_a_new_generation_and_other_sweeps_keep_theirs(
     assert project.stage("a", name="other")["path"] == first["path"]
 
     (project.folder / "fixed.txt").unlink()
-    assert "run   b: fixed.txt is gone" in project.run("plan", "+sweep=s")
+    assert "run   b: fixed.txt is gone" in project.run("plan", "--full", "+sweep=s")
     weights = Path(second["path"], "weights")
     weights.write_text("x" * weights.stat().st_size)
-    assert "run   a: weights has changed" in project.run("plan", "+sweep=s")
+    assert "run   a: weights has changed" in project.run("plan", "--full", "+sweep=s")
     project.run("+sweep=s")
     assert newly_ran(project) == ["a", "b"]
     assert project.stage("a")["generation"] == 3

@@ -15,7 +15,7 @@ CLUSTER = ("cluster.gpus=0", "cluster.cpus=2", "cluster.memory=64GB", "cluster.d
 
 def test_plan_takes_the_guides_sweep_and_refuses_a_missing_function(project):
     write_guide(project.folder)
-    plan = project.run("plan", "+sweep=credit", *CLUSTER)
+    plan = project.run("plan", "--full", "+sweep=credit", *CLUSTER)
     assert "--loss my_loss.py:sapo" in plan
     assert "rl.advantage_args has no effect with rl.advantage=group_mean" in plan
     (project.folder / "my_loss.py").write_text("def sopa(tokens): ...")

@@ -116,7 +116,7 @@ def test_every_number_that_a_real_run_logs_may_be_watched(train, flags, miniatur
 
 @pytest.mark.slow
 def test_sft_validation_is_an_ordinary_override_and_passes_no_flag_until_it_is_set(project):
-    plan = ("plan", "+sweep=quickstart", "cluster.gpus=0")
+    plan = ("plan", "--full", "+sweep=quickstart", "cluster.gpus=0")
     commands = [
         next(line for line in project.run(*plan, *more).splitlines() if "-m workers.sft" in line)
         for more in ((), ("sft.validation.interval=5",))
