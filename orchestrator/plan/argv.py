@@ -12,6 +12,7 @@ from typing import Any
 
 from orchestrator.errors import UsageError
 
+HF_FORMAT = "hf"
 _SHELL_OPERATORS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".zsh", ".r", ".jl", ".js", ".mjs", ".ts", ".pl", ".rb", ".lua", ".ipynb")
 
@@ -52,6 +53,8 @@ def word(value: Any) -> str:
 def argument_words(name: str, value: Any, template: str | None) -> list[str]:
     if value is None:
         return []
+    if template == HF_FORMAT:
+        return _for_hf_parser(name, value)
     if template is not None:
         return _templated(name, value, template)
     flag = name if name.startswith("-") else "--" + name.replace("_", "-")
@@ -62,6 +65,16 @@ def argument_words(name: str, value: Any, template: str | None) -> list[str]:
     if isinstance(value, str) and value.startswith("-") and flag.startswith("--"):
         return [f"{flag}={value}"]
     return [flag, word(value)]
+
+
+def _for_hf_parser(name: str, value: Any) -> list[str]:
+    flag = name if name.startswith("-") else f"--{name}"
+    if isinstance(value, dict):
+        return [flag, json.dumps(value, ensure_ascii=False, separators=(",", ":"))]
+    values = value if isinstance(value, list) else [value]
+    if len(values) == 1 and isinstance(values[0], str) and values[0].startswith("-"):
+        return [f"{flag}={values[0]}"]
+    return [flag, *map(word, values)]
 
 
 def _templated(name: str, value: Any, template: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
 from orchestrator.errors import UsageError, near_match
-from orchestrator.plan.argv import argument_words, possible_paths, word
+from orchestrator.plan.argv import HF_FORMAT, argument_words, possible_paths, word
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.resources import Resources
 from orchestrator.plan.schema import (
@@ -40,7 +40,8 @@ _Share = Annotated[
 ]
 _Limit = Annotated[Seconds, expecting("seconds above 0, a time such as 90s, 30m or 2h, or null for no limit", bool)]
 _Template = Annotated[
-    Text, expecting('a template such as "{name}={value}"', lambda text: "{value}" in text or not text)
+    Text,
+    expecting('hf, or a template such as "{name}={value}"', lambda text: "{value}" in text or text in ("", HF_FORMAT)),
 ]
 _Arguments = Annotated[dict[Any, Any], expecting("a mapping of names to values", hint=" Plain words go in cmd.")]
 _Modules = Annotated[
@@ -161,12 +162,13 @@ class StageSpec:
             return {"stage": self.name, "from": True}
         args = {name: words for name in self.args if name not in self.unkeyed and (words := self._words(name))}
         services = {service.name: service.identity() for service in self.keyed_services()}
+        is_named = self.arg_format == HF_FORMAT or "{name}" in (self.arg_format or "{name}")
         return {
             **({"services": services} if services else {}),
             "stage": self.name,
             "cmd": filled(self.cmd),
             # Flags mean the same in any order, but positional values do not.
-            "args": args if "{name}" in (self.arg_format or "{name}") else list(args.values()),
+            "args": args if is_named else list(args.values()),
             "env": {name: filled(value) for name, value in self.env.items() if name not in self.unkeyed},
             "outputs": sorted(filled(self.outputs)),
             "version": self.version,
@@ -259,6 +261,11 @@ def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
     for grown in stage.grows:
         if grown not in args or grown in stage.unkeyed:
             raise UsageError(f"{place}.grows: {grown!r} is not a keyed name in args.{near_match(grown, args)}")
+    for empty in [name for name, value in args.items() if value == [] and stage.arg_format == HF_FORMAT]:
+        raise UsageError(
+            f"{place}.args.{empty}: HfArgumentParser takes no empty list. Write null for the script's default, or "
+            "the word that it has for nothing, such as none."
+        )
     if not stage.from_folder:
         _check_command(f"{place}.cmd", given.get("cmd"))
     return stage

@@ -18,6 +18,12 @@ from orchestrator.plan.argv import argument_words
         ("a {name} b", "{name}={value}", ["my_name=a {name} b"]),
         ([1, 2], "{name}={value}", ["my_name=[1,2]"]),
         ([1, 2], "--{name} {value}", ["--my_name", "1", "2"]),
+        (False, "hf", ["--my_name", "false"]),
+        (None, "hf", []),
+        (-1e-06, "hf", ["--my_name", "-0.000001"]),
+        ("-x", "hf", ["--my_name=-x"]),
+        (["q_proj", "v_proj"], "hf", ["--my_name", "q_proj", "v_proj"]),
+        ({"a": False, "b": None}, "hf", ["--my_name", '{"a":false,"b":null}']),
     ],
 )
 def test_words_of_one_argument(value, template, words):
