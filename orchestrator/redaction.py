@@ -20,6 +20,16 @@ _LABELLED = re.compile(
 )
 # Anything shorter would blank out ordinary words.
 _SHORTEST_SECRET = 6
+_declared: set[str] = set()
+
+
+def treat_as_secret(value: str) -> None:
+    """For a secret that neither a variable's name nor its shape gives away."""
+    _declared.add(value)
+
+
+def declared_secrets() -> list[str]:
+    return list(_declared)
 
 
 def looks_secret(name: str) -> bool:
@@ -29,7 +39,8 @@ def looks_secret(name: str) -> bool:
 def secret_values(also: Collection[str] = ()) -> list[str]:
     """What to blank out of anything quoted from a log."""
     values = [value for name, value in os.environ.items() if name in also or looks_secret(name)]
-    passwords = [password for value in os.environ.values() for password in url_passwords(value)]
+    values += declared_secrets()
+    passwords = [password for value in (*os.environ.values(), *values) for password in url_passwords(value)]
     return [value for value in (*values, *passwords, *map(unquote, passwords)) if len(value) >= _SHORTEST_SECRET]
 
 

@@ -6,7 +6,14 @@ from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.references import leaves
-from orchestrator.redaction import has_issued_token, labelled_values, looks_secret, secret_values, url_passwords
+from orchestrator.redaction import (
+    declared_secrets,
+    has_issued_token,
+    labelled_values,
+    looks_secret,
+    secret_values,
+    url_passwords,
+)
 
 # In this field a token is more often a tokenizer's, and a key a column's.
 _SURELY = re.compile(
@@ -28,9 +35,12 @@ _SURELY_NO_WORD = 16
 
 def refuse_secrets(place: str, settings: Iterable[tuple[str, Any]]) -> None:
     exported = [value for value in secret_values() if len(value) >= _SURELY_NO_WORD and _RANDOM.fullmatch(value)]
+    exported += declared_secrets()
     for start, node in settings:
         previous = ""
         for key, value in leaves(node, start):
+            if re.fullmatch(r"sweep\.notify(\.\d+)?", key):  # `read_recipients` sees to it that none is stored.
+                continue
             text = str(value) if isinstance(value, str | int) else ""
             name = re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2]
             flags = [(flag or variable, word) for flag, variable, word in _FLAG.findall(text)]

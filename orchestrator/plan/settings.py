@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, StrictInt
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.notify import Recipient, read_recipients
 from orchestrator.plan.overrides import MOST_TRIALS
 from orchestrator.plan.resolution import Resolved
 from orchestrator.plan.resources import ClusterSettings
@@ -98,6 +99,7 @@ class SweepSettings(Section):
     require_of: RequireOf = "all"
     search: SearchSettings | None = None
     prune: PruneSettings | None = None
+    notify: tuple[Recipient, ...] = Field((), exclude=True)
 
     @property
     def asha(self) -> PruneSettings | None:
@@ -119,12 +121,12 @@ class ClusterSection(Section):
 
 
 # The planner reads the further keys, some of them anew for each trial.
-SWEEP_FIELDS = (*SweepSettings.model_fields, "params", "zip", "notify", "cases", "choices", "without_gpus", "caveat")
+SWEEP_FIELDS = (*SweepSettings.model_fields, "params", "zip", "cases", "choices", "without_gpus", "caveat")
 
 
 def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
-    read_mapping("sweep", resolved.raw.get("sweep"), SWEEP_FIELDS)
-    given = {name: resolved.value(f"sweep.{name}") for name in SweepSettings.model_fields}
+    section = read_mapping("sweep", resolved.raw.get("sweep"), SWEEP_FIELDS)
+    given = {name: resolved.value(f"sweep.{name}") for name in SweepSettings.model_fields if name != "notify"}
     sweep: SweepSettings = read(SweepSettings, "sweep", given)
     name = sweep.name or file_name.rpartition("/")[2]
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
@@ -138,7 +140,8 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
             "sweep.prune.method: halving starts with all its trials, so tpe would have nothing to learn from. "
             "Set sweep.search.method=random, or prune with asha."
         )
-    return sweep.model_copy(update={"name": name, "search": search, "prune": prune})
+    notify = read_recipients(section.get("notify"))
+    return sweep.model_copy(update={"name": name, "search": search, "prune": prune, "notify": notify})
 
 
 def read_cluster(resolved: Resolved) -> ClusterSettings:
