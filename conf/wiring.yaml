@@ -152,6 +152,7 @@ stages:
       rehearsal: ${if:${all:${budget.rehearsal},${wiring.no_environment}},${task.rehearsal},null}
       openenv: ${if:${wiring.no_openenv},null,true}   # without its URL: seeds need no server
       verifiers: ${wiring.verifiers}
+      held_out_only: null   # for pipeline=evaluate to set
     inputs:
       - ${local_paths:${task.train}}
       - ${local_paths:${task.validation}}
@@ -373,11 +374,12 @@ stages:
 
   report:
     scope: sweep
-    version: 3
+    version: 4
+    preload: ${wiring.libraries}   # the card's `vllm serve` line reads the tokenizer
 
   publish:
     scope: sweep
-    version: 2
+    version: 3
     section:
       upload: {default: "${if:${budget.rehearsal},false,true}"}
     args:

@@ -11,7 +11,7 @@ class Settings(EvaluationSettings):
 def run(settings: Settings) -> None:
     from workers.evaluation.held_out import evaluate_held_out
 
-    evaluate_held_out(settings, model=None)
+    evaluate_held_out(settings, model=None, is_baseline=True)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ class Settings(Columns):
     """The task is played on an OpenEnv server. Its problems are seeds, unless training rows have their own."""
     verifiers: Annotated[VerifiersOptions | None, ADDED] = None
     """The task's verifiers environment, as JSON. Its tasks are the problems, unless a training source names others."""
+    held_out_only: Annotated[bool, ADDED] = False
+    """Nothing will be trained, so held-out rows are enough."""
     train: list[Source] = Field(default_factory=list, validate_default=True)
     """Files, globs, or JSON mappings with one of path, hub, generator, reasoning_gym, seeds and verifiers."""
     validation: list[Source] = Field(default_factory=list)
@@ -49,7 +51,8 @@ class Settings(Columns):
             return given
         # A field that is absent here has been refused already.
         has_verifiers = info.data.get("verifiers", True) is not None
-        if info.field_name == "train" and not (given or info.data.get("openenv") or has_verifiers):
+        does_without = info.data.get("openenv") or has_verifiers or info.data.get("held_out_only")
+        if info.field_name == "train" and not (given or does_without):
             raise ValueError("the task has no training data. Give it some: task.train=train.csv")
         for source in chain(*given.values()) if isinstance(given, dict) else given:
             if source.seeds and not info.data.get("openenv"):
@@ -73,6 +76,12 @@ class Settings(Columns):
                 f"task.{named[0]} reads your rows, but the environment supplies all the problems. Unset it. "
                 "For an instruction to the model, set task.system"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_rows_to_measure(self) -> Self:
+        if self.held_out_only and not (self.train or self.validation or self.test or self.rehearsal):
+            raise ValueError("the task has no data. Give it some: task.test=test.csv")
         return self
 
     def sources(self) -> dict[str, list[Source]]:
@@ -110,7 +119,7 @@ def run(settings: Settings) -> None:
     for split, sources in settings.sources().items():
         counts = [store(split, source) for source in sources]
         playable += sum(counts) if split == "train" else 0
-    if not playable:
+    if not playable and not settings.held_out_only:
         for split, source in settings.supplied().items():
             store(split, source)
     rows = sum(source["rows"] for source in stored)

@@ -77,7 +77,10 @@ def run(settings: Settings) -> None:
     if settings.disjoint:
         report["disjoint"] = True
     print(describe(report))
+    given = {source["split"] for source in sources}
     for split, rows in partition.splits.items():
+        if "train" not in given and split not in given:
+            continue  # Models are only measured, on the splits that the task names.
         # Plain text gives RL no prompts.
         if not len(rows) and split != "sft" and not (split == "rl" and len(partition.splits["sft"])):
             raise StageError(

@@ -28,6 +28,7 @@ stages:
       rehearsal: ${if:${all:${budget.rehearsal},${wiring.no_environment}},${task.rehearsal},null}
       openenv: ${if:${wiring.no_openenv},null,true}
       verifiers: ${wiring.verifiers}
+      held_out_only: null
     version: 3
     needs: ${wiring.early_checks}
     inputs:

@@ -24,7 +24,7 @@ stages:
       target: ${sweep_dir:}/best
       repo_id: ${artifact_repo_id}
     scope: sweep
-    version: 2
+    version: 3
     outputs:
     - ${sweep_dir:}/best
 publish:

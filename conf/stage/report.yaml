@@ -18,7 +18,18 @@ stages:
       trials: ${trials:}
       output_dir: ${out:}
     scope: sweep
-    version: 3
+    version: 4
+    preload: ${wiring.libraries}
 report:
   title: null
   license: null
+wiring:
+  libraries:
+  - torch
+  - transformers
+  - peft
+  - pydantic.main
+  - pydantic.fields
+  - transformers.models.llama.modeling_llama
+  - transformers.models.qwen2.modeling_qwen2
+  - transformers.models.qwen3.modeling_qwen3

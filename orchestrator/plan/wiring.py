@@ -30,6 +30,7 @@ def wire(stages: dict[str, StageSpec], enabled: dict[str, bool]) -> dict[str, St
     services = {name: _wired(service, stages, enabled) for name, service in services.items()}
     for name, stage in wired.items() if services else ():
         wired[name] = with_services(stage, tuple(services[service.name] for service in stage.services))
+    _wait_for_best_stages(wired)
     try:
         graphlib.TopologicalSorter({name: stage.needs for name, stage in wired.items()}).prepare()
     except graphlib.CycleError as error:
@@ -94,7 +95,7 @@ def _wired(stage: _Spec, stages: dict[str, StageSpec], enabled: dict[str, bool])
             raise UsageError(f"{place}: there is no stage {name!r}.{near_match(name, enabled)}")
         if name in folders and not enabled[name]:
             raise UsageError(f"{place}: it uses ${{out:{name}}}, but {name} is not enabled.")
-    if ("trials", "") in symbols and stage.scope != "sweep":
+    if ("trials", "") in symbols and (stage.scope != "sweep" or stage.of_best):
         raise UsageError(f"{place}: only a stage with scope: sweep can use ${{trials:}}.")
     if any("\0out:" in output for output in stage.outputs):
         raise UsageError(f"{place}.outputs: these are paths outside stages' folders, so ${{out:}} cannot be in them.")
@@ -109,11 +110,34 @@ def _wired(stage: _Spec, stages: dict[str, StageSpec], enabled: dict[str, bool])
 
     needs = tuple(name for name in dict.fromkeys([*stage.needs, *folders, *implied]) if enabled[name])
     for name in needs:
-        if stage.scope == "trial" and stages[name].scope == "sweep":
-            raise UsageError(f"{place}: it cannot need {name}, which has scope: sweep and so runs after all trials.")
+        if _phase(stage) < _phase(stages[name]):
+            scope, first = ("best", "all trials") if stages[name].of_best else ("sweep", "all other stages")
+            first = "all trials" if stage.scope == "trial" else first
+            raise UsageError(f"{place}: it cannot need {name}, which has scope: {scope} and so runs after {first}.")
     own_code = [p for p in scripts if Path(p).is_file() and not _written(p, written)]
     uses = {name: globs for name, globs in stage.uses.items() if name in needs}
     return replace(stage, needs=needs, uses=uses, scripts=() if stage.version is not None else tuple(own_code))
+
+
+def _phase(stage: StageSpec) -> int:
+    return 0 if stage.scope == "trial" else 1 if stage.of_best else 2
+
+
+def _wait_for_best_stages(stages: dict[str, StageSpec]) -> None:
+    """A sweep stage finds them among the best trial's, so they must have finished."""
+    of_best = [name for name, stage in stages.items() if stage.of_best]
+    for name, stage in stages.items() if of_best else ():
+        if stage.scope == "sweep" and not stage.of_best and not stage.from_folder:
+            stages[name] = replace(stage, needs=tuple(dict.fromkeys([*stage.needs, *of_best])))
+
+
+def refuse_uneven_best_stages(trials: list[Trial]) -> None:
+    """They are part of the launch before it is known which trial is the best."""
+    owned = [{name for name, stage in trial.stages.items() if stage.of_best} for trial in trials]
+    for name in sorted(set().union(*owned) - set.intersection(*owned)):
+        raise UsageError(
+            f"stages.{name} has scope: best, but only some of the trials have it so. Set stages.{name}.scope=trial."
+        )
 
 
 def _add_wide_needs(stages: dict[str, StageSpec]) -> None:
@@ -124,7 +148,7 @@ def _add_wide_needs(stages: dict[str, StageSpec]) -> None:
 
     for name in reversed([name for name, stage in stages.items() if stage.inputs and not stage.from_folder]):
         for writer in [other for other in stages.values() if other.outputs and other.name not in stages[name].needs]:
-            comes_after = reaches(writer.name, name) or (writer.scope, stages[name].scope) == ("sweep", "trial")
+            comes_after = reaches(writer.name, name) or _phase(writer) > _phase(stages[name])
             if not comes_after and any(_written(path, writer.outputs) for path in stages[name].inputs):
                 stages[name] = replace(stages[name], needs=(*stages[name].needs, writer.name))
 

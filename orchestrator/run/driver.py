@@ -25,7 +25,7 @@ from orchestrator.run.guard.command import Outcome
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.keys.growing import Chains, has_begun
 from orchestrator.run.recording.live import LiveView
-from orchestrator.run.recording.outcome import prepare_sweep_stages
+from orchestrator.run.recording.outcome import prepare_sweep_stages, write_trials_file
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.jobs import Job
 from orchestrator.run.scheduling.placement import could_ever_run
@@ -146,6 +146,8 @@ class Driver:
                 if not self._recorder.segment.stages[node.id].get("reused"):
                     self._executor.held_back.pop(node.id, None)
                     self._recorder.update(node, state, state=state)
+                if state == "ok" and node.spec.of_best:
+                    write_trials_file(self._graph)
         return []
 
     def _schedule(self, nodes: list[Node]) -> None:

@@ -83,12 +83,15 @@ def split_rows(
     keep_apart("validation", "test", "matches_test")
 
     given = {split: _interleaved(rows, sources, partition) for split, rows in given.items()}
-    train = given.pop("train")
+    has_training_source = "train" in given
+    train = given.pop("train", index[:0])
     for split, rows in given.items():
         partition.splits[split] = partition.first(rows, sizes.get(split, sizes["test"]), "beyond_size")
     share = max(1, int(np.count_nonzero(~train["sft_only"]) * CARVED_SHARE))
     for split in ("test", "validation"):
-        if split not in given:
+        if split not in given and not has_training_source:
+            partition.splits[split] = train
+        elif split not in given:
             wanted = min(share, sizes[split] or CARVED_ROWS)
             playable = ~train["sft_only"]
             held = np.isin(train["prompt"], train["prompt"][playable][:wanted]) & playable

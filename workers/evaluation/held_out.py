@@ -30,29 +30,32 @@ from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, result_if_any, write_jsonl
 
 
-def evaluate_held_out(settings: EvaluationSettings, model: Artifact | None) -> None:
-    """With no trained `model`, evaluate the base model and the naive baselines."""
+def evaluate_held_out(
+    settings: EvaluationSettings, model: Artifact | None, *, is_baseline: bool = False, known: Sequence[str] = ()
+) -> None:
+    """With no trained `model`, evaluate the base model. `known` are alerts for the result."""
     splits = {name: read_split(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
+    ranking = "validation" if splits["validation"] else "test"
     # The base model's evaluation is the first stage that has the reward, and needs no SFT.
-    alerts = reward_alerts(settings.env, splits["validation"]) if model is None else []
+    alerts = [*known, *(reward_alerts(settings.env, splits[ranking]) if model is None else ())]
     with open_evaluator(settings, model) as evaluator:
         baselines = {}
-        if evaluator.env and model is None:
+        if evaluator.env and is_baseline:
             baselines = _naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
         result = _evaluate(settings, evaluator, splits, baselines)
         if settings.env.has_sessions or settings.env.judges:
-            alerts += _unscored_alerts(settings, evaluator, is_ranked=model is not None)
+            alerts += _unscored_alerts(settings, evaluator, None if is_baseline else ranking)
         evaluator.finish(result | ({"alerts": alerts} if alerts else {}))
 
 
-def _unscored_alerts(settings: EvaluationSettings, evaluator: Evaluator, *, is_ranked: bool) -> Iterator[str]:
+def _unscored_alerts(settings: EvaluationSettings, evaluator: Evaluator, ranking: str | None) -> Iterator[str]:
     """The policy can cause a timeout or an unreadable verdict, and the means would then leave out its worst play."""
     for split in KEY_PREFIXES:
         rows = read_predictions(settings.output_dir, split)
         if not (errors := [row["error"] for row in rows if row["reward"] is None and not row["too_long"]]):
             continue
         words = f"{len(errors)} of {len(rows)} {split} episodes got no reward, and the means leave them out"
-        if is_ranked and split == "validation" and len(errors) > settings.max_unscored * len(rows):
+        if split == ranking and len(errors) > settings.max_unscored * len(rows):
             evaluator.cache.remove()  # Or the next attempt would find these failures again.
             raise StageError(
                 f"{words}, so this model cannot be ranked. Mend the cause, or raise evaluate.max_unscored "
@@ -101,7 +104,8 @@ def _evaluate(
                 own_metrics = split_metrics(rows[predictions_path(folder, split, name)])
                 result[name] |= _prefixed(split, own_metrics)
                 print(f"{split}, {label}: {metrics_line(own_metrics)}")
-        print(f"{split}: {metrics_line(metrics)}", flush=True)
+        if greedy:
+            print(f"{split}: {metrics_line(metrics)}", flush=True)
     return result
 
 

@@ -29,11 +29,15 @@ _FURTHER = {"Qwen/Qwen3.5-2B": {"linear_num_value_heads": 16}}
 
 
 def find_config(model: str, revision: str | None = None) -> JsonObject | None:
-    """`model` is a model's folder, the folder of a finished `fetch`, or a Hub id."""
+    """`model` is a model's or an adapter's folder, the folder of a finished `fetch`, or a Hub id."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if config := _read_mapping(folder / "config.json") or _read_mapping(folder / "model/config.json"):
             return config
+        for adapter in (folder / "adapter", folder):
+            recorded = (_read_mapping(adapter / "adapter_config.json") or {}).get("base_model_name_or_path")
+            if isinstance(recorded, str) and not Path(recorded).is_dir():
+                return _of_hub_id(recorded, None)
         fetched = _read_mapping(folder / "result.json") or {}
         return _of_hub_id(fetched["model"], fetched["revision"]) if fetched.get("source") == "hub" else None
     return _of_hub_id(model, revision)

@@ -193,7 +193,7 @@ class Graph:
         for name, node in self.sweep_nodes.items():
             node.spec = trial.stages.get(name, node.spec)
             node.needs = {need: known[need] for need in node.spec.needs if need in known}
-            node.trials, node.overrides = completed, trial.amended.get(name, [])
+            node.trials, node.overrides = [best] if node.spec.of_best else completed, trial.amended.get(name, [])
             if all(need.finished for need in node.needs.values()):
                 self.bind(node)
 
@@ -262,7 +262,8 @@ class Graph:
                 used = {file: record[2] for file, record in receipt.files.items() if matches_any(file, globs)}
                 # Globs that match nothing must not make all results of the need look alike.
                 keys[name] = f"files:{digest_of(used)}" if used else keys[name]
-        return {**keys, "the trials": self._trials_digest} if node.spec.scope == "sweep" else keys
+        reads_trials = node.spec.scope == "sweep" and not node.spec.of_best
+        return {**keys, "the trials": self._trials_digest} if reads_trials else keys
 
     def _carry(self, earlier: list[Trial]) -> None:
         """Those whose results hold. Their unfinished seeds stay too, or a group would pass for a whole one."""

@@ -23,9 +23,8 @@ def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -
         others = f" and {len(unreplaced) - 1} more" if unreplaced[1:] else ""
         recorder.notice(f"The earlier results of {unreplaced[0]}{others} stand until the forced run has finished.")
     if nodes and best and not cancelled and not unreplaced:
-        budget = next(trial.labels["budget"] for trial in graph.all_trials() if trial.id == best["id"])
-        _write_trials_file(graph.history, trials, best["id"], budget)
         graph.bind_sweep_stages(best["id"], trials)
+        write_trials_file(graph)
         return nodes
     for node in nodes:
         if not cancelled and not unreplaced and any(trial["state"] == "ok" for trial in trials):
@@ -36,10 +35,14 @@ def prepare_sweep_stages(graph: Graph, recorder: Recorder, *, cancelled: bool) -
     return []
 
 
-def _write_trials_file(history: History, trials: list[TrialRow], best: str, budget: str | None) -> None:
-    """The file that `${trials:}` names."""
-    segment = history.segments[-1]
-    stages = stages_by_trial(segment.stages.values())
+def write_trials_file(graph: Graph) -> None:
+    """The file that `${trials:}` names. There must be a best trial."""
+    history, segment = graph.history, graph.history.segments[-1]
+    trials = ranked_trials(with_carried_trials(segment.header), segment.stages.values())
+    winner = best_trial(segment.header, trials)
+    assert winner is not None
+    best, stages = winner["id"], stages_by_trial(segment.stages.values())
+    stages[best] |= {name: segment.stages[node.id] for name, node in graph.sweep_nodes.items() if node.spec.of_best}
 
     def described(entry: StageEntry) -> dict[str, object]:
         path = str(history.root.folder / entry["path"]) if entry["state"] == "ok" else None
@@ -51,7 +54,7 @@ def _write_trials_file(history: History, trials: list[TrialRow], best: str, budg
         "metric": segment.header["metric"],
         "goal": segment.header["goal"],
         "best": best,
-        "budget": budget,
+        "budget": next(trial.labels["budget"] for trial in graph.all_trials() if trial.id == best),
         "trials": [{**t, "stages": {name: described(e) for name, e in stages[t["id"]].items()}} for t in trials],
     }
     replace_document(segment.paths.trials, document, indent=2)

@@ -1,0 +1,1 @@
+"""Writes a first sweep for a data file or a script."""

@@ -1,0 +1,1 @@
+"""Guesses a task and its settings from a data file, for `init`."""
