@@ -34,5 +34,9 @@ stages:
   evaluate:
     cmd: [python, -m, workers.evaluate_model]
     args: {init: "${model.id}", adapter: null, reuse: null}
+    inputs:
+      - ${local_paths:${task_env}}
+      - ${files_in:${model.id},${wiring.adapter_files}}
+      - ${files_in:${model.id},[prompting.json]}
     preload: ${wiring.libraries}
     resources: {gpus: "${wiring.gpus}", memory: "${wiring.memory}"}

@@ -13,7 +13,7 @@ from workers.stage.settings import Options
 
 _WITHOUT_CURVES = (
     *("bootstrap", "fetch", "corpus", "own_demonstrations", "merge", "check", "baselines", "evaluate", "ablations"),
-    *("compare", "benchmark", "robustness", "demonstrate", "check_workers", "dpo_reference"),
+    *("compare", "benchmark", "robustness", "demonstrate", "check_workers", "dpo_reference", "evaluate_model"),
 )
 _ENDS = ("mean", "max", "min")
 _OF_EVERY_STEP = (
