@@ -10,7 +10,8 @@ _INTRODUCTION = """<!-- Written by `make generate`, from the parsers in orchestr
 # The command line
 
 Every command takes `--help`, and `--root FOLDER` or `root=FOLDER` for where the results are (default: `outputs`).
-[Running, stopping and recovering](running.md) has the exit codes.
+[Running, stopping and recovering](running.md) has the exit codes, and [Looking at a config](inspecting.md) has more on
+`--cfg`, `--info` and completion. The script `orchestrator` is the same program as `python -m orchestrator`.
 """
 
 
@@ -35,9 +36,8 @@ def _section(verb: str) -> str:
 
 def _spelling(action: argparse.Action) -> str:
     value = f"{{{','.join(action.choices)}}}" if action.choices else str(action.metavar or "")
-    if action.option_strings:
-        return f"{', '.join(action.option_strings)} {value}".strip()
-    return {"?": f"[{value}]", "*": f"[{value}...]", "+": f"{value}..."}.get(str(action.nargs), value)
+    value = {"?": f"[{value}]", "*": f"[{value}...]", "+": f"{value}..."}.get(str(action.nargs), value)
+    return f"{', '.join(action.option_strings)} {value}".strip()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import argparse
 import time
 from pathlib import Path
 
-from orchestrator.cli.launch import run_and_report
+from orchestrator.cli.display import run_and_report
+from orchestrator.cli.launch import EXIT_CODES
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError
 from orchestrator.plan.additions import with_addition
@@ -39,7 +40,8 @@ def add(arguments: argparse.Namespace) -> int:
         launch.lock()
         if len(sweep.segments()) != len(segments):
             raise UsageError(f"{sweep.name} was launched meanwhile. Run this command again.")
-        return run_and_report(launch, request.graph(launch), arguments, cwd)
+        status, _ = run_and_report(launch, request.graph(launch), arguments.command_line, cwd, detach=arguments.detach)
+    return EXIT_CODES[status]
 
 
 def _ask_driver(sweep: SweepPaths, overrides: list[str], terminal: Terminal) -> AdditionAnswer | None:

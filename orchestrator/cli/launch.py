@@ -1,160 +1,44 @@
 """The verbs that start from a config: a launch (`+sweep=NAME`), `rerun` and `accept`."""
 
 import argparse
-import contextlib
-import os
-import sys
-import time
-from pathlib import Path
 
-from rich.live import Live
-
-from orchestrator.cli.board import Board
-from orchestrator.cli.main import PROGRAM
-from orchestrator.cli.summary import print_summary
-from orchestrator.cli.terminal import Place, Terminal
+from orchestrator.api import Sweep
+from orchestrator.cli import operations
+from orchestrator.cli.display import describe_work as describe_work
+from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import UsageError
-from orchestrator.formatting import counted, duration, stage_name
 from orchestrator.plan.config_files import ConfigFiles
-from orchestrator.plan.plan import Invocation
-from orchestrator.records import FinalStatus, Manifest, StageEntry
-from orchestrator.redaction import secret_values
+from orchestrator.program import PROGRAM
+from orchestrator.records import FinalStatus
 from orchestrator.run.accepting import accept_results
-from orchestrator.run.guard.diagnosis import last_lines
-from orchestrator.run.keys.graph import Graph
 from orchestrator.run.launch import Launch
-from orchestrator.run.recording.recorder import Transition
-from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 
-_EXIT_CODES: dict[FinalStatus, int] = {"ok": 0, "failed": 1, "cancelled": 130}
-_LOG_LINES = 10
+EXIT_CODES: dict[FinalStatus, int] = {"ok": 0, "failed": 1, "cancelled": 130}
 
 
-class LaunchDisplay:
-    """What a launch prints while it runs: a live board in a terminal, and elsewhere one plain line for each event."""
-
-    def __init__(self, place: Place, secrets: list[str]) -> None:
-        self.terminal = Terminal()
-        self._place = place
-        self._secrets = secrets
-        self._live: Live | None = None
-
-    def begin(self) -> None:
-        """Called after any detaching, when it is clear where the output goes."""
-        self.terminal = Terminal()
-        if self.terminal.is_interactive:
-            self._live = Live(console=self.terminal, auto_refresh=False, transient=True)
-            self._live.start()
-
-    def end(self) -> None:
-        if self._live:
-            with contextlib.suppress(OSError):
-                self._live.stop()
-            self._live = None
-
-    def notice(self, text: str) -> None:
-        self.terminal.line(text)
-
-    def stage(self, transition: Transition, entry: StageEntry) -> None:
-        if self._live is None or transition in ("failed", "retrying"):
-            details = {"waiting": entry.get("queue_reason"), "ready": entry.get("address")}
-            details |= dict.fromkeys(("ok", "stopped"), duration(entry.get("elapsed_seconds")))
-            detail = entry.get("error_message") if transition in ("failed", "retrying") else details.get(transition)
-            line = f"{time.strftime('%H:%M:%S')} {transition:9} {stage_name(entry)}" + (f": {detail}" if detail else "")
-            self.terminal.line(line, {"failed": "bold red", "retrying": "yellow"}.get(transition))
-        if transition == "failed":
-            self._explain(entry)
-
-    def refresh(self, manifest: Manifest) -> None:
-        if self._live:
-            with contextlib.suppress(OSError):
-                self._live.update(Board(manifest, fit_screen=True), refresh=True)
-
-    def _explain(self, entry: StageEntry) -> None:
-        if log := entry.get("log"):
-            for line in last_lines(self._place.root / log, self._secrets)[-_LOG_LINES:]:
-                self.terminal.line(f"    | {line[:400]}", "dim")
-            self.terminal.line(f"    Log:   {self._place.path(log)}")
-        self.terminal.line(f"    Cause: {entry.get('failure_analysis')}")
-        if "address" not in entry:  # What follows for a service shows in its users.
-            self.terminal.line(f"    Next:  {self._place.command('rerun')}")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    with launch_of(arguments) as launch:
-        plan = launch.plan()
-        launch.lock()
-        return run_and_report(launch, launch.graph(plan), arguments, Path.cwd())
-
-
-def launch_of(arguments: argparse.Namespace) -> Launch:
+def sweep_of(arguments: argparse.Namespace) -> Sweep:
     choices = [word for word in arguments.overrides if word.lstrip("+").startswith("sweep=")]
     if len(choices) != 1:
         sweeps = ", ".join(ConfigFiles({}).options("sweep"))
         raise UsageError(f"Name one sweep: {PROGRAM} +sweep=NAME. There are: {sweeps}. For more, add --help.")
-    name = choices[0].partition("=")[2].removeprefix("sweeps/").removesuffix(".yaml").removesuffix(".yml")
-    invocation = Invocation(name, [word for word in arguments.overrides if word not in choices])
-    return Launch(invocation, Root.at(arguments.root) if arguments.root else None)
+    overrides = [word for word in arguments.overrides if word not in choices]
+    return Sweep(choices[0].partition("=")[2], overrides, root=arguments.root or None)
 
 
-def describe_work(graph: Graph) -> str:
-    nodes, to_run = graph.own_nodes(), len(graph.to_run())
-    trials, stages = counted(len(graph.plan.trials), "trial"), counted(len(nodes), "distinct stage")
-    finished, pruned = sum(n.finished for n in nodes), sum(not n.finished and graph.is_pruned(n) for n in nodes)
-    rest = f", {pruned} pruned" if pruned else ""
-    return f"{graph.plan.settings.name}: {trials}, {stages}: {to_run} to run, {finished} up to date{rest}."
+def launch_of(arguments: argparse.Namespace) -> Launch:
+    return operations.launch_of(sweep_of(arguments))
 
 
-def run_and_report(launch: Launch, graph: Graph, arguments: argparse.Namespace, cwd: Path) -> int:
-    place = Place(launch.root.folder, launch.sweep.name, cwd)
-    variables = {name for node in graph.to_run() for name in node.spec.variables()}
-    display = LaunchDisplay(place, secret_values(also=variables))
-    display.notice(describe_work(graph))
-
-    def when_started() -> None:
-        if arguments.detach and launch.has_work(graph):
-            _detach(launch, display, place)
-        display.begin()
-
-    try:
-        result = launch.run(graph, arguments.command_line, display, when_started)
-    finally:
-        display.end()
-    display.terminal.line()
-    display.terminal.show(Board(result.manifest, fit_screen=True))
-    print_summary(display.terminal, result.manifest, place)
-    return _EXIT_CODES[result.status]
-
-
-def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
-    """Only the child returns. It takes over the sweep's lock and its Ray."""
-    log = os.open(launch.sweep.driver_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    sys.stdout.flush()
-    detached, tell_parent = os.pipe()
-    if os.fork():
-        os.close(tell_parent)
-        os.read(detached, 1)  # Until the child has left this terminal's session.
-        display.notice(f"Running in the background. Its output goes to {place.path(launch.sweep.driver_log)}.")
-        for verb, *more in (("status", "--watch"), ("logs", "--follow"), ("cancel",)):
-            display.notice(f"    {place.command(verb, *more)}")
-        os._exit(0)
-    os.setsid()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    for descriptor in (log, detached, tell_parent):
-        os.close(descriptor)
+def run(arguments: argparse.Namespace) -> int:
+    status, _ = operations.run(sweep_of(arguments), arguments.command_line, detach=arguments.detach)
+    return EXIT_CODES[status]
 
 
 def rerun(arguments: argparse.Namespace) -> int:
-    cwd = Path.cwd()
-    request = RerunRequest(
-        Root.at(arguments.root), arguments.name, arguments.overrides, arguments.trial, arguments.force
-    )
-    with request.launch() as launch:
-        launch.lock()
-        return run_and_report(launch, request.graph(launch), arguments, cwd)
+    request = Root.at(arguments.root), arguments.name, arguments.overrides, arguments.trial, arguments.force
+    status, _ = operations.rerun(*request, arguments.command_line, detach=arguments.detach)
+    return EXIT_CODES[status]
 
 
 def accept(arguments: argparse.Namespace) -> int:

@@ -9,10 +9,11 @@ import os
 import signal
 import sys
 
+from orchestrator.cli import hydra_flags
 from orchestrator.errors import UsageError, near_match, printable
+from orchestrator.program import PROGRAM as PROGRAM
 from orchestrator.redaction import redacted
 
-PROGRAM = "python -m orchestrator"
 # Each verb's module, which has a function of the verb's name, and what the verb does.
 VERBS = {
     "init": ("init", "write a sweep for a data file or a script"),
@@ -34,9 +35,14 @@ _RUN = ("launch", f"run whatever of a sweep is not up to date: {PROGRAM} +sweep=
 _EPILOG = "other commands:\n" + "".join(f"  {verb:9}{words}\n" for verb, (_, words) in VERBS.items())
 
 
+class _SweepParser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        return super().format_help() + hydra_flags.choices_help()
+
+
 def build_parser(verb: str) -> argparse.ArgumentParser:
     """`run` is the command with no verb."""
-    parser = argparse.ArgumentParser(
+    parser = (_SweepParser if verb in ("run", "plan") else argparse.ArgumentParser)(
         prog=PROGRAM if verb == "run" else f"{PROGRAM} {verb}",
         description=VERBS.get(verb, _RUN)[1],
         epilog=_EPILOG if verb == "run" else None,
@@ -47,6 +53,8 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb in ("run", "plan"):
         add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
         add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
+    if verb == "run":
+        hydra_flags.add_flags(parser)
     if verb == "plan":
         add("--full", action="store_true", help="list every stage, with its command")
     if verb in ("init", "rerun", "add", "accept", "status", "logs", "cancel", "diff"):
@@ -75,8 +83,16 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb == "results":
         add("names", nargs="*", metavar="NAME", help="the sweeps (default: all)")
         add("--format", choices=("table", "csv", "json"), default="table", help="default: table")
-        add("--metric", action="append", default=[], metavar="STAGE.KEY", help="show this figure; the first ranks")
-        add("--goal", choices=("max", "min"), help="whether more or less of the first --metric is better")
+        add(
+            "--metric",
+            action="append",
+            default=[],
+            metavar="STAGE.KEY",
+            help="add this figure's column; with --goal, the first ranks",
+        )
+        add(
+            "--goal", choices=("max", "min"), help="rank by the first --metric, with more (max) or less (min) as better"
+        )
     if verb == "report":
         add("sources", nargs="+", metavar="NAME_OR_FILE", help="a sweep, or a JSON file of another run")
         add("--output", metavar="FILE", help="where to write the report")
@@ -100,22 +116,33 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
 
 def program() -> int:
     """What `python -m orchestrator` and the console script run."""
-    # A large sweep is millions of objects that stay, and Python would search them for garbage again and again.
-    gc.set_threshold(100_000)
+    collect_garbage_rarely()
+    if "_ARGCOMPLETE" in os.environ:
+        importlib.import_module("orchestrator.cli.completion").complete()
     return main(sys.argv[1:])
+
+
+def collect_garbage_rarely() -> None:
+    """A large sweep is millions of objects that stay, and Python would search them for garbage again and again."""
+    gc.set_threshold(100_000)
+
+
+def take_over_process(encoding: str | None = None) -> None:
+    # A locale that lacks a letter is no reason to stop.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def main(argv: list[str]) -> int:
     verb = argv[0] if argv and argv[0] in VERBS else "run"
     module, _ = VERBS.get(verb, _RUN)
-    # A locale that lacks a letter is no reason to stop.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        take_over_process()
         arguments = _parse(verb, argv)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        exit_code: int = getattr(importlib.import_module(f"orchestrator.cli.{module}"), verb)(arguments)
+        function = hydra_flags.in_place_of_launch(arguments) if verb == "run" else None
+        exit_code: int = (function or getattr(importlib.import_module(f"orchestrator.cli.{module}"), verb))(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(printable(f"error: {redacted(str(error))}", lines=True), file=sys.stderr)
@@ -134,10 +161,15 @@ def main(argv: list[str]) -> int:
 
 
 def _parse(verb: str, argv: list[str]) -> argparse.Namespace:
+    if any("sweep.notify" in word for word in argv):
+        from orchestrator.plan.hidden_urls import hidden_in_override
+
+        argv = list(map(hidden_in_override, argv))
     words = argv if verb == "run" else argv[1:]
     if verb == "run" and words and words[0].isidentifier():
         hint = near_match(words[0], VERBS, list_all=False) or f" To run a sweep: {PROGRAM} +sweep={words[0]}"
         raise UsageError(f"There is no command {words[0]!r}.{hint}")
+    words = hydra_flags.reviewed(words) if verb == "run" else words
     # `root=` works on every verb, as it does on a launch.
     roots = [word for word in words if word.startswith("root=") and verb not in ("run", "plan")]
     arguments = build_parser(verb).parse_intermixed_args([f"--{w}" if w in roots else w for w in words])

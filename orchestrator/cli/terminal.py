@@ -6,20 +6,23 @@ import shlex
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from orchestrator.cli.main import PROGRAM
 from orchestrator.errors import printable
+from orchestrator.program import PROGRAM
 
 
 class Terminal(Console):
     """Users' text is never markup or an escape, lines are not wrapped, and a reader that has gone stops no sweep."""
 
+    is_relayed: ClassVar[bool] = False
+    """To a caller of the Python API. It gets plain lines, although a notebook sets FORCE_COLOR."""
+
     def __init__(self) -> None:
-        super().__init__(markup=False, emoji=False, highlight=False)
+        super().__init__(markup=False, emoji=False, highlight=False, force_terminal=False if self.is_relayed else None)
         self._is_plain = not self.is_terminal
         if self._is_plain:
             self.width = shutil.get_terminal_size((160, 0)).columns

@@ -12,6 +12,7 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Trial
+from orchestrator.program import PROGRAM
 from orchestrator.records import Json, SegmentHeader
 from orchestrator.run.keys.graph import Graph, RerunScope
 from orchestrator.run.launch import Launch
@@ -19,7 +20,7 @@ from orchestrator.store.history import History
 from orchestrator.store.layout import Root
 from orchestrator.store.ranking import select_trials
 
-_FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.cases", "sweep.without_gpus", "sweep.search")
+_FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.zip", "sweep.cases", "sweep.without_gpus", "sweep.search")
 _PRUNING_KEYS = ("sweep.prune", "sweep.goal")
 
 
@@ -126,7 +127,7 @@ class RerunRequest:
     def _launch_command(self, *extra: str) -> str:
         keys = [text.partition("=")[0] for text in extra]
         kept = [text for text in self._invocation.overrides if text.partition("=")[0] not in keys]
-        return shlex.join(["python", "-m", "orchestrator", f"+sweep={self._invocation.sweep}", *kept, *extra])
+        return f"{PROGRAM} " + shlex.join([f"+sweep={self._invocation.sweep}", *kept, *extra])
 
     def _permanence_notices(self, graph: Graph, trials: list[str]) -> list[str]:
         if not trials:
@@ -145,6 +146,8 @@ class RerunRequest:
 
 def _conditions(everyone: list[Json], chosen: list[Json]) -> list[Json]:
     """`when` mappings that match the chosen trials and no others: one if that is possible."""
+    if any(params.keys() != everyone[0].keys() for params in everyone):  # Hand-picked trials.
+        return chosen
     when = {key: [v for v in _values(everyone, key) if v in _values(chosen, key)] for key in everyone[0]}
     when = {key: values for key, values in when.items() if values != _values(everyone, key)}
     if sum(all(params[key] in values for key, values in when.items()) for params in everyone) != len(chosen):

@@ -14,7 +14,7 @@ import psutil
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.checks import Hardware
-from orchestrator.plan.resources import ClusterSettings
+from orchestrator.plan.resources import ClusterSettings, Resources
 from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster import messages
 from orchestrator.run.cluster.embedded import prepare_embedded
@@ -65,6 +65,10 @@ class Cluster:
     def could_ever_run(self, demand: Demand) -> bool:
         machines = self._possible_machines(demand)
         return machines is None or could_ever_run(demand, machines)
+
+    def known_machines(self) -> list[Machine]:
+        """Without starting or joining anything, so there may be none."""
+        return self.machines if self.connected else self._possible_machines(Demand(Resources())) or []
 
     def refuse_impossible(self, stages: Iterable[StageSpec]) -> None:
         """Optional services do not count, since their users can go without."""
