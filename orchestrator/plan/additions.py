@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import ConfigFiles
+from orchestrator.plan.grid import Grid, zipped_rows
 from orchestrator.plan.overrides import MOST_TRIALS, Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import Addition, Invocation, Params
-from orchestrator.plan.trials import combinations, params_text
+from orchestrator.plan.trials import params_text
 from orchestrator.records import PlannedTrial, SegmentHeader
 
 SEARCH_BUDGET = "sweep.search.trials"
@@ -48,7 +49,7 @@ def _raised_budget(header: SegmentHeader, override: Override) -> int | None:
 def _new_points(header: SegmentHeader, invocation: Invocation, named: list[Override]) -> list[Params]:
     """The named values, with each combination that the trials have of the sweep's other axes."""
     halved = halving["axis"] if (halving := header.get("halving")) else None
-    given, others = list(combinations(named)), {}
+    given, others = _named_points(named, invocation.zipped), {}
     added = [key for addition in invocation.added for point in addition["points"] for key in point if key != halved]
     axes = dict.fromkeys([*invocation.axes, *added])
     for trial in header["trials"]:
@@ -62,6 +63,15 @@ def _new_points(header: SegmentHeader, invocation: Invocation, named: list[Overr
     known = set(map(params_text, present))
     points = ({**params, **own} for params, own in itertools.product(others.values(), given))
     return [point for text, point in {params_text(point): point for point in points}.items() if text not in known]
+
+
+def _named_points(named: list[Override], zipped: list[list[str]]) -> list[Params]:
+    axes = {axis.key: axis for axis in named}
+    groups = [keys for keys in zipped if not axes.keys().isdisjoint(keys)]
+    for keys in groups:
+        if not axes.keys() >= set(keys):
+            raise UsageError(f"sweep.zip: {' and '.join(keys)} advance together, so give `add` values for each.")
+    return list(Grid(named, groups, [zipped_rows([axes[key] for key in keys], {}, []) for keys in groups]).points())
 
 
 def _inherited(point: Params, trials: Sequence[PlannedTrial], invocation: Invocation) -> list[str]:

@@ -25,6 +25,8 @@ from orchestrator.plan.resolution import register_resolvers
 from orchestrator.plan.schema import flattened, read_mapping
 
 _PRIMARY = "_primary_"
+_PICKED = "_picked_"
+"""Holds a list of hand-picked trials while Hydra composes, since a list cannot be merged into a mapping."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Composition:
     config: Config
     choices: dict[str, object]
     """The option chosen in each config group."""
+    primary: Config
+    group_overrides: list[str]
+    """These two are what Hydra was given."""
 
 
 class Composer:
@@ -72,6 +77,16 @@ class Composer:
             if not self.chooses_group(override):
                 config = assigned(config, override)
         return config
+
+    def defaults_list(self, overrides: list[Override]) -> list[tuple[str, str | None, str | None]]:
+        """Each config's name, package and parent, in the order in which Hydra merges them."""
+        found = self.composition(overrides)
+        listed = self._loader(found.primary).compute_defaults_list(_PRIMARY, found.group_overrides, RunMode.MULTIRUN)
+        return [
+            (name, entry.package, None if entry.parent in (_PRIMARY, "<root>") else entry.parent)
+            for entry in listed.defaults
+            if (name := entry.config_path) and name != _PRIMARY and not name.startswith("hydra/")
+        ]
 
     def sweep_wide(self, overrides: list[Override]) -> list[Override]:
         """Those that sweep-wide settings may depend on, and that hold before any axis has a value."""
@@ -140,10 +155,13 @@ class Composer:
             except (ValueError, TypeError, RecursionError) as error:
                 raise UsageError(f"{self.files.describe(self.name)}: defaults: {error}") from None
 
+    def _loader(self, primary: Config) -> ConfigLoaderImpl:
+        _Source.composer, _Source.primary = self, primary
+        return ConfigLoaderImpl(create_config_search_path(f"{_Source.scheme()}://"))
+
     def _run_hydra(self, groups: dict[str, str | None], added: list[str]) -> Composition:
-        _Source.composer = self
-        _Source.primary = {"defaults": [BASE, *({group: groups[group]} for group in added), self.name]}
-        loader = ConfigLoaderImpl(create_config_search_path(f"{_Source.scheme()}://"))
+        primary = {"defaults": [BASE, *({group: groups[group]} for group in added), self.name]}
+        loader = self._loader(primary)
         overrides = [f"{group}={option!r}" if option else f"~{group}" for group, option in groups.items()]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -151,7 +169,15 @@ class Composer:
             composed = loader.load_configuration(_PRIMARY, overrides, RunMode.MULTIRUN)
         config: Any = OmegaConf.to_container(composed)
         hydra = config.pop("hydra")
-        return Composition(config, {k: v for k, v in hydra["runtime"]["choices"].items() if not k.startswith("hydra/")})
+        if isinstance(params := config["sweep"].get("params"), dict) and _PICKED in params:
+            if (last := list(params)[-1]) != _PICKED:
+                raise UsageError(
+                    f"sweep.params.{last}: the sweep that this one extends lists whole trials. List them here too, "
+                    f"or give the axis on the command line."
+                )
+            config["sweep"]["params"] = params[_PICKED]
+        choices = {k: v for k, v in hydra["runtime"]["choices"].items() if not k.startswith("hydra/")}
+        return Composition(config, choices, primary, overrides)
 
     def read(self, name: str) -> tuple[Config, dict[str, str | None]]:
         """A config file as Hydra should see it, and its header."""
@@ -163,7 +189,8 @@ class Composer:
         config = copy.deepcopy(config)
         for section in ("sweep", "stages", "cluster"):
             config[section] = read_mapping(f"{self.files.describe(name)}: {section}", config.get(section))
-        params = read_mapping("sweep.params", config["sweep"].get("params"))
+        params = config["sweep"].get("params")
+        params = {_PICKED: params} if isinstance(params, list) else read_mapping("sweep.params", params)
         match config.pop("hydra", None):
             case {"sweeper": {"params": dict(hydras)}}:
                 params = {**hydras, **params}

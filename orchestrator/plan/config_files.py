@@ -11,17 +11,18 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import UsageError
+from orchestrator.plan import search_path
+from orchestrator.plan.hidden_urls import hidden_in_file
+from orchestrator.plan.search_path import SHIPPED as SHIPPED
+from orchestrator.plan.search_path import SUFFIXES as SUFFIXES
 from orchestrator.plan.spellings import Spelling, spellings_in_file
 from orchestrator.records import Json
 
 Config = Json
 """A config as plain data, with its interpolations unresolved."""
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 BASE = "_base_"
 """Our config.yaml. The name keeps it apart from the config.yaml of a user's own Hydra project."""
-SUFFIXES = (".yaml", ".yml")
 _GENERATED = "Written by `make generate`"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 
@@ -44,14 +45,14 @@ class ConfigFiles:
         return name in self._saved or self._find(name) is not None
 
     def is_group(self, name: str) -> bool:
-        return bool(self.options(name)) or any(folder.is_dir() for folder in self._places(name))
+        return bool(self.options(name)) or any(folder.is_dir() for folder in search_path.places(name))
 
     def options(self, group: str) -> list[str]:
-        on_disk = {path.stem for folder in self._places(group) for path in folder.glob("*") if path.suffix in SUFFIXES}
+        on_disk = set(search_path.options(group))
         return sorted(on_disk | {name.rpartition("/")[2] for name in self._saved if name.rpartition("/")[0] == group})
 
     def groups(self) -> list[str]:
-        return sorted({path.name for folder in self._places("") for path in folder.glob("*/")})
+        return search_path.groups()
 
     def load(self, name: str) -> tuple[Config, str]:
         """The config, unresolved, and its text."""
@@ -111,18 +112,13 @@ class ConfigFiles:
     def _find(self, name: str) -> Path | None:
         if name == BASE:
             return SHIPPED / "conf" / "config.yaml"
-        for place in self._places(name):
+        for place in search_path.places(name):
             found = [path for suffix in SUFFIXES if (path := Path(f"{place}{suffix}")).is_file()]
             if len(found) > 1:
                 raise UsageError(f"Both {found[0]} and {found[1].name} exist. Keep one of them.")
             if found:
                 return found[0]
         return None
-
-    @staticmethod
-    def _places(name: str) -> list[Path]:
-        group, _, rest = name.partition("/")
-        return [base / "sweeps" / rest if group == "sweep" else base / "conf" / name for base in (Path.cwd(), SHIPPED)]
 
 
 def _read_text(path: Path) -> str:
@@ -134,7 +130,7 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
+        return hidden_in_file(io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read())
     except UnicodeError:
         raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
 

@@ -37,7 +37,8 @@ class Override:
     source: str
     """Where the user wrote it."""
     is_axis: bool = False
-    adds: bool = False
+    adds: int = 0
+    """How many `+` it has. Only a Hydra app tells one from two."""
     deletes: bool = False
     spacing: Literal["listed", "ordered", "linear", "log"] = "listed"
     """A range is ordered, and an interval linear or log."""
@@ -68,7 +69,7 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
         if not _is_plain_text(key, value):
             reason = str(error).splitlines()[0]
             raise UsageError(f"{source}: {reason}. To pass it as text, quote it: \"{key}='...'\"") from None
-        return Override(key.lstrip("+"), (value,), source, adds=key.startswith("+"))
+        return Override(key.lstrip("+"), (value,), source, adds=key.count("+"))
     if parsed.is_sweep_override() and _is_sentence(value):
         raise UsageError(
             f"{source}: this reads as several values, split at the commas. For one text, write \"{key}='...'\"; "
@@ -81,7 +82,7 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
         _sweep_values(parsed, options, source) if parsed.is_sweep_override() else (parsed.value(),),
         source,
         is_axis=parsed.is_sweep_override(),
-        adds=parsed.is_add() or parsed.is_force_add(),
+        adds=2 if parsed.is_force_add() else int(parsed.is_add()),
         deletes=parsed.is_delete(),
     )
     if isinstance(sweep := parsed.value(), IntervalSweep):

@@ -50,6 +50,8 @@ class Invocation:
     amendments: dict[str, list[str]] = field(default_factory=dict)
     """The overrides of reruns, by trial. Those under `UNSUGGESTED` are for trials that a search has yet to add."""
     added: list[Addition] = field(default_factory=list)
+    zipped: list[list[str]] = field(default_factory=list)
+    """The groups of axes that advance together, which `add` keeps to."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from omegaconf import OmegaConf
 from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
+from orchestrator.plan.grid import listed_settings, read_grid, with_listed_values
 from orchestrator.plan.modes import review_modes
 from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
@@ -31,17 +31,21 @@ from orchestrator.plan.spellings import Spelling
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import (
     Case,
-    combinations,
     matches,
     params_text,
     read_assignments,
-    read_axes,
     read_cases,
     trial_ids,
     trial_words,
 )
 from orchestrator.plan.unread import Readers
-from orchestrator.plan.wiring import refuse_colliding_outputs, refuse_unprunable, wire, with_overlaps
+from orchestrator.plan.wiring import (
+    refuse_colliding_outputs,
+    refuse_uneven_best_stages,
+    refuse_unprunable,
+    wire,
+    with_overlaps,
+)
 from orchestrator.records import Json
 
 _LABELS = {
@@ -75,17 +79,25 @@ class Planner:
         self._is_saved = bool(invocation.files)
         if not self._is_saved:
             _refuse_secrets_in(given)
+        self._listed = listed_settings(self._composer.composition([]).config["sweep"].get("params"))
+        given = [
+            replace(o, values=(list(o.values),), is_axis=False) if o.is_axis and o.key in self._listed.values() else o
+            for o in given
+        ]
         wide = self._composer.with_overrides(self._composer.sweep_wide(given))
         resolved = Resolved(wide)
         self.settings = read_settings(resolved, invocation.sweep)
         self.root: str = read(Annotated[Text, expecting("a folder", bool)], "root", resolved.value("root"))
         self.cluster = read_cluster(resolved)
-        axes = read_axes(wide["sweep"].get("params"), given, self._composer.files.options)
-        self.axes = [replace(axis, values=tuple(invocation.axes.get(axis.key, axis.values))) for axis in axes]
+        params, zipped = with_listed_values(wide["sweep"].get("params"), resolved, given), resolved.value("sweep.zip")
+        self._grid = read_grid(params, zipped, given, self._composer.files.options, invocation.axes)
+        self.axes = axes = self._grid.axes
+        if self.settings.search:
+            self._grid.refuse_search()
         self._cases = read_cases(wide["sweep"].get("cases"))
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
-        self._notices: dict[str, None] = {}
+        self._notices = dict.fromkeys(() if self._is_saved else self._grid.notices)
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
         self._hardware: Callable[[], Hardware] = Hardware
@@ -94,9 +106,12 @@ class Planner:
         self._resolved = Resolved({})
         self._added: list[tuple[Params, list[Override], list[str]]] = []
         self._take_additions(invocation.added)
-        declared = read_axes(wide["sweep"].get("params"), [], self._composer.files.options)
-        self._group_size = math.prod(len(axis.values) for axis in declared if axis.key in self.settings.average_over)
-        for case in self._cases:
+        try:
+            own = read_grid(params, zipped, [], self._composer.files.options, {})
+        except UsageError:  # Its zipped axes fit only with those of the command line.
+            own = read_grid(params, None, [], self._composer.files.options, {})
+        declared, self._group_size = own.axes, own.group_size(self.settings.average_over)
+        for case in () if own.is_picked else self._cases:  # A hand-picked trial may leave a setting as it is.
             for key in case.when.keys() & {axis.key for axis in declared}:
                 values = [value for axis in (*declared, *axes) if axis.key == key for value in axis.values]
                 if not any(matches(value, case.when[key]) for value in values):
@@ -121,6 +136,16 @@ class Planner:
             self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
 
     @property
+    def composer(self) -> Composer:
+        return self._composer
+
+    def first_overrides(self) -> tuple[Params, list[Override]]:
+        """Of the first trial that no case skips, without building its stages."""
+        for point in filter(None, map(self._point, self._grid.first_points())):
+            return point.params, point.overrides
+        raise UsageError("sweep.cases: every trial is skipped.")
+
+    @property
     def added(self) -> list[Params]:
         """The points that `add` has given the sweep."""
         return [params for params, _, _ in self._added]
@@ -143,6 +168,9 @@ class Planner:
 
     def _take_additions(self, additions: list[Addition]) -> None:
         self._invocation, self._added = replace(self._invocation, added=additions), []
+        for axis, setting in self._listed.items():
+            if any(setting in point for addition in additions for point in addition["points"]):
+                raise UsageError(f"{setting} lists the values of the axis {axis}. To add one, write {axis}=VALUE.")
         for addition in additions:
             overrides = [parse_override(text, self._composer.files.options) for text in addition["overrides"]]
             self._added += zip(addition["points"], itertools.repeat(overrides), addition["amendments"])
@@ -162,7 +190,7 @@ class Planner:
 
     def plan(self, points: Iterable[Params] | None = None, probes: Iterable[Params] = ()) -> Plan:
         """`points` are the axes' values in each trial. By default, every combination and those that were added."""
-        points = [*combinations(self.axes), *self.added] if points is None else points
+        points = [*self._grid.points(), *self.added] if points is None else points
         chosen = self._points({params_text(params): params for params in points}.values())
         if not chosen:
             raise UsageError("sweep.cases: every trial is skipped.")
@@ -176,7 +204,8 @@ class Planner:
         invocation = replace(
             self._invocation,
             files=self._composer.files.used,
-            axes={axis.key: list(axis.values) for axis in self.axes},
+            axes=self._grid.columns(),
+            zipped=self._grid.zipped,
             without_gpus=bool(self._fallback),
             amendments=inherited | self._invocation.amendments,
         )
@@ -378,11 +407,13 @@ class Planner:
         metric_stage = (self.settings.metric or "").partition(".")[0]
         if metric_stage and metric_stage not in trials[0].config["stages"] and metric_stage not in names:
             raise UsageError(f"sweep.metric: there is no stage {metric_stage!r}.{near_match(metric_stage, names)}")
+        axes = dict.fromkeys([*trials[0].params, *(axis.key for axis in self.axes)])
         for key in self.settings.average_over:
-            if key not in trials[0].params:
-                raise UsageError(f"sweep.average_over: {key!r} is not an axis.{near_match(key, trials[0].params)}")
-        if sweep_stages := [name for name, stage in trials[0].stages.items() if stage.scope == "sweep"]:
-            swept = self._composer.differing_keys([point.overrides for point in chosen]).union(trials[0].params)
+            if key not in axes:
+                raise UsageError(f"sweep.average_over: {key!r} is not an axis.{near_match(key, axes)}")
+        refuse_uneven_best_stages(trials)
+        if sweep_stages := [n for n, stage in trials[0].stages.items() if stage.scope == "sweep" and not stage.of_best]:
+            swept = self._composer.differing_keys([point.overrides for point in chosen]).union(axes)
             refuse_swept_values(trials[0].config, swept, sweep_stages)
         if self.settings.asha:
             refuse_unprunable(self.settings.asha, trials)

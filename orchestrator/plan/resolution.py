@@ -74,6 +74,19 @@ class Resolved:
             raise UsageError(f"{key}: its interpolations refer to each other in a circle.") from None
         return value
 
+    def text(self, place: str, text: str) -> Any:
+        """The value of an interpolation at a place that no dotted key leads to."""
+        try:
+            return Resolved({**self.raw, "_text_": text}).value("_text_")
+        except UsageError as error:
+            raise UsageError(str(error).replace("_text_", place)) from None
+
+    def shown(self, key: str, enabled: dict[str, bool]) -> Any:
+        """The value as a stage would get it, if those are the stages that run."""
+        context = copy_context()
+        context.run(_enabled.set, enabled)
+        return context.run(self.value, key)
+
     def enabled_stages(self) -> dict[str, bool]:
         given = {name: self._field("stages", name, "enabled") for name in self.raw["stages"]}
         return {name: on is None or read(Flag, f"stages.{name}.enabled", on) for name, on in given.items()}

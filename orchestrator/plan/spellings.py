@@ -23,7 +23,9 @@ _PLAIN = re.compile(
 )
 _NAMES_A_VERSION = re.compile(r"(version|revision|release|tag|ckpt|checkpoint)s?(\.\d+)?$")
 _COMMAND_WORD = re.compile(r"(stages|services)\.[^.]+\.cmd(\.\d+)+")
-_ASSIGNMENT = re.compile(r"(?:sweep\.params|hydra\.sweeper\.params|sweep\.without_gpus|sweep\.cases\.\d+\.set)\.\+*")
+_ASSIGNMENT = re.compile(
+    r"(?:sweep\.params(?:\.\d+)?|hydra\.sweeper\.params|sweep\.without_gpus|sweep\.cases\.\d+\.set)\.\+*"
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def spellings_in_file(text: str, config: Any, where: str) -> list[Spelling]:
                     line, read_as = name_node.start_mark.line + 1, yaml.safe_load(name)
                     found.append(Spelling(NAME, name, read_as, f"{where}, line {line}", f'"{name}"'))
         elif isinstance(node, yaml.SequenceNode) and isinstance(value, list):
-            is_axis = path == key and path.startswith(("sweep.params.", "hydra.sweeper.params."))
+            is_axis = path == key and re.match(r"(sweep|hydra\.sweeper)\.params\.(?!\d+\.)", path)
             start = len(found)
             for number, (item, own) in enumerate(zip(node.value, value, strict=False)):
                 walk(item, own, f"{path}.{number}", key if is_axis else f"{key}.{number}")

@@ -24,6 +24,7 @@ from orchestrator.plan.schema import (
     entries,
     expecting,
     flattened,
+    not_a_choice,
     read,
     unexpected,
 )
@@ -32,6 +33,7 @@ from orchestrator.records import Json, Scope
 
 DEFAULT_RESULT = symbol("out") + "/result.json"
 DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
+_SCOPES = ("trial", "best", "sweep")
 _READY_SECONDS = 1800.0
 _SMALLEST_AMOUNT = 0.0001  # that Ray can reserve
 
@@ -146,6 +148,8 @@ class StageSpec:
     """The code that `cmd` names, unless `version` stands in for it."""
     written_by_stages: tuple[str, ...] = ()
     """Outputs that overlap its inputs. They count through `needs`, not by content."""
+    of_best: bool = False
+    """It has `scope: best`: a sweep stage that is the best trial's own."""
     typed_cmd: tuple[str, ...] = ()
     """What runs, where `cmd` has an ordinary number in another spelling than was typed."""
 
@@ -231,7 +235,7 @@ class ServiceSpec(StageSpec):
 
 _Spec = TypeVar("_Spec", bound=StageSpec)
 _NOT_KEYS = (
-    *("name", "from_folder", "scripts", "written_by_stages", "typed_cmd"),
+    *("name", "from_folder", "scripts", "written_by_stages", "typed_cmd", "of_best"),
     *("asks_check_for_gpu_memory", "cannot_grow", "services", "unkeyed_needs"),
 )
 STAGE_FIELDS = (*(f.name for f in fields(StageSpec) if f.name not in _NOT_KEYS), "from", "settings", "enabled")
@@ -251,6 +255,9 @@ def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
     given = {k: v for k, v in entries(mapping).items() if v != "" or k not in ("from", "metrics", "result")}
     parts = [read(_Arguments, f"{place}.{key}", given.get(key, {})) for key in ("settings", "args")]
     args = {str(key): value for part in parts for key, value in part.items()}
+    if (scope := given.get("scope", "trial")) not in _SCOPES:
+        raise not_a_choice(f"{place}.scope", scope, _SCOPES)
+    given |= {"scope": "sweep", "of_best": True} if scope == "best" else {}
     stage: _Spec = read(kind, place, given | {"name": name, "args": args})
     if given.get("resources", {}).get("gpu_memory") == "auto" and stage.resources.gpus == 1:
         stage = replace(stage, asks_check_for_gpu_memory=True)

@@ -1,17 +1,17 @@
-"""Which trials a sweep has, what is set in each (axes and cases), and what each is called."""
+"""What is set in each trial (combinations and cases), and what each is called."""
 
 import hashlib
 import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.overrides import MOST_TRIALS, Override, dotted, is_sweep_wide, parse_override
+from orchestrator.plan.overrides import MOST_TRIALS, Override, dotted, is_sweep_wide
 from orchestrator.plan.plan import Params
 from orchestrator.plan.resolution import slug
 from orchestrator.plan.schema import Flag, entries, read, read_mapping
@@ -30,32 +30,6 @@ class Case:
 
 def matches(value: Any, wanted: Any) -> bool:
     return bool(value == wanted or (isinstance(wanted, list) and value in wanted))
-
-
-def read_axes(params: Any, command_line: list[Override], options: Callable[[str], list[str]]) -> list[Override]:
-    """The file's axes, replaced, narrowed or joined by those of the command line."""
-    axes: dict[str, Override] = {}
-    for key, value in dotted(entries(read_mapping("sweep.params", params))):
-        source = f"sweep.params.{key}"
-        if isinstance(value, str) and value.startswith("${"):
-            raise UsageError(f"{source}: an axis cannot be an interpolation. List its values here.")
-        if isinstance(value, str):
-            axis = parse_override(f"{key}={value}", options, source)
-        else:
-            values = tuple(value) if isinstance(value, list) else (value,)
-            axis = Override(key.lstrip("+"), values, source, adds=key.startswith("+"))
-        axes[axis.key] = axis
-    for override in command_line:
-        if override.deletes:
-            axes.pop(override.key, None)
-        elif override.is_axis or override.key in axes:
-            axes[override.key] = replace(override, adds=override.adds or axes.get(override.key, override).adds)
-    for axis in axes.values():
-        if not axis.values:
-            raise UsageError(f"{axis.source}: this axis has no values.")
-        if is_sweep_wide(axis.key):
-            raise UsageError(f"{axis.source}: {axis.key} is one for the whole sweep. For a list, write [a,b].")
-    return [replace(a, values=tuple({json.dumps(v): v for v in a.values}.values())) for a in axes.values()]
 
 
 def combinations(axes: list[Override]) -> Iterator[Params]:
@@ -79,7 +53,7 @@ def read_cases(cases: Any) -> list[Case]:
 
 def read_assignments(place: str, mapping: Any) -> list[Override]:
     mapping = read_mapping(place, mapping)
-    overrides = [Override(k.lstrip("+"), (v,), place, adds=k.startswith("+")) for k, v in dotted(mapping)]
+    overrides = [Override(k.lstrip("+"), (v,), place, adds=k.count("+")) for k, v in dotted(mapping)]
     for override in overrides:
         if is_sweep_wide(override.key):
             raise UsageError(f"{place}: {override.key} is one for the whole sweep, and cannot be set here.")
