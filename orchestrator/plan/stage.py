@@ -160,6 +160,10 @@ class StageSpec:
     def argv(self, fill: Filler = as_written) -> list[str]:
         return [*filled(self.typed_cmd or self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
 
+    def environment(self, fill: Filler) -> dict[str, str]:
+        variables: dict[str, str] = filled(self.env, fill)
+        return variables
+
     def identity(self) -> Json:
         """The part of the key that the config decides."""
         if self.from_folder:
