@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Self
 
-from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Row, UnusableRow, plain_name
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, AsTyped, Record, Row, UnusableRow, plain_name
 from workers.data.text_files import BLOCK, TextFile
 from workers.stage.errors import StageError
 
@@ -59,7 +59,7 @@ def read_json(file: TextFile, wanted: set[str], named_as_lines: bool) -> Iterato
 
 def _record(place: str, value: Any) -> Record:
     if isinstance(value, dict | UnusableRow):
-        return Record(place, value if value != {} else UnusableRow("blank"))
+        return Record(place, value if value != {} else UnusableRow("blank", typed=AsTyped([], [])))
     return Record(place, UnusableRow("bad_json", f"a row is a JSON object, not {json.dumps(value)[:60]}"))
 
 

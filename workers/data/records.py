@@ -14,13 +14,30 @@ Row = dict[str, Any]
 """A row of the user's data, with whatever columns it has."""
 
 
+class AsTyped(NamedTuple):
+    """A table's row with the header's own spelling, and with the cells that have no name or share one."""
+
+    titles: list[str]
+    cells: list[str]
+
+
+class TableRow(dict[str, Any]):
+    """A `Row` that can also be written out again as it came."""
+
+    def __init__(self, names: list[str], cells: list[str], typed: AsTyped) -> None:
+        super().__init__((name, cell) for name, cell in zip(names, cells, strict=False) if name)
+        self.typed = typed
+
+
 class UnusableRow(Exception):
     """A row that cannot become a problem. A broken one stops the stage; one that is merely empty is counted."""
 
-    def __init__(self, reason: str, cause: str | None = None) -> None:
+    def __init__(self, reason: str, cause: str | None = None, typed: AsTyped | None = None) -> None:
         super().__init__(cause or reason)
         self.reason = reason
         self.broken = cause is not None
+        self.typed = typed
+        """None where it has no place among the file's rows, as a title has not."""
 
 
 class Record(NamedTuple):

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from workers.data.records import Record, UnusableRow
+from workers.data.records import AsTyped, Record, TableRow, UnusableRow
 from workers.data.tables import HEADER_WITHIN_LINES, Header, check_names, choose_header, names_in
 from workers.stage.errors import StageError, near_match
 
@@ -71,9 +71,11 @@ def _records(
         if area.min_row > header.line
     }
     names, unnamed, hidden = header.names, set(), 0
+    titles = [shown(cell) for cell in page[header.line]]
     for line, row in enumerate(page.iter_rows(), 1):
         place, cells = f"{where}, row {line}", [merged.get((line, cell.column), cell) for cell in row]
         texts = [shown(cell) for cell in cells]
+        typed = AsTyped(titles, texts if any(texts) else [])
         if line < header.line:
             yield Record(place, UnusableRow("above_header" if any(texts) else "blank"))
         elif line == header.line:
@@ -81,17 +83,17 @@ def _records(
         elif fault := next(filter(None, (_fault(c, formulas) for n, c in zip(names, cells) if n in wanted)), None):  # noqa: B905
             yield Record(place, UnusableRow("bad_cell", fault))
         elif not any(texts):
-            yield Record(place, UnusableRow("blank"))
+            yield Record(place, UnusableRow("blank", typed=typed))
         elif names_in(texts) == names:
-            yield Record(place, UnusableRow("repeated_header"))
+            yield Record(place, UnusableRow("repeated_header", typed=typed))
         elif line == page.max_row and _is_total(cells):
-            yield Record(place, UnusableRow("total_row"))
+            yield Record(place, UnusableRow("total_row", typed=typed))
         else:
             hidden += line in page.row_dimensions and bool(page.row_dimensions[line].hidden)
             unnamed |= {
                 cells[at].column_letter for at, text in enumerate(texts) if text and not any(names[at : at + 1])
             }
-            yield Record(place, {name: text for name, text in zip(names, texts, strict=False) if name})
+            yield Record(place, TableRow(names, texts, typed))
     if unnamed:
         say(f"{where}: columns left out, as they have no name in row {header.line}: {', '.join(sorted(unnamed))}")
     if hidden:

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
+from typing import Literal
 
-from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, UnusableRow, plain_name
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, AsTyped, Record, TableRow, UnusableRow, plain_name
 from workers.data.text_files import TextFile
 from workers.stage.errors import StageError
 
@@ -42,18 +43,22 @@ def read_table(file: TextFile, wanted: set[str], delimiter: str | None, usual: s
     # Some programs end every row with a delimiter. One row alone with an empty cell too many has been shifted.
     widths = [len(_first_row([text], header.delimiter)) for text in head[header.line - 1 :] if text.strip()]
     most = max(width, widths[0], Counter(widths[1:] or widths).most_common(1)[0][0])
-    for line, cells in _rows(file, header, quoted=header.delimiter != "\t" or _is_quoted(file, header)):
-        place, cells = f"{file.path}, line {line}", [cell.strip() for cell in cells]
+    titles = _first_row(head[header.line - 1 : header.line + 3], header.delimiter)
+    # Only where the header has none are spaces after a delimiter part of the cell.
+    is_spaced = f"{header.delimiter} " in head[header.line - 1]
+    for line, given in _rows(file, header, header.delimiter != "\t" or _is_quoted(file, header), not is_spaced):
+        place, cells, typed = f"{file.path}, line {line}", [cell.strip() for cell in given], AsTyped(titles, given)
         if not any(cells):
-            yield Record(place, UnusableRow("blank"))
+            # An empty line is a row only of a table with one column.
+            yield Record(place, UnusableRow("blank", typed=typed if len(given) > 1 or width == 1 else None))
         elif not needed <= len(cells) <= most or any(cells[width:]):
             cause = f"the row has {len(cells)} cell(s), but the header on line {header.line} has {width}. {QUOTING}"
             yield Record(place, UnusableRow("wrong_cell_count", cause))
         elif len(cells[0]) < 200 and cells[0][:1].casefold() == names[0][:1] and names_in(cells) == names:
-            yield Record(place, UnusableRow("repeated_header"))
+            yield Record(place, UnusableRow("repeated_header", typed=typed))
         else:
             cells += [""] * (width - len(cells))
-            yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+            yield Record(place, TableRow(names, cells, typed))
 
 
 def table_header(file: TextFile, wanted: set[str], delimiter: str | None) -> Header | None:
@@ -136,18 +141,25 @@ def _is_quoted(file: TextFile, header: Header) -> bool:
     return quoted
 
 
-def _rows(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: TextFile, header: Header, quoted: bool, keeps_spaces: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header, each with the line on which it starts."""
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    lines, again = tee(islice(file.lines(), header.line - 1, None))
     reader = csv.reader(
-        islice(file.lines(), header.line - 1, None),
+        lines,
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quoting=quoting,
         skipinitialspace=True,
         strict=True,  # or a stray quote would swallow the rows after it
     )
     line = header.line
     try:
         for cells in reader:
+            own = list(islice(again, header.line + reader.line_num - line))
+            if keeps_spaces and any(text.startswith(" ") or f"{header.delimiter} " in text for text in own):
+                spaced = next(csv.reader(own, delimiter=header.delimiter, quoting=quoting), [])
+                # After a space, a quote would be read as an ordinary character.
+                cells = spaced if list(map(str.strip, spaced)) == list(map(str.strip, cells)) else cells
             if line > header.line:
                 yield line, cells
             line = header.line + reader.line_num

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workers.evaluation.gates import GATES, Gate
+from workers.inference.prompting import LOCAL_FIELDS, PROMPTING
 from workers.models.artifact import WEIGHTS_FOLDERS, Artifact, SavedWeights, WeightsKind
 from workers.models.curves import curves_behind, keep_curves
 from workers.models.weights import link_or_copy
 from workers.publishing.privacy import Scrubber
+from workers.publishing.prompting import prompting_of
 from workers.publishing.standings import DRY_RUNS, Standings
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, JsonObject, replacing_folder, write_json
@@ -56,6 +58,7 @@ def promote(standings: Standings, model: Artifact, merged: Path | None, card: Pa
         replace(model, weights=SavedWeights(kind, own)).write(partial)
         stage = model.folder.parent if model.folder.name == WEIGHTS_FOLDERS[kind] else model.folder
         keep_curves(curves_behind(stage, f"{standings.sweep}/{best['id']}"), partial)
+        prompting_of(standings).write(partial)
         if card:
             shutil.copyfile(card / "README.md", partial / "README.md")
         record = {"schema_version": FORMAT_VERSION, **about, "value": best["metric"], "gates": gates}
@@ -174,6 +177,10 @@ def _files_to_upload(promoted: Path, scrubber: Scrubber) -> dict[str, Path | byt
         "trial.json": scrubber.value(json.loads((promoted / "trial.json").read_bytes())),
         "status.json": scrubber.manifest(),
     }
+    if (promoted / PROMPTING).is_file():
+        prompting = json.loads((promoted / PROMPTING).read_bytes()) | dict.fromkeys(LOCAL_FIELDS)
+        public = scrubber.value(prompting)
+        documents[PROMPTING] = public | {"is_scrubbed": public != prompting}
     return {
         **{path.name: path for path in sorted(weights.iterdir())},
         "README.md": scrubber.text(card.read_text(encoding="utf-8")).encode() if card.is_file() else no_card,

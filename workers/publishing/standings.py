@@ -4,7 +4,7 @@ import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from workers.models.artifact import METHODS, Origin, method_label, methods_behind, read_artifact
 from workers.models.tuning import Tuning
@@ -20,6 +20,8 @@ class TrialStage(TypedDict):
     """None unless it succeeded."""
     result: JsonObject | None
     """Without its large values."""
+    args: NotRequired[list[str] | None]
+    """Its command."""
 
 
 class Trial(TypedDict):

@@ -1,0 +1,1 @@
+"""Using a trained model: the insides of `workers.predict` and `workers.chat`."""
