@@ -14,6 +14,7 @@ model:
   chat_template_kwargs: null   # null: those that the model was trained with here, if any
 
 wiring:
+  evaluated_files: ${files_in:${model.id},[adapter_*,adapter/adapter_*,artifact.json,prompting.json]}
   no_training_rows: ${all:${eq:${task.train},null},${wiring.no_environment}}
   only_test: ${all:${wiring.no_training_rows},${eq:${task.validation},null}}
   test_metric: evaluate.${wiring.reply_metric}
@@ -30,13 +31,12 @@ stages:
     args: {id: "${model.id}", as_init: true}
     inputs:
       - ${files_in:${model.id},${wiring.model_files}}
-      - ${files_in:${model.id},${wiring.adapter_files}}
+      - ${wiring.evaluated_files}
   evaluate:
     cmd: [python, -m, workers.evaluate_model]
     args: {init: "${model.id}", adapter: null, reuse: null}
     inputs:
       - ${local_paths:${task_env}}
-      - ${files_in:${model.id},${wiring.adapter_files}}
-      - ${files_in:${model.id},[prompting.json]}
+      - ${wiring.evaluated_files}
     preload: ${wiring.libraries}
     resources: {gpus: "${wiring.gpus}", memory: "${wiring.memory}"}

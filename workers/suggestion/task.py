@@ -70,7 +70,7 @@ def guess_task(path: Path) -> Task:
         found += [f"{line[0].upper()}{line[1:]}." for line in reader.findings.describe()]
     elif unused := reader.findings.unused_columns():
         found.append(f"The model does not see the columns {', '.join(unused)}.")
-    found += [f"{rows:,} rows are left out as {reason}." for reason, rows in reader.dropped.counts.items()]
+    found += [f"Rows left out as {reason}: {rows:,}." for reason, rows in reader.dropped.counts.items()]
     held_out = _held_out_beside(path, columns)
     found += [f"{file} beside it is taken for the {split} split." for split, file in held_out.items()]
     return Task(path, kind, columns, problems, held_out, found)
