@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from orchestrator.child import call
 from orchestrator.errors import UsageError
 from orchestrator.formatting import counted, stage_name
-from orchestrator.records import FinalStatus, Goal, Json, Manifest, SweepStatus, TrialState
+from orchestrator.records import FinalStatus, Goal, Json, Manifest, StageRow, SweepStatus, TrialState
 from orchestrator.redaction import redacted
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest, started_sweep
+from orchestrator.store.ranking import deciding_gates_of
 from orchestrator.store.whole_sweep import whole_sweep
 
 if TYPE_CHECKING:
@@ -54,12 +55,19 @@ class Status:
 
     @property
     def failures(self) -> list[str]:
-        """A line for each stage that has failed."""
-        return [f"{stage_name(s)}: {s['error_message']}" for s in self.manifest["stages"] if s["state"] == "failed"]
+        """A line for each stage that has failed, and for each required gate that does not hold."""
+        lines = [f"{stage_name(stage)}: {stage['error_message']}" for stage in self._failed_stages()]
+        for name, holds in deciding_gates_of(whole_sweep(self.manifest)).items():
+            if holds is False or (holds is None and self.state == "failed"):
+                lines.append(f"gate {name}: {'failed' if holds is False else 'nothing measured it'}")
+        return lines
+
+    def _failed_stages(self) -> list[StageRow]:
+        return [stage for stage in self.manifest["stages"] if stage["state"] == "failed"]
 
     def __repr__(self) -> str:
         done = f"{len(self.manifest['completed_run_ids'])} of {counted(len(self.trials), 'trial')} done"
-        failed = f", {counted(len(self.failures), 'stage')} failed" if self.failures else ""
+        failed = f", {counted(len(stages), 'stage')} failed" if (stages := self._failed_stages()) else ""
         return f"<Status of {self.name}: {self.state}, {done}{failed}" + (f", best {self.best}>" if self.best else ">")
 
 

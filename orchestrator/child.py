@@ -93,9 +93,9 @@ def _show(text: str) -> None:
 
 
 def _serve(parent: int, descriptor: int) -> None:
-    from orchestrator.cli.main import collect_garbage_rarely, take_over_process
+    from orchestrator.cli.main import set_up_interpreter, take_over_process
 
-    collect_garbage_rarely()
+    set_up_interpreter()
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     answer: tuple[object, BaseException | None]
@@ -103,6 +103,8 @@ def _serve(parent: int, descriptor: int) -> None:
         take_over_process(encoding="utf-8")
         operation, arguments, cwd = pickle.load(sys.stdin.buffer)
         os.chdir(cwd)
+        if os.path.realpath(os.environ.get("PWD", "/")) != str(cwd):  # As a shell would, for `${oc.env:PWD}`.
+            os.environ["PWD"] = str(cwd)
         from orchestrator.cli import operations
         from orchestrator.cli.terminal import Terminal
 

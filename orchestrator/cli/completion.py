@@ -43,8 +43,22 @@ def complete() -> None:
     if verb != "run":
         parser, own = argparse.ArgumentParser(), parser
         parser.add_subparsers().add_parser(verb, parents=[own], add_help=False)
-    completer = _Completer(verb, words)
-    argcomplete.autocomplete(parser, always_complete_options=False, exit_method=sys.exit, default_completer=completer)
+    _Finder()(parser, always_complete_options=False, exit_method=sys.exit, default_completer=_Completer(verb, words))
+
+
+class _Finder(argcomplete.CompletionFinder):
+    """Overrides may follow a flag, where argparse takes their list for ended."""
+
+    def collect_completions(
+        self, active_parsers: list[argparse.ArgumentParser], parsed_args: argparse.Namespace, cword_prefix: str
+    ) -> list[str]:
+        found = super().collect_completions(active_parsers, parsed_args, cword_prefix)
+        completer = self.default_completer
+        assert isinstance(completer, _Completer)
+        if found or completer.was_asked or cword_prefix.startswith("-") or not hasattr(parsed_args, "overrides"):
+            return found
+        offered = completer.offer("overrides", cword_prefix, getattr(parsed_args, "name", None))
+        return [word for word in offered if word.startswith(cword_prefix)]
 
 
 class _Completer(BaseCompleter):
@@ -52,6 +66,7 @@ class _Completer(BaseCompleter):
 
     def __init__(self, verb: str, words: list[str]) -> None:
         self._verb, self._words = verb, words
+        self.was_asked = False
         roots = [word.partition("=")[2] for word in words if word.startswith(("root=", "--root="))]
         roots += [folder for flag, folder in itertools.pairwise(words) if flag == "--root"]
         self._root = Root.at(roots[-1] if roots else "outputs")
@@ -59,10 +74,13 @@ class _Completer(BaseCompleter):
     def __call__(  # type: ignore[override]
         self, *, prefix: str, action: argparse.Action, parser: argparse.ArgumentParser, parsed_args: argparse.Namespace
     ) -> list[str]:
-        name = getattr(parsed_args, "name", None)
+        self.was_asked = True
+        return self.offer(action.dest, prefix, getattr(parsed_args, "name", None))
+
+    def offer(self, argument: str, prefix: str, name: str | None) -> list[str]:
         # A broken config or root is the command's to explain.
         with contextlib.suppress(UsageError, OSError):
-            match action.dest:
+            match argument:
                 case "overrides" if self._verb in ("run", "plan") or name:
                     return self._overrides(prefix, name)
                 case "name" if self._verb == "init":

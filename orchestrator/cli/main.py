@@ -116,15 +116,16 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
 
 def program() -> int:
     """What `python -m orchestrator` and the console script run."""
-    collect_garbage_rarely()
     if "_ARGCOMPLETE" in os.environ:
         importlib.import_module("orchestrator.cli.completion").complete()
+    set_up_interpreter()
     return main(sys.argv[1:])
 
 
-def collect_garbage_rarely() -> None:
-    """A large sweep is millions of objects that stay, and Python would search them for garbage again and again."""
+def set_up_interpreter() -> None:
+    # A large sweep is millions of objects that stay, and Python would search them for garbage again and again.
     gc.set_threshold(100_000)
+    sys.path.append("")  # For a `hydra_plugins/` in the working folder.
 
 
 def take_over_process(encoding: str | None = None) -> None:

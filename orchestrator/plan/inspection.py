@@ -12,7 +12,7 @@ from orchestrator.errors import UsageError, near_match, printable
 from orchestrator.plan.checks import Hardware
 from orchestrator.plan.composer import Composer
 from orchestrator.plan.config_files import Config
-from orchestrator.plan.overrides import ABSENT, Override, dotted, lookup, parse_override
+from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, lookup, parse_override
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.references import leaves, overlaps, reached
 from orchestrator.plan.resolution import Resolved
@@ -54,7 +54,7 @@ class Inspection:
         files, key = self._composer.files, "" if key in (None, "_global_") else str(key)
         for name in files.used:
             refuse_secrets(f"{files.describe(name)}: ", files.loaded[name][0].items())
-        config, unresolved = self._resolved() if resolve else (self._config, [])
+        config, unresolved = self._resolved() if resolve else (self._config, {})
         if (shown := lookup(config, key) if key else config) is ABSENT:
             keys = {name.rsplit(".", up)[0]: None for name, _ in dotted(config) for up in range(name.count(".") + 1)}
             raise UsageError(f"--package: there is no setting {key!r}.{near_match(key, keys, list_all=False)}")
@@ -62,19 +62,21 @@ class Inspection:
         if self._params:
             values = " ".join(f"{name}={_word(value)}" for name, value in self._params.items())
             notes.append(f"The first trial: {values}. To see another, give its values as overrides.")
-        if unresolved := [name for name in unresolved if overlaps(name, [key])]:
-            more = f" and {len(unresolved) - _MOST_NAMED} more" if unresolved[_MOST_NAMED:] else ""
-            notes.append(f"Left as written, for want of a value: {', '.join(unresolved[:_MOST_NAMED])}{more}.")
+        causes = list(dict.fromkeys(cause for name, cause in unresolved.items() if overlaps(name, [key])))
+        notes += [f"Not resolved: {cause}" for cause in causes[:_MOST_NAMED]]
+        if causes[_MOST_NAMED:]:
+            notes.append(f"Not resolved: {len(causes) - _MOST_NAMED} more.")
         shown, notes = redacted_json([shown, notes], secret_values(also=self._secret_variables()))
         text = OmegaConf.to_yaml(shown) if isinstance(shown, dict | list) else _word(shown)
         return "".join(f"# {printable(note)}\n" for note in notes) + text
 
-    def _resolved(self) -> tuple[Config, list[str]]:
-        """And the keys that could not be. What only a launch knows, and what may be a secret, stays as written."""
-        config, unresolved = dict(self._config), []
+    def _resolved(self) -> tuple[Config, dict[str, str]]:
+        """And why some keys could not be. What only a launch knows, and what may be a secret, stays as written."""
+        config, unresolved = dict(self._config), {}
         if config.get("device") == "auto" and self._has_gpus is not None:
             config["device"] = "cuda" if self._has_gpus else "cpu"
-        resolved, enabled = Resolved(config), dict.fromkeys(config["stages"], True)
+        resolved = Resolved(assigned(config, Override("trial.id", (r"\${trial.id}",), "trial", adds=True)))
+        enabled = dict.fromkeys(config["stages"], True)
         with contextlib.suppress(UsageError, TypeError):
             enabled = resolved.enabled_stages()
         hidden = self._secret_places()
@@ -90,8 +92,8 @@ class Inspection:
                 return node
             try:
                 return filled(resolved.shown(key, enabled))
-            except UsageError:
-                unresolved.append(key)
+            except UsageError as error:
+                unresolved[key] = str(error)
                 return node
 
         return fill(config, ""), unresolved
