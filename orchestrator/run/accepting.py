@@ -20,6 +20,7 @@ from orchestrator.store.layout import Root
 from orchestrator.store.metrics import read_result_file
 from orchestrator.store.ranking import matching_ids
 from orchestrator.store.receipts import Receipt, matches_any, record_files
+from orchestrator.store.trainer_state import SeveralTrainers
 
 
 def accept_results(root: Root, sweep: str, stage: str, patterns: list[str]) -> Iterator[tuple[bool | None, str]]:
@@ -70,7 +71,9 @@ def _accept(graph: Graph, node: Node, earlier: Receipt) -> str:
 
     result_file = Path(filled(node.spec.result, fill)).absolute()
     try:
-        figures = read_result_file(result_file) if result_file.exists() else earlier.figures
+        figures = earlier.figures if (read := read_result_file(result_file)) is None else read
+    except SeveralTrainers:
+        figures = earlier.figures
     except ValueError as error:
         raise UsageError(f"{result_file} is not a JSON object: {error}.") from None
     why = why_again(graph, node, earlier)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,11 @@ from typing import IO, Any, AnyStr, TypeGuard
 
 from orchestrator.records import Json
 from orchestrator.redaction import redacted_json, secret_values
+from orchestrator.store import finite_json
+from orchestrator.store.trainer_state import STATE_FILE, SeveralTrainers, TrainerState, find_state
 
+RESULT_FILE = "result.json"
+METRICS_FILE = "metrics.jsonl"
 # A result file is copied into the manifest, which is rewritten often.
 _MOST_BYTES_A_VALUE = 4096
 _METRICS_TAIL_BYTES = 1 << 16
@@ -20,10 +23,14 @@ _SURELY_A_SECRET = 16
 
 
 def read_result_file(path: Path, secrets: list[str] | None = None) -> Json | None:
-    """None if there is no such file. Raises ValueError if it is not a JSON object."""
-    if not path.is_file():
+    """None if there is no such file, nor a Trainer's state in its place. Raises ValueError if it is no JSON object."""
+    if state := find_state(path, RESULT_FILE):
+        # Where `result` names the file, its own keys count too, as those of any result file do.
+        values = (state.values if path.name == STATE_FILE else {}) | state.result()
+    elif path.is_file():
+        values = finite_json.loads(path.read_bytes())
+    else:
         return None
-    values = _loads(path.read_bytes())
     if not isinstance(values, dict):
         raise ValueError("expected a JSON object")
     secrets = secret_values() if secrets is None else secrets
@@ -36,13 +43,39 @@ def read_result_file(path: Path, secrets: list[str] | None = None) -> Json | Non
     }
 
 
+def result_file(path: Path) -> Path:
+    """The file that a stage's `result` is read from."""
+    with contextlib.suppress(SeveralTrainers):
+        if state := find_state(path, RESULT_FILE):
+            return state.file
+    return path
+
+
+def metrics_file(path: Path) -> Path:
+    """The file that a stage's `metrics` are read from."""
+    return state.file if (state := metrics_state(path)) else path
+
+
+def metrics_state(path: Path) -> TrainerState | None:
+    """The Trainer's state that stands in for this metrics file, if one does."""
+    try:
+        return find_state(path, METRICS_FILE)
+    except SeveralTrainers:  # The guard says so.
+        return None
+
+
 def latest_metrics(path: Path) -> Json | None:
     """The last whole row that has a `step`."""
+    if state := metrics_state(path):
+        return {name: value for row in state.rows() for name, value in row.items()}
     return next(parsed_rows(reversed(read_tail(path, _METRICS_TAIL_BYTES).splitlines())), None)
 
 
 def metrics_rows(path: Path) -> Iterator[Json]:
     """Every whole row that has a `step`, in the file's order. A stage that resumed may repeat a step."""
+    if state := metrics_state(path):
+        yield from state.rows()
+        return
     with contextlib.suppress(OSError), path.open("rb") as file:
         yield from parsed_rows(whole_lines(file))
 
@@ -102,21 +135,8 @@ def spread_of(values: Sequence[float]) -> float | None:
 def parsed_rows(lines: Iterable[bytes]) -> Iterator[Json]:
     for line in lines:
         try:
-            row = _loads(line)
+            row = finite_json.loads(line)
         except (ValueError, RecursionError):
             continue
         if isinstance(row, dict) and is_number(row.get("step")):
             yield row
-
-
-def _loads(text: bytes) -> Any:
-    # NaN and Infinity are not JSON, and would make the manifest unreadable to other languages.
-    return json.loads(text, parse_constant=lambda _: None, parse_float=_finite, parse_int=_whole)
-
-
-def _whole(text: str) -> int | None:
-    return None if _finite(text) is None else int(text)
-
-
-def _finite(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None

@@ -45,7 +45,7 @@ class Halving:
         self.axis = place_of(first.config, first.stages[self._stage], self._name)
         """The setting that says how far to go."""
         swept = whole.invocation.axes.get(self.axis, [])
-        if len(swept) > 1:
+        if any(value != swept[0] for value in swept):
             raise UsageError(f"sweep.prune: halving chooses {self.axis} itself. Give it one value, the whole budget.")
         # A trial that `add` gave a budget of its own just runs.
         entered = [t for t in whole.trials if self.axis not in t.params or t.params[self.axis] in swept]

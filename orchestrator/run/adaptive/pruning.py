@@ -1,5 +1,6 @@
 """Prunes trials by ASHA: one goes on from a rung only if its curve is among the best to have reached that rung."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -12,7 +13,8 @@ from orchestrator.records import Json, PruningVerdict
 from orchestrator.run.keys.graph import Graph, Node, RerunScope
 from orchestrator.run.keys.growing import Chains
 from orchestrator.store.history import metrics_path
-from orchestrator.store.metrics import is_number, mean_of, parsed_rows, value_at
+from orchestrator.store.metrics import is_number, mean_of, metrics_state, parsed_rows, value_at
+from orchestrator.store.trainer_state import TrainerState, missing_figure_hint
 
 _REMEMBERED_BYTES = 256
 
@@ -42,6 +44,7 @@ class Curve:
         self._settings = settings
         self._offset, self._last_bytes = 0, b""
         self._step, self._steps_done, self._total_steps = 0.0, 0.0, math.inf
+        self._state_read: tuple[Path, int] | None = None
 
     @property
     def is_over(self) -> bool:
@@ -56,22 +59,33 @@ class Curve:
     def read(self) -> list[int]:
         """Read the rows added since the last call. Returns the rungs that have a new value."""
         before = dict(self.at_rung)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self._offset - len(self._last_bytes))
-                if file.read(len(self._last_bytes)) != self._last_bytes:
-                    # Written anew, as after a resume from an earlier checkpoint.
-                    self._offset, self._last_bytes = file.seek(0), b""
-                    self.at_rung.clear()
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break
-                    self._offset, self._last_bytes = self._offset + len(line), line[-_REMEMBERED_BYTES:]
-                    for row in parsed_rows([line]):
-                        self._take(row)
-        except OSError:
-            return []
+        if state := metrics_state(self.path):
+            self._read_state(state)
+        else:
+            self._read_lines()
         return [rung for rung, value in self.at_rung.items() if before.get(rung) != value]
+
+    def _read_state(self, state: TrainerState) -> None:
+        """Each of a Trainer's states has all the rows so far."""
+        if (state.file, state.changed_at) != self._state_read:
+            self._state_read, self._step = (state.file, state.changed_at), 0.0
+            self.at_rung.clear()
+            for row in state.rows():
+                self._take(row)
+
+    def _read_lines(self) -> None:
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(self._offset - len(self._last_bytes))
+            if file.read(len(self._last_bytes)) != self._last_bytes:
+                # Written anew, as after a resume from an earlier checkpoint.
+                self._offset, self._last_bytes = file.seek(0), b""
+                self.at_rung.clear()
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset, self._last_bytes = self._offset + len(line), line[-_REMEMBERED_BYTES:]
+                for row in parsed_rows([line]):
+                    self._take(row)
 
     def _take(self, row: Json) -> None:
         step, value = row["step"], value_at(row, self._settings.metric)
@@ -124,6 +138,7 @@ class Pruner:
         self._notify(
             f"sweep.prune.metric: no row of the metrics of {stage} has a step and a number {name!r}, "
             f"so it cannot be pruned.{near_match(name, sorted(curve.names - {'step'}))}"
+            + missing_figure_hint(dict.fromkeys(curve.names), name)
         )
 
     def _curve(self, node: Node) -> Curve | None:

@@ -18,6 +18,7 @@ from orchestrator.run.guard.folder import forget_growth, has_shorter_result, pre
 from orchestrator.run.guard.service import lost_service, run_service
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.guard.tracing import Trace
+from orchestrator.run.guard.trainer import keep_trainer_state, trainer_notices
 from orchestrator.run.guard.upstream import UpstreamWatch, protection_of_results
 from orchestrator.run.keys.inputs import EditWatch
 from orchestrator.store.coordination import Lock, read_note
@@ -25,9 +26,10 @@ from orchestrator.store.digests import Digests, digest_of, matching_files, stamp
 from orchestrator.store.documents import replace_document
 from orchestrator.store.layout import ResultId
 from orchestrator.store.links import make_links_relative
-from orchestrator.store.metrics import read_result_file
+from orchestrator.store.metrics import read_result_file, result_file
 from orchestrator.store.reads import Reads
 from orchestrator.store.receipts import Attempt, Receipt, record_files, write_receipt
+from orchestrator.store.trainer_state import STATE_FILE, SeveralTrainers
 
 _HEARTBEAT_SECONDS = 1.0
 _UNGROWN = (
@@ -99,8 +101,15 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     if not failure and (missing := _missing_output(command, untouched)):
         analysis = "It exited 0 without writing what it declares. Check the command, or its `outputs` and `result`."
         failure = Diagnosis("missing_output", missing, analysis)
-    if not failure and growth and has_shorter_result(command, growth):
-        failure = Diagnosis("missing_output", f"Its {command.result_file.name} is still that of {grew_from}.", _UNGROWN)
+    is_ungrown = not failure and growth is not None and has_shorter_result(command, growth)
+    # A stage that has neither written nor promised a result only goes without one.
+    if is_ungrown and (command.result_file_required or command.result_file.exists()):
+        name = result_file(command.result_file).name
+        failure = Diagnosis("missing_output", f"Its {name} is still that of {grew_from}.", _UNGROWN)
+    if not failure:
+        keep_trainer_state(command)
+        notices = [*execution.record.notices, *trainer_notices(command, is_ungrown)]
+        execution.record = replace(execution.record, notices=notices)
     if (damage := upstream.after()) and not was_stopped:
         failure = damage
     reads = trace.end(digests)
@@ -116,7 +125,7 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
         kept = command.root.result_folder(result)
         notice = f"{result.stage} exited 0 although its service had died, so it starts afresh. Its files are in {kept}."
         execution.record = replace(execution.record, notices=[*execution.record.notices, notice])
-    receipt = None if failure else _receipt_for(command, execution.record, reads)
+    receipt = None if failure else _receipt_for(command, execution.record, reads, has_figures=not is_ungrown)
     if is_set_aside and command.folder.exists():
         command.folder.rename(command.root.result_folder(result))
     if receipt and write_receipt(command.root, receipt):
@@ -132,33 +141,38 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
 def _stamp_fixed_paths(command: Command) -> dict[Path, str]:
     """Stamps the outputs outside the folder that exist already: they may be left from a stage with another key."""
     paths = [path for path in (*command.outputs, command.result_file) if not path.is_relative_to(command.folder)]
-    return {path: stamp_of(files) for path in paths if (files := matching_files(str(path), ()))}
+    sources = {path: result_file(path) if path == command.result_file else path for path in paths}
+    return {path: stamp_of(files) for path, source in sources.items() if (files := matching_files(str(source), ()))}
 
 
 def _missing_output(command: Command, untouched: list[Path]) -> str | None:
     if command.result_file in untouched:
         return f"It did not write {command.result_file}, which is an earlier run's."
-    for path in [*command.outputs, *([command.result_file] if command.result_file_required else [])]:
+    for path in command.outputs:
         if not path.exists():
             return f"It did not write {path}."
     if not command.folder.is_dir():
         return "Its own folder is gone."
     try:
-        if command.result_file_required:
-            read_result_file(command.result_file)
+        if command.result_file_required and read_result_file(command.result_file) is None:
+            if command.result_file.name == STATE_FILE or command.result_file.is_dir():
+                return f"It left no {STATE_FILE} at {command.result_file}. Check its output_dir and save_strategy."
+            return f"It did not write {command.result_file}."
+    except SeveralTrainers as error:
+        return f"Its result is {command.result_file}, but {error}."
     except ValueError as error:
         return f"{command.result_file} is not a JSON object: {error}."
     return None
 
 
-def _receipt_for(command: Command, attempt: Attempt, reads: Reads) -> Receipt:
+def _receipt_for(command: Command, attempt: Attempt, reads: Reads, *, has_figures: bool) -> Receipt:
     """The files are still in the folder of `command.result`, whatever result the attempt names."""
     folder = command.folder
     make_links_relative(command.root, folder)
     # Outputs inside the root are named from the folder, so that they move with it.
     inside = [path for path in command.outputs if path.is_relative_to(command.root.folder)]
     try:
-        figures = read_result_file(command.result_file, command.secrets)
+        figures = read_result_file(command.result_file, command.secrets) if has_figures else None
     except ValueError:
         figures = None
     if figures and figures.get("started_afresh") is True:  # It could not use the copy, so nothing was saved.

@@ -143,6 +143,7 @@ def command_environment(command: Command, gpus: list[str], port: int) -> dict[st
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "OMP_NUM_THREADS": str(command.threads),
         **({} if gpus else {"ORCHESTRATOR_CPUS_FILE": str(command.cpus_file)}),
+        **({} if command.service else {"ORCHESTRATOR_WORK_FILE": str(command.root.note(command.result, "work.json"))}),
         "MASTER_PORT": str(port),
         "PET_MASTER_PORT": command.stage_env.get("MASTER_PORT", str(port)),  # torchrun's name for it
         **command.stage_env,

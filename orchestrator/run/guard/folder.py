@@ -11,6 +11,7 @@ from orchestrator.run.guard.command import Command
 from orchestrator.store.digests import Digests
 from orchestrator.store.documents import read_document, replace_document
 from orchestrator.store.layout import ResultId
+from orchestrator.store.metrics import result_file
 from orchestrator.store.receipts import Receipt, folder_damage
 from orchestrator.store.trees import delete_tree
 
@@ -87,4 +88,4 @@ def _clone_or_copy(source: str, target: str) -> None:
 
 
 def _changed_at(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.is_file() else None
+    return file.stat().st_mtime_ns if (file := result_file(path)).is_file() else None

@@ -7,6 +7,7 @@ from orchestrator.run.recording.recorder import Recorder
 from orchestrator.store.documents import replace_document
 from orchestrator.store.history import History
 from orchestrator.store.ranking import best_trial, deciding_gates, judged_trials, ranked_trials, stages_by_trial
+from orchestrator.store.trainer_state import missing_figure_hint
 from orchestrator.store.whole_sweep import all_that_stands, entries_of, with_carried_trials
 
 
@@ -68,7 +69,7 @@ def _unranked_warning(history: History, trials: list[TrialRow]) -> str | None:
     stage, _, key = metric.partition(".")
     result = stages_by_trial(segment.stages.values())[unranked[0]].get(stage, {}).get("figures") or {}
     others = f" and {len(unranked) - 1} more" if len(unranked) > 1 else ""
-    hint = "" if key in result else near_match(key, result)
+    hint = "" if key in result else near_match(key, result) + missing_figure_hint(result, key)
     return f"sweep.metric: the result of {stage} has no number {key!r} in trial {unranked[0]}{others}.{hint}"
 
 
