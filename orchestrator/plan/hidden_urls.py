@@ -1,6 +1,6 @@
 """Takes the URLs of `sweep.notify` out of a config file or an override as it is read, and leaves a name for each.
 
-Everything that is stored, keyed or printed then has only the name. For reruns, the URL is kept in the user's own folder.
+All that is stored, keyed or printed then has only the name. For reruns, the URL is kept in the user's own folder.
 """
 
 import functools
@@ -16,6 +16,8 @@ NAME = re.compile(r"hidden-[0-9a-f]{12}")
 _NO_SECRET = re.compile(rf"|null|Null|NULL|~|\?\?\?|{NAME.pattern}|\$\{{oc\.env:\s*\w+(,\s*null)?\}}")
 _OVERRIDE = re.compile(r"([+~]*sweep\.notify(?:\.\d+)?=)(.*)", re.DOTALL)
 _ITEM = re.compile(r"""'[^']*'|"[^"]*"|(?:\$\{[^}]*\}|[^,\s])+""")
+# A setting that is commented out, with the items of its list.
+_COMMENT = re.compile(r"#.*\bnotify[:=].*(?:\n *#[ #]*- .*)*")
 _urls: dict[str, str] = {}
 
 
@@ -36,7 +38,9 @@ def hidden_in_file(text: str) -> str:
         root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError):
         # The error will quote a line. Its punctuation stays, since that may be what is wrong.
-        return re.sub(r"(?<=://)\S+", lambda url: re.sub(r"\w", "x", url[0]), text)
+        return _blanked(text)
+    scalars = [range(t.start_mark.index, t.end_mark.index) for t in yaml.scan(text) if isinstance(t, yaml.ScalarToken)]
+    text = _COMMENT.sub(lambda m: m[0] if any(m.start() in span for span in scalars) else _blanked(m[0]), text)
     values = [value for sweep in _values_of(root, "sweep") for value in _values_of(sweep, "notify")]
     items = {item for value in values for item in (value.value if isinstance(value, yaml.SequenceNode) else [value])}
     for item in sorted(items, key=lambda item: -item.start_mark.index):
@@ -64,6 +68,11 @@ def keep_for_reruns(name: str) -> None:
     partial.touch(mode=0o600)
     partial.write_text(_urls[name], encoding="utf-8", errors="surrogateescape")
     partial.replace(folder / name)
+
+
+def _blanked(text: str) -> str:
+    """Of the same length."""
+    return re.sub(r"(?<=://)\S+", lambda url: re.sub(r"\w", "x", url[0]), text)
 
 
 def _private_folder() -> Path:

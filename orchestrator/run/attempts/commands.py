@@ -12,6 +12,7 @@ from orchestrator.plan.argv import named_scripts
 from orchestrator.plan.stage import DEFAULT_RESULT, ServiceSpec
 from orchestrator.plan.symbols import as_written, dereference, filled
 from orchestrator.redaction import secret_values
+from orchestrator.run.attempts.labels import label_variables
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.gpus import GpuClaims
 from orchestrator.run.guard.command import TOKEN_VARIABLE, Command, ServiceRole, UsedService
@@ -73,7 +74,7 @@ class Commands:
             cwd=Path.cwd(),
             python=sys.executable,
             launch_env=self._environment,
-            stage_env=self._offers(node, placement) | filled(spec.env, fill),
+            stage_env=label_variables(self._graph, node) | self._offers(node, placement) | filled(spec.env, fill),
             secrets=[*self._secret_values(frozenset(spec.variables())), self._token],
             cpus=spec.resources.cpus,
             gpus=[claims.devices[index] for index in placement.gpus] if embedded else None,

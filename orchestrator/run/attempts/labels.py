@@ -1,13 +1,15 @@
 """The variables that tell a command whose stage it is. They are for labelling runs, and are in no key."""
 
 import json
+import os
+import re
 
 from orchestrator.formatting import stage_name
+from orchestrator.formatting import text as text_of
 from orchestrator.plan.stage import ServiceSpec
 from orchestrator.run.keys.graph import Graph, Node
 
 # The system limits the size of a variable.
-_MOST_TRIALS = 100
 _LONGEST_VALUE = 1000
 
 
@@ -23,8 +25,19 @@ def label_variables(graph: Graph, node: Node) -> dict[str, str]:
         if all(axis in other and other[axis] == value for other in others)
         and len(text := json.dumps(value)) <= _LONGEST_VALUE
     }
-    return labels | {
-        "ORCHESTRATOR_RUN_NAME": stage_name({"stage": spec.name, "scope": spec.scope, "run_ids": node.trials}),
-        "ORCHESTRATOR_TRIALS": json.dumps(node.trials[:_MOST_TRIALS]),
+    name = stage_name({"stage": spec.name, "scope": spec.scope, "run_ids": node.trials or ["default"]})
+    tags = {"sweep": graph.history.sweep.name, "stage": spec.name, "run": name}
+    defaults = {"WANDB_RUN_GROUP": tags["sweep"], "WANDB_JOB_TYPE": spec.name, "WANDB_NAME": name}
+    # Transformers' callback for MLflow reads this one.
+    defaults["MLFLOW_TAGS"] = json.dumps(tags | {_tag_name(axis): text_of(value) for axis, value in shared.items()})
+    return {
+        **labels,
+        "ORCHESTRATOR_RUN_NAME": name,
         "ORCHESTRATOR_PARAMS": json.dumps(shared),
+        **{variable: value for variable, value in defaults.items() if variable not in os.environ},
     }
+
+
+def _tag_name(axis: str) -> str:
+    """MLflow refuses other characters."""
+    return "trial." + re.sub(r"[^\w./-]", "_", axis)

@@ -21,7 +21,7 @@ _MOST_SERVERS = 2
 _IMPORT_SECONDS = 600
 _TITLE_BYTES = 2048
 """Room in the server's command line, over which a fork writes its own."""
-_VARYING = ("CUDA_VISIBLE_DEVICES", "MASTER_PORT", "PET_MASTER_PORT")
+_VARYING = ("CUDA_VISIBLE_DEVICES", "MASTER_PORT", "PET_MASTER_PORT", "WANDB_NAME", "WANDB_JOB_TYPE", "MLFLOW_TAGS")
 """A fork sets these for itself, as it does all of ours. Every other variable is part of what a server is."""
 
 

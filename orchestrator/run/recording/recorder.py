@@ -14,6 +14,7 @@ from orchestrator.records import FinalStatus, HalvingProgress, Manifest, Pruning
 from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.header import trial_rows
+from orchestrator.run.recording.notifier import Notifier
 from orchestrator.run.scheduling.protocol import FinalState
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
@@ -55,6 +56,8 @@ class Recorder:
         self._indexed: object = None
         self._told: set[str] = set()
         self._linked: dict[Node, tuple[Path, int]] = {}
+        self._notifier = Notifier(graph.plan.settings.notify, history.root, history.sweep.name, self.tell)
+        self._has_work = bool(graph.to_run())
         earlier = history.attempts(last_is_live=True)
         self._succeeded = {attempt.result for attempt in earlier if attempt.reason is None}
         self._tried = Counter(_without_generation(attempt.result) for attempt in earlier)
@@ -131,6 +134,8 @@ class Recorder:
     def announce(self, node: Node, transition: Transition, **more: Unpack[StageEntry]) -> None:
         entries = self.segment.services if isinstance(node.spec, ServiceSpec) else self.segment.stages
         self._observer.stage(transition, entries[node.id] | more)
+        if transition == "failed" and entries is self.segment.stages:  # A service's failure shows in its users.
+            self._notifier.stage_failed(entries[node.id])
 
     def notice(self, text: str) -> None:
         """Show the text once, and keep it in the manifest."""
@@ -152,6 +157,7 @@ class Recorder:
         return self._tried[name]
 
     def launched(self, node: Node, attempt: Attempt) -> None:
+        self._has_work = True
         self._journal.add({"event": "launched", "id": node.id, "attempt": attempt})
         self.update(node, "started", **attempt_entry(attempt) | {"state": "running"})
         self._journal.flush()  # Before it can start, so that the next driver knows to look for it.
@@ -206,6 +212,7 @@ class Recorder:
         manifest = project(self.history, live())
         write_manifest(self.history.sweep, manifest)
         self._observer.refresh(manifest)
+        self._notifier.poll()
         self._manifest_due = _next_due(started, _MANIFEST_SECONDS)
         progress = (len(self.segment.ended), len(self.segment.open_attempts))
         if time.monotonic() >= self._database_due and progress != self._indexed:
@@ -227,6 +234,8 @@ class Recorder:
             write_sweep_report(self.history.root, manifest)
         except Exception as error:  # It reads whatever stages wrote, and the sweep has ended well without it.
             self._observer.notice(f"The report was not written: {error!r}")
+        if self._has_work:
+            self._notifier.sweep_ended(status, manifest)
         return manifest
 
     def update_catalog(self, manifest: Manifest) -> None:
