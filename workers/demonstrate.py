@@ -1,7 +1,9 @@
 """Play random actions against the router's workers, as demonstrations from which SFT learns the actions' form."""
 
 import functools
+import math
 import random
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +20,7 @@ from workers.evaluation.row_cache import RowCache, digest
 from workers.stage.command import main
 from workers.stage.files import write_jsonl, write_result
 from workers.stage.settings import UNKEYED, Options
+from workers.stage.work import Guess, Work, report_work
 
 _ROWS_BETWEEN_SAVES = 32
 
@@ -46,6 +49,7 @@ def run(settings: Settings) -> None:
     with open_account(settings.output_dir, settings.api) as account:
         show = functools.partial(_demonstration, Dispatcher(settings.router, account), settings.seed)
         waiting = [key for key in keyed if key not in cache.rows]
+        started = time.monotonic()
         for start in range(0, len(waiting), _ROWS_BETWEEN_SAVES):
             keys = waiting[start : start + _ROWS_BETWEEN_SAVES]
             cache.add(dict(zip(keys, concurrently(show, [keyed[key] for key in keys], len(keys)), strict=True)))
@@ -57,6 +61,11 @@ def run(settings: Settings) -> None:
         ]
         write_jsonl(settings.output_dir / "sft.jsonl", map(Problem.as_row, shown))
         write_result(settings.output_dir, {"rows": len(shown)} | account.result())
+    # The calls of one batch are made at once.
+    wanted = len(problems[: settings.rows])
+    batches, total, uncapped = (math.ceil(count / _ROWS_BETWEEN_SAVES) for count in (len(waiting), len(keyed), wanted))
+    work = Work("batches", time.monotonic() - started, batches, Guess.exactly(uncapped), total)
+    report_work([work], shortened=wanted > (settings.problem_cap or wanted))
     cache.remove()
 
 

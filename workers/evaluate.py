@@ -7,6 +7,7 @@ from workers.evaluation.settings import EvaluationSettings
 from workers.models.artifact import find_trained
 from workers.models.settings import TrainedModelSettings
 from workers.stage.command import main
+from workers.stage.work import report_work
 
 
 class Settings(TrainedModelSettings, EvaluationSettings):
@@ -18,6 +19,7 @@ def run(settings: Settings) -> None:
     model = find_trained(settings.adapter)
     if settings.reuse:
         copy_evaluation(settings.reuse, settings.output_dir, settings.keyed_values() | {"adapter": model.digest})
+        report_work()
         return
 
     from workers.evaluation.held_out import evaluate_held_out

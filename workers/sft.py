@@ -19,6 +19,7 @@ from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, replacing_folder, result_if_any, write_json, write_result
 from workers.stage.settings import ADDED, UNKEYED, Options
+from workers.stage.work import report_work
 from workers.training.branching import Branch, BranchSettings, as_complaint
 from workers.training.launch import data_parallel, is_main_process
 
@@ -117,6 +118,8 @@ def run(given: Settings) -> None:
         branch.keep_curves(folder)
     if not given.hand_on:
         _train(settings, branch)
+    else:
+        report_work()
     if is_main_process():
         result = _hand_on(settings, branch) if given.hand_on else result_if_any(folder)
         highlights = list(dict.fromkeys([*notes, *result.get("highlights", ())]))

@@ -20,16 +20,20 @@ from workers.evaluation.predictions import Prediction
 from workers.evaluation.preferences import score_replies
 from workers.evaluation.row_cache import RowCache, digest
 from workers.evaluation.settings import GenerationSettings, ScoringSettings
+from workers.evaluation.workload import Sampled, sampling_work, taught_lengths, timing
 from workers.models.artifact import Artifact
 from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy, load_trained
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.episode import Episode, Limits
+from workers.sampling.pace import Pace
 from workers.sampling.rollout import rollout
 from workers.sampling.sampler import Sampler
 from workers.sampling.settings import Placement
+from workers.sampling.transformers_sampler import pace_of
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_result
+from workers.stage.work import report_work
 
 # A save waits for the longest reply, while the sampler's batch runs empty. So cheaper episodes are saved more seldom.
 _EPISODES_BETWEEN_SAVES, _FAST_EPISODES_BETWEEN_SAVES = 128, 1024
@@ -47,6 +51,8 @@ class Evaluation:
     baseline: Baseline | None = None
     scores_replies: bool = False
     """Whether the problems' own chosen and rejected replies are scored, and none is sampled."""
+    uncapped: float | None = None
+    """How many problems it would have without the budget's cap. Unset, as many."""
 
 
 def load_evaluated(settings: GenerationSettings, model: Artifact | None) -> Policy:
@@ -64,6 +70,9 @@ class Evaluator:
         self._choice = SamplerChoice(self.policy, settings, Placement(share=self.policy.gpu_share))
         self._recipe = settings.keyed_values() | self.policy.source.fields() | {"adapter": self.policy.artifact.digest}
         self.cache = RowCache[Prediction](settings.output_dir, self._recipe)
+        self._model, self._taught = model, list[int]()
+        self._played: list[Sampled] = []
+        self._pace: Pace | None = None
         if self.cache.rows:
             print(f"Resuming with {len(self.cache.rows)} problems done", flush=True)
 
@@ -84,12 +93,20 @@ class Evaluator:
             waiting = sorted(problems.keys() - cache.rows, key=lambda key: (_length(problems[key]), key))
             done += len(problems) - len(waiting)
             size = max(1, self._episodes_between_saves() // evaluation.samples)
-            for start in range(0, len(waiting), size):
-                keys = waiting[start : start + size]
-                groups = self._predict([problems[key] for key in keys], evaluation)
-                self._save(dict(zip(keys, groups, strict=True)))
-                done += len(keys)
-                self._show_progress(done, total)
+            samples = bool(waiting and self.env and evaluation.baseline is None and not evaluation.scores_replies)
+            if samples:  # An engine's start is no part of the time that grows with the problems.
+                self._pace = pace_of(self._sampler)
+                self._taught = taught_lengths(self._settings, self._model, [*problems.values()], self.policy.renderer)
+            with timing(self._pace) as timed:
+                for start in range(0, len(waiting), size):
+                    keys = waiting[start : start + size]
+                    groups = self._predict([problems[key] for key in keys], evaluation)
+                    self._save(dict(zip(keys, groups, strict=True)))
+                    done += len(keys)
+                    self._show_progress(done, total)
+            replies = [(row["tokens"], row["truncated"]) for key in waiting if samples for row in cache.rows[key]]
+            uncapped = sum(evaluations[path].uncapped or len(keyed[path]) for path in paths)
+            self._played.append(Sampled(paths[0].stem, timed, len(waiting), len(problems), uncapped, size, replies))
         return {path: [row for key in problems for row in cache.rows[key]] for path, problems in keyed.items()}
 
     def require_scores(self, rows: Sequence[Prediction]) -> None:
@@ -111,11 +128,13 @@ class Evaluator:
             advice = f"Mend the reward: {rows[0]['error']}" if self.env else "They have no replies: set task.reward."
         raise StageError(f"none of {len(rows)} held-out problems could be scored. {advice}")
 
-    def finish(self, metrics: JsonObject) -> None:
-        """Write the stage's result."""
+    def finish(self, metrics: JsonObject, *, shortened: bool = False) -> None:
+        """Write the stage's result. `shortened`: the budget's cap leaves later stages less to work on."""
         about = self.policy.source.fields() | {"device": self.policy.device.type}
         about["sampler"] = self._choice.name if self.env else None
         write_result(self._settings.output_dir, about | metrics | self._resources.result() | {"recipe": self._recipe})
+        if all(group.done or not group.total for group in self._played):  # Or only an earlier attempt knew the time.
+            report_work(sampling_work(self._settings, self._played, self._pace, self._taught), shortened=shortened)
         self.cache.remove()
 
     @functools.cached_property

@@ -34,7 +34,8 @@ def evaluate_held_out(
     settings: EvaluationSettings, model: Artifact | None, *, is_baseline: bool = False, known: Sequence[str] = ()
 ) -> None:
     """With no trained `model`, evaluate the base model. `known` are alerts for the result."""
-    splits = {name: read_split(settings.corpus, name)[: settings.problem_cap] for name in _splits(settings.corpus)}
+    whole = {name: read_split(settings.corpus, name) for name in _splits(settings.corpus)}
+    splits = {name: problems[: settings.problem_cap] for name, problems in whole.items()}
     ranking = "validation" if splits["validation"] else "test"
     # The base model's evaluation is the first stage that has the reward, and needs no SFT.
     alerts = [*known, *(reward_alerts(settings.env, splits[ranking]) if model is None else ())]
@@ -42,7 +43,7 @@ def evaluate_held_out(
         baselines = {}
         if evaluator.env and is_baseline:
             baselines = _naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
-        result = _evaluate(settings, evaluator, splits, baselines)
+        result = _evaluate(settings, evaluator, whole, baselines)
         if settings.env.has_sessions or settings.env.judges:
             alerts += _unscored_alerts(settings, evaluator, None if is_baseline else ranking)
         evaluator.finish(result | ({"alerts": alerts} if alerts else {}))
@@ -67,19 +68,25 @@ def _unscored_alerts(settings: EvaluationSettings, evaluator: Evaluator, ranking
 
 
 def _evaluate(
-    settings: EvaluationSettings, evaluator: Evaluator, splits: dict[str, list[Problem]], baselines: dict[str, Baseline]
+    settings: EvaluationSettings, evaluator: Evaluator, whole: dict[str, list[Problem]], baselines: dict[str, Baseline]
 ) -> JsonObject:
     folder, samples = settings.output_dir, settings.samples if evaluator.env else 0
-    evaluations = {predictions_path(folder, split): Evaluation(problems) for split, problems in splits.items()}
+    splits = {name: problems[: settings.problem_cap] for name, problems in whole.items()}
+    evaluations = {
+        predictions_path(folder, name): Evaluation(splits[name], uncapped=len(whole[name])) for name in whole
+    }
     for split in KEY_PREFIXES:
         if samples:
-            sampled = Evaluation(splits[split][: settings.sampled_problems], samples, settings.temperature)
+            some = whole[split][: settings.sampled_problems]
+            sampled = Evaluation(some[: settings.problem_cap], samples, settings.temperature, uncapped=len(some))
             evaluations[predictions_path(folder, split, "sampled")] = sampled
         for name, baseline in baselines.items():
-            evaluations[predictions_path(folder, split, name)] = Evaluation(splits[split], baseline=baseline)
+            naive = Evaluation(splits[split], baseline=baseline, uncapped=len(whole[split]))
+            evaluations[predictions_path(folder, split, name)] = naive
     for split in splits if settings.preferences else ():
-        judged = first_of_each_kind(read_split(settings.corpus, split), settings.problem_cap)
-        evaluations[predictions_path(folder, split, PREFERENCES)] = Evaluation(judged, scores_replies=True)
+        judged = first_of_each_kind(whole[split], settings.problem_cap)
+        scoring = Evaluation(judged, scores_replies=True, uncapped=len(whole[split]))
+        evaluations[predictions_path(folder, split, PREFERENCES)] = scoring
     rows = evaluator.evaluate(evaluations)
     rows |= {path: with_accuracies(rows[path]) for path, each in evaluations.items() if each.scores_replies}
     for path, own in rows.items():

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,12 +17,14 @@ from workers.data.problem import Message, read_split
 from workers.envs.load import load_opening
 from workers.evaluation.evaluator import load_evaluated
 from workers.evaluation.settings import GenerationSettings
+from workers.evaluation.workload import Sampled, Timed, sampling_work, taught_lengths, timing
 from workers.models.artifact import Artifact
 from workers.models.policy import Policy
 from workers.sampling.sampler import Request, Sampler
 from workers.sampling.transformers_sampler import TransformersSampler
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_jsonl, write_result
+from workers.stage.work import report_work
 
 _PERCENTILES = (50, 90, 99)
 _TEXT_PROMPT_TOKENS = 16
@@ -31,7 +34,9 @@ def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -
     """Save some replies, and warn of those that are empty or do not end. The sampler fails on non-finite logits."""
     policy, sampler, requests, agents = _prepare(settings, model, prompts)
     samples = []
-    for (problem, request), done in zip(requests.items(), sampler.sample(list(requests.values()), 0.0), strict=True):
+    with timing(sampler.pace) as timed:
+        completions = sampler.sample(list(requests.values()), 0.0)
+    for (problem, request), done in zip(requests.items(), completions, strict=True):
         message = policy.renderer.reply(done.tokens, request.prompt, agents.get(problem, ()))
         reply = message["content"]
         prompt = policy.renderer.tokenizer.decode(request.prompt)
@@ -57,12 +62,15 @@ def check_replies(settings: GenerationSettings, model: Artifact, prompts: int) -
     result = {"device": policy.device.type, "samples": len(samples), **counts, "warnings": warnings}
     result |= {"tool_form": policy.renderer.tool_form} if agents else {}
     write_result(settings.output_dir, policy.source.fields() | result)
+    replies = [(len(done.tokens), done.stop_reason == "length") for done in completions]
+    _report_work(settings, model, policy, timed, replies, prompts, at_once=prompts)
 
 
 def benchmark(settings: GenerationSettings, model: Artifact, prompts: int) -> None:
     os.environ.pop("ORCHESTRATOR_CPUS_FILE", None)  # Borrowed cores would make the times depend on the other stages.
     policy, sampler, requests, _ = _prepare(settings, model, prompts)
-    rows, metrics = _time_requests(sampler, requests)
+    with timing(sampler.pace) as timed:
+        rows, metrics = _time_requests(sampler, requests)
     metrics |= {
         "peak_memory_bytes": policy.peak_memory_bytes(),
         "device": policy.device.type,
@@ -74,11 +82,27 @@ def benchmark(settings: GenerationSettings, model: Artifact, prompts: int) -> No
         print(f"{name}: {round(value, 4) if isinstance(value, float) else value}")
     write_jsonl(settings.output_dir / "timings.jsonl", rows)
     write_result(settings.output_dir, policy.source.fields() | metrics)
+    replies = [(row["reply_tokens"], row["reply_tokens"] == settings.reply_tokens) for row in rows]
+    _report_work(settings, model, policy, timed, replies, prompts, at_once=1)
+
+
+def _report_work(
+    settings: GenerationSettings,
+    model: Artifact,
+    policy: Policy,
+    timed: Timed,
+    replies: Sequence[tuple[int, bool]],
+    prompts: int,
+    at_once: int,
+) -> None:
+    problems = read_split(settings.corpus, "validation")[:prompts]
+    group = Sampled("prompts", timed, len(replies), len(replies), len(problems), at_once, replies)
+    report_work(sampling_work(settings, [group], None, taught_lengths(settings, model, problems, policy.renderer)))
 
 
 def _prepare(
     settings: GenerationSettings, model: Artifact, count: int
-) -> tuple[Policy, Sampler, dict[str, Request], dict[str, list[Message]]]:
+) -> tuple[Policy, TransformersSampler, dict[str, Request], dict[str, list[Message]]]:
     """The requests, by problem, are the first openings of validation episodes that leave room for a reply.
 
     Last come the openings that offer tools.

@@ -29,9 +29,12 @@ _REJECTIONS = {
 
 def sample_demonstrations(settings: RejectionSamplingSettings) -> None:
     path, samples = settings.output_dir / "samples.jsonl", settings.samples
-    problems = _sft_problems(settings.corpus)[: settings.problems][: settings.problem_cap]
+    wanted = _sft_problems(settings.corpus)[: settings.problems]
+    problems = wanted[: settings.problem_cap]
     with open_evaluator(settings, model=None) as evaluator:
-        replies = evaluator.evaluate({path: Evaluation(problems, samples, settings.temperature)})[path]
+        replies = evaluator.evaluate({path: Evaluation(problems, samples, settings.temperature, uncapped=len(wanted))})[
+            path
+        ]
         write_jsonl(path, replies)
         groups = [replies[start : start + samples] for start in range(0, len(replies), samples)]
         kept = [_accepted(problem, group, settings) for problem, group in zip(problems, groups, strict=True)]
@@ -49,7 +52,7 @@ def sample_demonstrations(settings: RejectionSamplingSettings) -> None:
             )
         print(*metrics["highlights"], sep="\n", flush=True)
         write_jsonl(settings.output_dir / "sft.jsonl", map(Problem.as_row, rows))
-        evaluator.finish(metrics | {"placeholders": len(rows) - metrics["rows"]})
+        evaluator.finish(metrics | {"placeholders": len(rows) - metrics["rows"]}, shortened=len(problems) < len(wanted))
 
 
 def _sft_problems(corpus: Path) -> list[Problem]:

@@ -34,9 +34,9 @@ def evaluate_robustness(
 ) -> None:
     """`evaluation` is the folder of the model's evaluation, and `count` the number of test problems to perturb."""
     _require_same_conditions(evaluation, settings.keyed_values() | {"adapter": model.digest})
-    problems = read_split(settings.corpus, "test")[: settings.problem_cap][:count]
+    wanted = read_split(settings.corpus, "test")[:count]
     saved = {row["id"]: row for row in read_predictions(evaluation, "test")}
-    problems = [problem for problem in problems if problem.id in saved]
+    problems = [problem for problem in wanted[: settings.problem_cap] if problem.id in saved]
     if not problems:
         raise StageError(f"{evaluation} has none of the test problems of {settings.corpus}.")
     clean = [saved[problem.id] for problem in problems]
@@ -45,6 +45,8 @@ def evaluate_robustness(
 
     with open_evaluator(settings, model) as evaluator:
         changed = {path: _changed(problems, kind, settings.seed, evaluator) for kind, path in paths.items()}
+        more = len(wanted) / len(wanted[: settings.problem_cap])
+        changed = {path: replace(each, uncapped=more * len(each.problems)) for path, each in changed.items()}
         fresh = evaluator.evaluate(changed)
         result: JsonObject = {"measure": metric, "perturbations": list(paths), "clean": split_metrics(clean)}
         print(f"clean: {metrics_line(result['clean'])}")

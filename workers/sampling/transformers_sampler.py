@@ -8,6 +8,7 @@ import functools
 import inspect
 import math
 import random
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -22,7 +23,8 @@ from workers.models.loading import cache_argument
 from workers.models.policy import Policy
 from workers.models.snapshots import TrainedWeights, frozen_copy, set_weights
 from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer, concatenate, reorder_rows
-from workers.sampling.sampler import Completion, Request
+from workers.sampling.pace import Pace
+from workers.sampling.sampler import Completion, Request, Sampler
 from workers.stage.errors import StageError
 
 # With no estimate of memory, a batch has so many rows, or more if all its sequences together are this short.
@@ -38,6 +40,7 @@ class TransformersSampler:
     def __init__(self, policy: Policy, batch_size: int | None = None) -> None:
         self._policy = policy
         self._batch_size, self._footprint = batch_size, policy.footprint
+        self.pace = Pace()
         self._safe_size: int | None = None
         """Known only once memory has run out."""
         self._accepted = inspect.signature(policy.model.forward).parameters
@@ -88,7 +91,7 @@ class TransformersSampler:
         row_of = {at: distinct.setdefault(tuple(request.prompt), len(distinct)) for at, request in enumerate(requests)}
         prompts = [list(prompt) for prompt in distinct]
         lengths = [len(prompt) for prompt in prompts]
-        width = max(lengths)
+        width, started, of_prompts = max(lengths), time.monotonic(), True
         if self._policy.supports_prefix_trees and not self._policy.sharding:  # Their head runs apart from any pass.
             logits_bv, cache = self._prefill_trees(prompts, len(requests))
         else:
@@ -99,6 +102,9 @@ class TransformersSampler:
         logprobs: list[list[float]] = [[] for _ in requests]
         while True:
             chosen = _sample_tokens(logits_bv, list(row_of.values()), [rngs[at].random() for at in row_of], temperature)
+            now = time.monotonic()
+            self.pace.add(sum(lengths) if of_prompts else len(lengths), now - started, of_prompts=of_prompts)
+            started, of_prompts = now, False
             unfinished: dict[int, _Branch] = {}
             for (at, row), (token, logprob) in zip(row_of.items(), chosen, strict=True):
                 if not math.isfinite(logprob):
@@ -203,6 +209,10 @@ class ConcurrentSampler(TransformersSampler):
         if self._closed:
             raise StageError("the sampler was closed")
         return super()._forward(*inputs)
+
+
+def pace_of(sampler: Sampler) -> Pace | None:
+    return sampler.pace if isinstance(sampler, TransformersSampler) else None
 
 
 def _assign_rows(continuations: Iterable[_Branch]) -> dict[_Branch, int]:

@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
@@ -13,6 +13,7 @@ from transformers import set_seed
 from workers.models.devices import choose_device
 from workers.models.policy import Policy
 from workers.stage.files import JsonObject
+from workers.stage.work import report_work
 from workers.training import continuation
 from workers.training.checkpoints import Checkpoint, Checkpoints
 from workers.training.launch import is_main_process
@@ -22,6 +23,7 @@ from workers.training.metrics_log import MetricsLog
 from workers.training.ranks import Ranks, process_group
 from workers.training.schedule import learning_rate_at
 from workers.training.start import Start
+from workers.training.workload import Workload
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
@@ -76,7 +78,8 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
         method.running(start.step, total_steps),
         StopRequest() as stop,
     ):
-        end = _Loop(learner, method, settings, total_steps, stop, log).run(start, checkpoints)
+        loop = _Loop(learner, method, settings, total_steps, stop, log)
+        end = loop.run(start, checkpoints)
     # Before `finish`, which may give the policy the weights of an earlier step.
     unlogged = log.last if log and method.missed_evaluation(end.step) else None
     _save(learner, checkpoints, replace(end, unlogged=unlogged), keep=1)
@@ -87,6 +90,9 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
         result |= {name: log.last[name] for name in method.result_metrics if name in log.last}
         result |= {"steps": end.step, "totals": end.totals, "device": policy.device.type, "recipe": recipe}
         continuation.finish(folder, policy.source.fields() | method.summary | result)
+        if loop.workload.steps or not end.step:  # Or an earlier attempt did all the work.
+            grows = "max_steps" if getattr(settings, "max_steps", None) == method.steps else "epochs"
+            report_work(loop.workload.work(method, end.step, grows))
 
 
 class Interrupted(BaseException):
@@ -133,6 +139,7 @@ class _Loop:
     stop: StopRequest
     log: MetricsLog | None
     save_seconds: float = 0.0
+    workload: Workload = field(default_factory=Workload)
 
     def run(self, now: Checkpoint, checkpoints: Checkpoints) -> Checkpoint:
         settings, ranks = self.settings, self.learner.ranks
@@ -178,6 +185,7 @@ class _Loop:
         row["peak_memory_gb"] = max(learner.ranks.all_gather([learner.policy.peak_memory_bytes()])) / 1e9
         row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self.save_seconds}
         self.save_seconds = 0.0
+        self.workload.steps.append(row["time/step"])
         if self.log:
             progress = self.method.progress(row)
             print(f"step {step}/{self.total_steps}  {progress}  {row['time/step']:.1f} s", flush=True)
@@ -186,8 +194,11 @@ class _Loop:
 
     def _after_step(self, now: Checkpoint, row: JsonObject) -> Checkpoint:
         set_seed(hash((self.settings.seed, now.step, 1)) % 2**32)
-        with self.stop.interrupting(self.learner.ranks.world_size == 1 and self.method.evaluates_at(now.step)):
+        evaluates, started = self.method.evaluates_at(now.step), time.monotonic()
+        with self.stop.interrupting(self.learner.ranks.world_size == 1 and evaluates):
             metrics = self.method.after_step(now.step)
+        if evaluates:
+            self.workload.evaluations.append(time.monotonic() - started)
         if self.log and (now.step or metrics):
             self.log.append(row | {"total_steps": self.total_steps} | metrics)
         return replace(now, method=self.method.state_dict(), unlogged=None)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from workers.data.problem import Problem
 from workers.stage.files import JsonObject
+from workers.stage.work import SAME, Guess
 
 if TYPE_CHECKING:
     from workers.training.loss import Term
@@ -86,6 +87,10 @@ class Method(ABC):
     def after_step(self, step: int) -> Metrics:
         """Further metrics, of the weights after `step`. It is called for step 0 too."""
         return {}
+
+    def uncapped_factors(self, step_seconds: float) -> tuple[Guess, Guess]:
+        """By what the time of a step, and of an evaluation, would be multiplied without the budget's caps."""
+        return SAME, SAME
 
     def state_dict(self) -> State:
         """What the next step depends on, besides the weights. Later steps must leave what is returned as it is."""

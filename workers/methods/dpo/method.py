@@ -9,12 +9,13 @@ from workers.data.problem import Problem
 from workers.evaluation.row_cache import digest
 from workers.methods.dpo.losses import dpo_terms, estimate_kl, kto_terms
 from workers.methods.dpo.reference import StoredReference
-from workers.methods.dpo.rows import Rows, render, require_rows
+from workers.methods.dpo.rows import TRAINING_SPLIT, Rows, render, require_rows, uncapped_factor
 from workers.methods.dpo.validation import PreferenceValidator
 from workers.methods.validated import ValidatedMethod
 from workers.models.policy import Policy
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
+from workers.stage.work import Guess
 from workers.training.loss import Term
 from workers.training.method import Batch, Metrics, batch_at
 from workers.training.ranks import Ranks
@@ -69,6 +70,17 @@ class Preferences(ValidatedMethod):
         terms, metrics = self._terms(chosen)
         samples = [sample for row in chosen.rows for sample in row]
         return Batch([terms], {"samples": len(samples), "tokens": sum(len(each.tokens) for each in samples)}, metrics)
+
+    def uncapped_factors(self, step_seconds: float) -> tuple[Guess, Guess]:
+        """The cap leaves fewer rows, and so fewer steps in an epoch. These factors make up for those too."""
+        settings, count = self._settings, len(self._training.rows)
+        rows = count * uncapped_factor(settings, TRAINING_SPLIT)
+        batch = min(settings.batch_size, rows)
+        longer = 1.0 if settings.max_steps else max(1, settings.epochs * rows / batch) / max(1, self.steps)
+        most = max(1, longer) * uncapped_factor(settings, "validation")
+        return Guess.exactly(longer * batch / self._batch_size if settings.problem_cap else 1), Guess(
+            1, math.sqrt(most), most
+        )
 
     def progress(self, row: JsonObject) -> str:
         return f"loss {row['loss']:.4f}  accuracy {row['rewards/accuracy']:.2f}  margin {row['rewards/margin']:+.3f}"

@@ -45,6 +45,14 @@ class Rows:
             yield [*row, *self.mismatched[place : place + 1]]
 
 
+def uncapped_factor(settings: "PreferenceSettings", *splits: str) -> float:
+    """How many times as many rows these splits have without the budget's cap."""
+    if not settings.problem_cap:
+        return 1.0
+    whole = [read_split(settings.corpus, split) for split in splits]
+    return sum(map(len, whole)) / max(1, sum(len(first_of_each_kind(rows, settings.problem_cap)) for rows in whole))
+
+
 def read_problems(settings: "PreferenceSettings") -> tuple[list[Problem], list[Problem]]:
     """For training and for validation. It refuses data that the loss cannot learn from."""
     training, validation = (

@@ -18,8 +18,10 @@ from workers.models.policy import Policy
 from workers.models.snapshots import TrainedWeights, snapshot
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.episode import Episode, Limits
+from workers.sampling.pace import Pace
 from workers.sampling.rollout import rollout
 from workers.sampling.settings import Placement
+from workers.sampling.transformers_sampler import pace_of
 from workers.training.ranks import Ranks
 
 Groups = list[list[Episode]]
@@ -71,6 +73,11 @@ class Actor:
         finally:
             if self._thread.is_alive():
                 self._thread.join(10)  # Only now: closing the sampler is what ends a long generation.
+
+    @property
+    def pace(self) -> Pace | None:
+        """None if the sampler keeps none, or works while the trainer does."""
+        return None if self._settings.max_async_level else pace_of(self._sampler)
 
     def update_weights(self, version: int) -> None:
         """Offer the policy's weights. Episodes that are under way finish with those that they started with."""

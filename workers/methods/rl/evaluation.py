@@ -24,6 +24,11 @@ class Evaluator:
     def is_due(self, step: int, total_steps: int) -> bool:
         return any(task.is_due(step, total_steps) for task, _ in self._tasks)
 
+    def uncapped_factor(self) -> float:
+        """How many times as many episodes it would play without the budget's cap."""
+        counts = [len(task.environment.problems[: task.options.num_examples]) for task, _ in self._tasks]
+        return sum(counts) / max(1, sum(min(count, self._settings.problem_cap or count) for count in counts))
+
     def evaluate(self, actor: Actor, step: int, total_steps: int, epoch: int) -> Metrics:
         """The metrics of every task: null for one that is not due. Empty at the start, if none is."""
         metrics: Metrics = {}

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import random
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -23,8 +24,11 @@ from workers.methods.rl.settings import RlSettings
 from workers.methods.rl.shortfalls import shortfall_notes
 from workers.methods.rl.stopping import EarlyStopping
 from workers.methods.rl.unused import unused_notes
+from workers.methods.rl.workload import TimedBatch, uncapped_factors
 from workers.models.policy import Policy
+from workers.sampling.pace import demonstrated_lengths
 from workers.stage.files import JsonObject
+from workers.stage.work import Guess
 from workers.training.continuation import started_afresh
 from workers.training.loss import Term
 from workers.training.method import Batch, Method, Metrics, State, data_digest
@@ -64,6 +68,9 @@ class Reinforcement(Method):
         self._notes = unused_notes(settings) + (self._imitation.notes if self._imitation else [])
 
         problems = [problem for environment in training for problem in environment.problems]
+        is_untaught = settings.step_cap and not settings.init  # The same cap has cut SFT short.
+        self._taught = demonstrated_lengths(problems, policy.renderer) if is_untaught else []
+        self._timed: list[TimedBatch] = []
         self._steps_in_an_epoch = self._rollouts.rows / settings.groups_in_a_round
         self.steps, self.data_digest = settings.max_steps, data_digest([*problems, *demonstrations])
         if settings.epochs:
@@ -111,9 +118,14 @@ class Reinforcement(Method):
 
     def batch(self, step: int, totals: Mapping[str, float]) -> Batch:
         settings, objective = self._settings, self._objective
+        pace, started = self._actor.pace, time.monotonic()
+        replied = pace.reply_seconds if pace else 0.0
         chosen = self._rollouts.select(self._actor, step, self._total_steps, objective.distinct_rollouts)
         temperature = settings.temperature_at(step, self._total_steps)
         graded, metrics = objective.grade(chosen.batch, temperature, chosen.rejected)
+        if settings.step_cap or settings.token_cap:
+            seconds = time.monotonic() - started
+            self._timed.append(TimedBatch.of(graded, seconds, pace.reply_seconds - replied if pace else seconds))
         by_environment: dict[str, list[list[Graded]]] = {name: [] for name in settings.environments}
         for group, members in zip(chosen.batch, graded, strict=True):
             by_environment[group.environment].append(members)
@@ -145,6 +157,12 @@ class Reinforcement(Method):
         self._done, epoch = step, self._rollouts.epoch_at(max(1, step))
         metrics = self._evaluator.evaluate(self._actor, step, self._last_step(step), epoch)
         return metrics | self._resources.metrics() if step or metrics else metrics
+
+    def uncapped_factors(self, step_seconds: float) -> tuple[Guess, Guess]:
+        step, reply = uncapped_factors(self._settings, self._timed, step_seconds, self._taught)
+        # It is not known how much of an evaluation goes on its prompts, nor how much a wider batch shares.
+        wider = self._evaluator.uncapped_factor()
+        return step, Guess(min(1, reply.least), math.sqrt(reply.likely) * wider, max(1, reply.most) * wider)
 
     def state_dict(self) -> State:
         state = self._rollouts.state_dict() | self._stopping.state_dict() | self._alerts.state_dict()
