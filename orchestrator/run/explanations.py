@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from orchestrator.formatting import counted, duration
+from orchestrator.program import PROGRAM
 from orchestrator.run.keys.binding import identity_changes
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.keys.growing import Chains, has_begun, result_to_grow, shorter_results, what_it_lacks, why_afresh
@@ -15,6 +16,7 @@ from orchestrator.store.ranking import stages_by_trial, trial_state
 from orchestrator.store.receipts import Receipt
 
 _MOST_LIBRARIES = 8
+_KNOCK_ON = "runs again if what it follows does"
 
 
 def explanations(graph: Graph) -> list[str]:
@@ -109,7 +111,8 @@ def _other_trials(graph: Graph) -> Iterator[str]:
         )
 
 
-def _repeated(graph: Graph) -> Iterator[str]:
+def _repeats(graph: Graph) -> dict[tuple[str, str], list[tuple[Node, Receipt]]]:
+    """The stages to run that had a result, each with it, by their name and why."""
     groups: dict[tuple[str, str], list[tuple[Node, Receipt]]] = defaultdict(list)
     for node in graph.to_run():
         if earlier := graph.last_receipt(node):
@@ -117,13 +120,26 @@ def _repeated(graph: Graph) -> Iterator[str]:
                 continue
             why = f"runs again: {why_again(graph, node, earlier)}" if node.binding else _follows(node)
             groups[node.spec.name, why].append((node, earlier))
-    for (stage, why), members in groups.items():
-        times = {receipt.result: receipt.attempt.elapsed_seconds or 0 for _, receipt in members}
-        took = duration(sum(times.values())) + " in all" * (len(times) > 1)
-        yield f"{stage}{_whose([node for node, _ in members])} {why}. Last time it took {took}."
+    return groups
+
+
+def _repeat_sentence(stage: str, why: str, members: list[tuple[Node, Receipt]]) -> str:
+    times = {receipt.result: receipt.attempt.elapsed_seconds or 0 for _, receipt in members}
+    took = duration(sum(times.values())) + " in all" * (len(times) > 1)
+    return f"{stage}{_whose([node for node, _ in members])} {why}. Last time it took {took}."
+
+
+def knock_on_notices(graph: Graph) -> list[str]:
+    groups = _repeats(graph).items()
+    return [_repeat_sentence(stage, why, members) for (stage, why), members in groups if why.startswith(_KNOCK_ON)]
+
+
+def _repeated(graph: Graph) -> Iterator[str]:
+    groups = _repeats(graph)
+    yield from (_repeat_sentence(*group, members) for group, members in groups.items())
     if keepable := [name for (name, _), members in groups.items() if could_be_accepted(*members[0])]:
         sweep = graph.history.sweep.name
-        yield f"To keep a result as it is, stop the launch and run: python -m orchestrator accept {sweep} {keepable[0]}"
+        yield f"To keep a result as it is, stop the launch and run: {PROGRAM} accept {sweep} {keepable[0]}"
 
 
 def could_be_accepted(node: Node, earlier: Receipt) -> bool:
@@ -136,7 +152,7 @@ def _follows(node: Node) -> str:
     waiting = [name for name, need in node.needs.items() if not need.finished]
     if waiting and set(waiting) <= node.spec.uses.keys():
         return f"runs again only if what it uses of {', '.join(waiting)} comes out different"
-    return f"runs again if what it follows does: {', '.join(waiting) or 'the trials'}"
+    return f"{_KNOCK_ON}: {', '.join(waiting) or 'the trials'}"
 
 
 def _whose(nodes: list[Node]) -> str:
@@ -154,7 +170,7 @@ def _unfinished_successors(graph: Graph) -> Iterator[str]:
             name = node.spec.name
             yield (
                 f"A new run of {name} did not finish, so its earlier result stands. "
-                f"To replace it: python -m orchestrator rerun {graph.history.sweep.name} --force {name}"
+                f"To replace it: {PROGRAM} rerun {graph.history.sweep.name} --force {name}"
             )
 
 

@@ -178,9 +178,7 @@ def finding_lines(graph: Graph, kind: str) -> list[str]:
             if finding.kind == kind:
                 places.setdefault(finding.text, f"stages.{name}{trial_words(trial)}")
     lines = [f"{place}: {text}" for text, place in places.items()]
-    return (
-        lines if len(lines) <= _MOST_FINDINGS else [*lines[:_MOST_FINDINGS], "`plan` shows more, beside their stages."]
-    )
+    return lines if len(lines) <= _MOST_FINDINGS else [*lines[:_MOST_FINDINGS], "`plan --full` shows more, by stage."]
 
 
 def _first_trial(graph: Graph, node: Node) -> str:

@@ -55,7 +55,11 @@ class BundleContents:
             *(history.sweep.folder for history in histories),
             *map(root.result_folder, results),
             *map(root.receipt, self._generations()),
-            *(root.note(result, kind) for result in results for kind in ("accepted.json", "strays.json", "reads.json")),
+            *(
+                root.note(result, f"{kind}.json")
+                for result in results
+                for kind in ("accepted", "strays", "reads", "work")
+            ),
             *root.notes_folder.glob("*.alias.json"),
             *(self._up_to_first_link(path) for path in (*paths, *others) if self._is_in_root(path)),
         }
