@@ -119,6 +119,7 @@ def _train(
         checkpoint_seconds=float("inf"),
         keep_checkpoints=2,
         wandb_project=None,
+        mlflow_experiment=None,
         tensorboard=False,
     )
     fit(learner, Watched(policy, read_split(bench.folder, "sft"), epochs=STEPS, batch_size=4, seed=0), settings)

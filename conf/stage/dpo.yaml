@@ -39,6 +39,7 @@ stages:
     - wandb_project
     - wandb_entity
     - wandb_run_name
+    - mlflow_experiment
     - tensorboard
     resources:
       gpus: ${wiring.gpus}
@@ -81,6 +82,7 @@ dpo:
   wandb_project: null
   wandb_entity: null
   wandb_run_name: null
+  mlflow_experiment: null
   tensorboard: false
   epochs: 1
   max_steps: null

@@ -65,6 +65,7 @@ stages:
     - wandb_project
     - wandb_entity
     - wandb_run_name
+    - mlflow_experiment
     - tensorboard
     - sample_batch_size
     - sampler
@@ -122,6 +123,7 @@ rl:
   wandb_project: null
   wandb_entity: null
   wandb_run_name: null
+  mlflow_experiment: null
   tensorboard: false
   max_tokens: 512
   sample_batch_size: null

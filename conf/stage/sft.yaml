@@ -56,6 +56,7 @@ stages:
     - wandb_project
     - wandb_entity
     - wandb_run_name
+    - mlflow_experiment
     - tensorboard
     - planned
     resources:
@@ -96,6 +97,7 @@ sft:
   wandb_project: null
   wandb_entity: null
   wandb_run_name: null
+  mlflow_experiment: null
   tensorboard: false
   epochs: 1
   max_steps: null

@@ -1,6 +1,5 @@
 """Where a step's metrics go: to metrics.jsonl, and from there to the trackers."""
 
-import importlib
 import json
 import os
 import uuid
@@ -11,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workers.stage.files import JsonObject, last_row, read_log, replacing, write_jsonl
+from workers.training.trackers import Mlflow, TensorBoard, Tracker, Wandb
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
 
 _RUN_ID_FILE = ".run-id"
-_WANDB_PATIENCE_SECONDS = 30
 
 
 def run_id(output_dir: Path) -> str:
@@ -51,14 +50,17 @@ class MetricsLog(AbstractContextManager["MetricsLog"]):
         self._path, self._run_id = settings.output_dir / "metrics.jsonl", run_id(settings.output_dir)
         write_jsonl(self._path, (own(row) for row in read_log(self._path) if row["step"] <= last_step))
         self.last = last_row(self._path)
-        self._trackers: dict[str, _Wandb | _TensorBoard] = {}
+        self._trackers: dict[str, Tracker] = {}
         self._failed: set[str] = set()
         if settings.wandb_project:
             with self._forgiving("Weights & Biases"):
-                self._trackers["Weights & Biases"] = _Wandb(settings, self._run_id, config)
+                self._trackers["Weights & Biases"] = Wandb(settings, self._run_id, config)
+        if settings.mlflow_experiment:
+            with self._forgiving("MLflow"):
+                self._trackers["MLflow"] = Mlflow(settings, self._run_id, config)
         if settings.tensorboard:
             with self._forgiving("TensorBoard"):
-                self._trackers["TensorBoard"] = _TensorBoard(settings.output_dir, last_step + 1)
+                self._trackers["TensorBoard"] = TensorBoard(settings.output_dir, last_step + 1)
 
     def append(self, row: JsonObject) -> None:
         self.last = row | {"run_id": self._run_id, "timestamp": datetime.now(UTC).isoformat()}
@@ -75,7 +77,7 @@ class MetricsLog(AbstractContextManager["MetricsLog"]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for name, tracker in self._trackers.items():
             with self._forgiving(name):
-                tracker.close(succeeded=error is None)
+                tracker.close(error)
 
     @contextmanager
     def _forgiving(self, name: str) -> Iterator[None]:
@@ -85,44 +87,3 @@ class MetricsLog(AbstractContextManager["MetricsLog"]):
             if name not in self._failed:
                 print(f"Going on without {name}, which failed: {type(error).__name__}: {error}", flush=True)
             self._failed.add(name)
-
-
-class _Wandb:
-    def __init__(self, settings: "TrainingSettings", run_id: str, config: JsonObject) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        self._client = wandb = importlib.import_module("wandb")
-        waits = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), _WANDB_PATIENCE_SECONDS)
-        self._run = wandb.init(
-            entity=settings.wandb_entity,
-            project=settings.wandb_project,
-            name=settings.wandb_run_name,
-            id=run_id,
-            resume="allow",
-            dir=settings.output_dir,
-            config=config,
-            # The stage's folder may be moved or copied, which links would not survive.
-            settings=wandb.Settings(console="off", symlink=False, **waits),
-        )
-        # W&B's own step cannot go back, as a run does when it resumes from an earlier checkpoint.
-        self._run.define_metric("*", step_metric="step")
-
-    def log(self, step: int, numbers: dict[str, float]) -> None:
-        self._run.log({"step": step, **numbers})
-
-    def close(self, succeeded: bool) -> None:
-        self._run.finish(exit_code=0 if succeeded else 1)
-        self._client.teardown()
-
-
-class _TensorBoard:
-    def __init__(self, output_dir: Path, first_step: int) -> None:
-        writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-        self._writer = writer(str(output_dir / "tensorboard"), purge_step=first_step)
-
-    def log(self, step: int, numbers: dict[str, float]) -> None:
-        for name, value in numbers.items():
-            self._writer.add_scalar(name, value, step)
-        self._writer.flush()
-
-    def close(self, succeeded: bool) -> None:
-        self._writer.close()

@@ -61,7 +61,9 @@ class TrainingSettings(ModelStageSettings):
     wandb_entity: Annotated[str | None, UNKEYED] = None
     """The Weights & Biases user or team."""
     wandb_run_name: Annotated[str | None, UNKEYED] = None
-    """The run's name in Weights & Biases."""
+    """The run's name in Weights & Biases. Unset: in a sweep, the stage and its trial."""
+    mlflow_experiment: Annotated[str | None, UNKEYED] = None
+    """Copy the metrics to this MLflow experiment, at MLFLOW_TRACKING_URI or else in mlflow.db."""
     tensorboard: Annotated[bool, UNKEYED] = False
     """Copy the metrics to tensorboard/ in the output folder."""
 
@@ -133,7 +135,8 @@ class TrainingSettings(ModelStageSettings):
     def _trackers_are_there(self) -> Self:
         if (self.wandb_entity or self.wandb_run_name) and not self.wandb_project:
             raise ValueError("wandb_entity and wandb_run_name need a wandb_project. Set it")
-        for package, wanted in (("wandb", self.wandb_project), ("tensorboard", self.tensorboard)):
+        trackers = {"wandb": self.wandb_project, "mlflow": self.mlflow_experiment, "tensorboard": self.tensorboard}
+        for package, wanted in trackers.items():
             if wanted and importlib.util.find_spec(package) is None:
                 raise ValueError(
                     f"{package} is not installed. In the project's folder, run: pip install '.[{package}]'"

@@ -168,6 +168,8 @@ class Trace:
         sweeps = self._command.root.sweeps_folder
         if folder.is_relative_to(sweeps) and folder.relative_to(sweeps).parts[1:2] in (("trials",), ("best",)):
             return folder.is_relative_to(sweeps / self._command.attempt.sweep)
+        if folder.is_relative_to(self._command.cwd / "mlruns") and "artifacts" not in folder.parts:
+            return True  # MLflow's file store reads the records of other runs, which keep changing.
         return not self._left_out.isdisjoint((folder, *folder.parents))
 
     def _is_versioned(self, name: Path, is_code: bool) -> bool:

@@ -1,6 +1,7 @@
 """run.json, the keys of metrics.jsonl, the transcripts and the trackers."""
 
 import json
+import os
 import struct
 
 import pytest
@@ -72,6 +73,12 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    for name in ("DISABLE_TELEMETRY", "HTTP_REQUEST_TIMEOUT", "HTTP_REQUEST_MAX_RETRIES"):
+        monkeypatch.setenv(f"MLFLOW_{name}", "")  # So that what the stage sets is undone.
+        monkeypatch.delenv(f"MLFLOW_{name}")
+    monkeypatch.setenv("DO_NOT_TRACK", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    pytest.importorskip("mlflow")
     return pytest.importorskip("wandb")
 
 
@@ -91,38 +98,63 @@ def wandb_records(path):
             whole = b""
 
 
-def test_a_resumed_stage_continues_its_run_in_both_trackers(train, reward, offline, tmp_path):
+def test_a_resumed_stage_continues_its_run_in_every_tracker(train, reward, offline, tmp_path, monkeypatch):
+    from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     settings = {"env": reward("Stopping", at=40, once=str(tmp_path / "stopped")), "tensorboard": True}
     settings |= {"wandb_project": "letters", "wandb_entity": "team", "wandb_run_name": "first"}
+    settings |= {"mlflow_experiment": "letters"}
+    settings["eval"] = {"interval": 4, "environments": {"held": {"args": {"reward": "exact"}}}}
+    labels = {"SWEEP": "mine", "STAGE": "rl", "RUN_NAME": "rl [lr-0.1]", "PARAMS": '{"rl.learning_rate": 0.1}'}
+    for name, value in labels.items():
+        monkeypatch.setenv(f"ORCHESTRATOR_{name}", value)
+    monkeypatch.setenv("WANDB_RUN_GROUP", "mine")
     with pytest.raises(SystemExit, match="143"):
         train(**settings)
+    client = MlflowClient()
+    experiments = [client.get_experiment_by_name("letters").experiment_id]
+    assert [run.info.status for run in client.search_runs(experiments)] == ["KILLED"]
     rows = train(**settings)
-    expected = [(row["step"], row["reward/all/mean"]) for row in rows]
+    expected = [(row["step"], row["reward/all/mean"]) for row in rows[1:]]
     assert len(expected) == 4
+
+    (run,) = client.search_runs(experiments)
+    assert [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "reward/all/mean")] == expected
+    assert (run.info.status, run.info.run_name, run.data.tags["sweep"]) == ("FINISHED", "rl [lr-0.1]", "mine")
+    assert (run.data.params["trial.rl.learning_rate"], run.data.params["batch_size"]) == ("0.1", "16")
+    assert run.data.metrics["eval/held/avg_at_1"] == rows[-1]["eval/held/avg@1"]
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
 
     events = EventAccumulator(str(tmp_path / "rl/tensorboard")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("reward/all/mean")] == expected
+    assert labels["PARAMS"].encode() in events.Tensors("trial/text_summary")[-1].tensor_proto.string_val[0]
 
     records = [each for path in sorted((tmp_path / "rl/wandb").rglob("*.wandb")) for each in wandb_records(path)]
     runs = {(r.run.run_id, r.run.entity, r.run.project, r.run.display_name) for r in records if r.HasField("run")}
     assert runs == {(rows[0]["run_id"], "team", "letters", "first")}
+    started = next(record.run for record in records if record.HasField("run"))
+    config = {item.key: json.loads(item.value_json) for item in started.config.update}
+    assert (started.run_group, config["trial"]) == ("mine", {"rl.learning_rate": 0.1})
     logged = [
         {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in each.history.item}
         for each in records
         if each.HasField("history")
     ]
-    assert [(row["step"], row["reward/all/mean"]) for row in logged] == expected
-    assert not any("wandb" in name or "tensorboard" in name for name in read_result(tmp_path / "rl")["recipe"])
+    assert [(row["step"], row["reward/all/mean"]) for row in logged[1:]] == expected
+    assert not any(
+        name.startswith(("wandb", "mlflow", "tensorboard")) for name in read_result(tmp_path / "rl")["recipe"]
+    )
 
 
-def test_a_tracker_that_cannot_start_does_not_end_training(train, offline, tmp_path, capsys):
+def test_a_tracker_that_cannot_start_does_not_end_training(train, offline, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nowhere://")
     (tmp_path / "rl").mkdir()
     (tmp_path / "rl/tensorboard").write_text("in the way")
-    assert len(train(tensorboard=True, wandb_project="no/slash", max_steps=2)) == 2
+    assert len(train(tensorboard=True, wandb_project="no/slash", mlflow_experiment="letters", max_steps=2)) == 2
     output = capsys.readouterr().out
-    assert output.count("Going on without TensorBoard") == output.count("Going on without Weights & Biases") == 1
+    for tracker in ("TensorBoard", "Weights & Biases", "MLflow"):
+        assert output.count(f"Going on without {tracker}") == 1
 
 
 def test_a_tracker_that_breaks_on_the_way_does_not_end_training(train, offline, monkeypatch, capsys):

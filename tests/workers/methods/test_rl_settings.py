@@ -47,11 +47,12 @@ FOLDERS = ["--model", "m", "--corpus", "c", "--adapter", "a", "--output-dir", "o
         ('--filters {"repetition_tokens":3000}', "cannot fire"),
         ("--wandb-entity team", "wandb_project"),
         ("--wandb-project letters", "pip install '.[wandb]'"),
+        ("--mlflow-experiment letters", "pip install '.[mlflow]'"),
         ("--tensorboard", "pip install '.[tensorboard]'"),
     ],
 )
 def test_what_cannot_work_is_refused_at_planning_time(flags, message, monkeypatch):
-    for package in ("vllm", "wandb", "tensorboard"):
+    for package in ("vllm", "wandb", "mlflow", "tensorboard"):
         monkeypatch.setitem(sys.modules, package, None)
     argv = ["python", "-m", "workers.rl", *FOLDERS, *flags.split()]
     (complaint,) = Review([argv], Context()).findings_about(argv)
