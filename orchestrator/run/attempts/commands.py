@@ -74,7 +74,7 @@ class Commands:
             cwd=Path.cwd(),
             python=sys.executable,
             launch_env=self._environment,
-            stage_env=label_variables(self._graph, node) | self._offers(node, placement) | filled(spec.env, fill),
+            stage_env=label_variables(self._graph, node) | self._offers(node, placement) | spec.environment(fill),
             secrets=[*self._secret_values(frozenset(spec.variables())), self._token],
             cpus=spec.resources.cpus,
             gpus=[claims.devices[index] for index in placement.gpus] if embedded else None,
