@@ -1,8 +1,10 @@
 """`results`: the ranked table of one or more sweeps, for people or for scripts."""
 
 import argparse
+import contextlib
 import csv
 import json
+import sqlite3
 import sys
 import unicodedata
 from collections.abc import Sequence
@@ -12,25 +14,25 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.errors import UsageError, printable
+from orchestrator.errors import printable
 from orchestrator.formatting import (
     INCOMPLETE_WORDS,
     dollars,
     duration,
-    finite,
     missing_words,
     short_number,
     spending_words,
     tie_words,
 )
-from orchestrator.records import Json, Manifest
-from orchestrator.store.history import History
+from orchestrator.records import Json
+from orchestrator.store.database import ensure_database
 from orchestrator.store.layout import Root
-from orchestrator.store.manifest import current_manifest
-from orchestrator.store.ranking import Leaderboard, Row, leaderboards
+from orchestrator.store.metrics import spread_of
+from orchestrator.store.ranking import Leaderboard, Row
+from orchestrator.store.results import Results, average
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
-from orchestrator.store.whole_sweep import whole_sweep
 
+_NESTED = ("params", "gates", "figures")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Spreadsheets also split at these, which the csv module leaves unquoted.
 _OTHER_SEPARATORS = frozenset(";\t\r")
@@ -40,31 +42,19 @@ _UNLIMITED_WIDTH = 1 << 16
 
 def results(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
-    sweeps = [root.launched_sweep(name) for name in arguments.names] or root.sweeps()
-    if not sweeps and (archives := root.read_archives()):
-        bundle = root.folder / archives[-1]["bundle"]
-        raise UsageError(f"The sweeps of {root.folder} were archived. Open the last with --root {bundle}")
-    if not sweeps:
-        raise UsageError(f"No sweep has been launched in {root.folder}. Is --root right?")
-    manifests, overrides = [], {}
-    for sweep in dict.fromkeys(sweeps):
-        history = History.load(root, sweep.name)
-        header, manifest = history.segments[-1].header, whole_sweep(current_manifest(root, sweep))
-        sys.stderr.writelines(f"Warning: {text}\n" for text in history.damage)
-        manifest["average_over"] = header["average_over"]  # An earlier release's manifest lacks it.
-        manifests.append(manifest)
-        overrides[manifest["sweep"]] = header["recipe"]["overrides"]
-    boards = leaderboards(manifests, overrides)
-    if len(boards) > 1:
+    found = Results.load(root, arguments.names, arguments.metric, arguments.goal)
+    with contextlib.suppress(OSError, sqlite3.Error):  # A read-only root can still be looked at.
+        ensure_database(root)
+    sys.stderr.writelines(f"Warning: {text}\n" for text in found.damage)
+    if len(boards := found.boards) > 1:
         measures = printable("; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards))
         print(f"These sweeps measure different things, so they are ranked apart: {measures}.", file=sys.stderr)
-    records = [_record(board, row) for board in boards for row in board.rows]
     if arguments.format == "json":
-        print(json.dumps(records, indent=2))
+        print(json.dumps(found.records(), indent=2))
     elif arguments.format == "csv":
-        _print_csv(records)
+        _print_csv(found.records())
     else:
-        _print_tables(boards, manifests)
+        _print_tables(found, is_reranked=bool(arguments.goal))
     return 0
 
 
@@ -72,32 +62,10 @@ def _measure(board: Leaderboard) -> str:
     return f"{board.metric} ({board.goal})" if board.metric else "no metric"
 
 
-def _record(board: Leaderboard, row: Row) -> Json:
-    return {
-        "rank": row.rank,
-        "sweep": row.sweep,
-        "trials": row.trials,
-        "state": row.state,
-        "params": {name: value for name, value in row.values.items() if value is not None or name in board.differing},
-        "metric_name": board.metric,
-        "goal": board.goal,
-        "metric": row.metric,
-        "spread": row.spread,
-        "n": row.n,
-        "gates": {name: row.gates[name] for name in board.gates},
-        "seconds": round(row.spending.seconds, 3),
-        "gpu_hours": round(row.spending.gpu_hours, 9),
-        "cost_usd": finite(row.spending.cost_usd and round(row.spending.cost_usd, 9)),
-        "place": row.place,
-        "missing": row.missing,
-        "launch": row.launch,
-    }
-
-
 def _print_csv(records: list[Json]) -> None:
-    """`params` and `gates` get a column for each name in them."""
+    """`params`, `gates` and `figures` get a column for each name in them."""
     records = [record | {"trials": " ".join(record["trials"])} for record in records]
-    nested = {name: dict.fromkeys(key for record in records for key in record[name]) for name in ("params", "gates")}
+    nested = {name: dict.fromkeys(key for record in records for key in record[name]) for name in _NESTED}
     columns = [(name, key) for name in (records[0] if records else ()) for key in nested.get(name, [None])]
     header = [name if key is None else f"{name}.{key}" for name, key in columns]
     rows = [[record[name] if key is None else record[name].get(key) for name, key in columns] for record in records]
@@ -119,22 +87,26 @@ def _csv_cell(value: object) -> str:
     return f"'{value}" if plain.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
 
 
-def _print_tables(boards: list[Leaderboard], manifests: list[Manifest]) -> None:
-    terminal = Terminal()
-    for board in boards:
-        table = _table(board, name_sweeps=len(manifests) > 1, name_trials=True)
+def _print_tables(found: Results, *, is_reranked: bool) -> None:
+    terminal, manifests = Terminal(), found.manifests
+    for board in found.boards:
+        table = _table(board, found, name_trials=True)
         width = Measurement.get(terminal, terminal.options.update_width(_UNLIMITED_WIDTH), table).maximum
         if not terminal.is_terminal:  # One line a row, for grep.
             terminal.width = max(terminal.width, width)
         elif width > terminal.width and board.differing:  # An id only repeats the values.
-            table = _table(board, name_sweeps=len(manifests) > 1, name_trials=False)
+            table = _table(board, found, name_trials=False)
         terminal.show(table)
-        if tie := tie_words([row.place for row in board.rows]):
+        if not is_reranked and (tie := tie_words([row.place for row in board.rows])):
             terminal.line(tie)
         if board.averaged:
             terminal.line(f"Mean and standard deviation of the n completed trials, over {', '.join(board.averaged)}.")
         if any(row.missing and row.rank for row in board.rows):
             terminal.line(INCOMPLETE_WORDS)
+        if is_reranked:
+            terminal.line("Ranked anew for this table only: the best trial and best/ stay as they are.")
+        elif found.asked and found.asked[0] != board.metric:
+            terminal.line(f"To rank by {found.asked[0]}, add --goal max or --goal min.")
         terminal.line()
     terminal.line("A row counts its failed attempts, and its shared and reused stages in full.", "dim")
     terminal.line(f"Spent in all, with each attempt counted once: {spending_words(paid_by(manifests))}.")
@@ -145,10 +117,10 @@ def _print_tables(boards: list[Leaderboard], manifests: list[Manifest]) -> None:
             terminal.line(f"{manifest['sweep']}: {caveat}")
 
 
-def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table:
+def _table(board: Leaderboard, found: Results, *, name_trials: bool) -> Table:
     rows = board.rows
     columns: list[tuple[str, Sequence[str | Text]]] = [("rank", [short_number(row.place) for row in rows])]
-    if name_sweeps:
+    if len(found.manifests) > 1:
         columns.append(("sweep", [row.sweep for row in rows]))
     if name_trials:
         columns.append(("trial", [r.trials[0] + (f" +{len(r.trials) - 1}" if r.trials[1:] else "") for r in rows]))
@@ -157,6 +129,10 @@ def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table
         columns.append((_measure(board), [short_number(row.metric) for row in rows]))
     if board.metric and board.averaged:
         columns += [("spread", [short_number(row.spread) for row in rows]), ("n", [str(row.n) for row in rows])]
+    if added := [name for name in found.asked if name != board.metric]:
+        values = [found.values(row) for row in rows]
+        for name in added:
+            columns.append((name, [_figure(own.get(name, []), row) for row, own in zip(rows, values, strict=True)]))
     columns += [(name, [_GATE_WORDS[row.gates[name]] for row in rows]) for name in board.gates]
     columns += [
         ("time", [duration(row.spending.seconds) + "+" * bool(row.spending.untimed) for row in rows]),
@@ -169,6 +145,16 @@ def _table(board: Leaderboard, *, name_sweeps: bool, name_trials: bool) -> Table
     for cells in zip(*(cells for _, cells in columns), strict=True):
         table.add_row(*cells)
     return table
+
+
+def _figure(values: list[float], row: Row) -> str:
+    if not values:
+        return ""
+    spread = spread_of([float(value) for value in values])
+    mean = average(values)
+    words = json.dumps(mean) if isinstance(mean, bool) else short_number(mean)
+    words += f" ± {short_number(spread)}" if spread else ""
+    return words + (f" (n={len(values)})" if len(values) < row.n else "")
 
 
 def _state(row: Row) -> str:

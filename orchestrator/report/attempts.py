@@ -158,16 +158,16 @@ def failure_blocks(manifest: Manifest, gates: list[str]) -> list[Block]:
     current = [*_grouped(failed, manifest["root"], "bad"), *_failed_gates(manifest, gates)]
     blocks: list[Block] = [*current[:_MOST_OPEN]]
     if rest := current[_MOST_OPEN:]:
-        blocks.append(_folded(f"{len(rest):,} more", rest))
+        blocks.append(_folded("more", f"{len(rest):,} more", rest))
     if earlier:
         title = f"{counted(len(earlier), 'earlier attempt')} failed"
-        blocks.append(_folded(title, _grouped(earlier, manifest["root"], "warn"), open=not current))
+        blocks.append(_folded("earlier", title, _grouped(earlier, manifest["root"], "warn"), open=not current))
     return blocks
 
 
-def _folded(title: str, failures: list[Failure], *, open: bool = False) -> Fold:
+def _folded(key: str, title: str, failures: list[Failure], *, open: bool = False) -> Fold:
     more = [Note(f"{len(failures) - _MOST_FOLDED:,} more are in status.json.")] if failures[_MOST_FOLDED:] else []
-    return Fold(title, [*failures[:_MOST_FOLDED], *more], open and len(failures) <= _MOST_OPEN)
+    return Fold(title, [*failures[:_MOST_FOLDED], *more], open and len(failures) <= _MOST_OPEN, key)
 
 
 def _grouped(rows: Sequence[_Failed], root: str, tone: str) -> list[Failure]:

@@ -56,6 +56,12 @@ class Note:
 
 
 @dataclass
+class Findings:
+    findings: list[tuple[str, str]]
+    """Each verdict, with what it rests on."""
+
+
+@dataclass
 class Charts:
     kind: str
     """The script that draws them."""
@@ -77,6 +83,8 @@ class Fold:
     title: str
     blocks: list["Block"]
     open: bool = False
+    key: str = ""
+    """What a followed page knows it by, if its title changes as the sweep goes on."""
 
 
 @dataclass
@@ -99,7 +107,7 @@ class Sample:
     """Each with the steps of its episode, such as tool calls and their results."""
 
 
-Block = Note | Table | Charts | Curves | Pairs | Fold | Failure | Sample
+Block = Note | Findings | Table | Charts | Curves | Pairs | Fold | Failure | Sample
 
 
 def number_cell(value: Any, written: str | None = None) -> Cell:

@@ -12,7 +12,8 @@ from orchestrator.records import Json
 from orchestrator.report import other_runs
 from orchestrator.report.blocks import Source
 from orchestrator.store.documents import refuse_newer
-from orchestrator.store.metrics import whole_lines
+from orchestrator.store.metrics import metrics_rows, metrics_state, whole_lines
+from orchestrator.store.trainer_state import STATE_FILE
 
 # The key and the kind of value that tell each format. `metrics` is tried last: other formats may have it too.
 _FORMATS = (
@@ -26,12 +27,14 @@ _STREAMED_FROM_BYTES = 1 << 22
 _FIRST_LINES = 500
 _ACCEPTED = (
     "step metrics (`metrics`, or JSON lines with a `step`), a run record (`run`), a pipeline log (`commands`), "
-    "a catalog (`experiments`) or a router report (`epochs`)"
+    "a catalog (`experiments`), a router report (`epochs`) or a Trainer's trainer_state.json"
 )
 
 
 def read_file(path: Path) -> Json:
     """JSON lines, and a bare list of rows, are read as step metrics. A large file's lines are read as they are used."""
+    if path.name == STATE_FILE and metrics_state(path):
+        return {"metrics": list(metrics_rows(path))}
     try:
         if path.stat().st_size >= _STREAMED_FROM_BYTES:
             first: list[object] = [

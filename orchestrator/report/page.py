@@ -1,6 +1,7 @@
 """From manifests and files to one page on disk, which holds its scripts and the charting library."""
 
 import base64
+import functools
 import gc
 import hashlib
 import importlib.util
@@ -8,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import jinja2
 from markupsafe import Markup
@@ -25,8 +26,8 @@ from orchestrator.store.documents import replace_text
 from orchestrator.store.layout import Root
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_SCRIPTS = ("tables.js", "charts.js", "axes.js", "timeline.js", "curves.js")
-_SECTIONS = ("Ranking", "Evaluations", "Failures", "Curves", "Axes", "Before and after", "Timeline")
+_SCRIPTS = ("state.js", "tables.js", "charts.js", "axes.js", "parallel.js", "timeline.js", "curves.js")
+_SECTIONS = ("Ranking", "What mattered", "Evaluations", "Failures", "Curves", "Axes", "Before and after", "Timeline")
 _MANIFEST_KEYS = {"commands", "trials", "stages"}
 _MOST_HIGHLIGHTED = 5
 _COLOURS = 10
@@ -34,24 +35,48 @@ _Part = tuple[str, list[Block]]
 """Blocks, under the name of their source where that needs saying."""
 
 
-def render(sources: list[Source], shared: dict[str, list[Block]]) -> str:
+class Content(NamedTuple):
+    """The part of a page that changes as its sweeps go on."""
+
+    title: str
+    html: str
+
+
+def render(sources: list[Source], shared: dict[str, list[Block]]) -> Content:
+    title = ", ".join(source.title for source in sources)
+    sections, lit = dict(_sections(sources, shared)), _first_highlighted(sources)
+    return Content(title, _rendered("content.html", title=title, sources=sources, sections=sections, lit=lit))
+
+
+def page_of(content: Content, version: str | None = None) -> str:
+    """With the content's `version`, the page asks its server for later ones."""
+    names = [*_SCRIPTS, *(["follow.js"] if version else [])]
+    scripts = [_plotly(), '{"use strict";\n' + "\n".join(map(_asset, names)) + "\nkeyParts();\nstart();}"]
+    return _rendered(
+        "page.html",
+        title=content.title,
+        content=Markup(content.html),
+        version=version,
+        written=date(time.time()),
+        style=Markup(_asset("style.css")),
+        scripts=map(Markup, scripts),
+        # The browser runs these scripts and no other, and fetches nothing but a served page's content.
+        script_hashes=Markup(" ".join(map(_hash, scripts))),
+    )
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters["tone"] = tone
-    scripts = [_plotly(), '{"use strict";\n' + "\n".join(map(_asset, _SCRIPTS)) + "}"]
-    html = environment.get_template("page.html").render(
-        title=", ".join(source.title for source in sources),
-        sources=sources,
-        sections=dict(_sections(sources, shared)),
-        lit=_first_highlighted(sources),
-        written=date(time.time()),
-        style=Markup(_asset("style.css")),
-        scripts=map(Markup, scripts),
-        # The browser runs these scripts and no other, and fetches nothing.
-        script_hashes=Markup(" ".join(map(_hash, scripts))),
-    )
+    return environment
+
+
+def _rendered(template: str, **values: object) -> str:
+    html = _environment().get_template(template).render(values)
     return html.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair, and UTF-8 cannot.
 
 
@@ -107,8 +132,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
 def write_report(subjects: list[Manifest | Path], output: Path) -> None:
+    replace_text(output, page_of(content_of(subjects)))
+
+
+@_collector_paused()
+def content_of(subjects: list[Manifest | Path]) -> Content:
     """Each subject is a sweep's manifest or a file."""
     documents = [read_file(subject) if isinstance(subject, Path) else cast(Json, subject) for subject in subjects]
     sweep_count = sum(document.keys() >= _MANIFEST_KEYS for document in documents)
@@ -127,7 +156,7 @@ def write_report(subjects: list[Manifest | Path], output: Path) -> None:
                 raise
             raise UsageError(f"{subject} is a sweep's status.json, but has been changed: {error!r}.") from None
     curves = curve_blocks([line for source in sources for line in source.lines], {sweep.metric_key for sweep in sweeps})
-    replace_text(output, render(sources, {**ranking_sections(sweeps), "Curves": curves}))
+    return render(sources, {**ranking_sections(sweeps), "Curves": curves})
 
 
 def _titles(subjects: list[Manifest | Path]) -> list[str]:

@@ -19,7 +19,7 @@ from orchestrator.report.series import series_of
 from orchestrator.store.gates import BUILT_IN_GATES
 from orchestrator.store.history import metrics_path
 from orchestrator.store.manifest import overridden_stages, said_by_stages
-from orchestrator.store.metrics import mean_of, metrics_rows, sentences_at
+from orchestrator.store.metrics import mean_of, metrics_file, metrics_rows, sentences_at
 from orchestrator.store.ranking import deciding_gates_of, ranked_groups, shared_places, stages_by_trial
 from orchestrator.store.spending import paid_by
 from orchestrator.store.whole_sweep import whole_sweep
@@ -50,6 +50,11 @@ class Sweep:
         """Of the stage that ranks it."""
         stage = self.stages[trial].get(self._ranking_stage)
         return stage["result"] if stage else None
+
+    def result_id(self, trial: str) -> str:
+        """The same for trials that share the stage that ranks."""
+        stage = self.stages[trial].get(self._ranking_stage)
+        return (stage and stage["path"]) or trial
 
     def score(self, trial: str) -> Score | None:
         return score_at(self.result(trial), self.metric_key)
@@ -115,7 +120,7 @@ class Sweep:
         stages = [stage for stage in self.manifest["stages"] if stage["path"] and stage["run_ids"]]
         lines, left_out, lineages = [], 0, Lineages()
         for stage in sorted(stages, key=lambda stage: min(places.get(trial, 0) for trial in stage["run_ids"])):
-            if not (path := metrics_path(stage)) or not (size := _size_of(path)):
+            if not (path := metrics_path(stage)) or not (size := _size_of(str(metrics_file(Path(path))))):
                 continue
             parents = parents_of(stage["path"] or "")
             size += sum(_size_of(str(parent.metrics)) for parent in parents)
@@ -147,7 +152,7 @@ class Sweep:
         marks = {t["id"]: f"#{place} " for place, group in zip(places, groups, strict=True) for t in group.scored}
         for trial in [trial for trial in self._trials if trial["state"] == "ok"][:_MOST_COMPARED]:
             if blocks := before_and_after(self.stages[trial["id"]], self.metric_key):
-                folds.append(Fold(marks.get(trial["id"], "") + trial["id"], blocks, not folds))
+                folds.append(Fold(marks.get(trial["id"], "") + trial["id"], blocks, not folds, trial["id"]))
         return folds
 
     def _records(self) -> list[Block]:

@@ -17,10 +17,11 @@ from orchestrator.errors import UsageError
 from orchestrator.records import Json, Manifest
 from orchestrator.store.coordination import Lock
 from orchestrator.store.documents import SCHEMA_VERSION, refuse_newer
+from orchestrator.store.figures import stage_figures
 from orchestrator.store.history import metrics_path
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest
-from orchestrator.store.metrics import is_number, metrics_rows
+from orchestrator.store.metrics import is_number, metrics_file, metrics_rows
 from orchestrator.store.spending import TrialSpending, time_of
 from orchestrator.store.whole_sweep import whole_sweep
 
@@ -44,7 +45,7 @@ SWEEP_TABLES = {
     ),
     "trials": _columns(text="sweep id state params model_id", integer="rank", real="metric seconds gpu_hours cost_usd"),
     "stages": _columns(
-        text="sweep stage key scope state run_ids path result error_message metrics",
+        text="sweep stage key scope state run_ids path result error_message metrics figures",
         integer="generation reused",
         real="elapsed_seconds cost_usd",
     ),
@@ -64,6 +65,13 @@ VIEWS = {
         select t.sweep, t.id as trial, t.state, t.rank, t.params, t.model_id, s.metric as metric_name, s.goal,
                t.metric, t.seconds, t.gpu_hours, t.cost_usd
         from trials t join sweeps s using (sweep)""",
+    # A sweep's own stages ran for its best trial.
+    "trial_figures": """
+        select s.sweep, trial.value as trial, s.stage, figure.key as name, figure.value as value
+        from stages s join sweeps w using (sweep),
+             json_each(case s.scope when 'trial' then s.run_ids else json_array(w.best_run_id) end) trial,
+             json_each(s.figures) figure
+        where trial.value is not null""",
     "trial_attempts": """
         select a.sweep, trial.value as trial, a.stage, a.segment, a.attempt, a.position,
                json_array_length(a.run_ids) as shared_by, a.returncode, a.reason, a.started_at, a.elapsed_seconds,
@@ -203,7 +211,7 @@ def _write(database: "Database", manifest: Manifest) -> None:
     rows: dict[str, Sequence[Mapping[str, object]]] = {
         "sweeps": [manifest],
         "trials": [{**trial, **asdict(spending.of([trial["id"]]))} for trial in manifest["trials"]],
-        "stages": [{**stage, "metrics": metrics_path(stage)} for stage in manifest["stages"]],
+        "stages": _stage_rows(database, manifest),
         "attempts": [
             {**row, "position": n, "gpu_hours": None if row["elapsed_seconds"] is None else time_of(row).gpu_hours}
             for n, row in enumerate(manifest["commands"], 1)
@@ -220,6 +228,19 @@ def _write(database: "Database", manifest: Manifest) -> None:
     _forget_unused_metrics(database)
 
 
+def _stage_rows(database: "Database", manifest: Manifest) -> list[Mapping[str, object]]:
+    """A running sweep is indexed again and again, and each result's file is read only the first time."""
+    query = "select path, result, figures from stages where sweep = ? and state = 'ok' and figures is not null"
+    known = {(path, result): figures for path, result, figures in database.execute(query, [manifest["sweep"]])}
+    root = Root(Path(manifest["root"]))
+    rows: list[Mapping[str, object]] = []
+    for stage in manifest["stages"]:
+        result = _storable(stage["result"])
+        figures = known.get((stage["path"], result)) or stage_figures(root, stage)
+        rows.append({**stage, "result": result, "metrics": metrics_path(stage), "figures": figures})
+    return rows
+
+
 def _storable(value: object) -> object:
     """SQLite takes no whole number beyond 64 bits, and no half of a character, as in a model's text cut short."""
     if isinstance(value, list | dict):
@@ -231,7 +252,7 @@ def _storable(value: object) -> object:
 
 def _write_metrics(database: "Database", path: str, known_stamp: str | None) -> None:
     try:
-        status = Path(path).stat()
+        status = metrics_file(Path(path)).stat()
     except OSError:
         return
     if (stamp := f"{status.st_size} {status.st_mtime_ns}") == known_stamp:

@@ -4,11 +4,13 @@ import contextlib
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from orchestrator.records import Json
 from orchestrator.store.metrics import whole_lines
 
 _FIELDS = ("correct", "reward", "loss", "valid", "score")
@@ -49,8 +51,8 @@ def figures_behind(folder: Path, key: str, metric: float, like: Figures | None =
     return None
 
 
-def _read(path: Path, fields: list[str]) -> dict[str, _Rows]:
-    found: dict[str, _Rows] = {field: defaultdict(list) for field in fields}
+def prediction_rows(path: Path) -> Iterator[tuple[str, Json]]:
+    """Each whole row that has an `id`, with it."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         for line in whole_lines(file):
             try:
@@ -58,14 +60,20 @@ def _read(path: Path, fields: list[str]) -> dict[str, _Rows]:
             except (ValueError, RecursionError):
                 continue
             if isinstance(row, dict) and isinstance(problem := row.get("id"), str | int):
-                tokens = row["tokens"] if _is_figure(row.get("tokens")) and row["tokens"] > 0 else 1
-                for field in fields:
-                    if _is_figure(row.get(field)):
-                        found[field][str(problem)].append((float(row[field]), tokens))
+                yield str(problem), row
+
+
+def _read(path: Path, fields: list[str]) -> dict[str, _Rows]:
+    found: dict[str, _Rows] = {field: defaultdict(list) for field in fields}
+    for problem, row in prediction_rows(path):
+        tokens = row["tokens"] if is_figure(row.get("tokens")) and row["tokens"] > 0 else 1
+        for field in fields:
+            if is_figure(row.get(field)):
+                found[field][problem].append((float(row[field]), tokens))
     return {field: rows for field, rows in found.items() if rows}
 
 
-def _is_figure(value: object) -> bool:
+def is_figure(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
 

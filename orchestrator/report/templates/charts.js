@@ -31,9 +31,15 @@ function element(tag, properties = {}, ...children) {
 
 // The colour of each highlighted run, and what to do when that changes.
 const lit = new Map();
-const onLight = [];
+const onLight = [], onTheme = [];
+let hasChosen = false;
 
 function setLit(runs, on) {
+  hasChosen = true;
+  light(runs, on);
+}
+
+function light(runs, on) {
   for (const run of runs) {
     const free = PALETTE.find((colour) => ![...lit.values()].includes(colour));
     if (!on) lit.delete(run);
@@ -48,19 +54,31 @@ function axis(more) {
 
 const titled = (text) => ({ text: plain(text, 44), standoff: 6, font: { size: 11 } });
 
-function draw(chart, { traces, layout }) {
+// A zoom outlasts a new drawing, and Plotly's own selection does not.
+let drawings = 0;
+
+function draw(chart, { traces, layout, on = {}, press = null }) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("dim") };
   const hoverlabel = { bgcolor: themed("card"), bordercolor: themed("faint"), font: { ...font, color: themed("ink") }, align: "left" };
   const first = !chart.data;
   Plotly.react(chart, traces, {
     font, hoverlabel, margin: { l: 40, r: 14, t: 12, b: 34 }, paper_bgcolor: themed("card"), plot_bgcolor: themed("card"),
-    showlegend: false, hovermode: "closest", dragmode: touch ? false : "zoom", ...layout,
+    showlegend: false, hovermode: "closest", dragmode: touch ? false : "zoom",
+    uirevision: 1, selectionrevision: ++drawings, ...layout,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   }, {
     // Naming the buttons leaves out the one that uploads a chart.
     modeBarButtons: [["toImage", "resetScale2d"]], showSendToCloud: false, displaylogo: false, showTips: false,
     displayModeBar: touch ? false : "hover", responsive: true,
   });
+  // A chart that outlives its content may have more room or less.
+  const { width, height } = chart.querySelector(".main-svg").getBoundingClientRect();
+  if (!first && width && Math.abs(width - chart.clientWidth) + Math.abs(height - chart.clientHeight) > 2) Plotly.Plots.resize(chart);
+  chart.onpointerdown = press;
+  for (const [name, listener] of Object.entries(on)) {
+    chart.removeAllListeners(name);
+    chart.on(name, listener);
+  }
   if (first) {
     chart.on("plotly_click", ({ points: [point] }) => {
       const run = point.data.runAt?.(point.pointNumber);
@@ -91,22 +109,35 @@ function drawNext() {
 }
 
 function drawFigures(kind, describe, { followsLight = false } = {}) {
-  for (const figure of document.querySelectorAll(`figure[data-kind=${kind}]`)) {
-    const data = dataOf(figure), chart = figure.querySelector(".chart");
-    const redraw = () => drawSoon(chart, () => describe(data, chart));
-    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
-    if (followsLight) onLight.push(redraw);
-    redraw();
-  }
-}
-
-for (const box of document.querySelectorAll(".light")) {
-  const runs = JSON.parse(box.dataset.runs);
-  box.addEventListener("change", () => setLit(runs, box.checked));
-  onLight.push(() => {
-    const colour = runs.map((run) => lit.get(run)).find(Boolean);
-    if (colour || box.checked) box.style.setProperty("--run", colour ?? "");
-    box.checked = Boolean(colour);
+  starters.push(() => {
+    for (const figure of document.querySelectorAll(`figure[data-kind=${kind}]`)) {
+      const data = dataOf(figure), chart = figure.querySelector(".chart");
+      const redraw = () => drawSoon(chart, () => describe(data, chart));
+      (followsLight ? onLight : onTheme).push(redraw);
+      redraw();
+    }
   });
 }
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => setLit([], true));
+
+starters.push(() => {
+  for (const box of document.querySelectorAll(".light")) {
+    const runs = JSON.parse(box.dataset.runs);
+    box.addEventListener("change", () => setLit(runs, box.checked));
+    onLight.push(() => {
+      const colour = runs.map((run) => lit.get(run)).find(Boolean);
+      if (colour || box.checked) box.style.setProperty("--run", colour ?? "");
+      box.checked = Boolean(colour);
+    });
+  }
+});
+
+// The best runs are highlighted until the reader chooses others.
+function start() {
+  onLight.length = onTheme.length = 0;
+  for (const starter of starters) starter();
+  const best = hasChosen ? [...lit.keys()] : JSON.parse(document.querySelector("main").dataset.lit);
+  for (const run of lit.keys()) if (!best.includes(run)) lit.delete(run);
+  light(best, true);
+}
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => [...onTheme, ...onLight].forEach((listener) => listener()));

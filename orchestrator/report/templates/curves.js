@@ -66,14 +66,15 @@ function showCurves(box) {
   const nameOf = (chart) => `${chart.stage} ${chart.metric}`.trim();
   const seriesOf = (chart) => chart.series.map(([line, steps, y]) => ({ line: data.lines[line], x: data.steps[steps], y }));
   const isLit = (series) => series.line.runs.some((run) => lit.has(run));
-  let limit = CHARTS_A_PAGE, figures = new Map();
+  const state = stateOf(box, { limit: CHARTS_A_PAGE, figures: new Map() });
+  const keyOf = (chart) => chart && `${nameOf(chart)} by ${data.lines[chart.series[0][0]].unit}`;
 
   function layoutOf(all) {
     const steps = all.reduce((most, { x }) => Math.max(most, x.at(-1) - x[0]), 0);
     const whole = steps < 6 && all.every(({ x }) => x.every(Number.isInteger));
     return {
       xaxis: axis({ type: "linear", title: titled(all[0]?.line.unit ?? "step"), ...(whole ? { dtick: 1 } : {}) }),
-      yaxis: axis({ type: control("log").checked ? "log" : "linear" }),
+      yaxis: axis({ type: control("log").checked ? "log" : "linear", uirevision: `log ${control("log").checked}` }),
     };
   }
 
@@ -89,7 +90,7 @@ function showCurves(box) {
       { ...series, line: { ...series.line, name: `${nameOf(chart)} · ${series.line.name}` } })));
     const traces = all.flatMap((series, index) => lineTraces(
       series, PALETTE[index % PALETTE.length], Number(control("smoothing").value), { name: wrapped(series.line.name, innerWidth / 9) }));
-    return { traces, layout: { ...layoutOf(all), showlegend: true } };
+    return { traces, layout: { ...layoutOf(all), showlegend: true, uirevision: charts.map(nameOf).join() } };
   }
 
   // `a b` finds the names that hold both, and `a | b` those that hold either.
@@ -101,17 +102,19 @@ function showCurves(box) {
   }
 
   function show() {
-    const charts = found(), joined = control("together").checked, before = figures;
+    const charts = found(), joined = control("together").checked, { limit, figures: before } = state;
     const shown = charts.slice(0, joined ? Math.min(limit, MOST_TOGETHER) : limit);
-    figures = new Map((joined && shown.length ? [null] : shown).map((chart) => [chart, before.get(chart) ?? element(
+    const drawn = joined && shown.length ? [null] : shown;
+    const figures = state.figures = new Map(drawn.map((chart) => [keyOf(chart), before.get(keyOf(chart)) ?? element(
       "figure", { className: chart ? "" : "together" },
       chart ? element("figcaption", {}, chart.stage && element("small", {}, chart.stage), chart.metric) : "",
       element("div", { className: "chart" }))]));
-    for (const [chart, figure] of before) if (!figures.has(chart)) Plotly.purge(figure.lastChild);
+    for (const [key, figure] of before) if (!figures.has(key)) Plotly.purge(figure.lastChild);
     grid.replaceChildren(...(shown.length ? figures.values() : [element("p", { className: "note" }, "No metric has that name.")]));
-    for (const [chart, figure] of figures) {
+    for (const chart of drawn) {
+      const figure = figures.get(keyOf(chart));
       drawSoon(figure.lastChild, () => (chart ? overlay(chart) : together(shown)));
-      if (before.has(chart) && before.size !== figures.size && figure.lastChild.data) Plotly.Plots.resize(figure.lastChild);
+      if (before.has(keyOf(chart)) && before.size !== figures.size && figure.lastChild.data) Plotly.Plots.resize(figure.lastChild);
     }
     more.hidden = joined || charts.length <= limit;
     more.textContent = `Show more (${charts.length - limit} left)`;
@@ -133,11 +136,10 @@ function showCurves(box) {
 
   control("metric").placeholder = data.charts.length > 1 ? `Find among ${data.charts.length} metrics` : "Find a metric";
   box.querySelector("datalist").append(...data.charts.map((chart) => element("option", { value: nameOf(chart) })));
-  control("metric").addEventListener("input", () => { limit = CHARTS_A_PAGE; show(); });
+  control("metric").addEventListener("input", () => { state.limit = CHARTS_A_PAGE; show(); });
   for (const name of ["smoothing", "log", "together"]) control(name).addEventListener("input", show);
-  more.addEventListener("click", () => { limit += CHARTS_A_PAGE; show(); });
+  more.addEventListener("click", () => { state.limit += CHARTS_A_PAGE; show(); });
   onLight.push(showLegend, show);
 }
 
-document.querySelectorAll(".curves").forEach(showCurves);
-setLit(JSON.parse(document.body.dataset.lit), true);
+starters.push(() => document.querySelectorAll(".curves").forEach(showCurves));

@@ -18,30 +18,35 @@ function compareCells(first, second, direction) {
 function enliven(box) {
   const body = box.querySelector("tbody"), more = box.querySelector(".more"), filter = box.querySelector("[type=search]");
   const rows = [...body.rows], headers = [...box.querySelectorAll("th")];
-  let limit = Number(box.dataset.page);
+  const state = stateOf(box, { limit: Number(box.dataset.page) });
 
   function show() {
     const words = wordsOf(filter?.value ?? "");
     let found = 0;
     for (const row of rows) {
       const text = words.length ? [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase() : "";
-      row.hidden = !words.every((word) => text.includes(word)) || ++found > limit;
+      row.hidden = !words.every((word) => text.includes(word)) || ++found > state.limit;
     }
-    more.hidden = found <= limit;
-    more.textContent = `Show more (${(found - limit).toLocaleString("en")} left)`;
+    more.hidden = found <= state.limit;
+    more.textContent = `Show more (${(found - state.limit).toLocaleString("en")} left)`;
   }
 
-  headers.forEach((header, column) => header.addEventListener("click", () => {
-    const direction = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+  function sort(header, direction) {
+    const column = headers.indexOf(header);
+    Object.assign(state, { column: header.textContent, direction });
     for (const other of headers) other.removeAttribute("aria-sort");
     header.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
     rows.sort((a, b) => compareCells(a.cells[column], b.cells[column], direction));
     show();
     body.append(...rows);
-  }));
+  }
+
+  for (const header of headers) header.addEventListener("click", () => sort(header, header.getAttribute("aria-sort") === "ascending" ? -1 : 1));
   filter?.addEventListener("input", show);
-  more.addEventListener("click", () => { limit *= 5; show(); });
-  show();
+  more.addEventListener("click", () => { state.limit *= 5; show(); });
+  const sorted = headers.find((header) => header.textContent === state.column);
+  if (sorted) sort(sorted, state.direction);
+  else show();
 }
 
-document.querySelectorAll(".table").forEach(enliven);
+starters.push(() => document.querySelectorAll(".table").forEach(enliven));

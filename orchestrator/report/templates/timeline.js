@@ -33,11 +33,10 @@ drawFigures("timeline", (data, chart) => {
     marks("retry", data.attempts.filter((attempt) => attempt.retry), "triangle-right", themed("ink")),
     marks("reused", data.attempts.filter((attempt) => attempt.outcome === "reused"), "diamond", themed("good")),
   ].filter((trace) => trace.y.length);
-  if (!chart.nextElementSibling.matches(".legend")) {
-    const done = stages.filter((stage) => data.attempts.some((attempt) => attempt.stage === stage && attempt.outcome === "ok"));
-    const keys = done.slice(0, 30).map((stage) => element("span", { style: `--run: ${colourOf({ stage })}` }, stage));
-    chart.after(element("div", { className: "legend" }, ...keys));
-  }
+  const done = stages.filter((stage) => data.attempts.some((attempt) => attempt.stage === stage && attempt.outcome === "ok"));
+  const names = done.slice(0, 30).map((stage) => element("span", { style: `--run: ${colourOf({ stage })}` }, stage));
+  if (!chart.nextElementSibling.matches(".legend")) chart.after(element("div", { className: "legend" }));
+  chart.nextElementSibling.replaceChildren(...names);
   const showlegend = traces.some((trace) => trace.name !== "ok");
   chart.style.height = `${Math.min(900, 70 + 20 * showlegend + data.lanes.length * (data.lanes.length > 12 ? 18 : 32))}px`;
   return {

@@ -12,8 +12,8 @@ TRACES = "chart => chart.data.map(({x, y, name, connectgaps, hoverinfo}) => ({x,
 class Shown:
     """A report that is open in the browser."""
 
-    def __init__(self, page):
-        self.page = page
+    def __init__(self, page, faults):
+        self.page, self.faults = page, faults
 
     def text(self, selector="main"):
         return "\n".join(self.page.locator(selector).all_text_contents())
@@ -30,6 +30,21 @@ class Shown:
         """Those that stand for data, and not the aids to the eye."""
         return [trace for trace in self.chart(selector).evaluate(TRACES) if trace["hoverinfo"] != "skip"]
 
+    def drag(self, selector, start, end):
+        """Between two points of a chart, in its own coordinates."""
+        (chart := self.chart(selector)).evaluate("chart => chart.scrollIntoView({block: 'center'})")
+        box = chart.locator(".nsewdrag").bounding_box()
+        (left, right), (low, high) = chart.evaluate("({layout}) => [layout.xaxis.range, layout.yaxis.range]")
+        for (x, y), act in ((start, self.page.mouse.down), (end, self.page.mouse.up)):
+            across, down = (x - left) / (right - left), (high - y) / (high - low)
+            self.page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=3)
+            act()
+
+    def lines(self):
+        """The trials that the parallel coordinates show, but for those that are brushed away."""
+        texts = "({data}) => data.flatMap(trace => trace.hoverinfo === 'skip' ? [] : trace.hovertext)"
+        return {text.partition("<br>")[0] for text in self.chart(".parallel").evaluate(texts) if text}
+
     def curves(self, query):
         self.page.fill("[name=metric]", query)
         return self.traces("#curves")
@@ -45,22 +60,21 @@ def browser():
 
 @pytest.fixture
 def show(browser):
-    """Opens a report. The test fails if the page logs anything, opens a dialog, asks for a file or scrolls sideways."""
+    """Opens a file or a URL. The test fails if the page logs, opens a dialog, asks for more or scrolls sideways."""
     faults, pages = [], []
 
     def show(path, *, phone=False):
+        url = path if isinstance(path, str) else path.as_uri()
         size = {"width": 390, "height": 844} if phone else {"width": 1366, "height": 800}
         pages.append(page := browser.new_page(viewport=size, has_touch=phone))
         page.set_default_timeout(120_000)
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on(
-            "request", lambda request: request.url.startswith((path.as_uri(), "blob:")) or faults.append(request.url)
-        )
-        page.goto(path.as_uri())
+        page.on("request", lambda request: request.url.startswith((url, "blob:")) or faults.append(request.url))
+        page.goto(url)
         wait_until_drawn(page)
-        return Shown(page)
+        return Shown(page, faults)
 
     yield show
     for page in pages:

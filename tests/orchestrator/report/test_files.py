@@ -136,7 +136,7 @@ def test_a_value_of_the_wrong_kind_anywhere_gives_a_page_or_names_the_file(name,
             except UsageError:
                 assert not parents
     shared = {"Curves": curve_blocks([line for source in sources for line in source.lines], set())}
-    assert render(sources, shared).count("<h1>odd") == len(sources) > 50
+    assert render(sources, shared).html.count("<h1>odd") == len(sources) > 50
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

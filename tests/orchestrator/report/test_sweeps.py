@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 
 from benchmarks.report_scale import make_sweep
 from orchestrator.report import write_sweep_report
+from orchestrator.report.axes import ScoredTrial, axis_charts, is_logarithmic
 from orchestrator.report.evaluations import before_and_after
 from orchestrator.report.model_size import parameter_count
-from orchestrator.report.ranking import ScoredTrial, axis_charts, is_logarithmic
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.layout import Root
 from tests.orchestrator.harness import Project
