@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.config_files import ConfigFiles
+from orchestrator.plan.composer import Composer
 from orchestrator.plan.grid import Grid, zipped_rows
 from orchestrator.plan.overrides import MOST_TRIALS, Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import Addition, Invocation, Params
@@ -18,7 +18,11 @@ SEARCH_BUDGET = "sweep.search.trials"
 def with_addition(header: SegmentHeader, texts: list[str]) -> Invocation | None:
     """The launch's invocation with what the overrides add. None if it has all that already."""
     invocation = Invocation(**header["recipe"])
-    overrides = {text: parse_override(text, ConfigFiles({}).options) for text in texts}
+
+    def options(group: str) -> list[str]:
+        return Composer(invocation.sweep, invocation.files).options(group)
+
+    overrides = {text: parse_override(text, options) for text in texts}
     for override in overrides.values():
         if override.deletes or (is_sweep_wide(override.key) and override.key != SEARCH_BUDGET):
             raise UsageError(f"{override.source}: `add` takes values for axes, or {SEARCH_BUDGET}. Launch it instead.")

@@ -191,6 +191,9 @@ def _run_check(check: Argv, requests: _Requests, hardware: Hardware) -> list[lis
 
 def place_of(config: Config, spec: StageSpec, argument: str | None) -> str:
     """The setting that the user would change to mend the argument."""
+    if spec.hydra and argument and has(config, key := f"{spec.place}.args.{argument}"):
+        is_apps = origin(config, key) == key and not argument.startswith("+")
+        return argument if is_apps and argument.partition(".")[0] not in config else origin(config, key)
     for part in ("args", "settings") if argument else ():
         mapping = origin(config, f"{spec.place}.{part}")
         if has(config, f"{mapping}.{str(argument).partition('.')[0]}"):

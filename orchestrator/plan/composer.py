@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -18,10 +19,13 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.apps.arguments import with_flat_arguments
+from orchestrator.plan.apps.probe import probe
+from orchestrator.plan.apps.routing import Routing
 from orchestrator.plan.config_files import BASE, Config, ConfigFiles
 from orchestrator.plan.modes import displaced_files
 from orchestrator.plan.overrides import Override, assigned, dotted, has, is_sweep_wide, lookup, mentions
-from orchestrator.plan.resolution import register_resolvers
+from orchestrator.plan.resolution import Resolved, register_resolvers, with_commands_split
 from orchestrator.plan.schema import flattened, read_mapping
 
 _PRIMARY = "_primary_"
@@ -53,6 +57,7 @@ class Composer:
         self._groups: dict[str, bool] = {}
         self._displaced: set[str] = set()
         self._plain = self.composition([])
+        self.routing = Routing(self._plain.config, self._plain.choices)
         if not saved_files:
             self._refuse_options_as_values()
         register_resolvers()
@@ -74,9 +79,22 @@ class Composer:
     def with_overrides(self, overrides: list[Override]) -> Config:
         config = self.composition(overrides).config
         for override in overrides:
-            if not self.chooses_group(override):
+            if self.routing.is_apps(override.key):
+                config = self.routing.passed_on(config, override)
+            elif not self.chooses_group(override):
                 config = assigned(config, override)
         return config
+
+    def options(self, group: str) -> list[str]:
+        """For `glob(...)`, of the sweep's group or of its Hydra app's."""
+        return self._groups_of_app.get(group, []) if self.routing.is_apps(group) else self.files.options(group)
+
+    @cached_property
+    def _groups_of_app(self) -> dict[str, list[str]]:
+        name, config = self.routing.stages[0], self._plain.config
+        started = {field: value for field, value in config["stages"][name].items() if field in ("cmd", "env", "hydra")}
+        resolved = Resolved(with_commands_split({**config, "stages": {name: started}}))
+        return probe(resolved.stage(name, {name: True}))[0].groups
 
     def defaults_list(self, overrides: list[Override]) -> list[tuple[str, str | None, str | None]]:
         """Each config's name, package and parent, in the order in which Hydra merges them."""
@@ -112,6 +130,8 @@ class Composer:
 
     def chooses_group(self, override: Override) -> bool:
         key = override.key
+        if self.routing.is_apps(key):
+            return False
         if key not in self._groups:
             # A sweep's own plain `model: resnet` is a value, although a group of that name is shipped.
             is_value = key in self._plain.config and not isinstance(self._plain.config[key], dict)
@@ -177,7 +197,7 @@ class Composer:
                 )
             config["sweep"]["params"] = params[_PICKED]
         choices = {k: v for k, v in hydra["runtime"]["choices"].items() if not k.startswith("hydra/")}
-        return Composition(config, choices, primary, overrides)
+        return Composition(with_flat_arguments(config), choices, primary, overrides)
 
     def read(self, name: str) -> tuple[Config, dict[str, str | None]]:
         """A config file as Hydra should see it, and its header."""

@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.apps.arguments import name_in, split_key, with_argument, without_argument
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.references import leaves, overlaps, read_keys, section_of
 from orchestrator.plan.spellings import Spelling, spellings_in_override
@@ -75,10 +76,8 @@ def parse_override(text: str, options: Callable[[str], list[str]], source: str |
             f"{source}: this reads as several values, split at the commas. For one text, write \"{key}='...'\"; "
             "for an axis, leave out the spaces after the commas."
         )
-    if parsed.package:
-        raise UsageError(f"{source}: nothing reads @{parsed.package}. Write that in the sweep file's defaults list.")
     override = Override(
-        parsed.key_or_group,
+        f"{parsed.key_or_group}@{parsed.package}" if parsed.package else parsed.key_or_group,
         _sweep_values(parsed, options, source) if parsed.is_sweep_override() else (parsed.value(),),
         source,
         is_axis=parsed.is_sweep_override(),
@@ -125,6 +124,9 @@ def _sweep_values(parsed: HydraOverride, options: Callable[[str], list[str]], so
 
 
 def lookup(config: Any, key: str) -> Any:
+    if found := split_key(config, key):
+        args = config["stages"][found[0]].get("args")
+        return ABSENT if (name := name_in(args, found[1])) is None else args[name]
     for part in key.split("."):
         if isinstance(config, list) and part.isdigit() and int(part) < len(config):
             config = config[int(part)]
@@ -150,6 +152,12 @@ def dotted(mapping: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def assigned(config: Config, override: Override) -> Config:
     """A config with the override applied. The original is untouched, and shares what did not change."""
+    if found := split_key(config, override.key):
+        if override.deletes:
+            return without_argument(config, *found)
+        return with_argument(config, found[0], "+" * override.adds + found[1], override.value)
+    if package := override.key.partition("@")[2]:
+        raise UsageError(f"{override.source}: nothing reads @{package}. Write that in the sweep file's defaults list.")
     parts = override.key.split(".")
     if override.key in ("sweep", "stages", "cluster") and not isinstance(override.value, dict):
         raise UsageError(f"{override.source}: {override.key} is a section, which cannot be removed or replaced.")

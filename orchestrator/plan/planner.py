@@ -10,11 +10,12 @@ from typing import Annotated, Any
 from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.apps.review import Apps
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.grid import listed_settings, read_grid, with_listed_values
 from orchestrator.plan.modes import review_modes
-from orchestrator.plan.overrides import Override, assigned, dotted, has, parse_override
+from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
 from orchestrator.plan.rewritten import (
@@ -27,7 +28,7 @@ from orchestrator.plan.rewritten import (
 from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
 from orchestrator.plan.secrets import refuse_secrets
 from orchestrator.plan.settings import read_cluster, read_settings
-from orchestrator.plan.spellings import Spelling
+from orchestrator.plan.spellings import NAME, Spelling
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import (
     Case,
@@ -74,7 +75,7 @@ class Planner:
     def __init__(self, invocation: Invocation) -> None:
         self._invocation = invocation
         self._composer = Composer(invocation.sweep, invocation.files)
-        given = [parse_override(text, self._composer.files.options) for text in invocation.overrides]
+        given = [parse_override(text, self._composer.options) for text in invocation.overrides]
         # A rerun finishes a launch that was accepted, so only its own overrides are judged.
         self._is_saved = bool(invocation.files)
         if not self._is_saved:
@@ -90,7 +91,7 @@ class Planner:
         self.root: str = read(Annotated[Text, expecting("a folder", bool)], "root", resolved.value("root"))
         self.cluster = read_cluster(resolved)
         params, zipped = with_listed_values(wide["sweep"].get("params"), resolved, given), resolved.value("sweep.zip")
-        self._grid = read_grid(params, zipped, given, self._composer.files.options, invocation.axes)
+        self._grid = read_grid(params, zipped, given, self._composer.options, invocation.axes)
         self.axes = axes = self._grid.axes
         if self.settings.search:
             self._grid.refuse_search()
@@ -98,6 +99,7 @@ class Planner:
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
         self._notices = dict.fromkeys(() if self._is_saved else self._grid.notices)
+        self._apps = Apps(runs_elsewhere=self.cluster.address is not None)
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
         self._hardware: Callable[[], Hardware] = Hardware
@@ -107,9 +109,9 @@ class Planner:
         self._added: list[tuple[Params, list[Override], list[str]]] = []
         self._take_additions(invocation.added)
         try:
-            own = read_grid(params, zipped, [], self._composer.files.options, {})
+            own = read_grid(params, zipped, [], self._composer.options, {})
         except UsageError:  # Its zipped axes fit only with those of the command line.
-            own = read_grid(params, None, [], self._composer.files.options, {})
+            own = read_grid(params, None, [], self._composer.options, {})
         declared, self._group_size = own.axes, own.group_size(self.settings.average_over)
         for case in () if own.is_picked else self._cases:  # A hand-picked trial may leave a setting as it is.
             for key in case.when.keys() & {axis.key for axis in declared}:
@@ -172,7 +174,7 @@ class Planner:
             if any(setting in point for addition in additions for point in addition["points"]):
                 raise UsageError(f"{setting} lists the values of the axis {axis}. To add one, write {axis}=VALUE.")
         for addition in additions:
-            overrides = [parse_override(text, self._composer.files.options) for text in addition["overrides"]]
+            overrides = [parse_override(text, self._composer.options) for text in addition["overrides"]]
             self._added += zip(addition["points"], itertools.repeat(overrides), addition["amendments"])
             if (search := self.settings.search) and (budget := addition["search_trials"] or 0) > search.trials:
                 self.settings = self.settings.model_copy(
@@ -182,7 +184,7 @@ class Planner:
     def _can_plan(self, params: Params) -> bool:
         try:
             if point := self._point(params):
-                self._trial("added", params, point.overrides)
+                self._apps.settle([self._trial("added", params, point.overrides)])
         except UsageError as error:
             self._notices[f"A trial that `add` gave the sweep is left out: {error}"] = None
             return False
@@ -197,6 +199,8 @@ class Planner:
         everything = list({params_text(point.params): point for point in (*chosen, *self._points(probes))}.values())
         trials = list(self._trials(everything, suggested=len(chosen)))
         self._check(trials, everything)
+        trials = self._apps.settle(trials)
+        self._notices.update(dict.fromkeys(self._apps.notices))
         if not self._is_saved:
             self._review_launch(trials)
         trials, findings = run_checks(trials, self._hardware, self._watched())
@@ -234,7 +238,7 @@ class Planner:
         planned = [
             self._trial_of(trial_id, point, added[trial_id]) for trial_id, point in zip(ids, chosen, strict=True)
         ]
-        everything = with_overlaps([*plan.trials, *planned])
+        everything = with_overlaps([*plan.trials, *self._apps.settle(planned)])
         trials = everything[len(plan.trials) :]
         for trial in trials:
             validate(trial)
@@ -253,6 +257,7 @@ class Planner:
                 if text not in planned and (point := self._point(params)):
                     earlier.append(self._trial(self._ids[text], params, point.overrides))
         invocation = replace(plan.invocation, files=self._composer.files.used)
+        earlier = self._apps.settle(earlier, check=False)
         earlier = with_overlaps([*plan.trials, *earlier])[len(plan.trials) :]
         return replace(plan, invocation=invocation, earlier=earlier, group_size=self._group_size)
 
@@ -260,8 +265,9 @@ class Planner:
         """Raises for an override that a launch would refuse, and returns notices."""
         _refuse_secrets_in(overrides)
         refuse_nulls(trials, self._composer.files, only={override.key for override in overrides})
-        spellings = [spelling for override in overrides for spelling in override.spellings]
+        spellings = self._placed(spelling for override in overrides for spelling in override.spellings)
         notices = review_spellings(trials, spellings, self._composer.files)
+        notices += self._apps.review(trials, overrides, self._composer.routing)
         return [*notices, *self._readers(trials).review_overrides(overrides)]
 
     def _review_launch(self, trials: list[Trial]) -> None:
@@ -273,14 +279,19 @@ class Planner:
         passed = {repr(own): own for own in map(_passed_values, specs)}
         refuse_secrets("", passed.values())
         refuse_nulls(trials, files)
-        readers = self._readers(trials)
+        readers, from_cases = self._readers(trials), [override for case in self._cases for override in case.overrides]
         notices = [
-            *review_spellings(trials, self._spellings, files),
+            *review_spellings(trials, self._placed(self._spellings), files),
+            *self._apps.review(trials, [*self._command_line, *self.axes, *from_cases], self._composer.routing),
             *readers.review_overrides([*self._command_line, *self.axes]),
-            *readers.review_files(override for case in self._cases for override in case.overrides),
+            *readers.review_files(from_cases),
             *review_modes(trials, files),
         ]
         self._notices.update(dict.fromkeys(notices))
+
+    def _placed(self, spellings: Iterable[Spelling]) -> list[Spelling]:
+        """A value for a Hydra app is judged where the stage has it."""
+        return [s if s.key == NAME else replace(s, key=self._composer.routing.place(s.key)) for s in spellings]
 
     def _readers(self, trials: list[Trial]) -> Readers:
         conditions = [key for case in self._cases for key in case.when]
@@ -338,10 +349,14 @@ class Planner:
         if key in params:
             return params[key]
         config = self._composer.with_overrides(overrides)
-        if not has(config, key):
-            keys = [*params, *(name for name, _ in dotted(config))]
-            raise UsageError(f"{case.place}.when: there is no setting {key!r}.{near_match(key, keys, list_all=False)}")
-        return Resolved(config).value(key)
+        if has(config, place := self._composer.routing.place(key)):
+            return Resolved(config).value(place)
+        if place != key and any(axis.key == key for axis in self.axes):
+            return ABSENT  # A hand-picked trial leaves it to the app.
+        keys = [*params, *(name for name, _ in dotted(config))]
+        hint = near_match(key, keys, list_all=False)
+        hint += " A case sees only those of an app's settings that are axes or in its args." * (place != key)
+        raise UsageError(f"{case.place}.when: there is no setting {key!r}.{hint}")
 
     def _model_id(self, point: _Point) -> str | None:
         if {"model", "model.id"}.isdisjoint(point.params):
@@ -354,7 +369,7 @@ class Planner:
         trial = self._trial(trial_id, point.params, overrides)
         amended: dict[str, list[str]] = {}
         for number, text in enumerate(amendments, 1):
-            overrides.append(parse_override(text, self._composer.files.options))
+            overrides.append(parse_override(text, self._composer.options))
             unplaced.append(text)
             before = trial.stages
             try:
@@ -385,7 +400,7 @@ class Planner:
         resolved.update(config)
         for key, given in entries(read_mapping("sweep.choices", config["sweep"].get("choices"))).items():
             choices = read(Texts, f"sweep.choices.{key}", given)
-            if (value := _label(resolved, key)) not in (None, *choices):
+            if (value := _label(resolved, self._composer.routing.place(key))) not in (None, *choices):
                 raise not_a_choice(key, value, choices)
         enabled = resolved.enabled_stages()
         stages = {name: resolved.stage(name, enabled) for name in enabled if enabled[name]}

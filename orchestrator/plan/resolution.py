@@ -18,6 +18,7 @@ from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.apps.arguments import name_in, split_key
 from orchestrator.plan.argv import split_command
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import Override, assigned, dotted, has, lookup
@@ -65,7 +66,11 @@ class Resolved:
     def value(self, key: str) -> Any:
         """None if there is no such key."""
         try:
-            value = OmegaConf.select(self._config, key, throw_on_missing=True)
+            if (found := split_key(self.raw, key)) and has(self.raw, key):  # OmegaConf would split its name.
+                args = self._config.stages[found[0]].args
+                value = args[name_in(lookup(self.raw, f"stages.{found[0]}.args"), found[1])]
+            else:
+                value = OmegaConf.select(self._config, key, throw_on_missing=True)
             if isinstance(value, Container):
                 return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:

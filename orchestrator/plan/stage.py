@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.apps.words import callback_variables, is_replaced, override_word, run_words
 from orchestrator.plan.argv import HF_FORMAT, argument_words, possible_paths, word
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.resources import Resources
@@ -112,6 +113,8 @@ class StageSpec:
     cmd: _Words = ()
     args: Config = field(default_factory=dict)
     arg_format: _Template | None = None
+    hydra: Flag = False
+    """It is a `@hydra.main` app, and `args` are its overrides."""
     env: Annotated[dict[str, str], PlainValidator(_environment)] = field(default_factory=dict)
     unkeyed: Texts = ()
     needs: Texts = ()
@@ -158,11 +161,12 @@ class StageSpec:
         return f"stages.{self.name}"
 
     def argv(self, fill: Filler = as_written) -> list[str]:
-        return [*filled(self.typed_cmd or self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
+        words = [*filled(self.typed_cmd or self.cmd, fill), *(w for name in self.args for w in self._words(name, fill))]
+        return [*words, *run_words(fill("out", ""))] if self.hydra else words
 
     def environment(self, fill: Filler) -> dict[str, str]:
         variables: dict[str, str] = filled(self.env, fill)
-        return variables
+        return variables | callback_variables(variables) if self.hydra else variables
 
     def identity(self) -> Json:
         """The part of the key that the config decides."""
@@ -171,7 +175,10 @@ class StageSpec:
         args = {name: words for name in self.args if name not in self.unkeyed and (words := self._words(name))}
         services = {service.name: service.identity() for service in self.keyed_services()}
         is_named = self.arg_format == HF_FORMAT or "{name}" in (self.arg_format or "{name}")
+        appended = [name for name in args if name.startswith("+")]
         return {
+            # Hydra merges the groups that are appended in the order in which they are given.
+            **({"hydra": appended if appended[1:] else True} if self.hydra else {}),
             **({"services": services} if services else {}),
             "stage": self.name,
             "cmd": filled(self.cmd),
@@ -218,6 +225,8 @@ class StageSpec:
         return possible_paths([v for name, v in settings if name in self.unkeyed and containing in name.lower()])
 
     def _words(self, name: str, fill: Filler = as_written) -> list[str]:
+        if self.hydra:
+            return [override_word(name, filled(self.args[name], fill))]
         return argument_words(name, filled(self.args[name], fill), self.arg_format)
 
 
@@ -267,7 +276,7 @@ def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
         stage = replace(stage, asks_check_for_gpu_memory=True)
     names = [*args, *given.get("env", {})]
     for unkeyed in stage.unkeyed:
-        if unkeyed not in names:
+        if unkeyed not in names and not stage.hydra:  # An app's setting may be given in some launches only.
             raise UsageError(f"{place}.unkeyed: {unkeyed!r} is not in args or env.{near_match(unkeyed, names)}")
     for grown in stage.grows:
         if grown not in args or grown in stage.unkeyed:
@@ -277,9 +286,24 @@ def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
             f"{place}.args.{empty}: HfArgumentParser takes no empty list. Write null for the script's default, or "
             "the word that it has for nothing, such as none."
         )
+    if stage.hydra:
+        _check_app(stage)
     if not stage.from_folder:
         _check_command(f"{place}.cmd", given.get("cmd"))
     return stage
+
+
+def _check_app(stage: StageSpec) -> None:
+    if stage.arg_format is not None:
+        raise UsageError(f"{stage.place}.arg_format: with hydra: true, args are Hydra's overrides. Take it out.")
+    for name in stage.args:
+        if name.startswith("-"):
+            raise UsageError(f"{stage.place}.args.{name}: args are the app's overrides. A flag goes in cmd.")
+    named = [*stage.args, *(word.partition("=")[0] for word in stage.cmd[1:] if "=" in word)]
+    for name in [*(n for n in named if is_replaced(n.lstrip("+~"))), *{"--multirun"}.intersection(stage.cmd)]:
+        raise UsageError(
+            f"{stage.place}: take out {name}. The sweep runs the app once for each trial, in the stage's own folder."
+        )
 
 
 def _check_command(place: str, cmd: Any) -> None:

@@ -31,6 +31,7 @@ class Readers:
         self._unseen = trials[1:]
 
     def reads(self, key: str) -> bool:
+        key = self._composer.routing.place(key)
         while not key.startswith("stages.") and not overlaps(key, self._keys):
             if not self._unseen:
                 return False

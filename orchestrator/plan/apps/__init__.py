@@ -1,0 +1,1 @@
+"""Stages with `hydra: true`: unedited `@hydra.main` apps, swept over their own settings."""
