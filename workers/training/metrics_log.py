@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workers.stage.files import JsonObject, last_row, read_log, replacing, write_jsonl
-from workers.training.trackers import Mlflow, TensorBoard, Tracker, Wandb
+from workers.training.trackers import Mlflow, TensorBoard, Tracker, Wandb, drop_wandb_links
 
 if TYPE_CHECKING:  # The GPU check trains where pydantic is not installed.
     from workers.training.settings import TrainingSettings
@@ -78,6 +78,8 @@ class MetricsLog(AbstractContextManager["MetricsLog"]):
         for name, tracker in self._trackers.items():
             with self._forgiving(name):
                 tracker.close(error)
+        with self._forgiving("Weights & Biases"):
+            drop_wandb_links(self._path.parent)
 
     @contextmanager
     def _forgiving(self, name: str) -> Iterator[None]:

@@ -1,12 +1,16 @@
 """The services that get a copy of a stage's metrics."""
 
+import fcntl
 import importlib
 import json
 import os
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
+from urllib.parse import unquote
 
 from workers.stage.files import JsonObject
 
@@ -63,7 +67,8 @@ class Mlflow:
             os.environ.setdefault(variable, value)
         mlflow = importlib.import_module("mlflow")
         self._entities = importlib.import_module("mlflow.entities")
-        self._client = client = mlflow.MlflowClient()
+        with _one_at_a_time(mlflow.get_tracking_uri()):
+            self._client = client = mlflow.MlflowClient()
         experiment = self._experiment_id(settings.mlflow_experiment or "")
         tags = {name: os.environ.get(f"ORCHESTRATOR_{name.upper()}") for name in ("sweep", "stage")}
         tags = {name: value for name, value in tags.items() if value} | {"stage_run_id": run_id}
@@ -111,6 +116,26 @@ class TensorBoard:
 
     def close(self, error: BaseException | None) -> None:
         self._writer.close()
+
+
+def drop_wandb_links(output_dir: Path) -> None:
+    """W&B links to a log in its cache, which other runs write too. Each line there would change this stage's result."""
+    for link in output_dir.glob("wandb/*/logs/*"):
+        if link.is_symlink():
+            link.unlink()
+
+
+@contextmanager
+def _one_at_a_time(uri: str) -> Iterator[None]:
+    """MLflow takes no lock while it makes the tables of a SQLite store, so trials that start together would fail."""
+    if not uri.startswith("sqlite:///"):
+        yield
+        return
+    lock = Path(f"{unquote(uri.removeprefix('sqlite:///').partition('?')[0])}.lock")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _trial_settings() -> JsonObject:

@@ -2,10 +2,14 @@
 
 import json
 import os
+import sqlite3
 import struct
+import subprocess
+import sys
 
 import pytest
 
+from tests.orchestrator.harness import REPOSITORY
 from workers.stage.errors import StageError
 from workers.stage.files import read_result
 
@@ -133,6 +137,7 @@ def test_a_resumed_stage_continues_its_run_in_every_tracker(train, reward, offli
     records = [each for path in sorted((tmp_path / "rl/wandb").rglob("*.wandb")) for each in wandb_records(path)]
     runs = {(r.run.run_id, r.run.entity, r.run.project, r.run.display_name) for r in records if r.HasField("run")}
     assert runs == {(rows[0]["run_id"], "team", "letters", "first")}
+    assert [path for path in (tmp_path / "rl").rglob("*") if path.is_symlink()] == []
     started = next(record.run for record in records if record.HasField("run"))
     config = {item.key: json.loads(item.value_json) for item in started.config.update}
     assert (started.run_group, config["trial"]) == ("mine", {"rl.learning_rate": 0.1})
@@ -145,6 +150,19 @@ def test_a_resumed_stage_continues_its_run_in_every_tracker(train, reward, offli
     assert not any(
         name.startswith(("wandb", "mlflow", "tensorboard")) for name in read_result(tmp_path / "rl")["recipe"]
     )
+
+
+@pytest.mark.slow
+def test_trials_that_start_together_share_a_new_mlflow_store(offline, tmp_path):
+    script = """if True:
+        import pathlib, sys, types
+        from workers.training.trackers import Mlflow
+        Mlflow(types.SimpleNamespace(mlflow_experiment="e", output_dir=pathlib.Path()), sys.argv[1], {}).close(None)
+    """
+    trials = [subprocess.Popen([sys.executable, "-c", script, run], cwd=REPOSITORY) for run in "ab"]
+    assert [trial.wait() for trial in trials] == [0, 0]
+    with sqlite3.connect(tmp_path / "mlflow.db") as store:
+        assert store.execute("select status from runs").fetchall() == [("FINISHED",)] * 2
 
 
 def test_a_tracker_that_cannot_start_does_not_end_training(train, offline, tmp_path, capsys, monkeypatch):
