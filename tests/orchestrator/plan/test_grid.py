@@ -95,3 +95,24 @@ def test_halving_starts_each_trial_at_the_first_budget(graph_of, sweep):
 def test_a_list_replaces_the_axes_of_the_sweep_that_it_extends(graph_of, project):
     project.sweep(STAGE + "sweep: {params: {lr: [1, 2]}}", "base")
     assert settings(graph_of("defaults: [base, _self_]\nsweep: {params: [{seed: 3}]}").plan) == ["none/0.5/3"]
+
+
+@pytest.mark.slow
+def test_hand_picked_trials_are_added_to_and_reported_and_only_the_best_is_polished(project):
+    project.sweep("""
+        size: 1
+        lr: 5
+        sweep: {params: [{size: 2}, {lr: 7, size: 3}, {lr: 6}], metric: train.score}
+        stages:
+          train:
+            cmd: [bash, -c, 'echo "{\\"score\\": ${size}${lr}}" > $0/result.json', "${out:}"]
+          polish: {cmd: [bash, -c, "ran polish ${size}", "${out:train}"], scope: best}
+    """)
+    project.run("+sweep=s")
+    assert (project.manifest()["best_run_id"], project.ran()) == ("lr-7_size-3", ["polish 3"])
+    project.run("add", "s", "lr=8")
+    ranked = sorted(project.manifest()["trials"], key=lambda trial: trial["rank"])
+    assert [trial["metric"] for trial in ranked] == [38, 37, 28, 25, 18, 16]
+    assert project.ran() == ["polish 3"] * 2
+    assert "lr-6" in project.run("results", "s", "--format", "csv")
+    assert "lr-6" in (project.root / "sweeps/s/report.html").read_text()

@@ -50,7 +50,7 @@ def _changed_at(file: Path) -> int | None:
 
 
 def _result_of(returned: object) -> dict[str, Any]:
-    warnings: list[str] = []
+    said: dict[str, list[str]] = {"alerts": [], "warnings": []}
 
     def plain(value: Any, name: str) -> Any:
         if dataclasses.is_dataclass(value):
@@ -64,21 +64,24 @@ def _result_of(returned: object) -> dict[str, Any]:
         if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
             return [plain(item, name) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
-            warnings.append(f"The app returned {value} as {name or 'value'}.")
+            said["alerts"].append(f"The app returned {value} as {name or 'value'}.")
         elif value is None or isinstance(value, (str, int, float)):
             return value
         elif isinstance(value, os.PathLike):
             return str(value)
         else:
-            warnings.append(f"The app returned a {type(value).__name__} as {name or 'value'}, which is no number.")
+            said["warnings"].append(
+                f"The app returned a {type(value).__name__} as {name or 'value'}, which is no number."
+            )
         return None
 
     value = plain(returned, "")
     result = value if isinstance(value, dict) else {"value": value}
     if isinstance(value, list):  # As for a search with several objectives.
         result |= {f"value_{number}": item for number, item in enumerate(value[:16])}
-    if warnings:
-        result["warnings"] = [*result.get("warnings", ()), *dict.fromkeys(warnings)]
+    for kind, sentences in said.items():
+        if sentences and isinstance(own := result.get(kind, []), list):
+            result[kind] = [*own, *dict.fromkeys(sentences)]
     return result
 
 
