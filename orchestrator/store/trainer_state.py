@@ -4,9 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-import pickletools
 import re
-import zipfile
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -215,6 +213,9 @@ def _read(file: Path, changed_at: int, size: int) -> TrainerState | None:
 
 def _loads_best_model(state: TrainerState) -> bool | None:
     """`load_best_model_at_end`, which only the pickled arguments record. Their opcodes are read, and never run."""
+    import pickletools  # Here, so that `status` starts without them.
+    import zipfile
+
     for folder in (state.file.parent, state.output_dir / f"checkpoint-{state.step}", *state.output_dir.glob("*/")):
         with (
             contextlib.suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile),

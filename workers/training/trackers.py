@@ -70,8 +70,8 @@ class Mlflow:
         with _one_at_a_time(mlflow.get_tracking_uri()):
             self._client = client = mlflow.MlflowClient()
         experiment = self._experiment_id(settings.mlflow_experiment or "")
-        tags = {name: os.environ.get(f"ORCHESTRATOR_{name.upper()}") for name in ("sweep", "stage")}
-        tags = {name: value for name, value in tags.items() if value} | {"stage_run_id": run_id}
+        labels = {name: os.environ.get(f"ORCHESTRATOR_{name.upper()}") for name in ("sweep", "stage")}
+        tags = {name: value for name, value in labels.items() if value} | {"stage_run_id": run_id}
         name = os.environ.get("ORCHESTRATOR_RUN_NAME") or settings.output_dir.resolve().name
         # MLflow chooses its own ids, so an earlier attempt's run is found by ours.
         earlier = client.search_runs([experiment], f"tags.stage_run_id = '{run_id}'", max_results=1)

@@ -30,7 +30,7 @@ def write():
     with open(sys.argv[1] + "/result.json", "w") as file:
         json.dump(portrait, file)
 
-own = ("ORCHESTRATOR_", "MASTER_PORT", "PET_MASTER_PORT")
+own = ("ORCHESTRATOR_", "MASTER_PORT", "PET_MASTER_PORT", "WANDB_NAME", "WANDB_JOB_TYPE", "MLFLOW_TAGS")
 portrait = {
     "draws": [random.random(), numpy.random.random(), torch.rand(1).item()],
     "port": os.environ["MASTER_PORT"],
