@@ -106,7 +106,8 @@ class Evaluator:
                     self._show_progress(done, total)
             replies = [(row["tokens"], row["truncated"]) for key in waiting if samples for row in cache.rows[key]]
             uncapped = sum(evaluations[path].uncapped or len(keyed[path]) for path in paths)
-            self._played.append(Sampled(paths[0].stem, timed, len(waiting), len(problems), uncapped, size, replies))
+            name = paths[0].relative_to(folder).as_posix()
+            self._played.append(Sampled(name, timed, len(waiting), len(problems), uncapped, size, replies))
         return {path: [row for key in problems for row in cache.rows[key]] for path, problems in keyed.items()}
 
     def require_scores(self, rows: Sequence[Prediction]) -> None:

@@ -183,9 +183,9 @@ class _Loop:
             row |= {f"progress/{name}": count, f"progress/total_{name}": totals.get(name, 0)}
             totals[name] = totals.get(name, 0) + count
         row["peak_memory_gb"] = max(learner.ranks.all_gather([learner.policy.peak_memory_bytes()])) / 1e9
-        row |= {"time/step": time.monotonic() - started, "time/save_ckpt": self.save_seconds}
+        self.workload.steps.append(time.monotonic() - started)
+        row |= {"time/step": self.workload.steps[-1], "time/save_ckpt": self.save_seconds}
         self.save_seconds = 0.0
-        self.workload.steps.append(row["time/step"])
         if self.log:
             progress = self.method.progress(row)
             print(f"step {step}/{self.total_steps}  {progress}  {row['time/step']:.1f} s", flush=True)

@@ -27,6 +27,8 @@ class Durations:
         self.unlike: dict[str, list[str]] = {}
         """By stage with nothing to go by, how its newest result differs."""
         self.from_capped_runs = False
+        self.given_too_little: dict[str, None] = {}
+        """The stages that were timed on what a cap had shortened."""
         trials = [*graph.plan.trials, *graph.plan.probes]
         self.timings = Timings(graph.binder, {name: spec for trial in trials for name, spec in trial.stages.items()})
         self._graph, self._host = graph, platform.node() if is_local else None
@@ -50,7 +52,10 @@ class Durations:
         nearest = min((remoteness, len(changes)) for remoteness, _, changes in found)
         chosen = [(span, changes) for remoteness, span, changes in found if (remoteness, len(changes)) == nearest]
         self.assumed |= dict.fromkeys(change for _, changes in chosen for change in changes)
-        self.from_capped_runs |= nearest[0][1]
+        is_unbounded, is_capped, _ = nearest[0]
+        self.from_capped_runs |= is_capped
+        if is_unbounded and is_capped:
+            self.given_too_little[stage] = None
         return Span(*map(median, zip(*(astuple(span) for span, _ in chosen), strict=True)))
 
     def _describe(self, trial: Trial, stage: str) -> tuple[Json, Traits]:

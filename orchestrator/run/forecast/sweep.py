@@ -164,9 +164,13 @@ class Forecast:
             yield f"Earlier runs differ too much: {names_in_short(unlike)}."
         yield from durations.timings.complaints.values()
         if all(item.seconds == UNKNOWN for item in items):
+            if any(trial.labels.get("budget") == "full" for trial in self._graph.plan.trials):
+                yield "A run with budget=smoke will do."
             return
         if durations.from_capped_runs:
             yield "Times are scaled up from a short run."
+        if short := list(durations.given_too_little):
+            yield f"That gave {names_in_short(short)} fewer rows, so it may take far longer."
         if durations.assumed:
             yield f"Taken not to change a time: {names_in_short(list(durations.assumed))}."
         if search and search.left:

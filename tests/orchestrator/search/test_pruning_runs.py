@@ -86,7 +86,7 @@ def test_one_pruned_trial_can_be_revived_and_the_others_stay_pruned(pruning, gra
     assert pruned_in_rerun("sweep.prune=null") == pruned_in_rerun(force=["prepare"]) == []
     # The verdict on x-3 is still on record, but its stage has finished since.
     assert list(graph_of(None).pruned) == ["x-2"]
-    assert main(["plan", "+sweep=s"]) == 0
+    assert main(["plan", "--full", "+sweep=s"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[1] for line in lines if line.startswith("skip")] == ["train", "test"]
     assert lines[-1].endswith("2 to run, 4 up to date, 2 pruned.")

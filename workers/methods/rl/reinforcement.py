@@ -68,7 +68,7 @@ class Reinforcement(Method):
         self._notes = unused_notes(settings) + (self._imitation.notes if self._imitation else [])
 
         problems = [problem for environment in training for problem in environment.problems]
-        is_untaught = settings.step_cap and not settings.init  # The same cap has cut SFT short.
+        is_untaught = settings.step_cap and not getattr(settings, "init", None)  # The cap has cut SFT short too.
         self._taught = demonstrated_lengths(problems, policy.renderer) if is_untaught else []
         self._timed: list[TimedBatch] = []
         self._steps_in_an_epoch = self._rollouts.rows / settings.groups_in_a_round

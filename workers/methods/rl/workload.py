@@ -44,12 +44,18 @@ def uncapped_factors(
         return SAME, growth
     replying, share = fmean(batch.reply_seconds for batch in steady), fmean(batch.trained_share for batch in steady)
     update = max(0.0, step_seconds - sampling)
-    # In forward passes over all groups. A few groups are no measure of the rest, with which they share a prefix.
-    passes = update / share / sampling if share >= _USUAL_SHARE else max(_UPDATE_PASSES, update / sampling)
-    shares = Guess(min(share, _USUAL_SHARE), max(share, _USUAL_SHARE), 1) if taught else Guess.exactly(share)
+
+    def work_of_update(longer: float) -> float:
+        """On all groups. Replies are sampled in narrow passes, which cost about what training on them does."""
+        return _UPDATE_PASSES * (sampling - replying) + replying * longer
 
     def factor(longer: float, trained: float) -> float:
-        updating = trained * passes if taught else update / sampling
-        return (sampling + replying * (longer - 1)) * (1 + updating) / step_seconds
+        seconds = update * work_of_update(longer) / work_of_update(1)
+        if share >= _USUAL_SHARE:
+            seconds *= trained / share
+        elif taught:  # So few groups are no measure of the rest, with which they would share a prefix.
+            seconds = max(seconds, trained * work_of_update(longer))
+        return (sampling + replying * (longer - 1) + seconds) / step_seconds
 
+    shares = Guess(min(share, _USUAL_SHARE), max(share, _USUAL_SHARE), 1) if taught else Guess.exactly(share)
     return Guess.of(factor, growth, shares), growth
