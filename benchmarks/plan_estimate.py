@@ -7,13 +7,13 @@ import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.launches import ORCHESTRATOR
-from benchmarks.measuring import measure
 from orchestrator import Sweep
 from orchestrator.cli.plan import plan_lines
 from orchestrator.run.preview_records import UNKNOWN, Preview, Span
@@ -24,8 +24,15 @@ MOST_ERROR = 0.3
 
 def launch(folder: Path, name: str, overrides: list[str]) -> float:
     words = [f"+sweep={SWEEP}", *overrides, "--root", str(folder / "outputs")]
-    seconds = measure([*ORCHESTRATOR, *words], folder / f"{name}.log").seconds
-    print(f"The {name} run took {seconds:.0f} s", flush=True)
+    with (folder / f"{name}.log").open("wb") as log:
+        started = time.monotonic()
+        code = subprocess.run([*ORCHESTRATOR, *words], stdout=log, stderr=log, check=False).returncode
+    seconds = time.monotonic() - started
+    print(f"The {name} run took {seconds:.0f} s, and exited {code}", flush=True)
+    # A failed gate changes no time.
+    manifest = folder / f"outputs/sweeps/{SWEEP}/status.json"
+    if not manifest.exists() or any(stage["state"] != "ok" for stage in json.loads(manifest.read_text())["stages"]):
+        sys.exit(f"Not all of its stages succeeded: see {log.name}")
     return seconds
 
 
