@@ -41,7 +41,7 @@ def _choose_axes(draft: Draft, app: App, stage: StageSpec) -> None:
         draft.params[group] = options[:_MOST_OPTIONS], "the app has no default"
     # Another model or data set may cost far more than the default, so those are only suggested.
     small = [group for group, options in groups.items() if len(options) <= _MOST_OPTIONS and group not in draft.params]
-    group = next((group for group in small if not draft.params or "optim" in group), None)
+    group = next((group for group in small if not draft.params or "optim" in group), "")
     if group and not own and _composes(stage, draft, group, groups[group]):
         draft.params[group] = groups[group], "a config group"
         draft.notes.append(f"It tries each {group}: {', '.join(groups[group])}.")

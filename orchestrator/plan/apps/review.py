@@ -58,7 +58,8 @@ class Apps:
     def _unchecked(
         self, app: Hashable, uses: list[tuple[Trial, StageSpec]]
     ) -> dict[frozenset[str], tuple[Trial, StageSpec]]:
-        accepted, new = self._accepted[app], {}
+        accepted = self._accepted[app]
+        new: dict[frozenset[str], tuple[Trial, StageSpec]] = {}
         words = set[str]().union(*accepted)
         for trial, stage in uses:
             shape = _shape(stage)
@@ -85,7 +86,8 @@ class Apps:
                 raise UsageError(f"{stage.place}: {error}") from None
             self.notices.append(f"{stage.place}: its overrides go unchecked, since on this machine {error}")
             return
-        self._apps[key], found = app, {}
+        self._apps[key] = app
+        found: dict[str, str] = {}
         for (shape, (trial, own)), message in zip(new.items(), errors, strict=True):
             if message is None:
                 self._accepted[key].add(shape)
@@ -121,7 +123,8 @@ def _explained(message: str, stage: StageSpec, app: App, trial: Trial) -> str:
         known = {name.rsplit(".", up)[0]: None for name, _ in dotted(app.config) for up in range(name.count(".") + 1)}
         if key in app.groups or key in known:
             return f"{command} has no {key!r} with these choices of its groups. To add it, write +{key}."
-        hint = near_match(key, [*known, *app.groups, *trial.config], list_all=False)
+        ours = [name for name, _ in dotted(trial.config) if not name.startswith("stages.")]
+        hint = near_match(key, [*known, *app.groups, *ours], list_all=False)
         if sum(other.hydra for other in trial.stages.values()) > 1:
             hint += f" For one app alone, write stages.NAME.args.{key}."
         return f"{command} has no setting {key!r}.{hint} To add it, write +{key}."

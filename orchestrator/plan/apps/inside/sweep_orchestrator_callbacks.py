@@ -116,7 +116,8 @@ def _request(folder: str) -> Any:
 
 
 def _groups(parent: str) -> dict[str, list[str]]:
-    loader, found = GlobalHydra.instance().config_loader(), {}
+    loader = GlobalHydra.instance().config_loader()
+    found: dict[str, list[str]] = {}
     # With config_path=".", every folder of the project is a group, and its data may lie deep.
     for name in loader.get_group_options(parent, ObjectType.GROUP) if parent.count("/") < 2 else ():
         group = f"{parent}/{name}".lstrip("/")
