@@ -26,8 +26,8 @@ def parallel_blocks(metric: str, higher_wins: bool, trials: list[ScoredTrial]) -
     columns.append(_column(metric, values, [Level("", setting(value)) for value in values], may_be_log=False))
     chart: ChartData = {"name": metric, "higherWins": higher_wins, "runs": [t.run for t in trials], "columns": columns}
     words = (
-        "A line is a completed trial, and the stronger the better. Click one to highlight it. Drag along an axis to "
-        "keep the lines that pass there, and double-click to see all again."
+        "A line is a completed trial, and the stronger the better. Click its point to highlight it. Drag along an "
+        "axis to keep the lines that pass there, and double-click to see all again."
     )
     words += f" Only the first {_MOST_AXES} axes are drawn." if varying[_MOST_AXES:] else ""
     return [Charts("parallel", [chart]), Note(words)]

@@ -74,7 +74,7 @@ function draw(chart, { traces, layout, on = {}, press = null }) {
   // A chart that outlives its content may have more room or less.
   const { width, height } = chart.querySelector(".main-svg").getBoundingClientRect();
   if (!first && width && Math.abs(width - chart.clientWidth) + Math.abs(height - chart.clientHeight) > 2) Plotly.Plots.resize(chart);
-  chart.onpointerdown = press;
+  chart.onmousedown = press;
   for (const [name, listener] of Object.entries(on)) {
     chart.removeAllListeners(name);
     chart.on(name, listener);

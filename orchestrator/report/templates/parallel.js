@@ -49,8 +49,9 @@ function describeParallel(data, chart) {
     traces,
     layout: {
       shapes, annotations, selections: [], dragmode: touch ? false : "select", selectdirection: "v",
+      margin: { l: 14, r: 14, t: 20, b: 34 },
       xaxis: axis({
-        type: "linear", side: "top", range: [-0.15, columns.length - 0.85], showgrid: false, fixedrange: true, tickangle: 0, ticklabeloverflow: "allow",
+        type: "linear", range: [-0.15, columns.length - 0.85], showgrid: false, fixedrange: true, tickangle: 0, ticklabeloverflow: "allow",
         tickvals: [...columns.keys()], ticktext: columns.map(({ title }) => wrapped(title, letters)), tickfont: { color: themed("ink") },
       }),
       yaxis: { type: "linear", range: [-0.06, 1.06], visible: false, fixedrange: true },
@@ -63,10 +64,10 @@ function describeParallel(data, chart) {
         else state.brushes.delete(column.title);
         redraw();
       },
-      plotly_doubleclick: () => { state.brushes.clear(); redraw(); },
     },
-    // A selection that is only vertical does not say where it began.
-    press: ({ clientX }) => {
+    // Plotly tells neither where a vertical selection began, nor of a double click while selecting.
+    press: ({ clientX, detail }) => {
+      if (detail === 2) { state.brushes.clear(); redraw(); }
       const { left, width } = chart.querySelector(".nsewdrag").getBoundingClientRect();
       const x = ((clientX - left) / width) * (columns.length - 0.7) - 0.15;
       state.pressedAt = Math.max(0, Math.min(columns.length - 1, Math.round(x)));

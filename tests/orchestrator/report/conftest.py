@@ -12,8 +12,8 @@ TRACES = "chart => chart.data.map(({x, y, name, connectgaps, hoverinfo}) => ({x,
 class Shown:
     """A report that is open in the browser."""
 
-    def __init__(self, page, faults):
-        self.page, self.faults = page, faults
+    def __init__(self, page):
+        self.page = page
 
     def text(self, selector="main"):
         return "\n".join(self.page.locator(selector).all_text_contents())
@@ -31,13 +31,15 @@ class Shown:
         return [trace for trace in self.chart(selector).evaluate(TRACES) if trace["hoverinfo"] != "skip"]
 
     def drag(self, selector, start, end):
-        """Between two points of a chart, in its own coordinates."""
+        """Between two points of a chart, in its own coordinates. With no way to go, it is a click."""
         (chart := self.chart(selector)).evaluate("chart => chart.scrollIntoView({block: 'center'})")
         box = chart.locator(".nsewdrag").bounding_box()
         (left, right), (low, high) = chart.evaluate("({layout}) => [layout.xaxis.range, layout.yaxis.range]")
         for (x, y), act in ((start, self.page.mouse.down), (end, self.page.mouse.up)):
             across, down = (x - left) / (right - left), (high - y) / (high - low)
             self.page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=3)
+            if start == end and act == self.page.mouse.down:  # Plotly clicks on what it has seen hovered.
+                chart.locator(".hovertext").wait_for(state="attached")
             act()
 
     def lines(self):
@@ -74,7 +76,7 @@ def show(browser):
         page.on("request", lambda request: request.url.startswith((url, "blob:")) or faults.append(request.url))
         page.goto(url)
         wait_until_drawn(page)
-        return Shown(page, faults)
+        return Shown(page)
 
     yield show
     for page in pages:
@@ -82,7 +84,8 @@ def show(browser):
         if page.evaluate("document.documentElement.scrollWidth") > page.viewport_size["width"]:
             faults.append("the page is wider than the screen")
         page.close()
-    assert faults == []
+    # A followed page goes on asking after its server has ended.
+    assert [fault for fault in faults if "net::ERR_CONNECTION" not in fault] == []
 
 
 @pytest.fixture

@@ -85,11 +85,11 @@ def test_the_page_follows_a_running_sweep_and_keeps_the_readers_place(project, s
 
     shown.chart(".parallel").locator(".nsewdrag").dblclick(position={"x": 5, "y": 100}, force=True)
     until(lambda: len(shown.lines()) == 5)
+    shown.drag(".parallel", (2, 0), (2, 0))
+    page.wait_for_selector("#ranking tr:has-text('a-1_b-1') .light:checked")
     server.process.send_signal(signal.SIGINT)
     assert len(server.expect(0).splitlines()) == 1
     page.wait_for_selector("#live:has-text('Not following')")
-    page.evaluate("window.fetch = () => new Promise(() => {})")
-    shown.faults[:] = [fault for fault in shown.faults if "net::ERR_CONNECTION" not in fault]
 
 
 @pytest.fixture

@@ -130,7 +130,8 @@ def test_hostile_text_stays_text_beside_another_sweep_and_a_file_on_a_phone(root
         await new Promise((done) => setTimeout(done, 100));
         return chart.querySelector(".hoverlayer").textContent;
     }"""
-    for selector in ("#curves", "#timeline", "#axes figure:has(figcaption:text-is('tag'))"):
+    assert "tag made no difference" in shown.text(".findings")
+    for selector in ("#curves", "#timeline", ".parallel", "#axes figure:has(figcaption:text-is('tag'))"):
         assert "<b>bold</b></script><script>alert(1)" in shown.chart(selector).evaluate(hover_one, "script&gt;")
     assert (
         page.locator("main a:not(.modebar-btn), main img, main svg tspan[style*=bold], main b:text-is('bold')").count()
