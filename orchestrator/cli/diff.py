@@ -123,6 +123,10 @@ class _Diff:
         if self._first[comparison.stage] is self._second[comparison.stage]:
             self._line(f"They are the same: A and B share their {comparison.stage}.")
             return
+        for letter, own in zip("AB", comparison.answers, strict=True):
+            if own.skipped:
+                wanted = "A line must be a JSON object whose id is text or a whole number."
+                self._line(f"Skipped {counted(own.skipped, 'line')} of {letter}'s. {wanted}", "yellow")
         if comparison.unshared:
             self._line(f"Left out: {counted(comparison.unshared, 'problem')} that only one of them has.", "yellow")
         for words in _verdict_words(comparison):

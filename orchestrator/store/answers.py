@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from orchestrator.records import Json, StageRow
-from orchestrator.store.metrics import is_number, value_at
+from orchestrator.store.metrics import is_number, value_at, whole_lines
 from orchestrator.store.paired import Difference, paired_difference
 from orchestrator.store.predictions import Figures, figures_behind, is_figure, prediction_files, prediction_rows
 
@@ -23,18 +23,23 @@ class Answers:
     """By field."""
     replies: dict[str, int | None]
     """A hash of each problem's first reply, if it has one."""
+    skipped: int
+    """Lines that are no JSON object with an `id`."""
 
     @classmethod
     def read(cls, path: Path) -> "Answers":
         scores: dict[str, dict[str, list[float]]] = {field: defaultdict(list) for field in _SCORES}
         replies: dict[str, int | None] = {}
+        with path.open("rb") as file:
+            skipped = sum(bool(line.strip()) for line in whole_lines(file))
         for problem, row in prediction_rows(path):
+            skipped -= 1
             replies.setdefault(problem, hash(row["reply"]) if isinstance(row.get("reply"), str) else None)
             for field in _SCORES:
                 if is_figure(row.get(field)):
                     scores[field][problem].append(row[field])
         means = {field: {problem: fmean(own) for problem, own in rows.items()} for field, rows in scores.items()}
-        return cls(path, means, replies)
+        return cls(path, means, replies, skipped)
 
     def rows(self, problems: Collection[str]) -> dict[str, Json]:
         """Read again, since whole conversations are too large to keep."""

@@ -93,6 +93,6 @@ def _keyed(root: Root, stage: StageRow) -> dict[str, str] | None:
     if not isinstance(receipt, Receipt):
         return None
     identity = receipt.identity
-    values = {name: identity[name] for name in ("env", "version", "services") if name in identity}
+    values: Json = {name: identity[name] for name in ("env", "version", "services") if name in identity}
     values |= {f"content of {path}": str(digest)[:12] for path, digest in identity.get("contents", {}).items()}
     return {name: written(value) for name, value in flattened(values).items()}

@@ -74,7 +74,7 @@ def test_diff_shows_settings_figures_and_answers_that_went_each_way(made):
     assert lines[:2] == ["A: n-1 (rank 2)", "B: n-2 (rank 1)"]
     assert {"n 1 2", "a.accuracy 0.1 0.95 +0.85", "a.fits true false", "Only B has a.=extra."} <= set(lines)
     assert "Only A is right on 1, only B on 18, both on 1, neither on 0." in text
-    assert "more than chance" in text
+    assert ("more than chance" in text, "Skipped 1 line of B's" in text) == (True, True)
     assert [line for line in lines if line.startswith(">")] == ["> q0", "> q2", "> q3"]
     assert ("a.range.1" in text, "\x1b" in text, "[red]" in text, len(lines) <= 40) == (False, False, True, True)
     for words, hint in {"n-1 2": "one trial", "1 3": "from 1 to 2", "1 n-*": "matches 2", "1 n1": "mean n-1?"}.items():
@@ -96,6 +96,20 @@ def test_a_released_pipelines_figures_can_rank(stored):
     (row, *_) = json.loads(stored.run("results", "--root", "old", "--format", "json"))
     assert row["figures"][row["metric_name"]] == row["metric"]
     assert len(query(Root.at("old"), "select distinct stage from trial_figures")) > 3
+
+
+def test_a_trainers_state_gives_the_database_curves_and_no_figure_for_each_step(stored, project):
+    history = [{"step": step, "loss": 1 / step, "padding": "x" * 2000} for step in (1, 2, 4)]
+    project.write("run/trainer_state.json", json.dumps({"global_step": 4, "max_steps": 4, "log_history": history}))
+    project.sweep("sweep: {metric: a.loss}\nstages: {a: {from: run}}")
+    stored.run("+sweep=s")
+    assert query(stored.root, "select value from trial_metrics where sweep = 's' and name = 'loss'") == [
+        (1,),
+        (0.5,),
+        (0.25,),
+    ]
+    figures = dict(query(stored.root, "select name, value from trial_figures where sweep = 's'"))
+    assert (figures["loss"], [name for name in figures if "log_history" in name]) == (0.25, [])
 
 
 def test_commands_are_compared_by_flag_whatever_their_folders(tmp_path):
