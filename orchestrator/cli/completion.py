@@ -71,7 +71,7 @@ class _Completer(BaseCompleter):
         roots += [folder for flag, folder in itertools.pairwise(words) if flag == "--root"]
         self._root = Root.at(roots[-1] if roots else "outputs")
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, *, prefix: str, action: argparse.Action, parser: argparse.ArgumentParser, parsed_args: argparse.Namespace
     ) -> list[str]:
         self.was_asked = True

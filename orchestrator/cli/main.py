@@ -8,8 +8,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 
-from orchestrator.cli import hydra_flags
 from orchestrator.errors import UsageError, near_match, printable
 from orchestrator.program import PROGRAM as PROGRAM
 from orchestrator.redaction import redacted
@@ -37,7 +37,9 @@ _EPILOG = "other commands:\n" + "".join(f"  {verb:9}{words}\n" for verb, (_, wor
 
 class _SweepParser(argparse.ArgumentParser):
     def format_help(self) -> str:
-        return super().format_help() + hydra_flags.choices_help()
+        from orchestrator.cli.hydra_flags import choices_help
+
+        return super().format_help() + choices_help()
 
 
 def build_parser(verb: str) -> argparse.ArgumentParser:
@@ -54,7 +56,9 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
         add("overrides", nargs="*", metavar="OVERRIDE", help="+sweep=NAME, then KEY=VALUE, or KEY=A,B for an axis")
         add("-m", "--multirun", action="store_true", help="accepted as in Hydra, and not needed")
     if verb == "run":
-        hydra_flags.add_flags(parser)
+        from orchestrator.cli.hydra_flags import add_flags
+
+        add_flags(parser)
     if verb == "plan":
         add("--full", action="store_true", help="list every stage, with its command")
     if verb in ("init", "rerun", "add", "accept", "status", "logs", "cancel", "diff"):
@@ -138,12 +142,10 @@ def take_over_process(encoding: str | None = None) -> None:
 
 def main(argv: list[str]) -> int:
     verb = argv[0] if argv and argv[0] in VERBS else "run"
-    module, _ = VERBS.get(verb, _RUN)
     try:
         take_over_process()
         arguments = _parse(verb, argv)
-        function = hydra_flags.in_place_of_launch(arguments) if verb == "run" else None
-        exit_code: int = (function or getattr(importlib.import_module(f"orchestrator.cli.{module}"), verb))(arguments)
+        exit_code = _function(verb, arguments)(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(printable(f"error: {redacted(str(error))}", lines=True), file=sys.stderr)
@@ -161,6 +163,15 @@ def main(argv: list[str]) -> int:
     return exit_code
 
 
+def _function(verb: str, arguments: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
+    function = None
+    if verb == "run":
+        from orchestrator.cli.hydra_flags import in_place_of_launch
+
+        function = in_place_of_launch(arguments)
+    return function or getattr(importlib.import_module(f"orchestrator.cli.{VERBS.get(verb, _RUN)[0]}"), verb)
+
+
 def _parse(verb: str, argv: list[str]) -> argparse.Namespace:
     if any("sweep.notify" in word for word in argv):
         from orchestrator.plan.hidden_urls import hidden_in_override
@@ -170,7 +181,10 @@ def _parse(verb: str, argv: list[str]) -> argparse.Namespace:
     if verb == "run" and words and words[0].isidentifier():
         hint = near_match(words[0], VERBS, list_all=False) or f" To run a sweep: {PROGRAM} +sweep={words[0]}"
         raise UsageError(f"There is no command {words[0]!r}.{hint}")
-    words = hydra_flags.reviewed(words) if verb == "run" else words
+    if verb == "run":
+        from orchestrator.cli.hydra_flags import reviewed
+
+        words = reviewed(words)
     # `root=` works on every verb, as it does on a launch.
     roots = [word for word in words if word.startswith("root=") and verb not in ("run", "plan")]
     arguments = build_parser(verb).parse_intermixed_args([f"--{w}" if w in roots else w for w in words])

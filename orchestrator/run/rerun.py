@@ -138,21 +138,22 @@ class RerunRequest:
         chosen = [trial.params for trial in graph.plan.trials if trial.id in trials]
         if len(chosen) == len(params):
             return [f"To make this permanent, set it in the sweep's file: {values}"]
-        cases = "".join(
-            f"\n    - when: {_yaml_line(when)}\n      set: {values}" for when in _conditions(params, chosen)
-        )
+        if not (conditions := _conditions(params, chosen)):
+            return [f"To make this permanent, set it for those trials in the sweep's file: {values}"]
+        cases = "".join(f"\n    - when: {_yaml_line(when)}\n      set: {values}" for when in conditions)
         return [f"To make this permanent, add to sweep.cases:{cases}"]
 
 
 def _conditions(everyone: list[Json], chosen: list[Json]) -> list[Json]:
-    """`when` mappings that match the chosen trials and no others: one if that is possible."""
-    if any(params.keys() != everyone[0].keys() for params in everyone):  # Hand-picked trials.
-        return chosen
-    when = {key: [v for v in _values(everyone, key) if v in _values(chosen, key)] for key in everyone[0]}
+    """`when` mappings that match the chosen trials and no others: one if that is possible, and none if nothing is."""
+    shared = [key for key in everyone[0] if all(key in params for params in everyone)]
+    when = {key: [v for v in _values(everyone, key) if v in _values(chosen, key)] for key in shared}
     when = {key: values for key, values in when.items() if values != _values(everyone, key)}
-    if sum(all(params[key] in values for key, values in when.items()) for params in everyone) != len(chosen):
-        return chosen
-    return [{key: values[0] if len(values) == 1 else values for key, values in when.items()}]
+    if sum(all(params[key] in values for key, values in when.items()) for params in everyone) == len(chosen):
+        return [{key: values[0] if len(values) == 1 else values for key, values in when.items()}]
+    # A hand-picked trial that leaves a setting as it is may have the very value that a chosen one names.
+    others = [params for params in everyone if params not in chosen]
+    return [] if any(own | other == other | own for own in chosen for other in others) else chosen
 
 
 def _values(trials: list[Json], key: str) -> list[object]:

@@ -60,9 +60,11 @@ def test_the_repr_shows_the_sweep_and_no_secret(tmp_path):
 
 
 def test_each_plan_reads_the_files_anew_and_writes_nothing(inside):
-    inside.sweep(SCORED)
+    inside.sweep(SCORED.replace("'${out:}'", "'${out:}', '${oc.env:PWD}'"))
     sweep = Sweep("s", ["lr=3,4"], cwd=inside.folder)
-    assert [trial.id for trial in sweep.plan().trials] == ["lr-3", "lr-4"]
+    preview = sweep.plan()
+    assert [trial.id for trial in preview.trials] == ["lr-3", "lr-4"]
+    assert preview.stages[0].command.endswith(f" {inside.folder}")
     inside.sweep(SCORED.replace("a.score", "b.score"))
     with pytest.raises(UsageError, match="there is no stage 'b'"):
         sweep.plan()
@@ -124,6 +126,8 @@ def test_two_threads_run_in_their_own_folders_and_leave_the_process_as_it_was(in
     rows = json.loads(other.run("results", "t", "--root", "there", "--format", "json"))
     assert rows[0]["metric"] == 1
     assert scored.results() == Sweep("t", root="there", cwd=other.folder).results() == rows
+    gated = scored.rerun(["sweep.require=[safe]"], trials=["lr-1"], quiet=True)
+    assert (gated.ok, gated.failures[-1]) == (False, "gate safe: nothing measured it")
     assert state() == before
 
 
