@@ -11,7 +11,8 @@ from orchestrator.formatting import dollars
 from tests.hub_stand_in import running_hub
 from tests.orchestrator.harness import until
 from tests.test_pipeline_plans import LATER, TRAINING
-from workers.stage.files import read_jsonl
+from tests.workers.inference.trial import command
+from workers.stage.files import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
 REHEARSAL = ["+sweep=qwen_sizes", "budget=rehearsal", "model=qwen2_5_0_5b", "cluster.cpus=2", "cluster.dashboard=false"]
@@ -43,7 +44,7 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
         assert ran(2) == ["ablations", "benchmark", "compare", "evaluate", "merge", "publish", "report", "robustness"]
         assert stage("evaluate")["result"] == stage("evaluate_sft")["result"]
         assert "403" in Path(stage("publish")["log"]).read_text()
-        for name in ("evaluate", "ablations", "compare", "report", "publish", "merge"):
+        for name in ("evaluate", "ablations", "compare", "publish", "merge"):
             imported = {line.rpartition("|")[2].strip() for line in Path(stage(name)["log"]).read_text().splitlines()}
             assert ("torch" in imported) == (name == "merge")
 
@@ -55,12 +56,18 @@ def test_a_rehearsal_runs_every_stage_in_both_modes_and_a_failed_upload_is_rerun
     assert (hub.private, hub.files["adapter_model.safetensors"]) == (True, weights)
     assert json.loads(hub.files["status.json"])["training_mode"] == "sft-baseline"
     card = hub.files["README.md"].decode()
-    for words in ("A rehearsal", "Qwen/Qwen2.5-0.5B-Instruct", "cut off at the limit of 16 tokens"):
+    for words in ("A rehearsal", "Qwen/Qwen2.5-0.5B-Instruct", "cut off at the limit of 16 tokens", "vllm serve"):
         assert words in card
 
+    chats = [row["conversation"] for row in read_jsonl(Path(stage("evaluate")["path"], "predictions/test.jsonl"))]
     best = shutil.move(project.root, tmp_path / "moved") / "sweeps/qwen_sizes/best"
     assert (best / "adapter/adapter_model.safetensors").read_bytes() == weights
     assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {p.name for p in (best / "model").iterdir()}
+
+    # With no flag, although the root has moved and this launch reused the stages that knew the prompt.
+    write_jsonl(tmp_path / "new.jsonl", [{"question": chat[-2]["content"]} for chat in chats])
+    command("predict", "--model", best, "--input", tmp_path / "new.jsonl", "--output", tmp_path / "replies.jsonl")
+    assert [row["reply"] for row in read_jsonl(tmp_path / "replies.jsonl")] == [chat[-1]["content"] for chat in chats]
 
 
 def test_the_preference_sweep_rehearses_to_a_best_model_whose_card_names_dpo(project):

@@ -54,7 +54,12 @@ def test_old_and_new_folders_in_any_mix_give_the_card_of_the_release(root, recor
     if "fetch" in recorded:
         read_artifact(root / "fetch").write(root / "fetch")
     report.run(report.Settings(trials=write_trials(root), output_dir=root / "again"))
-    assert (root / "again/README.md").read_text() == (root / "report/README.md").read_text()
+    card, (figures, use) = (
+        (root / "again/README.md").read_text(),
+        (root / "report/README.md").read_text().split("## Use"),
+    )
+    assert card.partition("## Use")[0] == figures
+    assert use[use.index("```python") :] in card  # That section has gained other ways to use the model.
 
 
 @pytest.mark.parametrize("stage", [compare, ablations])
