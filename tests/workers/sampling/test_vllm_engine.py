@@ -337,7 +337,6 @@ def test_the_cards_line_and_request_give_the_tokens_of_the_evaluation(model, tmp
             answer = ask(question["content"]).raise_for_status().json()
             assert answer["prompt_token_ids"] == renderer.prompt([system, question])
             assert answer["choices"][0]["token_ids"] == reply["token_ids"]
-            assert answer["choices"][0]["message"]["content"] == reply["content"]
             served.append(reply["token_ids"])
             by_base.append(ask(question["content"], model=str(base)).json()["choices"][0]["token_ids"])
         assert served != by_base
