@@ -46,7 +46,11 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
         ("stages: {a: {cmd: x | y}}", [], "no shell runs this"),
         ("stages: {a: {cmd: [x], timeout: soon}}", [], "stages.a.timeout: expected seconds"),
         ("stages: {a: {cmd: [x], retries: -1}}", [], "stages.a.retries"),
-        ("stages: {a: {cmd: [x], scope: swep}}", [], "stages.a.scope: expected trial or sweep, not 'swep'. Did you"),
+        (
+            "stages: {a: {cmd: [x], scope: swep}}",
+            [],
+            "stages.a.scope: expected trial or best or sweep, not 'swep'. Did you",
+        ),
         (
             "stages: {a: {cmd: [x], resources: {gpu: 1}}}",
             [],
