@@ -84,6 +84,10 @@ def test_the_preference_sweep_rehearses_to_a_best_model_whose_card_names_dpo(pro
     assert not re.search(r"\bRL\b|\brl\b|reinforcement", card)
     assert "validation preference_accuracy" in (sweep / "report.html").read_text()
 
+    said = project.run("plan", *launch, *off, *(f"budget.max_{name}=null" for name in ("steps", "problems", "tokens")))
+    assert "scaled up from a short run" in said
+    assert "nothing to go by" not in said
+
 
 def test_the_rewriting_sweep_trains_asynchronously_with_its_evaluations(project):
     off = [f"stages.{name}.enabled=false" for name in ("merge", "check_sft", "check_rl", "baselines", "evaluate")]
