@@ -106,7 +106,7 @@ def _write_workbook(file: BinaryIO, rows: Sequence[Row], columns: list[str]) -> 
     import openpyxl
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
-    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    lines: list[Sequence[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     if len(rows) > _MOST_IN_A_SHEET or any(len(_text(value)) > _MOST_IN_A_CELL for line in lines for value in line):
         raise StageError(
             f"a sheet holds {_MOST_IN_A_SHEET:,} rows and a cell {_MOST_IN_A_CELL:,} characters, which is too little. "

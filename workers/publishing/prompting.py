@@ -23,7 +23,7 @@ _CHARACTERS_IN_A_TOKEN = 2  # Few, so that a reply as long as the demonstrations
 def prompting_of(standings: Standings) -> Prompting:
     """Of the best trial, with the limits of its evaluation."""
     recipes = [standings.result(stage).get("recipe") or {} for stage in ("evaluate", *standings.lineage[::-1])]
-    env = next((recipe["env"] for recipe in recipes if recipe.get("env")), {})
+    env: JsonObject = next((recipe["env"] for recipe in recipes if recipe.get("env")), {})
     recipe, rows, sources = next(filter(None, recipes), {}), _rows(standings, "corpus", "test"), _sources(standings)
     played = _played(standings)
     agents = next((chat for chat in (*played.values(), *_openings(rows[:_ROWS_SEARCHED])) if runs_tools(chat)), None)

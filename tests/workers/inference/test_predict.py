@@ -8,10 +8,13 @@ import sys
 
 import pytest
 
+from tests.hub_stand_in import COMMIT
 from tests.orchestrator.harness import REPOSITORY
 from tests.workers.inference.trial import PROMPT, SYSTEM, TEMPLATE_KWARGS, TEST_ROWS, TOOLS, command
 from workers.inference.replier import Replier
 from workers.models.tokenizer import load_renderer
+from workers.publishing.privacy import Scrubber
+from workers.publishing.promotion import _files_to_upload
 from workers.stage.errors import StageError
 from workers.stage.files import read_jsonl
 
@@ -159,3 +162,24 @@ def test_a_record_that_cannot_be_read_is_not_passed_over(best, predict, record, 
     (shutil.copytree(best, tmp_path / "best") / "prompting.json").write_text(record)
     with pytest.raises(StageError, match=words):
         predict(tmp_path / "best")
+
+
+@pytest.mark.parametrize("options", [{"merges": True}, {"tuning": "full", "tools": TOOLS}])
+def test_an_upload_is_prompted_as_its_best_was_by_its_hub_id(trained, options, predict, asked, tmp_path, monkeypatch):
+    best, by_evaluation = trained(**options)
+    repository = tmp_path / "hub/models--me--model"
+    (snapshot := repository / "snapshots" / COMMIT).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    for name, content in _files_to_upload(best, Scrubber({})).items():
+        (snapshot / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    asked.clear()
+    if "merges" in options:  # An adapter, whose base was a folder.
+        with pytest.raises(StageError, match="Name it with --base"):
+            predict("me/model")
+    rows = predict("me/model", *["--base", best.parent / "base"] * ("merges" in options))
+    assert set(asked) <= set(by_evaluation)
+    assert {PROMPT.format(**row): row["reply"] for row in rows} == evaluated(best)

@@ -59,7 +59,8 @@ def test_old_and_new_folders_in_any_mix_give_the_card_of_the_release(root, recor
         (root / "report/README.md").read_text().split("## Use"),
     )
     assert card.partition("## Use")[0] == figures
-    assert use[use.index("```python") :] in card  # That section has gained other ways to use the model.
+    # That section has gained other ways to use the model, and takes the limit that the budget gave the evaluation.
+    assert use[use.index("```python") :].replace("tokens=512", "tokens=16") in card
 
 
 @pytest.mark.parametrize("stage", [compare, ablations])
