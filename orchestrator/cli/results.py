@@ -104,7 +104,7 @@ def _print_tables(found: Results, *, is_reranked: bool) -> None:
         if any(row.missing and row.rank for row in board.rows):
             terminal.line(INCOMPLETE_WORDS)
         if is_reranked:
-            terminal.line("Ranked anew for this table only: the best trial and best/ stay as they are.")
+            terminal.line("Ranked anew for this table only: the sweep's best trial stays as it is.")
         elif found.asked and found.asked[0] != board.metric:
             terminal.line(f"To rank by {found.asked[0]}, add --goal max or --goal min.")
         terminal.line()

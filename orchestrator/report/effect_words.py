@@ -58,6 +58,8 @@ def _matched(effect: Effect, metric: str, higher_wins: bool) -> tuple[str, str]:
         False: f"{who}: {effect.size:.3g} on average, which seeds alone could give.",
         None: f"{who} moved {metric} by {effect.size:.3g}{' on average' if differences[1:] else ''}.",
     }[effect.is_beyond_chance]
+    if effect.is_reversed:
+        verdict = f"{who} mattered, by {effect.reach:.3g}, in a direction that depends on the other axes."
     better, worse = _ends(effect, higher_wins)
     words = f"{better} beats {worse}"
     if differences[1:]:
@@ -66,9 +68,9 @@ def _matched(effect: Effect, metric: str, higher_wins: bool) -> tuple[str, str]:
         words += f", by {low} each time." if low == high else f". Its lead runs from {low} to {high}."
     else:
         words += " in the one comparison with all else equal."
-    if min(differences) < 0:
+    if min(differences) < 0 and not effect.is_reversed:
         words += " Which is better changes with the other axes, or by chance."
-    if effect.is_beyond_chance:
+    if effect.is_beyond_chance or effect.is_reversed:
         words += " That is more than seeds alone would give."
     return verdict, words + _together(effect)
 

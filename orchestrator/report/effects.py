@@ -48,10 +48,17 @@ class Effect:
     """High less low, in each comparison."""
     is_beyond_chance: bool | None
     """None where nothing says how large chance is."""
+    is_reversed: bool = False
+    """Each value beats the other somewhere, by more than chance would give."""
 
     @property
     def size(self) -> float:
         return fmean(self.differences)
+
+    @property
+    def reach(self) -> float:
+        """Its size, where leads in both directions do not cancel out."""
+        return fmean(map(abs, self.differences)) if self.is_reversed or self.is_beyond_chance is None else self.size
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ def matched_effects(runs: Sequence[Run], seeds: Collection[str]) -> Effects:
             effects.append(_effect(axes, compared, noise))
         else:
             entangled[axes] = _companions(axes, factors)
-    return Effects(sorted(effects, key=lambda effect: -effect.size), entangled, noise)
+    return Effects(sorted(effects, key=lambda effect: -effect.reach), entangled, noise)
 
 
 def searched_effects(runs: Sequence[Run], seeds: Collection[str]) -> Effects:
@@ -179,14 +186,17 @@ def _effect(axes: tuple[str, ...], blocks: list[_Block], noise: Noise | None) ->
         return fmean(own), max(own)
 
     high, low = max(dict.fromkeys(_candidates(blocks)), key=size)
-    found, is_beyond_chance = differences((high, low)), None
+    found, is_beyond_chance, is_reversed = differences((high, low)), None, False
     if noise and noise.deviation:
         # Comparisons share their seeds, so many of them are counted as no surer than one.
         error = noise.deviation * math.sqrt(fmean(1 / len(blocks[n][high]) + 1 / len(blocks[n][low]) for n in found))
         chance = two_sided_tail(fmean(found.values()) / error, noise.freedom)
         is_beyond_chance = chance * math.comb(len(means), 2) < _SIGNIFICANCE  # The widest pair was picked from all.
+        ts = [found[n] / noise.deviation / math.sqrt(1 / len(blocks[n][high]) + 1 / len(blocks[n][low])) for n in found]
+        weaker, picked_from = min(max(ts), -min(ts)), math.comb(len(means), 2) * len(ts)
+        is_reversed = weaker > 0 and two_sided_tail(weaker, noise.freedom) * picked_from < _SIGNIFICANCE
     labels = [tuple(level.label for level in choice) for choice in (high, low)]
-    return Effect(axes, labels[0], labels[1], list(found.values()), is_beyond_chance)
+    return Effect(axes, labels[0], labels[1], list(found.values()), is_beyond_chance, is_reversed)
 
 
 def _candidates(blocks: list[_Block]) -> Iterator[tuple[_Choice, _Choice]]:

@@ -20,6 +20,7 @@ def draft_for_app(source: Source) -> Draft:
     draft.notes.append(f"{source.path} is a Hydra app. Any of its settings can be an axis, or go on the command line.")
     _choose_axes(draft, app, stage)
     _choose_metric(draft, app, source)
+    draft.notes.append("Trials run side by side, so each must write its files to Hydra's output folder.")
     for key, value in dotted(app.config):
         if value == UNSET and key not in draft.params:
             draft.args[key] = UNSET, "the app has no default"

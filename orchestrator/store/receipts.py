@@ -52,6 +52,8 @@ class Attempt:
     """The shorter result of which its folder began as a copy."""
     saved_seconds: float | None = None
     """What that result took, with those that it grew from."""
+    read_back: list[str] = field(default_factory=list)
+    """Files of the project that were written while it ran, and that it then read."""
 
     @classmethod
     def from_json(cls, document: Json) -> "Attempt":

@@ -61,7 +61,8 @@ def guess_columns(rows: Sequence[Row]) -> tuple[Columns, list[str]] | None:
         first = columns[0]  # Such as two languages, of which the longer need not be the source.
     elif not inputs and _is_named_an_answer(first):
         first = max(columns, key=lambda column: (not _is_named_an_answer(column), column.length))
-    answer, *others = sorted(reversed([column for column in columns if column is not first]), key=_unlikeliness)
+    last_first = [column for column in reversed(columns) if column is not first]  # Of equals, the last is the answer.
+    answer, *others = sorted(last_first, key=_unlikeliness)
     # A second column of prose, such as a title or a hypothesis, is part of the question. Another reply is not.
     shown = [
         column

@@ -17,11 +17,13 @@ from typing import Any
 from orchestrator.errors import UsageError
 from orchestrator.plan.apps.words import CALLBACK, CALLBACKS_MODULE, override_word
 from orchestrator.plan.config_files import Config
+from orchestrator.plan.overrides import dotted
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.symbols import as_written, dereference, filled
 from orchestrator.redaction import redacted, secret_values
 
 _TIMEOUT_SECONDS = 300
+_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 _UNCHOSEN_GROUP = re.compile(r"You must specify '([^']+)'.*\nAvailable options:\n\t(.+)")
 
 
@@ -41,6 +43,8 @@ class App:
     """Its `hydra.sweeper`."""
     inputs: tuple[str, ...]
     """Its config folders."""
+    variables: dict[str, str]
+    """The environment variables that the trials' configs read, each with a setting that does."""
 
 
 def probe(stage: StageSpec, trials: Sequence[Config] = ()) -> tuple[App, list[str | None]]:
@@ -54,9 +58,10 @@ def probe(stage: StageSpec, trials: Sequence[Config] = ()) -> tuple[App, list[st
         needed.append(word)
     unchosen = [word.partition("=")[0] for word in needed]
     inputs = tuple(filter(None, (_as_input(Path(folder), answer["script"]) for folder in answer["folders"])))
-    return App(answer["config"], answer["groups"], answer["choices"], unchosen, answer["sweeper"], inputs), answer[
-        "errors"
-    ]
+    settings = (setting for config in answer["trials"] for setting in dotted(config))
+    variables = {name: key for key, value in settings for name in _VARIABLE.findall(str(value))}
+    app = App(answer["config"], answer["groups"], answer["choices"], unchosen, answer["sweeper"], inputs, variables)
+    return app, answer["errors"]
 
 
 def command_text(stage: StageSpec) -> str:

@@ -15,6 +15,7 @@ from orchestrator.plan.overrides import Override, dotted, has
 from orchestrator.plan.plan import Trial
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import trial_words
+from orchestrator.redaction import looks_secret
 
 _MOST_COMBINATIONS = 200
 """Beyond these, a trial is composed only if one of its values is new."""
@@ -87,6 +88,12 @@ class Apps:
             self.notices.append(f"{stage.place}: its overrides go unchecked, since on this machine {error}")
             return
         self._apps[key] = app
+        if unkeyed := [name for name in app.variables if name not in stage.env and not looks_secret(name)]:
+            self.notices.append(
+                f"{stage.place}: the app's config reads the environment's {', '.join(unkeyed)}, and another value "
+                f"there reruns nothing. Where it should, set it in the stage, as with "
+                f"{stage.place}.env.{unkeyed[0]}=VALUE, or override {app.variables[unkeyed[0]]}."
+            )
         found: dict[str, str] = {}
         for (shape, (trial, own)), message in zip(new.items(), errors, strict=True):
             if message is None:

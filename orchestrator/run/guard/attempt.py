@@ -113,6 +113,7 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     if (damage := upstream.after()) and not was_stopped:
         failure = damage
     reads = trace.end(digests)
+    execution.record = replace(execution.record, read_back=trace.read_back())
     with contextlib.suppress(OSError):
         digests.save()
     result = command.result

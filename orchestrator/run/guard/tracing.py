@@ -30,6 +30,7 @@ _CACHE_VARIABLES = (
 )
 _NOT_THE_PROJECTS = ("__pycache__", ".git", ".cache", ".triton", "site-packages", "dist-packages")
 _MARKS_OF_OTHERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_MOST_READ_BACK = 20
 _Stamp = tuple[int, int]
 
 
@@ -87,6 +88,15 @@ class Trace:
             {name: digest for part in parts for name, digest in part.files.items()},
             {name: version for part in parts for name, version in part.libraries.items()},
         )
+
+    def read_back(self) -> list[str]:
+        """By their times, since a compiled library's writes, such as those of `torch.save`, are not noted."""
+        notes = self._notes()
+        started = notes["start"].get(Path("/"), (0, 0))[1]
+        changed = (path for path, (_, changed_at) in notes["read"].items() if changed_at >= started)
+        fresh = {*changed, *(notes["read"].keys() & notes["written"].keys())}
+        names = (self._name(path, is_code=False) for path in fresh if path.suffix != ".lock")
+        return sorted(filter(None, names))[:_MOST_READ_BACK]
 
     def leave_for_the_next_attempt(self, reads: Reads) -> None:
         with contextlib.suppress(OSError):

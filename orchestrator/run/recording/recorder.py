@@ -15,6 +15,7 @@ from orchestrator.report import write_sweep_report
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.recording.header import trial_rows
 from orchestrator.run.recording.notifier import Notifier
+from orchestrator.run.recording.shared_files import SharedFiles
 from orchestrator.run.scheduling.protocol import FinalState
 from orchestrator.store.catalog import update_catalog
 from orchestrator.store.database import index_sweep
@@ -57,6 +58,7 @@ class Recorder:
         self._told: set[str] = set()
         self._linked: dict[Node, tuple[Path, int]] = {}
         self._notifier = Notifier(graph.plan.settings.notify, history.root, history.sweep.name, self.tell)
+        self._shared_files = SharedFiles()
         self._has_work = bool(graph.to_run())
         earlier = history.attempts(last_is_live=True)
         self._succeeded = {attempt.result for attempt in earlier if attempt.reason is None}
@@ -74,6 +76,7 @@ class Recorder:
                 last = before.get(node.trials[0], {}).get(node.spec.name, {})
                 self.update(node, **self._as_it_ended(node, last))
         ended = [node for node in self._graph.nodes.values() if node.finished or self._was_stopped_by_pruning(node)]
+        ended += [node for node in self._graph.sweep_nodes.values() if node.finished and node.spec.of_best]
         drop_links_except(self.history.sweep, {(t, node.spec.name) for node in ended for t in node.trials})
         for verdict in {id(verdict): verdict for verdict in self._graph.pruned.values()}.values():
             self._journal.add({"event": "pruned", "verdict": verdict})
@@ -188,6 +191,8 @@ class Recorder:
         if attempt.reason is None:
             self._succeeded.add(attempt.result)
             self.link(node)
+            for text in self._shared_files.notices(node.spec.name, attempt):
+                self.notice(text)
 
     def reused(self, node: Node, *, quietly: bool = False) -> None:
         """A result gets a row of its own only if no attempt of this sweep made it."""
@@ -260,7 +265,8 @@ class Recorder:
 
     def link(self, node: Node) -> None:
         folder, count = self._linked.get(node, (None, 0))
-        for trial in node.trials[count if folder == node.bound.folder else 0 :] if node.spec.scope == "trial" else ():
+        is_trials_own = node.spec.scope == "trial" or node.spec.of_best
+        for trial in node.trials[count if folder == node.bound.folder else 0 :] if is_trials_own else ():
             link_result(self.history.sweep, trial, node.spec.name, node.bound.folder)
         self._linked[node] = node.bound.folder, len(node.trials)
 

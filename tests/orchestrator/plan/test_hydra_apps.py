@@ -189,3 +189,10 @@ def test_a_packaged_app_with_a_schema_is_ranked_by_what_it_returns(project, grap
     assert (narrowed.to_run(), "lr-1" in [trial.id for trial in narrowed.carried]) == ([], True)
     project.write("pkg/conf/config.yaml", config + "offset: 1")
     assert [node.bound.why for node in graph_of(None, "lr=2").to_run()] == ["pkg/conf changed"]
+
+
+def test_a_variable_that_the_config_reads_is_named_until_the_stage_sets_it(graph_of, project):
+    project.write("conf/model/large.yaml", "depth: 8\ndata: ${oc.env:DATA_DIR,here}/rows\ntoken: ${oc.env:HF_TOKEN}")
+    [notice] = graph_of(STAGE, "model=large").plan.notices
+    assert "reads the environment's DATA_DIR, and" in notice
+    assert graph_of(STAGE, "model=large", "stages.app.env.DATA_DIR=there").plan.notices == []

@@ -129,3 +129,11 @@ def test_a_trial_that_lacks_an_axis_has_a_place_of_its_own_in_the_charts():
     assert (lr["heights"], lr["ticks"][-1]) == ([0.15, 0.575, 1, 0], (0, "(not set)"))
     assert [point["x"] for point in axis_charts("a.x", trials)[1]["points"]] == [0.01, 0.1, 1]
     assert [point["value"] for point in axis_charts("a.x", trials[2:])[1]["points"]] == ["1", "(not set)"]
+
+
+def test_axes_whose_effects_cancel_out_on_average_still_come_first(said):
+    points = grid(c=[0, 1], a=[0, 1], b=[0, 1], seed=[0, 1, 2])
+    found, _ = said(points, lambda c, a, b, seed: 0.6 * (a != b) + 0.03 * c + seed / 1000)
+    depends = "mattered, by 0.6, in a direction that depends on the other axes."
+    assert sorted(list(found)[:2]) == [f"a {depends}", f"b {depends}"]
+    assert list(found)[2] == "c mattered, by 0.03."

@@ -258,3 +258,22 @@ def test_an_edit_between_two_stages_is_said_and_a_config_saved_during_a_slow_imp
     assert to_run(graph_of(None)) == {}
     project.write("b.cfg", "# edited again")
     assert to_run(graph_of(None)) == {"b": "b.cfg has changed"}
+
+
+@pytest.mark.slow
+def test_trials_that_save_and_load_one_file_at_the_same_time_are_noticed(project):
+    script = """
+        import os, sys
+        os.system(f"echo {sys.argv[1]} > best.pt")  # As torch.save does, unseen by Python.
+        os.system(f"bash -c 'hold {sys.argv[1]}'")
+        open("best.pt").read()
+    """
+    project.write("train.py", script)
+    project.sweep("lr: 1\nsweep: {params: {lr: [1, 2]}}\nstages: {train: {cmd: [python, train.py, '${lr}']}}")
+    running = project.start("+sweep=s")
+    project.wait_held("1", "2")
+    project.release("1", "2")
+    running.expect(0)
+    [notice] = project.manifest()["notices"]
+    assert all(words in notice for words in ("train may have wrong results", "best.pt", "--force train cluster.cpus=1"))
+    assert "wrong results" not in project.run("rerun", "s", "--force", "train", "cluster.cpus=1")

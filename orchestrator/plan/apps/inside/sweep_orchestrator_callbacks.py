@@ -96,6 +96,7 @@ class Probe(Callback):
         config: Any = OmegaConf.to_container(composed)
         hydra = config.pop("hydra")
         sources = [source for source in hydra["runtime"]["config_sources"] if source["provider"] != "hydra"]
+        trials = [_composed(config_name, overrides) for overrides in _request(folder)["trials"]]
         answer = {
             "config": config,
             "groups": _groups(""),
@@ -103,7 +104,8 @@ class Probe(Callback):
             "sweeper": hydra["sweeper"],
             "folders": [path for source in sources for path in _folders(source["schema"], source["path"])],
             "script": getattr(sys.modules["__main__"], "__file__", None),
-            "errors": [_error(config_name, overrides) for overrides in _request(folder)["trials"]],
+            "errors": [trial if isinstance(trial, str) else None for trial in trials],
+            "trials": [trial for trial in trials if not isinstance(trial, str)],
         }
         partial = Path(folder, str(os.getpid()))
         partial.write_text(json.dumps(answer, default=lambda value: getattr(value, "name", str(value))))
@@ -136,9 +138,9 @@ def _folders(scheme: str, path: str) -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
-def _error(config_name: str | None, overrides: list[str]) -> str | None:
+def _composed(config_name: str | None, overrides: list[str]) -> object:
+    """The config, or Hydra's error."""
     try:
-        compose(config_name, overrides)
+        return OmegaConf.to_container(compose(config_name, overrides))
     except Exception as error:
         return "\n".join(str(part) for part in (error, error.__cause__) if part and str(part))
-    return None
