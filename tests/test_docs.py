@@ -92,9 +92,8 @@ def test_every_page_that_the_source_names_exists():
 
 def test_the_first_sweep_plans_as_its_guide_shows(project):
     write_files(project, "first-sweep.md")
-    for name in ("train.csv", "test.csv"):
-        project.write(name, "text,category\nWhere is my card?,card_arrival\n")
-    words, shown = next(commands("first-sweep.md"))
+    project.write("train.csv", "text,category\nWhere is my card?,card_arrival\n")
+    words, shown = next(command for command in commands("first-sweep.md") if command[0][0] == "plan")
     assert_shown(shown, project.run(*words, "cluster.gpus=0"))
 
 

@@ -67,6 +67,9 @@ class RerunRequest:
         inherited = {name: own for name, own in graph.plan.invocation.amendments.items() if name not in launched}
         invocation = replace(graph.plan.invocation, amendments=self._amended(trials).amendments | inherited)
         notices = [*graph.plan.notices, *reviewed, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
+        for name, node in graph.sweep_nodes.items() if self._is_narrowed else ():
+            if node.spec.of_best and name in self._force:
+                notices.append(f"{name} has scope: best, so it runs for the best trial, whichever --trial names.")
         if edited := ConfigFiles(self._invocation.files).edited_since_saved():
             notices.append(
                 f"{', '.join(edited)} has changed, but a rerun uses the saved config. To use the file as it is now:"

@@ -37,6 +37,31 @@ def chat(n):
         (lambda n: tickets(n + 1)[n], Kind.LABELS, {"prompt": "text", "answer": "category", "reward": "exact"}),
         (lambda n: {"stars": n % 5, "words": f"It was fine on day {n}"}, Kind.LABELS, {"answer": "stars"}),
         (lambda n: {"question": f"{n} + 1?", "answer": f"Add one. #### {n + 1}"}, Kind.NUMBERS, {"reward": "numeric"}),
+        (
+            lambda n: {"messages": [chat(n)[0], {"role": "assistant", "content": "ab"[n % 2]}]},
+            Kind.LABELS,
+            {"prompt": None, "answer": "messages", "reward": "exact"},
+        ),
+        (
+            lambda n: {"instruction": "Classify.", "input": f"Card {n} is late", "output": "ab"[n % 2]},
+            Kind.LABELS,
+            {"prompt": None, "answer": "output", "reward": "exact"},
+        ),
+        (
+            lambda n: {"question": f"Which is {n}?", "A": n % 7, "B": f"x{n}", "answer": "AB"[n % 2]},
+            Kind.LABELS,
+            {"prompt": "question: {question}\nA: {A}\nB: {B}", "answer": "answer"},
+        ),
+        (
+            lambda n: {
+                "question": f"Is it {n}?",
+                "options": [n, 0],
+                "answer": n % 2,
+                "explanation": LONG_REPLY + str(n),
+            },
+            Kind.LABELS,
+            {"prompt": "question: {question}\noptions: {options}", "answer": "answer"},
+        ),
         (lambda n: {"messages": chat(n)}, Kind.REPLIES, {"reward": None, "prompt": None}),
         (lambda n: {"prompt": f"Say {n}", "chosen": f"It is {n}", "rejected": "No"}, Kind.PREFERENCES, {}),
         (
@@ -68,6 +93,15 @@ def test_a_test_file_beside_it_is_used_only_if_it_has_answers(tmp_path):
     saved(tmp_path / "dev.jsonl", tickets(8))
     saved(tmp_path / "test.jsonl", [{"text": "Where is it?"}])
     assert guess_task(train).held_out == {"validation": tmp_path / "dev.jsonl"}
+    saved(tmp_path / "test.jsonl", [{"text": "Where is it?", "category": -1}])
+    assert "test" not in guess_task(train).held_out
+
+
+def test_a_table_with_no_header_is_refused(tmp_path):
+    path = tmp_path / "rows.tsv"
+    path.write_text("".join(f"{('ham', 'spam')[n % 2]}\tCall me at {n} today\n" for n in range(20)))
+    with pytest.raises(StageError, match="Add a row of names"):
+        guess_task(path)
 
 
 @pytest.mark.parametrize("name", ["no", "1e3", "${oc.env:HOME}", "a: b # c"])

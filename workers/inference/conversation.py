@@ -89,7 +89,7 @@ class Conversation:
         if isinstance(row := as_row(line, bare) or parsed(line), dict):
             with suppress(UnusableRow):
                 return question_of(row, bare)
-        example = ", ".join(f'"{name}": "..."' for name in fields_of(spec))
+        example = ", ".join(f'"{name}": "..."' for name in fields_of(spec, bare))
         print(f"Note: the template needs its columns: type {{{example}}}. To do without it, add --prompt text")
         return None
 

@@ -20,6 +20,8 @@ LOCAL_FIELDS = ("base_folder", "tool_code")
 class Prompting(BaseModel):
     prompts: list[str | None] = Field(default=[None], min_length=1)
     """The column or template of each source, training's first. None where the format was recognised."""
+    fields: list[str] = Field(default_factory=list)
+    """What stands in braces in those, and was a column in training. Other text in braces may be meant as it is."""
     system: str | None = None
     """For a row that has none of its own."""
     chat_template_kwargs: dict[str, Any] | None = None

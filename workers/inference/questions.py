@@ -17,6 +17,9 @@ def question_of(row: Row, prompting: Prompting, *, padded: bool = False) -> Prob
     for spec in prompting.prompts:
         cells, columns = Cells(json_safe(row), padded, prompting.keeps_markup), Columns(prompt=spec)
         try:
+            for name in fields_of(spec, prompting) if spec and "{" in spec else ():
+                if name in prompting.fields and cells.named_by(name) is None:
+                    raise UnusableRow("missing_column", f"the prompt names the column {name!r}, which the row lacks")
             pair = read_pair(cells, columns) if spec is None and prompt_column(cells) is None else None
             turns = pair.messages if pair else read_prompt(cells, columns).turns
         except UnusableRow as fault:
@@ -32,16 +35,17 @@ def question_of(row: Row, prompting: Prompting, *, padded: bool = False) -> Prob
     raise faults[0]
 
 
-def fields_of(spec: str | None) -> list[str]:
+def fields_of(spec: str | None, prompting: Prompting) -> list[str]:
     """The columns that a prompt is made of."""
     if spec is None or "{" not in spec:
         return [spec or "prompt"]
-    return list({plain_name(name): name for _, name in FIELD.findall(spec) if NAME.fullmatch(name)}.values())
+    names = (name for _, name in FIELD.findall(spec) if NAME.fullmatch(name) or name in prompting.fields)
+    return list({plain_name(name): name for name in names}.values())
 
 
 def as_row(text: str, prompting: Prompting) -> Row | None:
     """Plain text in the place of the prompt's one column. None where the prompt takes several."""
     for spec in prompting.prompts:
-        if len(fields := fields_of(spec)) == 1:
+        if len(fields := fields_of(spec, prompting)) == 1:
             return {fields[0]: text}
     return None

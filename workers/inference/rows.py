@@ -57,7 +57,7 @@ def read_rows(source: Source, prompting: Prompting, *, may_guess: bool) -> list[
     if spec is None:
         raise StageError(f"{has}. Say which make the prompt: --prompt COLUMN, or a template such as '{{a}} {{b}}'.")
     raise StageError(
-        f"the prompt is {spec!r}, and {has}. Give the file the column {' and '.join(fields_of(spec))}, "
+        f"the prompt is {spec!r}, and {has}. Give the file the column {' and '.join(fields_of(spec, prompting))}, "
         "or write the same prompt with its own columns in --prompt."
     )
 

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from workers.chat.offering import runs_tools
 from workers.chat.template import tools_of
+from workers.data.cells import FIELD
 from workers.data.problem import Message
+from workers.data.records import plain_name
 from workers.envs.registry import PLUGINS
 from workers.evaluation.predictions import predictions_path
 from workers.inference.prompting import Prompting
@@ -35,8 +37,12 @@ def prompting_of(standings: Standings) -> Prompting:
     system = _shared(chat[0]["content"] if chat[0]["role"] == "system" else None for chat in openings)
     task_prompt = next(iter(_flag(standings, "bootstrap", "--prompt")), None)
     fetch = standings.folder("fetch")
+    prompts = list(dict.fromkeys(source.get("prompt") or task_prompt for source in sources or [{}]))
+    seen = (*rows, *_rows(standings, "corpus", "validation"))
+    columns = {plain_name(name) for row in seen for name in row.get("info", ())}
     return Prompting(
-        prompts=list(dict.fromkeys(source.get("prompt") or task_prompt for source in sources or [{}])),
+        prompts=prompts,
+        fields=[name for spec in prompts for _, name in FIELD.findall(spec or "") if plain_name(name) in columns],
         system=system or (None if plugin else next(iter(_flag(standings, "corpus", "--system")), None)),
         chat_template_kwargs=recipe.get("chat_template_kwargs"),
         tools=tools_of(agents) if agents else _shared(map(tools_of, openings)),

@@ -1,13 +1,14 @@
 """Guesses which columns of a table are the prompt and the answer, where no known format says so."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from workers.data.cells import is_empty, text_of
 from workers.data.records import Row, plain_name
 from workers.data.settings import Columns
+from workers.stage.errors import StageError
 
 # In the order of their likelihood.
 ANSWER_NAMES = (
@@ -19,6 +20,8 @@ PROMPT_NAMES = (
     *("review", "comment", "content", "body", "document", "article", "context", "passage", "choices", "options"),
 )
 _BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|uuid|url|date|time|timestamp|at|split|fold)|unnamed.*|")
+_OPTION = re.compile(r"options|choices|(option|choice|ending)_?[a-j\d]")
+_GIVES_AWAY = re.compile(r"(.*_)?(explanation|rationale|reason|reasoning|justification|cot|feedback)s?")
 _PROSE_WORDS, _UNSPACED_CHARACTERS = 3, 8
 _MOST_CLASSES = 1000
 
@@ -39,6 +42,11 @@ class Column:
         return 1 < len(set(self.cells)) <= min(_MOST_CLASSES, len(self.cells) / 2)
 
     @property
+    def is_headless(self) -> bool:
+        """Its name is one of its values, so the first row was no header."""
+        return self.is_class and self.name in map(plain_name, self.cells)
+
+    @property
     def is_prose(self) -> bool:
         # Chinese and Japanese put no spaces between words.
         is_unspaced = self.length >= _UNSPACED_CHARACTERS and not any(map(str.isascii, self.cells))
@@ -56,22 +64,32 @@ def guess_columns(rows: Sequence[Row]) -> tuple[Columns, list[str]] | None:
     if len(columns) < 2:
         return None
     inputs = [column for column in columns if plain_name(column.name) in PROMPT_NAMES and not column.is_class]
-    first = max(inputs or columns, key=lambda column: (column.is_prose, column.length))
+    first = max(inputs or columns, key=lambda c: (not _OPTION.fullmatch(plain_name(c.name)), c.is_prose, c.length))
     if not inputs and all(column.is_prose and not _is_named_an_answer(column) for column in columns):
         first = columns[0]  # Such as two languages, of which the longer need not be the source.
     elif not inputs and _is_named_an_answer(first):
         first = max(columns, key=lambda column: (not _is_named_an_answer(column), column.length))
     last_first = [column for column in reversed(columns) if column is not first]  # Of equals, the last is the answer.
     answer, *others = sorted(last_first, key=_unlikeliness)
-    # A second column of prose, such as a title or a hypothesis, is part of the question. Another reply is not.
-    shown = [
-        column
-        for column in columns
-        if column is first or (column in others and not _is_named_an_answer(column) and column.is_prose)
-    ]
+    if answer.is_headless:
+        raise StageError(f"the first row seems to be data, as {answer.name!r} is also a value. Add a row of names.")
+    shown = [column for column in columns if column is first or (column in others and _is_asked(column, answer))]
     prompt = "\n".join(f"{column.name}: {{{column.name}}}" for column in shown) if shown[1:] else first.name
-    rivals = [column.name for column in others if column.is_class or _is_named_an_answer(column)]
+    rivals = [c.name for c in others if c not in shown and (c.is_class or _is_named_an_answer(c))]
     return Columns(prompt=prompt, answer=answer.name), rivals
+
+
+def _is_asked(column: Column, answer: Column) -> bool:
+    """Options belong to the question, and so does a title or a hypothesis. Another reply, or its reason, does not."""
+    name = plain_name(column.name)
+    if "{" in name or "}" in name or _is_named_an_answer(column) or _GIVES_AWAY.fullmatch(name):
+        return False
+    return column.is_prose or holds_options(name, answer.cells)
+
+
+def holds_options(column: str, answers: Iterable[str]) -> bool:
+    """As `choices` does, or `A` where that is an answer."""
+    return bool(_OPTION.fullmatch(plain_name(column))) or plain_name(column) in map(plain_name, answers)
 
 
 def _is_named_an_answer(column: Column) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import islice
 from pathlib import Path
@@ -11,11 +11,11 @@ from pathlib import Path
 from workers.data.files import read_files
 from workers.data.formats import header_names
 from workers.data.problem import Problem
-from workers.data.records import plain_name
+from workers.data.records import Row, plain_name
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
 from workers.stage.errors import StageError
-from workers.suggestion.columns import ANSWER_NAMES, PROMPT_NAMES, guess_columns
+from workers.suggestion.columns import ANSWER_NAMES, PROMPT_NAMES, guess_columns, holds_options
 
 MOST_ROWS = 50_000
 """How many are read. More would change no setting."""
@@ -71,7 +71,11 @@ def guess_task(path: Path) -> Task:
     elif unused := reader.findings.unused_columns():
         found.append(f"The model does not see the columns {', '.join(unused)}.")
     found += [f"Rows left out as {reason}: {rows:,}." for reason, rows in reader.dropped.counts.items()]
-    held_out = _held_out_beside(path, columns)
+    if "split" in map(plain_name, problems[0].info):
+        found.append("The column split decides nothing. For splits of your own, save each as a file.")
+    held_out = _held_out_beside(
+        path, columns, {problem.answer for problem in problems} if kind is Kind.LABELS else None
+    )
     found += [f"{file} beside it is taken for the {split} split." for split, file in held_out.items()]
     return Task(path, kind, columns, problems, held_out, found)
 
@@ -81,16 +85,32 @@ def _columns_of(path: Path) -> tuple[Columns, list[str]]:
     records = islice(read_files(Source(path=str(path)), wanted, False, lambda _: None), MOST_ROWS)
     rows = [record.row for record in records if isinstance(record.row, dict)]
     try:
-        problems = _read(path, Columns())[1]
+        reader, problems = _read(path, Columns())
     except StageError:
         if not (guessed := guess_columns(rows)):
             raise
     else:
-        if _most(bool(p.demonstration or p.rejected) for p in problems) or not (guessed := guess_columns(rows)):
-            return Columns(), []
+        answers = {problem.answer for problem in problems if problem.answer}
+        lacks_options = any(holds_options(column, answers) for column in reader.findings.unused_columns())
+        is_whole = _most(bool(p.demonstration or p.rejected) for p in problems) and not lacks_options
+        if is_whole or not (guessed := guess_columns(rows)):
+            return _labels_among_replies(path, rows, problems)
     columns, rivals = guessed
     notes = [f"Guessed: the model reads {columns.prompt!r}, and writes {columns.answer!r}."]
     return columns, notes + [f"The answer could also be {', '.join(rivals)}: set task.answer."] * bool(rivals)
+
+
+def _labels_among_replies(path: Path, rows: Sequence[Row], problems: list[Problem]) -> tuple[Columns, list[str]]:
+    """Chats whose only replies are labels have no answers for a reward, until their place is named."""
+    labelled = [replace(problem, answer=reply_of(problem)) for problem in problems]
+    if any(p.answer or len(p.demonstration) > 1 for p in problems) or _kind_of(labelled) is not Kind.LABELS:
+        return Columns(), []
+    expected = [(problem.messages, problem.answer) for problem in labelled]
+    for answer in (f"{name}{inside}" for name in rows[0] for inside in ("", ".-1.content", ".-1.value")):
+        with suppress(StageError):
+            if [(p.messages, p.answer) for p in _read(path, Columns(answer=answer))[1]] == expected:
+                return Columns(answer=answer), [f"Guessed: the replies are labels, so the answer is {answer!r}."]
+    return Columns(), []
 
 
 def _read(path: Path, columns: Columns, rows: int = MOST_ROWS) -> tuple[SourceReader, list[Problem]]:
@@ -127,13 +147,17 @@ def _most(facts: Iterable[bool]) -> bool:
     return sum(listed) >= _MOST * len(listed)
 
 
-def _held_out_beside(path: Path, columns: Columns) -> dict[str, Path]:
-    """Files that are named as this one is, but for the word `train`, and that have its columns and answers."""
+def _held_out_beside(path: Path, columns: Columns, labels: set[str | None] | None) -> dict[str, Path]:
+    """Files that are named as this one is, but for the word `train`, and that have its columns and answers.
+
+    A test set whose labels are withheld has one such as -1 in their place.
+    """
     found: dict[str, Path] = {}
     for split, words in (("validation", ("validation", "valid", "val", "dev")), ("test", ("test",))):
         for word in words if "train" in re.split(r"[^a-z]", plain_name(path.name)) else ():
             other = path.with_name(re.sub("(?i)train", word, path.name))
             with suppress(StageError):
-                if other.is_file() and any(problem.demonstration for problem in _read(other, columns, 100)[1]):
+                problems = _read(other, columns, 100)[1] if other.is_file() else ()
+                if any(problem.demonstration and (labels is None or problem.answer in labels) for problem in problems):
                     found.setdefault(split, other)
     return found

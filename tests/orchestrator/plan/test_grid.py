@@ -115,5 +115,6 @@ def test_hand_picked_trials_are_added_to_and_reported_and_only_the_best_is_polis
     assert [trial["metric"] for trial in ranked] == [38, 37, 28, 25, 18, 16]
     assert project.ran() == ["polish 3"] * 2
     assert [link.parent.name for link in project.root.glob("sweeps/s/trials/*/polish")] == [ranked[0]["id"]]
+    assert "runs for the best trial" in project.run("rerun", "s", "--trial", "lr-6", "--force", "polish")
     assert "lr-6" in project.run("results", "s", "--format", "csv")
     assert "lr-6" in (project.root / "sweeps/s/report.html").read_text()

@@ -11,6 +11,9 @@ import pytest
 from tests.hub_stand_in import COMMIT
 from tests.orchestrator.harness import REPOSITORY
 from tests.workers.inference.trial import PROMPT, SYSTEM, TEMPLATE_KWARGS, TEST_ROWS, TOOLS, command
+from workers.data.records import UnusableRow
+from workers.inference.prompting import read_prompting
+from workers.inference.questions import as_row, question_of
 from workers.inference.replier import Replier
 from workers.models.tokenizer import load_renderer
 from workers.publishing.privacy import Scrubber
@@ -36,6 +39,16 @@ def predict(tmp_path):
 def evaluated(best):
     rows = read_jsonl(best.parent / "evaluate/predictions/test.jsonl")
     return {row["conversation"][1]["content"]: row["conversation"][-1]["content"] for row in rows}
+
+
+def test_a_column_that_training_read_is_required_however_it_is_spelt(best):
+    prompting = read_prompting(best)
+    assert prompting.fields == ["text"]
+    odd = prompting.model_copy(update={"prompts": ["{text}: {body (raw)} in \\boxed{x+1}"], "fields": ["body (raw)"]})
+    assert question_of({"text": "a", "Body (raw)": "b"}, odd).messages[-1]["content"] == "a: b in \\boxed{x+1}"
+    assert as_row("a", odd) is None
+    with pytest.raises(UnusableRow, match=r"body \(raw\)"):
+        question_of({"text": "a", "body": "b"}, odd)
 
 
 @pytest.mark.parametrize(
