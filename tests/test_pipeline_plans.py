@@ -181,7 +181,7 @@ def test_own_demonstrations_without_their_stage_are_refused(plan):
 
 def test_stages_that_import_torch_preload_one_list_and_light_ones_none(plan):
     stages = plan("budget=rehearsal", "sft.demonstrations=own").plan.trials[0].stages
-    light = {"bootstrap", "corpus", "ablations", "compare", "report", "publish"}
+    light = {"bootstrap", "corpus", "ablations", "compare", "publish"}
     assert {name for name, stage in stages.items() if not stage.preload} == light
     assert {stage.preload for stage in stages.values()} == {(), stages["sft"].preload}
 
@@ -212,8 +212,9 @@ def test_sharing_can_be_switched_off_or_be_missing_from_the_pipeline_and_is_in_n
         return plan("cluster.gpus=1", "cluster.gpu_memory=80GB", *overrides).plan.trials[0].stages
 
     usual, whole_cards, no_engine = stages(), stages("share_gpus=false"), stages("services.vllm.enabled=false")
-    lines = (REPOSITORY / "conf/pipeline/posttrain.yaml").read_text().splitlines(keepends=True)
-    project.write("conf/pipeline/posttrain.yaml", "".join(x for x in lines if not re.search("vllm|share_gpus", x)))
+    for name in ("conf/pipeline/posttrain.yaml", "conf/pipeline/shared/defaults.yaml"):
+        lines = (REPOSITORY / name).read_text().splitlines(keepends=True)
+        project.write(name, "".join(line for line in lines if not re.search("vllm|share_gpus", line)))
     assert "--vllm-service" in usual["rl"].argv()
     for other, shares_cards in ((whole_cards, False), (no_engine, True), (stages(), False)):
         assert "--vllm-service" not in other["rl"].argv()

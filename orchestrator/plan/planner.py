@@ -14,21 +14,17 @@ from orchestrator.plan.apps.review import Apps
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.grid import listed_settings, read_grid, with_listed_values
-from orchestrator.plan.modes import review_modes
 from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
+from orchestrator.plan.review import Review, refuse_secrets_in
 from orchestrator.plan.rewritten import (
     file_spellings,
-    refuse_nulls,
-    refuse_respelt_arguments,
-    review_spellings,
     with_words_as_typed,
 )
 from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
-from orchestrator.plan.secrets import refuse_secrets
 from orchestrator.plan.settings import read_cluster, read_settings
-from orchestrator.plan.spellings import NAME, Spelling
+from orchestrator.plan.spellings import Spelling
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import (
     Case,
@@ -39,7 +35,6 @@ from orchestrator.plan.trials import (
     trial_ids,
     trial_words,
 )
-from orchestrator.plan.unread import Readers
 from orchestrator.plan.wiring import (
     refuse_colliding_outputs,
     refuse_uneven_best_stages,
@@ -47,7 +42,6 @@ from orchestrator.plan.wiring import (
     wire,
     with_overlaps,
 )
-from orchestrator.records import Json
 
 _LABELS = {
     "model_id": "model.id",
@@ -76,10 +70,9 @@ class Planner:
         self._invocation = invocation
         self._composer = Composer(invocation.sweep, invocation.files)
         given = [parse_override(text, self._composer.options) for text in invocation.overrides]
-        # A rerun finishes a launch that was accepted, so only its own overrides are judged.
         self._is_saved = bool(invocation.files)
         if not self._is_saved:
-            _refuse_secrets_in(given)
+            refuse_secrets_in(given)
         self._listed = listed_settings(self._composer.composition([]).config["sweep"].get("params"))
         given = [
             replace(o, values=(list(o.values),), is_axis=False) if o.is_axis and o.key in self._listed.values() else o
@@ -100,6 +93,7 @@ class Planner:
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
         self._notices = dict.fromkeys(() if self._is_saved else self._grid.notices)
         self._apps = Apps(runs_elsewhere=self.cluster.address is not None)
+        self.review = Review(self._composer, self._apps, self._cases, axes, _LABELS.values())
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
         self._hardware: Callable[[], Hardware] = Hardware
@@ -202,7 +196,7 @@ class Planner:
         trials = self._apps.settle(trials)
         self._notices.update(dict.fromkeys(self._apps.notices))
         if not self._is_saved:
-            self._review_launch(trials)
+            self._notices.update(dict.fromkeys(self.review.of_launch(trials, self._command_line, self._spellings)))
         trials, findings = run_checks(trials, self._hardware, self._watched())
         inherited = {t.id: list(p.amendments) for t, p in zip(trials, chosen, strict=False) if p.amendments}
         invocation = replace(
@@ -260,42 +254,6 @@ class Planner:
         earlier = self._apps.settle(earlier, check=False)
         earlier = with_overlaps([*plan.trials, *earlier])[len(plan.trials) :]
         return replace(plan, invocation=invocation, earlier=earlier, group_size=self._group_size)
-
-    def review_rerun(self, trials: list[Trial], overrides: list[Override]) -> list[str]:
-        """Raises for an override that a launch would refuse, and returns notices."""
-        _refuse_secrets_in(overrides)
-        refuse_nulls(trials, self._composer.files, only={override.key for override in overrides})
-        spellings = self._placed(spelling for override in overrides for spelling in override.spellings)
-        notices = review_spellings(trials, spellings, self._composer.files)
-        notices += self._apps.review(trials, overrides, self._composer.routing)
-        return [*notices, *self._readers(trials).review_overrides(overrides)]
-
-    def _review_launch(self, trials: list[Trial]) -> None:
-        files = self._composer.files
-        for name in files.used:
-            refuse_secrets(f"{files.describe(name)}: ", files.loaded[name][0].items())
-            refuse_respelt_arguments(f"{files.describe(name)}: ", files.loaded[name][0])
-        specs = (spec for trial in trials for stage in trial.stages.values() for spec in (stage, *stage.services))
-        passed = {repr(own): own for own in map(_passed_values, specs)}
-        refuse_secrets("", passed.values())
-        refuse_nulls(trials, files)
-        readers, from_cases = self._readers(trials), [override for case in self._cases for override in case.overrides]
-        notices = [
-            *review_spellings(trials, self._placed(self._spellings), files),
-            *self._apps.review(trials, [*self._command_line, *self.axes, *from_cases], self._composer.routing),
-            *readers.review_overrides([*self._command_line, *self.axes]),
-            *readers.review_files(from_cases),
-            *review_modes(trials, files),
-        ]
-        self._notices.update(dict.fromkeys(notices))
-
-    def _placed(self, spellings: Iterable[Spelling]) -> list[Spelling]:
-        """A value for a Hydra app is judged where the stage has it."""
-        return [s if s.key == NAME else replace(s, key=self._composer.routing.place(s.key)) for s in spellings]
-
-    def _readers(self, trials: list[Trial]) -> Readers:
-        conditions = [key for case in self._cases for key in case.when]
-        return Readers(self._composer, trials, conditions, _LABELS.values(), [axis.key for axis in self.axes])
 
     def _watched(self) -> dict[str, str]:
         return {asha.stage: asha.metric} if (asha := self.settings.asha) else {}
@@ -435,17 +393,9 @@ class Planner:
         refuse_colliding_outputs(trials)
 
 
-def _refuse_secrets_in(overrides: list[Override]) -> None:
-    refuse_secrets("", [(override.key, value) for override in overrides for value in override.values])
-
-
 def _as_typed(stage: StageSpec, typed: StageSpec) -> StageSpec:
     services = (replace(ours, typed_cmd=its.cmd) for ours, its in zip(stage.services, typed.services, strict=True))
     return replace(stage, typed_cmd=typed.cmd, services=tuple(services))
-
-
-def _passed_values(stage: StageSpec) -> tuple[str, Json]:
-    return stage.place, {"cmd": list(stage.cmd), "args": stage.args, "env": stage.env}
 
 
 def _label(resolved: Resolved, key: str) -> str | None:

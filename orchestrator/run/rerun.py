@@ -49,7 +49,7 @@ class RerunRequest:
 
     def graph(self, launch: Launch) -> Graph:
         plan = launch.plan(suggest=self._suggests)
-        reviewed = launch.steering.planner.review_rerun(plan.trials, list(self._overrides.values()))
+        reviewed = launch.steering.planner.review.of_rerun(plan.trials, list(self._overrides.values()))
         reviewed += launch.steering.review_addition(plan) if self._adds else []
         launched = {trial["id"] for trial in self._header["trials"]}
         self._selected += [trial.id for trial in plan.trials if trial.id not in launched and self._is_asked_for(trial)]

@@ -132,8 +132,10 @@ def test_two_threads_run_in_their_own_folders_and_leave_the_process_as_it_was(in
 
 
 NOTEBOOK = """
-import asyncio, contextlib, io, sys
+import asyncio, contextlib, io, signal, sys
 from orchestrator import Sweep
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # As a kernel does. A background job starts without it.
 
 async def cell():
     sweep = Sweep("s")

@@ -1,6 +1,7 @@
 """The processes that train one model together. Without torchrun there is one, and all of this does nothing."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,3 +89,6 @@ def process_group(device: torch.device) -> Iterator[Ranks]:
     yield Ranks(distributed.get_rank(), distributed.get_world_size())
     # Not after a failure, when the other ranks may never come to it.
     distributed.destroy_process_group()
+    if device.type != "cuda":
+        # A sharded model keeps gloo's threads alive. One that frees a tensor while Python exits aborts the process.
+        time.sleep(0.3)

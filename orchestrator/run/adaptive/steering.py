@@ -66,7 +66,7 @@ class Steering:
             raise UsageError("sweep.cases skips every one of these trials.")
         ours = [t for t in plan.trials if any(point.items() <= t.params.items() for point in addition["points"])]
         overrides = [parse_override(text, ConfigFiles({}).options) for text in addition["overrides"]]
-        return self.planner.review_rerun(ours, overrides) if ours else []
+        return self.planner.review.of_rerun(ours, overrides) if ours else []
 
     def extend(self, graph: Graph, invocation: Invocation) -> Plan:
         """While the sweep runs: the trials that an invocation with one more addition has beyond the graph's.
