@@ -100,14 +100,19 @@ def test_the_wheel_runs_a_shipped_sweep_and_a_users_sweep_from_an_empty_folder(p
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    project.env["PYTHONPATH"] = str(tmp_path / "site")
+        wheel.extractall(tmp_path / "site-packages")
+    project.env["PYTHONPATH"] = str(tmp_path / "site-packages")
     where = [sys.executable, "-c", "from orchestrator.plan.config_files import SHIPPED; print(SHIPPED)"]
     shipped = subprocess.check_output(where, cwd=project.folder, env=project.env)
-    assert os.fsdecode(shipped).startswith(str(tmp_path / "site"))
+    assert os.fsdecode(shipped).startswith(str(tmp_path / "site-packages"))
 
     assert "workers.sft" in project.run("plan", "--full", "+sweep=quickstart")
-    project.sweep("defaults: [plain_commands, _self_]\nstages: {mine: {cmd: [bash, -c, ran mine]}}")
-    project.run("+sweep=s")
+    project.sweep("""
+        defaults: [plain_commands, _self_]
+        stages:
+          mine: {cmd: [bash, -c, ran mine]}
+          forked: {cmd: [python, -c, import multiprocessing], preload: [multiprocessing]}
+    """)
+    assert "preload" not in project.run("+sweep=s")
     assert (project.ran(), project.manifest()["best_run_id"]) == (["mine"], "lr-0.1")
     assert "4 up to date" in project.run("+sweep=plain_commands")

@@ -92,7 +92,8 @@ class Libraries:
             self.notices.append(f"{module} is not preloaded, since {package} has no such module.")
         finally:
             os.environ.__class__ = plain
-        for name in set(sys.modules) - before:
+        # multiprocessing's name for this very file, which in an installed wheel lies among the libraries.
+        for name in set(sys.modules) - before - {"__mp_main__"}:
             if not _is_standard(sys.modules.get(name)):
                 self.importer.setdefault(name.partition(".")[0], package)
         self.importer[package] = package
