@@ -62,6 +62,12 @@ def chat(n):
             Kind.LABELS,
             {"prompt": "question: {question}\noptions: {options}", "answer": "answer"},
         ),
+        (
+            lambda n: {"text": f"It was day {n}", "label": ("good", "bad")[n % 2], "good": 1 - n % 2, "bad": n % 2},
+            Kind.LABELS,
+            {"prompt": "text", "answer": "label"},
+        ),
+        (lambda n: {"sms": f"Call me at {n}", "spam": ("spam", "ham")[n % 2]}, Kind.LABELS, {"answer": "spam"}),
         (lambda n: {"messages": chat(n)}, Kind.REPLIES, {"reward": None, "prompt": None}),
         (lambda n: {"prompt": f"Say {n}", "chosen": f"It is {n}", "rejected": "No"}, Kind.PREFERENCES, {}),
         (

@@ -42,8 +42,7 @@ class Column:
         return 1 < len(set(self.cells)) <= min(_MOST_CLASSES, len(self.cells) / 2)
 
     @property
-    def is_headless(self) -> bool:
-        """Its name is one of its values, so the first row was no header."""
+    def has_its_name_as_a_value(self) -> bool:
         return self.is_class and self.name in map(plain_name, self.cells)
 
     @property
@@ -71,7 +70,7 @@ def guess_columns(rows: Sequence[Row]) -> tuple[Columns, list[str]] | None:
         first = max(columns, key=lambda column: (not _is_named_an_answer(column), column.length))
     last_first = [column for column in reversed(columns) if column is not first]  # Of equals, the last is the answer.
     answer, *others = sorted(last_first, key=_unlikeliness)
-    if answer.is_headless:
+    if answer.has_its_name_as_a_value and len(plain_name(first.name).split("_")) >= _PROSE_WORDS:
         raise StageError(f"the first row seems to be data, as {answer.name!r} is also a value. Add a row of names.")
     shown = [column for column in columns if column is first or (column in others and _is_asked(column, answer))]
     prompt = "\n".join(f"{column.name}: {{{column.name}}}" for column in shown) if shown[1:] else first.name
@@ -88,8 +87,9 @@ def _is_asked(column: Column, answer: Column) -> bool:
 
 
 def holds_options(column: str, answers: Iterable[str]) -> bool:
-    """As `choices` does, or `A` where that is an answer."""
-    return bool(_OPTION.fullmatch(plain_name(column))) or plain_name(column) in map(plain_name, answers)
+    """As `choices` does, or `A` where that is an answer. One named for a class, as `positive` is, gives it away."""
+    name = plain_name(column)
+    return bool(_OPTION.fullmatch(name)) or (len(name) == 1 and name in map(plain_name, answers))
 
 
 def _is_named_an_answer(column: Column) -> bool:
