@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 Generation = tuple[list[int], list[float]]
 """What vLLM returns for one prompt: the tokens of its reply, and their log-probabilities."""
+FINISH_REASONS = ("stop", "length")
+"""Those of a reply that is whole, as far as the request allowed."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from workers.sampling.sampler import Generation
+from workers.sampling.sampler import FINISH_REASONS, Generation
 from workers.stage.files import JsonObject
 
 
@@ -57,6 +57,8 @@ class Host:
     def step(self) -> dict[int, Generation]:
         """A token for each request. Returns those that have ended."""
         ended = {int(each.request_id): each.outputs[0] for each in self._llm.llm_engine.step() if each.finished}
+        if others := {reply.finish_reason for reply in ended.values()}.difference(FINISH_REASONS):
+            raise RuntimeError(f"it cut a reply short: its finish_reason is {others.pop()}")
         return {
             number: (
                 list(reply.token_ids),

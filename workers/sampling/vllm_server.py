@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from workers.sampling.sampler import Generation
+from workers.sampling.sampler import FINISH_REASONS, Generation
 from workers.sampling.service.settings import TOKEN_VARIABLE
 from workers.sampling.settings import MAX_REPLIES
 from workers.stage.errors import StageError
@@ -99,6 +99,12 @@ class Server:
         body = {"model": self._adapter or self._base, "prompt": prompt, **parameters}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         (choice,) = self._request("completions", body, _REPLY_SECONDS)["choices"]
+        # A server that is told to stop answers 200, with as much of each reply as it had.
+        if (reason := choice.get("finish_reason")) not in FINISH_REASONS:
+            raise StageError(
+                f"{self._title} at {self._url} cut a reply short: its finish_reason is {reason}. "
+                "It may have been stopped, which its log would say."
+            )
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
     def _forget_if_answered(self, reply: Future[Generation]) -> None:

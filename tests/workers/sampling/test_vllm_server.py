@@ -29,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("waits"):
             self.begun.set()
             self.finish.wait()
-        self.reply({"choices": [{"token_ids": body["prompt"][::-1], "logprobs": {"token_logprobs": [-0.5]}}]})
+        choice = {"token_ids": body["prompt"][::-1], "logprobs": {"token_logprobs": [-0.5]}}
+        self.reply({"choices": [choice | {"finish_reason": body.get("ends", "stop")}]})
 
     def reply(self, answer):
         has_key = self.headers["Authorization"] == "Bearer right"
@@ -59,6 +60,13 @@ def test_replies_come_in_the_order_of_the_prompts(url, monkeypatch):
     server.start()
     assert server.sample([[1, 2], [3, 4]], [{}, {}]) == [([2, 1], [-0.5]), ([4, 3], [-0.5])]
     server.close()
+
+
+@pytest.mark.parametrize("reason", ["abort", "repetition", None])
+def test_a_reply_that_the_server_cut_short_is_no_reply(url, monkeypatch, reason):
+    monkeypatch.setenv("VLLM_API_KEY", "right")
+    with pytest.raises(StageError, match=f"cut a reply short: its finish_reason is {reason}"):
+        Server(url, "owner", 8, None).sample([[1, 2], [3, 4]], [{"ends": "length"}, {"ends": reason}])
 
 
 @pytest.mark.parametrize(("scheme", "cause"), [("http://", "401 Unauthorized"), ("", "protocol")])
