@@ -5,6 +5,8 @@ INSTALLED := $(shell cat .venv/.installed 2>/dev/null)
 EXTRAS ?= $(or $(INSTALLED),$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo dev,vllm || echo dev))
 # The tests' OpenEnv servers. It needs an older mcp than vLLM's, so it is in no extra, and beside vLLM they are skipped.
 OPENENV := $(if $(findstring vllm,$(EXTRAS)),,openenv)
+# Slurm's tests need root, and are left to .ci/slurm.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/orchestrator/slurm
 
 .PHONY: install generate quickstart gpu-check test test-slow lint
 
@@ -29,10 +31,10 @@ gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

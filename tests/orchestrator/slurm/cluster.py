@@ -22,7 +22,7 @@ from tests.orchestrator.harness import REPOSITORY, until
 ADDRESSES = {"login": "10.77.0.10", "node1": "10.77.0.11", "node2": "10.77.0.12"}
 NODES = ("node1", "node2")
 GPUS = 4
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter", "strace")
 PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 
 # `urgent` preempts both `main` (at once) and `gentle` (after a grace time).
@@ -97,19 +97,18 @@ def missing():
 
 
 class SlurmCluster:
-    def __init__(self, *shared):
+    def __init__(self, *shared, traced=False):
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # Short, since it holds sockets.
         wanted = (self.folder, REPOSITORY, sys.prefix, sys.base_prefix, *shared)
         self._shared = sorted({path for each in wanted if (path := Path(each).resolve()).is_relative_to("/tmp")})
+        self._traced = traced
         self._hosts = {}
-        self._write_files()
 
     def __enter__(self):
+        self._write_files()
+        self._switch = _unshare(["--net"], "ip link add switch up type bridge; echo ready; cat")
         with contextlib.ExitStack() as unless_it_starts:
             unless_it_starts.push(self)
-            # It routes between the hosts, since not every kernel has bridges.
-            self._switch = _unshare(["--net"], "echo 1 >/proc/sys/net/ipv4/ip_forward; echo ready; cat")
-            unless_it_starts.callback(self._switch.kill)
             self.boot("login")
             until(lambda: (self.folder / "slurmctld.pid").exists())
             for node in NODES:
@@ -121,13 +120,20 @@ class SlurmCluster:
     def __exit__(self, *_):
         for host in list(self._hosts):
             self.power_off(host)
-        with contextlib.suppress(AttributeError):
-            self._switch.communicate()
+        self._switch.communicate()
         shutil.rmtree(self.folder)
 
     def on(self, host):
         """The words to put before a command."""
         return [str(self.folder / "on"), host]
+
+    def strace(self, name):
+        """The words that record where a command connects and sends to. A node's slurmd, and so its jobs, has them."""
+        calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+        return ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", f"{self.folder}/{name}.trace"] * self._traced
+
+    def traces(self):
+        return {path.stem: path.read_text(errors="replace") for path in self.folder.glob("*.trace")}
 
     def run(self, *words, host="login"):
         done = subprocess.run([*self.on(host), *words], cwd="/", env={"PATH": PATH}, capture_output=True, text=True)
@@ -135,20 +141,18 @@ class SlurmCluster:
         return done.stdout.strip()
 
     def boot(self, host):
-        daemons = CONTROLLER.format(folder=self.folder) if host == "login" else "slurmd -D"
+        slurmd = shlex.join([*self.strace(host), "slurmd", "-D"])
+        daemons = CONTROLLER.format(folder=self.folder) if host == "login" else slurmd
         script = BOOT.format(folder=self.folder, host=host, address=ADDRESSES[host], daemons=daemons)
         kinds = ["--net", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child"]
         process = self._hosts[host] = _unshare(kinds, script, *self._shared, SLURM_CONF=f"{self.folder}/slurm.conf")
         (first,) = psutil.Process(process.pid).children()
         (self.folder / host / "pid").write_text(str(first.pid))
+        hardware_address = f"02:00:00:00:00:{ADDRESSES[host][-2:]}"  # The others remember it across a reboot.
         cable = f"""
             ip link delete {host} 2>/dev/null || true
-            ip link add {host} type veth peer name eth0 netns {first.pid}
-            ip address add 10.77.0.1/32 dev {host}
-            ip link set {host} up
-            ip route add {ADDRESSES[host]} dev {host}
-            echo 1 >/proc/sys/net/ipv4/conf/{host}/proxy_arp
-            echo 0 >/proc/sys/net/ipv4/neigh/{host}/proxy_delay
+            ip link add {host} type veth peer name eth0 address {hardware_address} netns {first.pid}
+            ip link set {host} master switch up
         """
         in_switch = ["nsenter", "--target", str(self._switch.pid), "--net"]
         subprocess.run([*in_switch, "bash", "-ec", cable], env={"PATH": PATH}, check=True)
