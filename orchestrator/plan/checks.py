@@ -47,6 +47,7 @@ class _Use:
     """What a check is told beside an argv. Stages with one argv may differ in all of this."""
 
     gpus: float
+    nodes: int
     gpu_memory: int | str | None
     upstream: tuple[tuple[str, Argv], ...]
     services: tuple[tuple[str, Argv], ...]
@@ -156,10 +157,11 @@ def _requests(trials: Iterable[Trial], watched: Mapping[str, str]) -> dict[Argv,
         for name, spec in specs.items():
             before[name] = set(spec.needs).union(*(before.get(need, ()) for need in spec.needs))
             if spec.check:
-                gpus = 0 if spec.from_folder else spec.resources.gpus
+                gpus, nodes = (0, 1) if spec.from_folder else (spec.resources.gpus, spec.resources.nodes)
                 upstream = before[name] if gpus or spec.services else ()
                 use = _Use(
                     gpus,
+                    nodes,
                     "auto" if spec.asks_check_for_gpu_memory else spec.resources.gpu_memory or None,
                     tuple((n, argvs[n]) for n in argvs if n in upstream and not specs[n].from_folder),
                     tuple((service.name, argvs[service.name]) for service in spec.services),

@@ -15,14 +15,17 @@ class Resources:
     custom: tuple[tuple[str, float], ...] = ()
     gpu_memory: int = 0
     """If set, `gpus` is 1, and only so many bytes of that card are wanted."""
+    nodes: int = 1
+    """All the other amounts are for each of them."""
 
     def describe(self) -> str:
         amounts = self.amounts()
         named = {"gpu_memory" if name == "GPU" and self.gpu_memory else name: amounts[name] for name in amounts}
-        return describe_amounts(named | ({"gpu_memory": self.gpu_memory} if self.gpu_memory else {}))
+        each = describe_amounts(named | ({"gpu_memory": self.gpu_memory} if self.gpu_memory else {}))
+        return each if self.nodes == 1 else f"{self.nodes} nodes" + (f" with {each} each" if each else "")
 
     def amounts(self) -> dict[str, float]:
-        """Under Ray's names."""
+        """Of one node, under Ray's names."""
         amounts = {"CPU": self.cpus, "GPU": self.gpus, "memory": self.memory, **dict(self.custom)}
         if self.accelerator:
             amounts[f"accelerator_type:{self.accelerator}"] = _ACCELERATOR_SHARE

@@ -33,6 +33,14 @@ def with_services(stage: StageSpec, services: tuple[ServiceSpec, ...]) -> StageS
                 f"{stage.place}: {service.name} is optional, so {as_written('service', service.name)} must be the "
                 "whole value of an unkeyed name in args or env, which can then be left out."
             )
+        if service.local and not service.optional and stage.resources.nodes > 1:
+            raise UsageError(
+                f"{stage.place}: it runs on {stage.resources.nodes} nodes, but {service.name} is local to one. "
+                f"Take out {service.place}.local, and have it listen on ${{host:}}."
+            )
+    if stage.resources.nodes > 1:
+        stage = without_services(stage, [service.name for service in services if service.local])
+        services = stage.services
     keyed = stage.keyed_services()
     needs = tuple(dict.fromkeys([*stage.needs, *(need for service in services for need in service.needs)]))
     return replace(

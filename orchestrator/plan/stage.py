@@ -37,6 +37,7 @@ DEFAULT_METRICS = symbol("out") + "/metrics.jsonl"
 _SCOPES = ("trial", "best", "sweep")
 _READY_SECONDS = 1800.0
 _SMALLEST_AMOUNT = 0.0001  # that Ray can reserve
+_MOST_NODES = 10_000
 
 _Share = Annotated[
     Amount, expecting("a whole number, or a fraction of one", lambda n: _SMALLEST_AMOUNT <= n < 1 or not n % 1)
@@ -80,6 +81,9 @@ class _Resources(Section):
     memory: Size = 0
     accelerator: Text | None = None
     custom: Annotated[dict[str, _Share], BeforeValidator(entries)] = Field(default_factory=dict)
+    nodes: Annotated[
+        StrictInt, expecting(f"a whole number from 1 to {_MOST_NODES}", lambda n: 0 < n <= _MOST_NODES)
+    ] = 1
 
 
 def _resources(mapping: Any) -> Resources:
@@ -92,7 +96,7 @@ def _resources(mapping: Any) -> Resources:
         raise ValueError(f"gpu_memory is a part of one card, but gpus is {section.gpus:g}. Leave one of them out.")
     is_implied = gpu_memory or (section.gpu_memory == "auto" and "gpus" not in section.model_fields_set)
     gpus = 1 if is_implied else section.gpus
-    return Resources(section.cpus, gpus, int(section.memory), section.accelerator, custom, gpu_memory)
+    return Resources(section.cpus, gpus, int(section.memory), section.accelerator, custom, gpu_memory, section.nodes)
 
 
 def _environment(mapping: Any) -> dict[str, str]:
@@ -272,7 +276,9 @@ def parse_spec(kind: type[_Spec], name: str, mapping: Config) -> _Spec:
         raise not_a_choice(f"{place}.scope", scope, _SCOPES)
     given |= {"scope": "sweep", "of_best": True} if scope == "best" else {}
     stage: _Spec = read(kind, place, given | {"name": name, "args": args})
-    if given.get("resources", {}).get("gpu_memory") == "auto" and stage.resources.gpus == 1:
+    if kind is ServiceSpec and stage.resources.nodes > 1:
+        raise UsageError(f"{place}.resources.nodes: a service runs on one node. Only a stage can have several.")
+    if given.get("resources", {}).get("gpu_memory") == "auto" and stage.resources.gpus == stage.resources.nodes == 1:
         stage = replace(stage, asks_check_for_gpu_memory=True)
     names = [*args, *given.get("env", {})]
     for unkeyed in stage.unkeyed:
