@@ -118,8 +118,7 @@ class SlurmCluster:
         return self
 
     def __exit__(self, *_):
-        for host in list(self._hosts):
-            self.power_off(host)
+        self.power_off_all()
         self._switch.communicate()
         shutil.rmtree(self.folder)
 
@@ -142,6 +141,9 @@ class SlurmCluster:
 
     def boot(self, host):
         slurmd = shlex.join([*self.strace(host), "slurmd", "-D"])
+        shutil.rmtree(self.folder / host / "tmp", ignore_errors=True)
+        (self.folder / host / "tmp").mkdir(parents=True)
+        (self.folder / host / "tmp").chmod(0o1777)
         daemons = CONTROLLER.format(folder=self.folder) if host == "login" else slurmd
         script = BOOT.format(folder=self.folder, host=host, address=ADDRESSES[host], daemons=daemons)
         kinds = ["--net", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child"]
@@ -163,13 +165,34 @@ class SlurmCluster:
         (self.folder / host / "pid").unlink(missing_ok=True)
         self._hosts.pop(host).communicate()
 
+    def power_off_all(self):
+        for host in list(self._hosts):
+            self.power_off(host)
+
+    def set_partition(self, state):
+        """While it is down, jobs are accepted and none starts."""
+        self.run("scontrol", "update", "partition=main", f"state={state}")
+
+    def occupy(self, *options):
+        """Starts someone else's job, which runs until it is cancelled."""
+        job = self.run("sbatch", "--parsable", "--output=/dev/null", *options, "--wrap=exec sleep infinity")
+        self.wait_for(job, "RUNNING")
+        return job
+
     def wait_idle(self):
         until(lambda: self.run("sinfo", "--noheader", "--partition=main", "--format=%T %D") == f"idle {len(NODES)}")
 
     def job(self, job_id):
         """What `scontrol show job` says, such as JobState, Reason, Restarts and BatchHost."""
-        words = self.run("scontrol", "--oneliner", "show", "job", str(job_id)).split()
+        words = self.run("scontrol", "--oneliner", "--details", "show", "job", job_id).split()
         return dict(word.split("=", 1) for word in reversed(words) if "=" in word)
+
+    def jobs(self):
+        """The ids of all that were ever submitted."""
+        return self.run("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i").split()
+
+    def wait_for(self, job_id, state):
+        return until(lambda: (job := self.job(job_id))["JobState"] == state and job)
 
     def processes(self, host):
         """All that runs on a host, apart from the host itself and its daemons."""
@@ -195,9 +218,6 @@ class SlurmCluster:
     def _write_files(self):
         folder = self.folder
         folder.chmod(0o755)
-        for host in ADDRESSES:
-            (folder / host / "tmp").mkdir(parents=True)
-            (folder / host / "tmp").chmod(0o1777)
         for index in range(GPUS):  # Slurm wants a device for each GPU. These are /dev/null.
             os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, gpus=GPUS))
