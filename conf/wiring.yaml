@@ -105,6 +105,7 @@ args:
   device: ${device}
   gpu_dtype: ${oc.select:gpu_dtype,null}   # a saved launch's pipeline file may be older than this setting
   gpus: ${stages.STAGE.resources.gpus}
+  nodes: ${oc.select:stages.STAGE.resources.nodes,null}
   output_dir: "${out:}"
   # Whether a stage that names the engine uses it is for its check to say.
   vllm_service: "${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.STAGE.settings.sampler,auto},vllm}},\

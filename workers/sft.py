@@ -118,7 +118,7 @@ def run(given: Settings) -> None:
         branch.keep_curves(folder)
     if not given.hand_on:
         _train(settings, branch)
-    else:
+    elif is_main_process():
         report_work()
     if is_main_process():
         result = _hand_on(settings, branch) if given.hand_on else result_if_any(folder)

@@ -22,6 +22,7 @@ from workers.models.sharding import whole
 from workers.models.tuning import Tuning
 from workers.training.launch import RENDEZVOUS_VARIABLE
 from workers.training.learner import Learner
+from workers.training.nodes import LOOPBACK
 from workers.training.ranks import Ranks, process_group
 
 RANKS = 2
@@ -57,10 +58,9 @@ def _compare(bench: Bench) -> Iterator[Row]:
 
 def _run_ranks(bench: Bench) -> None:
     release_memory()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as rendezvous, ExitStack() as stack:
-        common = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-        common |= {"TORCHELASTIC_RUN_ID": "check", RENDEZVOUS_VARIABLE: f"file://{rendezvous}/ranks"}
+        common = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+        common |= {"TORCHELASTIC_RUN_ID": "check", RENDEZVOUS_VARIABLE: f"{rendezvous}/ranks"}
         processes = []
         for rank in map(str, range(RANKS)):
             environment = common | {"WORLD_SIZE": str(RANKS), "RANK": rank, "LOCAL_RANK": rank}

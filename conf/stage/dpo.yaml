@@ -24,6 +24,7 @@ stages:
       device: ${device}
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.dpo.resources.gpus}
+      nodes: ${oc.select:stages.dpo.resources.nodes,null}
       output_dir: ${out:}
       reference: ${out:dpo_reference}
       validation: ${if:${eq:${dpo.validation},{interval:null,num_examples:64}},null,${dpo.validation}}
@@ -31,6 +32,7 @@ stages:
     - device
     - micro_batch_tokens
     - gpus
+    - nodes
     - shard
     - gradient_checkpointing
     - checkpoint_seconds

@@ -49,6 +49,7 @@ stages:
       device: ${device}
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.rl.resources.gpus}
+      nodes: ${oc.select:stages.rl.resources.nodes,null}
       output_dir: ${out:}
       vllm_service: ${if:${if:${wiring.on_gpu},true,${eq:${oc.select:stages.rl.settings.sampler,auto},vllm}},${wiring.engine},null}
       teacher: ${first_out:fetch_teacher}
@@ -57,6 +58,7 @@ stages:
     - device
     - micro_batch_tokens
     - gpus
+    - nodes
     - shard
     - gradient_checkpointing
     - checkpoint_seconds

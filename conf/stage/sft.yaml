@@ -36,6 +36,7 @@ stages:
       device: ${device}
       gpu_dtype: ${oc.select:gpu_dtype,null}
       gpus: ${stages.sft.resources.gpus}
+      nodes: ${oc.select:stages.sft.resources.nodes,null}
       output_dir: ${out:}
       demonstrations: null
       held_out: ${if:${eq:${sft.validation.interval},null},null,${out:corpus}}
@@ -48,6 +49,7 @@ stages:
     - device
     - micro_batch_tokens
     - gpus
+    - nodes
     - shard
     - gradient_checkpointing
     - checkpoint_seconds

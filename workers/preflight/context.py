@@ -20,6 +20,8 @@ class Use(BaseModel):
     """One planned stage or service that runs an argv."""
 
     gpus: float = 0
+    """On each node."""
+    nodes: int = 1
     gpu_memory: Literal["auto"] | int | None = None
     upstream: dict[str, list[str]] = {}
     """The argvs of the stages that it follows, by name."""
@@ -30,7 +32,7 @@ class Use(BaseModel):
 
     @property
     def asks_for_estimate(self) -> bool:
-        return self.gpu_memory == "auto" and self.gpus == 1
+        return self.gpu_memory == "auto" and self.gpus == 1 and self.nodes == 1
 
     def share_of(self, card: int | None) -> float:
         """How much of a card it gets, unless the check gives a figure."""

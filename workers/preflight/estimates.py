@@ -147,5 +147,4 @@ def samples_while_training(settings: ModelStageSettings) -> bool:
 
 
 def _placement(settings: ModelStageSettings, share: float) -> Placement:
-    own_gpus = settings.vllm_gpus // settings.processes if isinstance(settings, RlSettings) else 0
-    return Placement(tuple(range(own_gpus)), share)
+    return Placement(settings.engine_gpus(0) if isinstance(settings, RlSettings) else (), share)

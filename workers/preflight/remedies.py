@@ -9,7 +9,7 @@ from workers.preflight.estimates import estimate, own_sampler
 from workers.preflight.footprints import Models, as_placed
 from workers.training.settings import TrainingSettings
 
-_GPU_COUNTS = (2, 4, 8)
+_GPU_COUNTS = _NODE_COUNTS = (2, 4, 8)
 _LENGTHS = [2**power for power in range(18, 7, -1)]
 _LIGHTER: dict[Tuning, tuple[Tuning, ...]] = {"full": ("lora", "qlora"), "lora": ("qlora",), "qlora": ()}
 # As SFT's default.
@@ -33,12 +33,16 @@ def remedies(settings: ModelStageSettings, models: Models, card: int, share: flo
     elif isinstance(settings, TrainingSettings) and policy.tuning != "qlora":
         # vllm_gpus would have to grow in step.
         counts = () if getattr(settings, "vllm_gpus", 0) else _GPU_COUNTS
-        stage, more = settings.stage, [count for count in counts if count > settings.processes]
+        more = [count for count in counts if count > settings.processes_per_node]
+        larger = [{"gpus": count} for count in more]
+        larger += [(larger[-1] if more else {}) | {"nodes": n} for n in _NODE_COUNTS if n > settings.nodes]
+        stage = settings.stage
         if settings.processes > 1 and fits(shard=True):
             yield f"{stage}.shard=true"
-        elif count := next((n for n in more if fits(on=1, gpus=n, shard=True)), None):
-            asked = "" if fits(on=1, gpus=count) else f" {stage}.shard=true"
-            yield f"stages.{stage}.resources.gpus={count}{asked}, which shards it"
+        elif enough := next((each for each in larger if fits(policy.tuning, 1, shard=True, **each)), None):
+            words = [f"stages.{stage}.resources.{name}={count}" for name, count in enough.items()]
+            words += [] if fits(policy.tuning, 1, **enough) else [f"{stage}.shard=true"]
+            yield f"{' '.join(words)}, which shards it"
     # A base model is never quantized.
     is_tuned = policy.tuning == "full" or policy.lora_rank
     if is_tuned and (lighter := next(filter(fits, _LIGHTER[policy.tuning]), None)):

@@ -54,7 +54,8 @@ class Checkpoints:
         kept += _shard_paths(self._path(checkpoint.step), checkpoint.learner.get("shards", 0))
         earlier = {_step(path) for path in kept} - {checkpoint.step}
         kept += [path for path in self._folder.glob("step-*.pt") if _step(path) in earlier]
-        for path in set(self._folder.iterdir()).difference(kept):
+        # Also a killed save's partial files. Not NFS's name for a deleted file that is still mapped: that would fail.
+        for path in set(self._folder.glob("*step-*")).difference(kept):
             path.unlink()
 
     def save_shard(self, step: int, rank: int, shards: int, learner: State) -> None:

@@ -12,6 +12,7 @@ from transformers import set_seed
 
 from workers.models.devices import choose_device
 from workers.models.policy import Policy
+from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 from workers.stage.work import report_work
 from workers.training import continuation
@@ -63,7 +64,9 @@ def fit(learner: Learner, method: Method, settings: "TrainingSettings") -> None:
     total_steps = min(method.steps, settings.step_cap or method.steps)
     checkpoints = Checkpoints(settings, recipe, total_steps)
     found = _load(learner, method, continuation.find_start(settings, recipe, checkpoints))
-    ranks.barrier()  # No rank may still be reading checkpoints when the main rank removes some.
+    # Also a barrier: no rank may still be reading checkpoints when the main rank removes some.
+    if len(set(ranks.all_gather([found and found.step]))) > 1:
+        raise StageError(f"the nodes see different checkpoints in {folder}: their shared storage lags. Run it again.")
     if ranks.is_main:
         checkpoints.remove_after(found)
         continuation.begin(settings, recipe, method, found)
@@ -104,11 +107,15 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         self.made = self._interrupts = False
-        self._previous = signal.signal(signal.SIGTERM, self._make)
+        self._afterwards = signal.signal(signal.SIGTERM, self._make)
         return self
 
     def __exit__(self, *_: object) -> None:
-        signal.signal(signal.SIGTERM, self._previous)
+        signal.signal(signal.SIGTERM, self._afterwards)
+
+    def ignore_later_requests(self) -> None:
+        """For a process that is about to exit, and must first close its logs and records."""
+        self._afterwards = signal.SIG_IGN
 
     @contextmanager
     def interrupting(self, allowed: bool) -> Iterator[None]:
@@ -158,6 +165,8 @@ class _Loop:
                 saved, saved_at = now, time.monotonic()
                 self.save_seconds = saved_at - started
             if stopping:
+                if ranks.world_size > 1:  # Another node's signal began this stop, and this node's may be yet to come.
+                    self.stop.ignore_later_requests()
                 ranks.barrier()  # torchrun ends all ranks when one exits.
                 where = f"step {now.step} of {self.total_steps}"
                 print(f"Stopped after {where}. The same command goes on from there.", flush=True)

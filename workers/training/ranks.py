@@ -1,7 +1,6 @@
 """The processes that train one model together. Without torchrun there is one, and all of this does nothing."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from workers.training.launch import RENDEZVOUS_VARIABLE
 T = TypeVar("T")
 # Small tensors are summed as one, in a copy of at most so many numbers.
 _BUCKET_SIZE = 2**26
+# A rank waits while another samples long replies or calls a slow reward. A stage's `timeout` guards against hangs.
+_TIMEOUT = timedelta(hours=6)
 
 
 @dataclass
@@ -78,17 +79,12 @@ def process_group(device: torch.device) -> Iterator[Ranks]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield Ranks()
         return
-    # A rank waits while another samples long replies or calls a slow reward. A stage's `timeout` guards against hangs.
-    distributed.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        init_method=os.environ.get(RENDEZVOUS_VARIABLE),
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=timedelta(hours=6),
-    )
-    yield Ranks(distributed.get_rank(), distributed.get_world_size())
+    rank, world_size, store = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), None
+    if file := os.environ.get(RENDEZVOUS_VARIABLE):
+        store = distributed.FileStore(file, world_size)
+        store.set_timeout(_TIMEOUT)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+    yield Ranks(rank, world_size)
     # Not after a failure, when the other ranks may never come to it.
     distributed.destroy_process_group()
-    if device.type != "cuda":
-        # A sharded model keeps gloo's threads alive. One that frees a tensor while Python exits aborts the process.
-        time.sleep(0.3)

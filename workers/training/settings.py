@@ -45,7 +45,9 @@ class TrainingSettings(ModelStageSettings):
     step_cap: PositiveInt | None = None
     """The budget's limit on the number of steps."""
     gpus: Annotated[NonNegativeFloat, UNKEYED] = 1
-    """Above 1, train data-parallel in this many processes."""
+    """Above 1, train data-parallel in this many processes on each node."""
+    nodes: Annotated[PositiveInt, UNKEYED] = 1
+    """Train on this many nodes. Each runs this command, with NODE_RANK, MASTER_ADDR and MASTER_PORT set."""
     shard: Annotated[bool | None, UNKEYED] = None
     """Spread the weights and the optimizer over the GPUs, with FSDP2. Unset: if training does not fit one card."""
     gradient_checkpointing: Annotated[bool | None, UNKEYED] = None
@@ -69,7 +71,11 @@ class TrainingSettings(ModelStageSettings):
 
     @property
     def processes(self) -> int:
-        """How many train together."""
+        """How many train together, over all the nodes."""
+        return self.nodes * self.processes_per_node
+
+    @property
+    def processes_per_node(self) -> int:
         return max(1, int(self.gpus))
 
     @property
@@ -112,7 +118,7 @@ class TrainingSettings(ModelStageSettings):
     def _has_ranks_to_shard_over(self) -> Self:
         if self.shard and self.processes == 1:
             raise ValueError(
-                f"shard needs several GPUs that train. Raise stages.{self.stage}.resources.gpus, or unset it"
+                f"shard needs several GPUs that train. Raise stages.{self.stage}.resources.gpus or .nodes, or unset it"
             )
         return self
 

@@ -1,5 +1,6 @@
 """Stopping, resuming and data-parallel training, through the stages themselves."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.workers.training.on_nodes import on_nodes, outputs_of
 from workers import rl, sft
 from workers.stage.command import parse
 from workers.stage.errors import StageError
@@ -182,15 +184,17 @@ def test_two_ranks_give_the_sft_update_of_one_process(argv, run, tmp_path):
     assert_close_runs(tmp_path / "two", tmp_path / "one", tmp_path / "none")
 
 
-def test_two_ranks_save_on_sigterm_and_give_the_rl_update_of_one_process(argv, run, echo_sft, tmp_path):
+def test_two_nodes_save_on_sigterm_to_one_and_give_the_rl_update_of_one_process(argv, run, echo_sft, tmp_path):
     two = tmp_path / "two"
     endless = ["--schedule", "constant", "--max-steps", 1_000_000]
-    with start(["-m", "workers.rl", *argv(rl, two, *endless, "--gpus", 2)]) as process:
-        assert any(line.startswith("step 3/") for line in process.stdout)
-        process.terminate()
-        output = process.stdout.read()
-    assert process.returncode == 143
+    with on_nodes(*[["-m", "workers.rl", *argv(rl, two, *endless, "--nodes", 2)]] * 2) as nodes:
+        assert any(line.startswith("step 3/") for line in nodes[0].stdout)
+        nodes[1].terminate()
+        output = "".join(outputs_of(nodes))
+    assert [node.returncode for node in nodes] == [143, 143], output
     assert "Traceback" not in output
+    assert json.loads((two / "run.json").read_text())["run"]["status"] == "STOPPED"
+    assert not list(two.glob(".ranks-*"))
     (path,) = (two / "checkpoints").iterdir()
     saved = torch.load(path)
     assert saved["step"] == len(metrics(two)) >= 3

@@ -1,4 +1,4 @@
-"""FSDP2 on gloo ranks, against one process."""
+"""FSDP2 on gloo ranks, against one process. Two ranks are two nodes, and three are on one."""
 
 import json
 import shutil
@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from tests.workers.simulated_gpu import simulated_gpu
-from tests.workers.training.test_fit import assert_close_metrics, metrics, start
+from tests.workers.training.on_nodes import on_nodes, outputs_of
+from tests.workers.training.test_fit import assert_close_metrics, metrics
 from workers import rl, sft
 from workers.stage.command import BadSettings, parse
 from workers.stage.files import read_jsonl, read_result
@@ -68,13 +69,15 @@ def runs(miniature, echo_corpus, echo_sft, tmp_path_factory):
             for stage, argv in jobs:
                 stage.run(parse(stage.Settings, argv))
             return
-        given = [(stage.__name__, [*argv, "--gpus", str(ranks), "--shard"]) for stage, argv in jobs]
-        launch = "import sys; from workers.training.launch import _torchrun; _torchrun('stages', int(sys.argv.pop(1)))"
+        nodes, gpus = (2, 1) if ranks == 2 else (1, ranks)
+        given = [(stage.__name__, [*argv, f"--nodes={nodes}", f"--gpus={gpus}", "--shard"]) for stage, argv in jobs]
+        launch = "import pathlib; from workers.training.launch import _torchrun\n"
+        launch += f"_torchrun('stages', {gpus}, {nodes}, pathlib.Path({str(root)!r}))"
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(root), prepend=":")
-            process = start(["-c", launch, str(ranks), json.dumps(given)])
-        output = process.communicate()[0]
-        assert process.returncode == 0, output
+            with on_nodes(*[["-c", launch, json.dumps(given)]] * nodes) as processes:
+                output = "".join(outputs_of(processes))
+        assert [process.returncode for process in processes] == [0] * nodes, output
         assert output.count("Sharding the weights") == ranks * len(jobs)
 
     def usual(ranks):

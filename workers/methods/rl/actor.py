@@ -45,8 +45,7 @@ class Actor:
     def __init__(self, settings: RlSettings, policy: Policy, ranks: Ranks, resources: Resources) -> None:
         self._settings, self._policy, self.resources = settings, policy, resources
         self._max_inflight = settings.max_inflight_rollouts and settings.max_inflight_rollouts // ranks.world_size
-        first = settings.processes + ranks.rank * (each := settings.vllm_gpus // settings.processes)
-        placement = Placement(tuple(range(first, first + each)), policy.gpu_share)
+        placement = Placement(settings.engine_gpus(ranks.rank), policy.gpu_share)
         self.choice = SamplerChoice(policy, settings, placement)
         # Samplers, tokenizers and users' rewards all serve one caller at a time.
         self._lock = threading.Lock()

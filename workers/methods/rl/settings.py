@@ -104,7 +104,7 @@ class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, Sa
     max_inflight_rollouts: Annotated[PositiveInt | None, UNKEYED] = None
     """The most episodes in play at once, over all GPUs."""
     vllm_gpus: Annotated[NonNegativeInt, UNKEYED] = 0
-    """How many of the stage's GPUs are vLLM's alone. With 0 it shares the trainer's."""
+    """How many of the stage's GPUs on each node are vLLM's alone. With 0 it shares the trainer's."""
 
     eval: Evaluation = Evaluation()
     """Evaluation during training, as JSON."""
@@ -118,8 +118,14 @@ class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, Sa
     """Save some episodes as text at the first step, and after every this many. 0 saves none."""
 
     @property
-    def processes(self) -> int:
+    def processes_per_node(self) -> int:
         return max(1, int(self.gpus) - self.vllm_gpus)
+
+    def engine_gpus(self, rank: int) -> tuple[int, ...]:
+        """The places, among its node's GPUs, of those that are this rank's engine's alone. The trainers' come first."""
+        trainers = self.processes_per_node
+        first = trainers + rank % trainers * (each := self.vllm_gpus // trainers)
+        return tuple(range(first, first + each))
 
     @property
     def groups_in_a_batch(self) -> int:
@@ -269,10 +275,10 @@ class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, Sa
                 f"rl.vllm_gpus ({self.vllm_gpus}) leaves none of the stage's {self.gpus:g} GPUs for training. "
                 f"Set stages.rl.resources.gpus={self.vllm_gpus + 1}"
             )
-        if self.vllm_gpus % self.processes:
+        if self.vllm_gpus % (trainers := self.processes_per_node):
             raise ValueError(
-                f"each of the {self.processes} training GPUs has an engine, so rl.vllm_gpus ({self.vllm_gpus}) must "
-                f"be a multiple of {self.processes}. To have them share one, run a server and set rl.vllm_url"
+                f"each of the {trainers} training GPUs has an engine, so rl.vllm_gpus ({self.vllm_gpus}) must "
+                f"be a multiple of {trainers}. To have them share one, run a server and set rl.vllm_url"
             )
         require_vllm("rl.vllm_gpus")
         return self
