@@ -12,7 +12,8 @@ Json = dict[str, Any]
 StageState = Literal["pending", "queued", "running", "ok", "failed", "blocked", "pruned", "cancelled"]
 TrialState = Literal["pending", "running", "ok", "failed", "pruned", "cancelled"]
 FinalStatus = Literal["ok", "failed", "cancelled"]
-SweepStatus = Literal[FinalStatus, "running", "interrupted"]
+SweepStatus = Literal[FinalStatus, "running", "queued", "interrupted"]
+"""It is `queued` while its Slurm job waits."""
 Reason = Literal["exit", "timeout", "oom", "missing_output", "worker_lost", "cancelled", "pruned"]
 """Why an attempt made no result."""
 Scope = Literal["trial", "sweep"]
@@ -20,6 +21,7 @@ Goal = Literal["max", "min"]
 RequireOf = Literal["all", "best"]
 
 UNSETTLED: frozenset[StageState] = frozenset({"pending", "queued", "running"})
+UNENDED: frozenset[SweepStatus] = frozenset({"running", "queued"})
 
 
 class PlannedTrial(TypedDict):
@@ -101,6 +103,19 @@ class ResourceRequest(TypedDict):
     gpus: float
     memory: float | None
     gpu_memory: NotRequired[int]
+    nodes: NotRequired[int]
+
+
+class PartRow(TypedDict):
+    """One node's command, in an attempt on several nodes."""
+
+    log: str | None
+    host: str | None
+    gpus: list[str]
+    returncode: int | None
+    started_at: float | None
+    finished_at: float | None
+    elapsed_seconds: float | None
 
 
 class StageEntry(TypedDict, total=False):
@@ -134,6 +149,7 @@ class StageEntry(TypedDict, total=False):
     gpu_share: float | None
     grew_from: str | None
     saved_seconds: float | None
+    parts: list[PartRow] | None
     address: str | None
     """Of a service, while it is ready."""
     # Known only to a running driver.
@@ -195,6 +211,8 @@ class StageRow(TypedDict):
     """The shorter result, as `STAGE-KEY`, of which its folder began as a copy."""
     saved_seconds: NotRequired[float | None]
     """What that result took, with those that it grew from."""
+    parts: NotRequired[list[PartRow] | None]
+    """By rank, if it ran on several nodes."""
     progress: Progress | None
     queue_reason: str | None
     runs_ahead: int | None
@@ -209,7 +227,7 @@ class ServiceRow(StageRow):
 
 
 class CommandRow(TypedDict):
-    """An attempt that has ended, or the reuse of a result that another sweep made."""
+    """An attempt that has ended or one part of it, or the reuse of a result that another sweep made."""
 
     args: list[str]
     returncode: int | None
@@ -228,6 +246,9 @@ class CommandRow(TypedDict):
     gpus: list[str]
     gpu_share: NotRequired[float | None]
     service: NotRequired[bool]
+    part: NotRequired[int | None]
+    """Its rank, if the attempt had several `nodes`. The reason and the diagnosis are those of the whole."""
+    nodes: NotRequired[int]
     error_message: str | None
     failure_analysis: str | None
 

@@ -130,10 +130,10 @@ class Driver:
             case LookUp():
                 return self._scheduler.handle(self._executor.look_up(node))
             case Start(placement=placement):
-                command = self._executor.next_attempt(node, placement)
-                self._recorder.launched(node, command.attempt)
+                commands = self._executor.next_attempt(node, placement)
+                self._recorder.launched(node, commands[0].attempt)
                 self._read_curves([node])  # Before the command can add to them.
-                self._running.submit(node, command, placement)
+                self._running.submit(node, commands, placement)
                 self._recorder.link(node)
             case Stop(state=state):
                 self._running.stop(node.id, state)
@@ -181,7 +181,8 @@ class Driver:
     def _receive(self) -> None:
         updates = self._cluster.receive(0 if self._scheduler.idle else _POLL_SECONDS)
         for update in updates:
-            if isinstance(update, RelayEnded):
+            # The signal that ends a job reaches its Ray too.
+            if isinstance(update, RelayEnded) and not (self._cancellation.interrupts or self._cancellation.whole_sweep):
                 self._recorder.notice(f"Ray ended unexpectedly. Its output is in {self._graph.history.sweep.ray_log}.")
             for problem in update.problems if isinstance(update, MachinesChanged) else ():
                 self._recorder.notice(f"Not used: {problem}.")
@@ -261,6 +262,8 @@ class Driver:
             self._recorder.search_failed(search.failure)
 
     def _answer_additions(self) -> None:
+        if self._cancellation.pausing:  # The job's next run takes them.
+            return
         for request, overrides in addition_requests(self._recorder.segment.paths):
             try:
                 answer_addition(request, {"error": None, "lines": self._take_addition(overrides)})

@@ -51,7 +51,7 @@ SWEEP_TABLES = {
     ),
     "attempts": _columns(
         text="sweep stage key run_ids args reason log host gpus error_message failure_analysis",
-        integer="position segment generation attempt returncode",
+        integer="position segment generation attempt returncode part nodes",
         real="elapsed_seconds started_at finished_at gpu_hours",
     ),
 }
@@ -75,7 +75,7 @@ VIEWS = {
     "trial_attempts": """
         select a.sweep, trial.value as trial, a.stage, a.segment, a.attempt, a.position,
                json_array_length(a.run_ids) as shared_by, a.returncode, a.reason, a.started_at, a.elapsed_seconds,
-               a.gpu_hours, a.host, a.log, a.error_message
+               a.gpu_hours, a.host, a.log, a.error_message, a.part
         from attempts a, json_each(a.run_ids) trial""",
     "trial_metrics": """
         select s.sweep, trial.value as trial, s.stage, m.step, figure.key as name, figure.value as value

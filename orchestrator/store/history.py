@@ -354,6 +354,7 @@ def attempt_entry(attempt: Attempt) -> StageEntry:
         "gpu_share": attempt.gpu_share,
         "grew_from": attempt.grew_from,
         "saved_seconds": attempt.saved_seconds,
+        "parts": attempt.parts or None,
         "started_at": attempt.started_at,
         "elapsed_seconds": attempt.elapsed_seconds,
         "error_message": attempt.error_message,

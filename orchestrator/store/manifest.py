@@ -1,14 +1,16 @@
 """`status.json`: a projection of a sweep's history."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal, TypeVar, cast
 
 from orchestrator.records import (
+    UNENDED,
     UNSETTLED,
     CommandRow,
     Manifest,
+    PartRow,
     Pruning,
     SearchProgress,
     ServiceRow,
@@ -26,6 +28,7 @@ from orchestrator.store.layout import ResultId, Root, SweepPaths
 from orchestrator.store.metrics import is_number, sentences_at
 from orchestrator.store.ranking import best_trial, deciding_gates, judged_trials, ranked_trials, settings_of
 from orchestrator.store.receipts import Attempt
+from orchestrator.store.submissions import with_job
 from orchestrator.store.whole_sweep import all_that_stands, entries_of
 
 # Python indents JSON ten times slower than it writes it flat, and nobody reads a manifest this long by eye.
@@ -39,6 +42,7 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
     header = segment.header
     entries = [entry | (live or {}).get(stage_id, {}) for stage_id, entry in segment.stages.items()]
     launched = entries_of({trial["id"] for trial in header["trials"]}, entries) if header.get("carried") else entries
+    attempts = history.attempts(last_is_live=live is not None)
     manifest: Manifest = {
         **_shared_keys(Manifest, header),
         **_standings(root, header, launched),
@@ -46,7 +50,7 @@ def project(history: History, live: Mapping[str, StageEntry] | None = None) -> M
         "status": segment.status,
         "started_at": history.segments[0].header["started_at"],
         "finished_at": segment.finished_at,
-        "commands": [_command(root, attempt) for attempt in history.attempts(last_is_live=live is not None)],
+        "commands": [row for attempt in attempts for row in _commands(root, attempt)],
         "services": [_service(root, entry | (live or {}).get(name, {})) for name, entry in segment.services.items()],
         "sweep": history.sweep.name,
         "root": str(root.folder),
@@ -129,7 +133,7 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
     fresh = manifest and (manifest.get("root"), manifest.get("segment")) == here
     whole = manifest.get("whole_sweep") if manifest else None
     is_freed = whole and not all(Path(s["path"] or "").exists() for s in whole["stages"] if s["state"] == "ok")
-    if manifest and fresh and (alive or not (manifest["status"] == "running" or is_freed)):
+    if manifest and fresh and (alive or not (manifest["status"] in UNENDED or is_freed)):
         return manifest if alive else _with_notices(manifest, damage_since(root, sweep, manifest))
     history = History.load(root, sweep.name)
     segment = history.segments[-1]
@@ -146,7 +150,7 @@ def current_manifest(root: Root, sweep: SweepPaths) -> Manifest:
     projected = project(history)
     if manifest and "lead" in manifest and not is_freed and manifest["segment"] == projected["segment"]:
         projected["lead"] = manifest["lead"]
-    return _with_notices(projected, history.damage)
+    return with_job(sweep, _with_notices(projected, history.damage))
 
 
 def _with_notices(manifest: Manifest, more: list[str]) -> Manifest:
@@ -173,9 +177,9 @@ def _shared_keys(kind: type[_Record], source: Mapping[str, object]) -> _Record:
     return cast(_Record, {name: source.get(name) for name in kind.__annotations__})
 
 
-def _command(root: Root, attempt: Attempt) -> CommandRow:
+def _commands(root: Root, attempt: Attempt) -> Iterator[CommandRow]:
     result, args = ResultId.parse(attempt.result), attempt.args
-    return {
+    whole: CommandRow = {
         **_shared_keys(CommandRow, vars(attempt)),
         "args": [*args[:2], _absolute(root, args[2]) or ""] if args[0] == REUSE else args,
         "stage": result.stage,
@@ -183,7 +187,16 @@ def _command(root: Root, attempt: Attempt) -> CommandRow:
         "generation": result.generation,
         "attempt": attempt.number,
         "log": _absolute(root, attempt.log),
+        "nodes": attempt.nodes,
     }
+    if not attempt.parts:
+        yield whole
+    for rank, part in enumerate(_parts(root, attempt.parts)):
+        yield {**whole, **part, "part": rank, "started_at": part["started_at"] or attempt.started_at}
+
+
+def _parts(root: Root, parts: list[PartRow]) -> list[PartRow]:
+    return [{**part, "log": _absolute(root, part["log"])} for part in parts]
 
 
 def _stage(root: Root, entry: StageEntry) -> StageRow:
@@ -196,6 +209,7 @@ def _stage(root: Root, entry: StageEntry) -> StageRow:
         "reused": entry.get("reused", False),
         "path": _absolute(root, entry.get("path")),
         "log": _absolute(root, entry.get("log")),
+        "parts": _parts(root, parts) if (parts := entry.get("parts")) else None,
         "metrics": _absolute(root, metrics_path(entry)),
         "result": entry.get("figures"),
         "cost_usd": cost if is_number(cost) else None,

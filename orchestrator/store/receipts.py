@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.records import Acceptance, Json, Reason
+from orchestrator.records import Acceptance, Json, PartRow, Reason
 from orchestrator.store.digests import Digests, file_digest, files_under
 from orchestrator.store.documents import create_document, read_document, replace_document
 from orchestrator.store.layout import ResultId, Root
@@ -54,6 +54,12 @@ class Attempt:
     """What that result took, with those that it grew from."""
     read_back: list[str] = field(default_factory=list)
     """Files of the project that were written while it ran, and that it then read."""
+    parts: list[PartRow] = field(default_factory=list)
+    """By rank, if it has several nodes. `log` and `returncode` are then those of the part that failed first, if any."""
+
+    @property
+    def nodes(self) -> int:
+        return len(self.parts) or 1
 
     @classmethod
     def from_json(cls, document: Json) -> "Attempt":

@@ -50,7 +50,7 @@ def paid_by(manifests: Iterable[Manifest]) -> Spending:
         costs.update((result_of(stage), stage.get("cost_usd")) for stage in own)
         priced = {stage["stage"] for stage in manifest["stages"] if stage.get("cost_usd")}
         replaced = [row for row in manifest["commands"] if result_of(row) not in costs and not _is_reuse(row)]
-        parts.append(Spending(unpriced=sum(row["stage"] in priced for row in replaced)))
+        parts.append(Spending(unpriced=sum(row["stage"] in priced for row in replaced if _is_last_part(row))))
     return Spending.total([*parts, *(Spending(cost_usd=cost) for cost in costs.values())])
 
 
@@ -70,7 +70,7 @@ def _time_of_latest(stage: StageRow) -> Spending:
     # A reused result may have been made with other resources than are asked for now.
     held, asked = len(stage["gpus"] or ()), request["gpus"] if (request := stage.get("resources")) else 0
     asked = stage.get("gpu_share") or asked
-    seconds = stage["elapsed_seconds"] or 0.0
+    seconds = (stage["elapsed_seconds"] or 0.0) * (len(stage.get("parts") or ()) or 1)
     return Spending(seconds, seconds * (asked if held == 1 and 0 < asked < 1 else held) / 3600)
 
 
@@ -127,7 +127,7 @@ class TrialSpending:
         name = stage["stage"]
         for number in sorted(self._rows_by_key[name, stage["key"]] | self._rows_by_trial[name, trial]):
             ours.append(number)
-            if self._rows[number]["reason"] is None:
+            if self._rows[number]["reason"] is None and _is_last_part(self._rows[number]):
                 if result_of(self._rows[number]) == result_of(stage):
                     break
                 ours = [n for n in ours if result_of(self._rows[n]) == result_of(stage)]
@@ -136,6 +136,10 @@ class TrialSpending:
 
 def result_of(item: CommandRow | StageRow) -> tuple[object, ...]:
     return item["stage"], item["key"], item["generation"]
+
+
+def _is_last_part(row: CommandRow) -> bool:
+    return (row.get("part") or 0) == row.get("nodes", 1) - 1
 
 
 def _is_reuse(row: CommandRow) -> bool:

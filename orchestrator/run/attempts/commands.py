@@ -6,11 +6,13 @@ import secrets
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.plan.argv import named_scripts
 from orchestrator.plan.stage import DEFAULT_RESULT, ServiceSpec
 from orchestrator.plan.symbols import as_written, dereference, filled
+from orchestrator.records import PartRow
 from orchestrator.redaction import secret_values
 from orchestrator.run.attempts.labels import label_variables
 from orchestrator.run.cluster.client import Cluster
@@ -20,6 +22,7 @@ from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.keys.growing import result_to_grow
 from orchestrator.run.recording.recorder import Recorder
 from orchestrator.run.scheduling.placement import Placement
+from orchestrator.store.parts import part_log
 from orchestrator.store.receipts import Attempt
 
 
@@ -52,6 +55,9 @@ class Commands:
             role = ServiceRole(binding.folder, spec.ready, spec.timeout, on_loopback=embedded or spec.local)
         if shorter := result_to_grow(self._graph, node):
             self._recorder.tell(f"{spec.name} goes on from the shorter {shorter.result}.")
+        logs = [history.root.relative(part_log(segment, attempt_id, rank)) for rank in range(spec.resources.nodes)]
+        if spec.preload and placement.others:
+            self._recorder.tell(f"{spec.name} starts without its preload, which is for stages on one node.")
         return Command(
             attempt=Attempt(
                 id=attempt_id,
@@ -62,11 +68,12 @@ class Commands:
                 run_ids=node.trials,
                 args=spec.argv(fill),
                 overrides=node.overrides,
-                log=history.root.relative(segment.log(attempt_id)),
+                log=logs[0],
                 started_at=time.time(),
                 gpu_share=placement.share if spec.resources.gpu_memory else spec.resources.gpus,
                 service=role is not None,
                 grew_from=str(shorter.result) if shorter else None,
+                parts=[_unstarted_part(log) for log in logs] if placement.others else [],
             ),
             marker=os.urandom(8).hex(),
             root=history.root,
@@ -82,7 +89,7 @@ class Commands:
             timeout=None if role else spec.timeout,
             idle_timeout=spec.idle_timeout,
             grace=spec.grace,
-            preload=spec.preload,
+            preload=() if placement.others else spec.preload,
             service=role,
             services=list(services.values()),
             identity=binding.identity,
@@ -105,6 +112,14 @@ class Commands:
             result_file_required=spec.result != DEFAULT_RESULT,
         )
 
+    def parts_of(self, command: Command, node: Node, placement: Placement) -> list[Command]:
+        """A command for each of its nodes, whose cards may differ."""
+        first, *others = command.parts()
+        offered = self._offers(node, placement).keys() - node.spec.env.keys()
+        common = {name: value for name, value in command.stage_env.items() if name not in offered}
+        places = zip(others, placement.others, strict=True)
+        return [first, *(replace(part, stage_env=self._offers(node, place) | common) for part, place in places)]
+
     def _offers(self, node: Node, placement: Placement) -> dict[str, str]:
         """The variables that tell a command what it has been given."""
         offers = {TOKEN_VARIABLE: self._token} if node.spec.services or isinstance(node.spec, ServiceSpec) else {}
@@ -114,3 +129,9 @@ class Commands:
             if size := next(sizes, 0):
                 offers["ORCHESTRATOR_GPU_MEMORY"] = str(node.spec.resources.gpu_memory or int(size * placement.share))
         return offers
+
+
+def _unstarted_part(log: str) -> PartRow:
+    return PartRow(
+        log=log, host=None, gpus=[], returncode=None, started_at=None, finished_at=None, elapsed_seconds=None
+    )

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from orchestrator.errors import UsageError
 from orchestrator.run.attempts.commands import Commands
-from orchestrator.run.attempts.running import ResultLocks, RunningAttempts
+from orchestrator.run.attempts.locks import ResultLocks
+from orchestrator.run.attempts.running import RunningAttempts
 from orchestrator.run.attempts.services import ServiceRuns
 from orchestrator.run.cluster.client import Cluster, least_demand
 from orchestrator.run.cluster.gpus import GpuClaims
@@ -40,8 +41,10 @@ class Executor:
         self._commands = Commands(graph, cluster, recorder, self.claims)
         self.services = ServiceRuns(graph, cluster, recorder, self._commands, self.running)
 
-    def next_attempt(self, node: Node, placement: Placement) -> Command:
-        return self._commands.next_attempt(node, placement, self.services.used_by(node))
+    def next_attempt(self, node: Node, placement: Placement) -> list[Command]:
+        """One for each of its nodes."""
+        command = self._commands.next_attempt(node, placement, self.services.used_by(node))
+        return self._commands.parts_of(command, node, placement)
 
     def look_up(self, node: Node) -> Event:
         """Find out whether the node's result exists, is being made by someone else, or has to be made."""

@@ -84,7 +84,7 @@ class ServiceRuns:
         node = Node(service.id, spec, needs, [], None, False, trials, binding)
         command = self._commands.next_attempt(node, placement, {})
         self._recorder.service_launched(node, command.attempt)
-        self._running.submit(node, command, placement)
+        self._running.submit(node, [command], placement)
 
     def used_by(self, node: Node) -> dict[str, UsedService]:
         keyed, used = [service.name for service in node.spec.keyed_services()], {}

@@ -34,6 +34,13 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class SubmitTogether:
+    """The parts of a stage, which get distinct nodes at once."""
+
+    parts: list[Submit]
+
+
+@dataclass(frozen=True)
 class Abort:
     id: str
 
@@ -91,5 +98,5 @@ class RelayEnded:
     """The relay has ended, and with it every task."""
 
 
-Request = Submit | Abort | Shortage | Gauges
+Request = Submit | SubmitTogether | Abort | Shortage | Gauges
 Update = MachinesChanged | TaskReturned | TaskLost | RelayEnded

@@ -17,17 +17,20 @@ from typing import Any
 import psutil
 import ray
 from ray.util.metrics import Gauge
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from orchestrator.plan.resources import Resources
 from orchestrator.records import Json
 from orchestrator.run.cluster import messages, tasks
+from orchestrator.run.cluster.groups import GroupPlaceholder, reservation
 from orchestrator.run.cluster.starting import start_embedded
 from orchestrator.run.guard.command import ATTEMPT_VARIABLE
 from orchestrator.run.scheduling.placement import Machine
 
 _NODE_POLL_SECONDS = 1.0
 _INSPECTION_SECONDS = 60
+_GROUP_SECONDS = 5
 _TOKEN_HINT = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
 
 
@@ -76,7 +79,8 @@ class Nodes:
         if types is None:
             return [] if wanted else None
         # A node type seldom says how much memory it has.
-        return [self._with_cards(Machine("", name, {"memory": math.inf, **amounts})) for name, amounts in types.items()]
+        machines = (Machine("", name, {"memory": math.inf, **has}, most=most) for name, (has, most) in types.items())
+        return list(map(self._with_cards, machines))
 
     def _ask(self, machine: Machine) -> Any:
         asking = _on(machine, self._inspect, "check that the node sees the sweep")
@@ -99,7 +103,8 @@ def _machine(node: Json) -> Machine:
 
 
 class Relay:
-    def __init__(self, driver: Connection, connect: messages.Connect) -> None:
+    def __init__(self, driver: Connection, connect: messages.Connect, machines: list[Machine]) -> None:
+        self._machines = machines
         self._driver = driver
         self._connect = connect
         self._sending = threading.Lock()
@@ -108,6 +113,9 @@ class Relay:
         self._placeholder = ray.remote(tasks.placeholder)
         self._references: dict[str, ray.ObjectRef[Any]] = {}
         self._placeholders: dict[Any, Resources] = {}
+        self._group_placeholders: dict[tuple[Resources, int], GroupPlaceholder] = {}
+        self._group_ends: dict[str, threading.Event] = {}
+        """By the id of its first part."""
         self._stages = Gauge("orchestrator_stages", "Stages in each state.", ("sweep", "state"))
         self._metric = Gauge("orchestrator_metric", "A stage's latest metrics.", ("sweep", "trial", "stage", "name"))
 
@@ -117,20 +125,27 @@ class Relay:
                 match request := self._driver.recv():
                     case messages.Submit():
                         self._submit(request)
-                    case messages.Abort(task) if reference := self._references.get(task):
-                        ray.cancel(reference, force=True)
+                    case messages.SubmitTogether(parts):
+                        self._group_ends[parts[0].id] = threading.Event()
+                        threading.Thread(target=self._run_together, args=(parts,), daemon=True).start()
+                    case messages.Abort(task):
+                        self._end_group(task)
+                        if reference := self._references.get(task):
+                            ray.cancel(reference, force=True)
                     case messages.Shortage(requests):
-                        self._show_demand(requests)
+                        self._show_demand([request for request in requests if request.nodes == 1])
+                        self._show_groups([request for request in requests if request.nodes > 1])
                     case messages.Gauges():
                         self._export(request)
 
-    def watch_nodes(self, nodes: Nodes, known: list[Machine]) -> None:
+    def watch_nodes(self, nodes: Nodes) -> None:
         try:
-            while known or self._connect.settings.address is not None:
+            while self._machines or self._connect.settings.address is not None:
                 time.sleep(_NODE_POLL_SECONDS)
                 machines, problems = nodes.poll()
-                if machines != known or problems:
-                    self._send(messages.MachinesChanged(known := machines, problems))
+                if machines != self._machines or problems:
+                    self._machines = machines
+                    self._send(messages.MachinesChanged(machines, problems))
         finally:
             os._exit(1)  # Ray is past use. The driver starts or joins it anew.
 
@@ -144,14 +159,45 @@ class Relay:
             soft = not submit.is_pinned
             strategy = NodeAffinitySchedulingStrategy(submit.machine, soft=soft, _spill_on_unavailable=soft)
             options["scheduling_strategy"] = strategy
-        reference = self._run_stage.options(name=submit.name, **options).remote(
+        self._start(submit, options)
+
+    def _run_together(self, parts: list[messages.Submit]) -> None:
+        """On the nodes that the scheduler chose or, if other jobs hold those, on any that can be used."""
+        first, over = parts[0], self._group_ends[parts[0].id]
+        among = [[part.machine] for part in parts]
+        try:
+            while not over.is_set():
+                with reservation(first.resources, over, among, None if first.is_pinned else _GROUP_SECONDS) as group:
+                    if group:
+                        references = [self._start_part(part, group, rank) for rank, part in enumerate(parts)]
+                        over.wait()
+                        # Ray kills the workers of a group that is removed.
+                        ray.wait(references, num_returns=len(references), timeout=_GROUP_SECONDS)
+                among = [[*{part.machine, *(machine.id for machine in self._machines)}] for part in parts]
+        except Exception as error:
+            self._send(messages.TaskLost(first.id, _first_sentence(error)))
+        finally:
+            del self._group_ends[first.id]
+
+    def _start_part(self, part: messages.Submit, group: PlacementGroup, rank: int) -> "ray.ObjectRef[Any]":
+        options = _options(part.resources) | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}
+        return self._start(replace(part, name=f"{part.name} part {rank}"), options)
+
+    def _end_group(self, task: str) -> None:
+        if over := self._group_ends.get(task):
+            over.set()
+
+    def _start(self, submit: messages.Submit, options: Json) -> "ray.ObjectRef[Any]":
+        reference: ray.ObjectRef[Any] = self._run_stage.options(name=submit.name, **options).remote(
             sys.executable, messages.PACKAGE_PARENT, submit.payload, submit.log, f"{ATTEMPT_VARIABLE}={submit.id}"
         )
         self._references[submit.id] = reference
         reference.future().add_done_callback(functools.partial(self._finished, submit.id))
+        return reference
 
     def _finished(self, task: str, future: Future[bytes]) -> None:
         self._references.pop(task, None)
+        self._end_group(task)
         try:
             self._send(messages.TaskReturned(task, future.result()))
         except BaseException as error:
@@ -159,8 +205,8 @@ class Relay:
             if outcome := getattr(cause, "outcome", None):
                 self._send(messages.TaskReturned(task, outcome))
             else:
-                detail = re.split(r"(?<=\.) |\n", str(cause).strip() or type(cause).__name__)[0]
-                self._send(messages.TaskLost(task, detail, isinstance(error, ray.exceptions.OutOfMemoryError)))
+                out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+                self._send(messages.TaskLost(task, _first_sentence(cause), out_of_memory))
 
     def _show_demand(self, requests: list[Resources]) -> None:
         """Waiting tasks vanish with this job, whereas `request_resources` would keep nodes up after a crash."""
@@ -176,6 +222,14 @@ class Relay:
         for request in wanted.elements():
             placeholders[self._placeholder.options(name="ask for a node", **_options(request)).remote()] = request
         self._placeholders = placeholders
+
+    def _show_groups(self, requests: list[Resources]) -> None:
+        wanted = {(request, n) for request, count in Counter(requests).items() for n in range(count)}
+        for key, placeholder in list(self._group_placeholders.items()):
+            if key not in wanted or not placeholder.is_alive():
+                self._group_placeholders.pop(key).unwanted.set()
+        for key in wanted - self._group_placeholders.keys():
+            self._group_placeholders[key] = GroupPlaceholder(key[0])
 
     def _export(self, gauges: messages.Gauges) -> None:
         for state, count in gauges.stage_counts.items():
@@ -199,6 +253,10 @@ def _options(request: Resources) -> Json:
     }
 
 
+def _first_sentence(error: BaseException) -> str:
+    return re.split(r"(?<=\.) |\n", str(error).strip() or type(error).__name__)[0]
+
+
 def _exit_with(process: psutil.Process) -> None:
     """Ray takes 15 s or more to notice that its own raylet or control store has died."""
     process.wait()
@@ -209,7 +267,7 @@ def main(driver: Connection) -> None:
     connect: messages.Connect = driver.recv()
     ray.cloudpickle.register_pickle_by_value(tasks)  # type: ignore[no-untyped-call]
     try:
-        if connect.settings.address is None:
+        if connect.scratch:
             dashboard = start_embedded(connect)
         else:
             dashboard = ray.init(connect.settings.address, log_to_driver=False).dashboard_url
@@ -226,8 +284,8 @@ def main(driver: Connection) -> None:
         rule = "Every node needs the root, the launch folder and the interpreter at the same paths."
         return driver.send(messages.Refused(f"{'; '.join(problems)}. {rule}"))
     driver.send(messages.Ready(f"http://{dashboard}" if dashboard else None, machines, nodes.node_types()))
-    relay = Relay(driver, connect)
-    threading.Thread(target=relay.watch_nodes, args=(nodes, machines), daemon=True).start()
+    relay = Relay(driver, connect, machines)
+    threading.Thread(target=relay.watch_nodes, args=(nodes,), daemon=True).start()
     for child in psutil.Process().children():
         if child.name() in ("raylet", "gcs_server"):
             threading.Thread(target=_exit_with, args=(child,), daemon=True).start()

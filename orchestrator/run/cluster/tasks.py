@@ -4,6 +4,7 @@ They are sent by value and import nothing of this package, because a node's Ray 
 """
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -68,8 +69,8 @@ def smallest_card() -> int:
     return 0
 
 
-def inspect_autoscaler(gcs_port: str) -> dict[str, dict[str, float]] | None:
-    """On the head: the resources of each node type that can be added. Ray has no call that tells this."""
+def inspect_autoscaler(gcs_port: str) -> dict[str, tuple[dict[str, float], float]] | None:
+    """On the head: each node type that can be added, its resources and how many. Ray has no call that tells this."""
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         flags = dict(word.partition("=")[::2] for word in words)
@@ -79,9 +80,14 @@ def inspect_autoscaler(gcs_port: str) -> dict[str, dict[str, float]] | None:
         if "--autoscaling-config" not in flags:
             return None
         path = Path(process.cwd(), Path(flags["--autoscaling-config"]).expanduser())
-        types = yaml.safe_load(path.read_text()).get("available_node_types", {})
-        growing = {name: kind.get("resources") for name, kind in types.items() if kind.get("max_workers") != 0}
-        return (growing if all(growing.values()) else {}) if growing else None
+        config = yaml.safe_load(path.read_text())
+        in_all = config.get("max_workers", math.inf)
+        growing = {
+            name: (kind.get("resources"), min(in_all, kind.get("max_workers", in_all)))
+            for name, kind in config.get("available_node_types", {}).items()
+            if kind.get("max_workers") != 0
+        }
+        return (growing if all(resources for resources, _ in growing.values()) else {}) if growing else None
     # KubeRay starts the head without a monitor when its autoscaler runs in a container beside it.
     return {} if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ else None
 

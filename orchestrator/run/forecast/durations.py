@@ -46,7 +46,8 @@ class Durations:
                 found.append((self._remoteness(timing, spec, identity, span), span, changes))
         if not found:
             if newest := self.timings.newest(stage):
-                unlike = differences(with_gpus(traits, spec.resources.gpus), self.timings.on_hardware(newest))
+                ours = with_gpus(traits, spec.resources.gpus, spec.resources.nodes)
+                unlike = differences(ours, self.timings.on_hardware(newest))
                 self.unlike.setdefault(stage, unlike or self._other_limits(newest, spec, identity))
             return None
         nearest = min((remoteness, len(changes)) for remoteness, _, changes in found)

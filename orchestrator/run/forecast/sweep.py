@@ -145,7 +145,8 @@ class Forecast:
             return _around([run.seconds for run in runs]), _around([run.gpu_seconds for run in runs])
         self._is_placed = False
         cards = [sum(j.expected_seconds * each.gpus for j in jobs for each in j.demand.requests()) for jobs in cases]
-        whole_cards = sum(job.expected_seconds * job.resources.gpus for job in least if not job.resources.gpu_memory)
+        unshared = (job for job in least if not job.resources.gpu_memory)
+        whole_cards = sum(job.expected_seconds * job.resources.gpus * job.resources.nodes for job in unshared)
         in_turn = sum(job.expected_seconds for job in most)
         return replace(path_seconds, most=in_turn), Span(whole_cards, *cards[1:])
 

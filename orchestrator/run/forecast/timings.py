@@ -20,7 +20,6 @@ from orchestrator.store.receipts import Receipt, matches_any
 
 _MOST_RESULTS = 500
 """Of each stage, the newest."""
-_GPUS = "the number of GPUs"
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,14 @@ class Timings:
             self._filed[spec.name] = defaultdict(list)
             for timing in map(self._timing, self._receipts(spec.name)):
                 self._filed[spec.name][digest_of(self.on_hardware(timing))].append(timing)
-        return self._filed[spec.name].get(digest_of(with_gpus(traits, spec.resources.gpus)), [])
+        return self._filed[spec.name].get(digest_of(with_gpus(traits, spec.resources.gpus, spec.resources.nodes)), [])
 
     def newest(self, stage: str) -> Timing | None:
         return next(map(self._timing, self._receipts(stage)), None)
 
     def on_hardware(self, timing: Timing) -> Traits:
         attempt = timing.receipt.attempt
-        return with_gpus(timing.traits, attempt.gpu_share or len(attempt.gpus))
+        return with_gpus(timing.traits, attempt.gpu_share or len(attempt.gpus), attempt.nodes)
 
     def caps(self, stage: str) -> frozenset[str]:
         """The settings that, by the stage's own word, only cut it short."""
@@ -122,8 +121,8 @@ class Timings:
         return self._makers[need, globs].get(key)
 
 
-def with_gpus(traits: Traits, gpus: float) -> Traits:
-    return traits | {_GPUS: math.ceil(gpus)}
+def with_gpus(traits: Traits, gpus: float, nodes: int) -> Traits:
+    return traits | {"the number of GPUs": math.ceil(gpus), "the number of nodes": nodes}
 
 
 def _changed_at(path: Path) -> float:

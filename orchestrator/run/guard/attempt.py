@@ -4,9 +4,6 @@ import contextlib
 import errno
 import os
 import socket
-import threading
-import time
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -15,6 +12,8 @@ from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import DISK_FULL, Diagnosis
 from orchestrator.run.guard.execution import Execution
 from orchestrator.run.guard.folder import forget_growth, has_shorter_result, prepare_folder
+from orchestrator.run.guard.heartbeat import heartbeat
+from orchestrator.run.guard.parts import FirstPart, OtherPart
 from orchestrator.run.guard.service import lost_service, run_service
 from orchestrator.run.guard.supervision import WORKER_LOST, Supervisor
 from orchestrator.run.guard.tracing import Trace
@@ -27,11 +26,11 @@ from orchestrator.store.documents import replace_document
 from orchestrator.store.layout import ResultId
 from orchestrator.store.links import make_links_relative
 from orchestrator.store.metrics import read_result_file, result_file
+from orchestrator.store.parts import other_parts_locks
 from orchestrator.store.reads import Reads
 from orchestrator.store.receipts import Attempt, Receipt, record_files, write_receipt
 from orchestrator.store.trainer_state import STATE_FILE, SeveralTrainers
 
-_HEARTBEAT_SECONDS = 1.0
 _UNGROWN = (
     "Its folder began as a copy of that shorter result, and it exited 0 without writing its own. "
     "Let the command go on from there and write its result anew, or take `grows` away and rerun with --force."
@@ -42,23 +41,31 @@ def make_attempt(
     command: Command, node: str, node_address: str, assigned_gpus: list[str], supervisor: Supervisor
 ) -> Outcome:
     gpus, host = assigned_gpus if command.gpus is None else command.gpus, socket.gethostname()
-    execution, receipt = Execution(command, supervisor, replace(command.attempt, host=host, gpus=gpus)), None
+    record, receipt = replace(command.attempt, host=host, gpus=gpus), None
+    note: LockNote = {"sweep": record.sweep, "marker": command.marker, "node": node, "host": host, "gpus": gpus}
+    if command.rank:
+        return OtherPart(command, supervisor, record, node_address).follow(note)
+    first_part = FirstPart(command, supervisor, record, node_address) if command.nodes > 1 else None
+    execution = first_part or Execution(command, supervisor, record)
     with contextlib.ExitStack() as held:
+        if first_part:
+            held.callback(first_part.stop_all)
         try:
             os.chdir(command.cwd)
             if (lock := Lock.acquire(command.lock, patience=0.1)) is None:
                 return "withdrawn"
             held.enter_context(lock)
             # A note on a free lock is that of a guard that died. The driver must fence its attempt first.
-            is_settled = read_note(command.lock) or command.root.receipt(command.result).exists()
+            locks = [command.lock, *other_parts_locks(command.root, command.result)]
+            is_settled = any(map(read_note, locks)) or command.root.receipt(command.result).exists()
             if (is_settled and not command.service) or supervisor.stop_wanted(command):
                 return "withdrawn"
             watch = EditWatch(command.inputs)
             if watch.check():
                 return "edited"
-            note: LockNote = {"sweep": command.attempt.sweep, "marker": command.marker, "node": node}
-            note |= {"host": host, "gpus": gpus}
-            held.enter_context(_heartbeat(lock, note))
+            held.enter_context(heartbeat(lock, note))
+            if first_part and (why_not := first_part.gather()):
+                return why_not
             for path in command.gpu_locks:
                 if gpu_lock := Lock.acquire(path, shared=True, patience=1):
                     held.enter_context(gpu_lock)
@@ -91,7 +98,8 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     failure = execution.run(lock, trace, protection_of_results(command), watch.check_when_due)
     was_stopped = failure is not None and failure.reason in ("cancelled", "pruned")
     is_misled = False
-    if not was_stopped and failure != WORKER_LOST and (lost := lost_service(command, execution.stop_wanted)):
+    is_lost = failure is not None and failure.failure_analysis == WORKER_LOST.failure_analysis
+    if not was_stopped and not is_lost and (lost := lost_service(command, execution.stop_wanted)):
         # To have finished without its service, it must have made up the answers. A resume would build on those.
         is_misled = failure is None and any(used.is_keyed for used in command.services)
         failure = lost
@@ -188,24 +196,3 @@ def _receipt_for(command: Command, attempt: Attempt, reads: Reads, *, has_figure
         reads=reads,
         disposable=list(command.disposable),
     )
-
-
-@contextlib.contextmanager
-def _heartbeat(lock: Lock, holder: LockNote) -> Iterator[None]:
-    """Keeps a changing note on the lock, by which others tell a slow attempt from a frozen one."""
-    over = threading.Event()
-
-    def beat() -> None:
-        while not over.wait(_HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                lock.write_note({**holder, "heartbeat": int(time.time())})
-
-    lock.write_note({**holder, "heartbeat": int(time.time())})
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
-    try:
-        yield
-    finally:
-        over.set()
-        heart.join()
-        lock.write_note(None)

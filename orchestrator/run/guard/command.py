@@ -6,13 +6,14 @@ import random
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from orchestrator.records import Json
 from orchestrator.run.keys.inputs import KeyedInput
 from orchestrator.store.layout import ResultId, Root, SegmentPaths
+from orchestrator.store.parts import Mailbox, part_lock, part_log, part_trace
 from orchestrator.store.receipts import Attempt, FileRecords, Receipt
 
 ATTEMPT_VARIABLE = "ORCHESTRATOR_ATTEMPT"
@@ -87,6 +88,24 @@ class Command:
     result_file_setting: str
     """The stage's `result`, with its symbols unfilled."""
     result_file_required: bool
+    rank: int = 0
+    """Which part of the attempt it is. They share its marker, so a request to stop reaches all."""
+
+    @property
+    def nodes(self) -> int:
+        return self.attempt.nodes
+
+    def parts(self) -> list["Command"]:
+        """With the paths and names of each, but this one's variables."""
+        return [self if rank == self.rank else replace(self, rank=rank) for rank in range(self.nodes)]
+
+    @property
+    def task_id(self) -> str:
+        return f"{self.marker}-{self.rank}" if self.rank else self.marker
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return Mailbox.of(self.segment, self.marker)
 
     @property
     def result(self) -> ResultId:
@@ -98,11 +117,13 @@ class Command:
 
     @property
     def lock(self) -> Path:
-        return self.folder.with_suffix(".lock") if self.service else self.root.result_lock(self.result)
+        return self.folder.with_suffix(".lock") if self.service else part_lock(self.root, self.result, self.rank)
 
     @property
     def trace(self) -> Path:
-        return self.segment.services / f"{self.marker}.trace" if self.service else self.root.note(self.result, "trace")
+        if self.service:
+            return self.segment.services / f"{self.marker}.trace"
+        return part_trace(self.root, self.result, self.rank)
 
     @property
     def threads(self) -> int:
@@ -120,7 +141,7 @@ class Command:
 
     @property
     def log(self) -> Path:
-        return self.segment.log(self.attempt.id)
+        return part_log(self.segment, self.attempt.id, self.rank)
 
 
 Outcome = Receipt | Attempt | Literal["withdrawn", "edited"]
@@ -147,18 +168,18 @@ def command_environment(command: Command, gpus: list[str], port: int) -> dict[st
         "MASTER_PORT": str(port),
         "PET_MASTER_PORT": command.stage_env.get("MASTER_PORT", str(port)),  # torchrun's name for it
         **command.stage_env,
-        ATTEMPT_VARIABLE: command.marker,
+        ATTEMPT_VARIABLE: command.task_id,
     }
 
 
 @contextmanager
-def reserved_port() -> Iterator[int]:
+def reserved_port(*, on_every_address: bool = False) -> Iterator[int]:
     """A free TCP port. Holding the UDP port of that number keeps other guards off it until the command binds it."""
     with socket.socket(type=socket.SOCK_DGRAM) as claim:
         for port in (random.choice(_PORTS) for _ in range(200)):
             try:
                 with socket.socket() as probe:
-                    probe.bind(("127.0.0.1", port))
+                    probe.bind(("" if on_every_address else "127.0.0.1", port))
                 claim.bind(("127.0.0.1", port))
             except OSError:
                 continue

@@ -14,6 +14,11 @@ _TAIL_BYTES = 1 << 14
 _MOST_CHARACTERS = 600
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ERROR = re.compile(r"\s*(\[rank\d+\]: )?([\w.]*(Error|Exception)|error|ERROR|fatal)(:|$)")
+_RANKS_ERROR = re.compile(r"\[rank\d+\]: [\w.]*(Error|Exception)(:|$)")
+_LOST_PEER = re.compile(
+    r"(closed|reset) by (remote )?peer|Connection refused|Broken pipe|remote process exited"
+    r"|(DistNetwork|DistStore|RendezvousConnection|ncclRemote)Error"
+)
 _LAST_LINES = 4
 _SMALLER = "rerun with a smaller batch (for a built-in stage, such as {stage}.micro_batch_tokens=2048)"
 
@@ -92,6 +97,15 @@ def last_lines(log: Path, secrets: Iterable[str] = ()) -> list[str]:
     return [line for line in redacted("\n".join(lines), [*secrets, *secret_values()]).split("\n") if line]
 
 
+def has_lost_a_peer(lines: list[str]) -> bool:
+    """Whether the log tells of nothing worse than a broken connection, as after another process's failure."""
+    return any(map(_LOST_PEER.search, lines)) and not any(map(_is_a_ranks_own_error, lines))
+
+
+def _is_a_ranks_own_error(line: str) -> bool:
+    return bool(_RANKS_ERROR.match(line)) and not _LOST_PEER.search(line)
+
+
 def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_full: bool) -> Diagnosis:
     ending = f"Exit code {returncode}" if returncode >= 0 else f"Killed by {_signal_name(-returncode)}"
     if returncode in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_killed:
@@ -101,6 +115,8 @@ def diagnose_exit(returncode: int, lines: list[str], *, oom_killed: bool, disk_f
         return Diagnosis("exit", f"{ending}.", analysis)
     # Logs are full of harmless complaints. Only the errors count, and whatever came last.
     errors = [line for line in lines if _ERROR.match(line) and "ChildFailedError" not in line]
+    if any(map(_is_a_ranks_own_error, errors)):
+        errors = [line for line in errors if not _LOST_PEER.search(line)]
     ending_lines = lines[len(lines) - lines[::-1].index(errors[-1]) :] if errors else lines
     for line in reversed([*errors, *ending_lines[-_LAST_LINES:]]):
         for pattern, reason, analysis in _CAUSES:

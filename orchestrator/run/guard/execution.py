@@ -45,6 +45,9 @@ class Execution:
         diagnosis = diagnosis.for_stage(self.command.result.stage)
         self.record = replace(self.record, finished_at=time.time(), **asdict(diagnosis))
 
+    def _failing(self, failure: Diagnosis) -> None:
+        """Called before a stopped command gets its grace. A lone one has nobody to tell."""
+
     def _run(
         self, lock: Lock, trace: Trace, more: dict[str, str], meanwhile: Callable[[], Diagnosis | None]
     ) -> _Ending:
@@ -74,7 +77,7 @@ class Execution:
             except UnicodeEncodeError as error:
                 message = f"The locale's encoding, {error.encoding}, cannot write {error.object!a}."
                 return 126, Diagnosis("exit", message, "Launch with a UTF-8 locale, or with PYTHONUTF8=1.")
-            process.returncode, stop = self._supervisor.supervise(command, process.pid, meanwhile)
+            process.returncode, stop = self._supervisor.supervise(command, process.pid, meanwhile, self._failing)
         return self._diagnosed(process.returncode, stop, oom_kills)
 
     def _diagnosed(self, returncode: int, stop: Diagnosis | None, oom_kills: int) -> _Ending:
@@ -102,7 +105,7 @@ class Execution:
         was_empty = not any(command.folder.iterdir())
         pid, notices = supervisor.fork_servers.start(command, argv, environment, descriptors, self.stop_wanted)
         self.record = replace(self.record, notices=notices)
-        ending = None if pid is None else supervisor.supervise(command, pid, meanwhile)
+        ending = None if pid is None else supervisor.supervise(command, pid, meanwhile, self._failing)
         if not command.fresh_start_request.exists():
             return ending
         why = command.fresh_start_request.read_text()

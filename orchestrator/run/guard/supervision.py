@@ -16,10 +16,11 @@ from orchestrator.run.guard.processes import adopt_orphans, descendants, reap, s
 from orchestrator.store.coordination import stops_requested
 
 _POLL_SECONDS = 0.1
-_CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")
+CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")
 _PRUNED = Diagnosis("pruned", "It was pruned.", "Other trials did better. With sweep.prune=null it resumes.")
 WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver died.", LOST)
 NO_LONGER_NEEDED = Diagnosis("cancelled", "No stage needs it now.", "")
+ANOTHER_PART_FAILED = Diagnosis("cancelled", "It was stopped, since another part had failed.", "")
 _UNWELL = Diagnosis("worker_lost", "It stopped answering.", "See its log for why it no longer answered `ready`.")
 
 
@@ -55,15 +56,24 @@ class Supervisor:
         if "done" in requests:
             return NO_LONGER_NEEDED
         if requests & {"cancelled", "kill"}:
-            return _CANCELLED
+            return CANCELLED
         if requests & {"unwell", "service_lost"}:
             return _UNWELL if command.service else service_lost()
+        if "part_failed" in requests:
+            return ANOTHER_PART_FAILED
         return WORKER_LOST if requests or self.terminated or self.wait(0) else None
 
     def supervise(
-        self, command: Command, pid: int, meanwhile: Callable[[], Diagnosis | None]
+        self,
+        command: Command,
+        pid: int,
+        meanwhile: Callable[[], Diagnosis | None],
+        stopping: Callable[[Diagnosis], None],
     ) -> tuple[int, Diagnosis | None]:
-        """Wait for the command. Its return code, and why it was stopped if it was. None of its processes is left."""
+        """Wait for the command. Its return code, and why it was stopped if it was. None of its processes is left.
+
+        `stopping` is told why before the grace begins.
+        """
         timeouts = _Timeouts(command)
         try:
             while True:
@@ -72,6 +82,7 @@ class Supervisor:
                 if (returncode := reap()[0].get(pid)) is not None:
                     return returncode, None
                 if stop:
+                    stopping(stop)
                     return self._end_all(command, pid)[pid], stop
                 self.wait(_POLL_SECONDS)
         finally:
@@ -110,6 +121,8 @@ class _Timeouts:
         self._command = command
         self._started = self._last_output = time.monotonic()
         self._sizes: list[int] = []
+        # On several nodes, often only one part prints.
+        self._outputs = [*(part.log for part in command.parts()), command.metrics]
 
     def exceeded(self) -> Diagnosis | None:
         command, now = self._command, time.monotonic()
@@ -121,7 +134,7 @@ class _Timeouts:
         if not command.idle_timeout:
             return None
         sizes = []
-        for path in (command.log, command.metrics):
+        for path in self._outputs:
             with contextlib.suppress(OSError):
                 sizes.append(path.stat().st_size)
         if sizes != self._sizes:

@@ -12,6 +12,7 @@ from pathlib import Path
 from orchestrator.run.guard.command import Command
 from orchestrator.store.digests import Digests, matching_files
 from orchestrator.store.libraries import versions_of
+from orchestrator.store.parts import other_parts_traces, traces_folder
 from orchestrator.store.reads import EDITED, Reads, in_need, read_unfinished, write_unfinished
 
 _TRACER = str(Path(__file__).with_name("tracer"))
@@ -35,7 +36,7 @@ _Stamp = tuple[int, int]
 
 
 class Trace:
-    """Of all attempts in one folder, since a later one builds on what an earlier one read."""
+    """Of all parts of all attempts in one folder, since a later one builds on what an earlier one read."""
 
     def __init__(self, command: Command) -> None:
         self._command = command
@@ -56,13 +57,15 @@ class Trace:
             for kind in ("trace", "reads.json"):
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copyfile(root.note(command.resume_from, kind), root.note(command.result, kind))
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copytree(traces_folder(root, command.resume_from), traces_folder(root, command.result))
         elif command.grows_from:
             write_unfinished(root, command.result, command.grows_from.reads)
 
     def begin(self, environment: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that make the command's Python processes take notes."""
         command = self._command
-        self._file.parent.mkdir(exist_ok=True)
+        self._file.parent.mkdir(parents=True, exist_ok=True)
         self._named = {path: stamp for path in self._paths(command.named_paths) if (stamp := _stamp(path))}
         with self._file.open("ab", buffering=0) as file:
             # By the clock of the files, which on a network is not this machine's.
@@ -101,7 +104,8 @@ class Trace:
     def leave_for_the_next_attempt(self, reads: Reads) -> None:
         with contextlib.suppress(OSError):
             write_unfinished(self._command.root, self._command.result, reads)
-            self._file.unlink()
+            for file in self._files():
+                file.unlink()
 
     def _of_a_service(self, digests: Digests, environment: Mapping[str, str]) -> Reads:
         """Its answers depend on what it has read, so its users' results do."""
@@ -129,14 +133,18 @@ class Trace:
     def forget(self) -> None:
         for kind in ("trace", "reads.json"):
             self._command.root.note(self._command.result, kind).unlink(missing_ok=True)
+        shutil.rmtree(traces_folder(self._command.root, self._command.result), ignore_errors=True)
+
+    def _files(self) -> list[Path]:
+        command = self._command
+        return [self._file, *(() if command.service else other_parts_traces(command.root, command.result))]
 
     def _notes(self) -> dict[str, dict[Path, _Stamp]]:
-        """By kind, each file as it was first seen."""
+        """By kind, each file as it was first seen. Between nodes, that is as it was when it was oldest."""
         notes: dict[str, dict[Path, _Stamp]] = defaultdict(dict)
-        for note in os.fsdecode(self._file.read_bytes()).split("\0"):
-            with contextlib.suppress(ValueError):  # Torn by a crash.
-                kind, size, changed_at, path = note.split(" ", 3)
-                notes[kind].setdefault(Path(path), (int(size), int(changed_at)))
+        for file in self._files():
+            for (kind, path), stamp in _first_notes(file).items():
+                notes[kind][path] = min(notes[kind].get(path, stamp), stamp, key=lambda seen: seen[1])
         return notes
 
     def _read(self, notes: dict[str, dict[Path, _Stamp]]) -> dict[Path, _Stamp]:
@@ -144,7 +152,8 @@ class Trace:
 
         One that an argument names, and that was there before, is more likely a config that its owner has saved.
         """
-        started, last_noted = notes["start"].get(Path("/"), (0, 0))[1], self._file.stat().st_mtime_ns
+        started = notes["start"].get(Path("/"), (0, 0))[1]
+        last_noted = max(file.stat().st_mtime_ns for file in self._files())
         named = {path: stamp for path, stamp in self._named.items() if stamp == _stamp(path)}
         opened = {
             path: stamp
@@ -191,6 +200,15 @@ class Trace:
 
     def _paths(self, names: Iterable[Path | str]) -> Iterator[Path]:
         return (Path(os.path.normpath(self._command.cwd / os.path.expanduser(name))) for name in names)  # noqa: PTH111
+
+
+def _first_notes(trace: Path) -> dict[tuple[str, Path], _Stamp]:
+    notes: dict[tuple[str, Path], _Stamp] = {}
+    for note in os.fsdecode(trace.read_bytes()).split("\0"):
+        with contextlib.suppress(ValueError):  # Torn by a crash.
+            kind, size, changed_at, path = note.split(" ", 3)
+            notes.setdefault((kind, Path(path)), (int(size), int(changed_at)))
+    return notes
 
 
 def _links_out_of(folder: Path) -> dict[Path, Path]:

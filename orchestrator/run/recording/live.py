@@ -10,8 +10,9 @@ from orchestrator.run.attempts.executor import Executor
 from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.messages import Gauges, Shortage
+from orchestrator.run.guard.parts import part_rows
 from orchestrator.run.keys.graph import Graph
-from orchestrator.run.scheduling.placement import Demand, could_ever_run, propose
+from orchestrator.run.scheduling.placement import Demand, could_ever_run, fitting, propose, undeclared_accelerator
 from orchestrator.run.scheduling.scheduler import Scheduler
 from orchestrator.store.metrics import is_number, latest_metrics
 
@@ -56,7 +57,12 @@ class LiveView:
         services, request = self._scheduler.services, demand.resources
         if not could_ever_run(demand, self._cluster.machines):
             coming = "the autoscaler to add" if self._cluster.node_types is not None else "the return of"
-            return f"waits for {coming} a node with {' beside '.join(each.describe() for each in demand.requests())}"
+            wanted = " beside ".join(each.describe() for each in (request, *(s.resources for s in demand.services)))
+            # KubeRay does not say what it can add, so nothing has been refused.
+            hint = (
+                f". {undeclared_accelerator(request)}" if request.accelerator and self._cluster.node_types == [] else ""
+            )
+            return f"waits for {coming} {'a node with ' * (request.nodes == 1)}{wanted}{hint}"
         capacities = [c for c in self._scheduler.capacities().values() if c.machine.could_run(request)]
         lacking = min((capacity.lacking(request) for capacity in capacities), key=len, default=[])
         if (demand.services or "GPU" in lacking) and demand.wants_gpus and (claims := self._executor.claims).holders:
@@ -66,6 +72,8 @@ class LiveView:
             return "waits for its service to start anew"
         if (up := services.up()) and not propose(demand, services.room_beside(up), up):
             return "waits for services that other stages still need"
+        if request.nodes > 1 and (free := len(fitting(request, self._scheduler.capacities()))) < request.nodes:
+            return f"waits for {request.describe()}, and {free} {'has' if free == 1 else 'have'} room"
         if not lacking:
             return "waits for room for its service" if set(demand.services) - set(up) else "waits behind a larger stage"
         if request.gpu_memory and lacking == ["GPU"]:
@@ -98,6 +106,7 @@ class LiveView:
         return {
             "host": note["host"] if note else None,
             "gpus": note["gpus"] if note else None,
+            "parts": part_rows(command) or None,
             "elapsed_seconds": round(now - attempt.submitted_at, 1),
             "progress": self._progress(attempt, row, now) if row else None,
             "cost_usd": row.get("cost_usd") if row else None,

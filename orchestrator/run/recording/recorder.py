@@ -181,7 +181,7 @@ class Recorder:
     def withdrawn(self, node: Node, attempt: Attempt) -> None:
         self._journal.add({"event": "withdrawn", "attempt_id": attempt.id})
         self._tried[_without_generation(attempt.result)] -= 1
-        self.update(node, state="queued", log=None, attempt=None, started_at=None)
+        self.update(node, state="queued", log=None, parts=None, attempt=None, started_at=None)
 
     def ended(self, node: Node, attempt: Attempt) -> None:
         self._journal.add({"event": "ended", "attempt": attempt})

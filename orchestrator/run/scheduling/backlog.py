@@ -61,16 +61,23 @@ class Backlog:
             job = self._unended[name]
             work[job.resources] -= min(seconds, job.expected_seconds)
         work = {request: seconds for request, seconds in work.items() if seconds > _ROUNDING}
-        slots = {request: sum(capacity.slots_for(request) for capacity in room.values()) for request in work}
+        slots = {request: _slots(request, room) for request in work}
         # By resource, and by request too, since a card holds only one stage that takes 0.6 of it.
         busy: dict[str | Resources, float] = defaultdict(float)
         tails: dict[str | Resources, float] = {}
         for request in (request for request in work if slots[request]):
             shares: dict[str | Resources, float] = {request: 1 / slots[request]}
             for name in request.amounts():
-                shares[name] = 1 / sum(capacity.times_over(request, name) for capacity in room.values())
+                shares[name] = request.nodes / sum(capacity.times_over(request, name) for capacity in room.values())
             for bottleneck, share in shares.items():
                 busy[bottleneck] += work[request] * share
                 tails[bottleneck] = min(self._tails[request], tails.get(bottleneck, math.inf))
         seconds, tail = max(((busy[each] + tails[each], tails[each]) for each in busy), default=(0, 0))
         return Outlook(seconds, tail, slots)
+
+
+def _slots(request: Resources, room: Capacities) -> float:
+    """The parts of one stage need distinct nodes, so room beyond the others' on the roomiest may be of no use."""
+    slots = sorted((capacity.slots_for(request) for capacity in room.values()), reverse=True)
+    most = min(sum(slots[n:]) / (request.nodes - n) for n in range(request.nodes))
+    return most if most == math.inf else math.floor(most)

@@ -1,10 +1,11 @@
-"""Which machine and GPUs a stage gets, together with the services that have to start for it."""
+"""Which machines and GPUs a stage gets, together with the services that have to start for it."""
 
 import copy
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.plan.resources import Resources, describe_amounts
 
@@ -22,6 +23,8 @@ class Machine:
     """Its resources, under Ray's names."""
     card_bytes: tuple[int, ...] = ()
     """The size of each GPU. 0, or none, where it is not known."""
+    most: float = math.inf
+    """Of a type of node that an autoscaler can add: how many it may have."""
 
     def could_run(self, request: Resources) -> bool:
         if request.gpu_memory and all(self.share_of(card, request) > 1 for card in range(self.cards)):
@@ -50,6 +53,12 @@ class Placement:
     gpus: tuple[int, ...]
     share: float = 0
     """Of each of those GPUs."""
+    others: tuple["Placement", ...] = ()
+    """For a stage on several nodes, those of its parts after the first."""
+
+    @property
+    def parts(self) -> tuple["Placement", ...]:
+        return self, *self.others
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,8 @@ class Demand:
     services: tuple[Service, ...] = ()
 
     def requests(self) -> list[Resources]:
-        return [self.resources, *(service.resources for service in self.services)]
+        """One for each command."""
+        return [*[self.resources] * self.resources.nodes, *(service.resources for service in self.services)]
 
     def sizes(self) -> tuple[object, ...]:
         """Equal for demands that differ only in which services they name."""
@@ -171,17 +181,37 @@ def propose(demand: Demand, capacities: Capacities, up: Mapping[Service, Placeme
     """Places for the stage and for its services that are not `up`, all or none. It takes nothing."""
     homes = {up[service].machine for service in demand.services if service.local and service in up}
     new = [service for service in demand.services if service not in up]
+    if demand.resources.nodes > 1:
+        return _propose_parts(demand.resources, new, capacities)
     requests = [demand.resources, *(service.resources for service in new)]
-
-    def fitting(request: Resources) -> list[Capacity]:
-        return sorted((c for c in capacities.values() if not c.lacking(request)), key=lambda c: c.fit_order(request))
-
-    for home in (capacity for capacity in fitting(demand.resources) if homes <= {capacity.machine.id}):
+    for home in (capacity for capacity in fitting(demand.resources, capacities) if homes <= {capacity.machine.id}):
         if not new:
             return Proposal(home.placement(demand.resources), {})
-        for others in itertools.product(*([home] if service.local else fitting(service.resources) for service in new)):
+        for others in itertools.product(*([home] if s.local else fitting(s.resources, capacities) for s in new)):
             if placements := _together(requests, [home, *others]):
                 return Proposal(placements[0], dict(zip(new, placements[1:], strict=True)))
+    return None
+
+
+def fitting(request: Resources, capacities: Capacities) -> list[Capacity]:
+    """Those with room for one node's part of it, the best first."""
+    return sorted((c for c in capacities.values() if not c.lacking(request)), key=lambda c: c.fit_order(request))
+
+
+def _propose_parts(request: Resources, new: list[Service], capacities: Capacities) -> Proposal | None:
+    """The services are placed first, since they have far fewer ways to choose from. None of them is local."""
+    if len(fitting(request, capacities)) < request.nodes:
+        return None
+    requests = [service.resources for service in new]
+    for hosts in itertools.product(*(fitting(each, capacities) for each in requests)):
+        if (placements := _together(requests, list(hosts))) is None:
+            continue
+        left = take(
+            capacities | {host.machine.id: host.copy() for host in hosts}, zip(requests, placements, strict=True)
+        )
+        if len(homes := fitting(request, left)) >= request.nodes:
+            first, *others = (home.placement(request) for home in homes[: request.nodes])
+            return Proposal(replace(first, others=tuple(others)), dict(zip(new, placements, strict=True)))
     return None
 
 
@@ -198,8 +228,9 @@ def _together(requests: list[Resources], hosts: list[Capacity]) -> list[Placemen
 
 def take(capacities: Capacities, taken: Iterable[tuple[Resources, Placement]]) -> Capacities:
     for request, placement in taken:
-        if placement.machine in capacities:
-            capacities[placement.machine].take(request, placement)
+        for part in placement.parts:
+            if part.machine in capacities:
+                capacities[part.machine].take(request, part)
     return capacities
 
 
@@ -214,12 +245,21 @@ def all_fit(requests: Iterable[Resources], machines: Sequence[Machine]) -> bool:
 
 
 def could_ever_run(demand: Demand, machines: Sequence[Machine]) -> bool:
-    return propose(demand, {str(n): Capacity(machine) for n, machine in enumerate(machines)}, {}) is not None
+    capacities = {str(n): Capacity(replace(machine, id=str(n))) for n, machine in enumerate(machines)}
+    return propose(demand, capacities, {}) is not None
 
 
 def why_impossible(request: Resources, machines: Sequence[Machine]) -> str | None:
-    if any(machine.could_run(request) for machine in machines):
+    """A type of node, which has no id, may be among `machines` many times."""
+    able = [machine for machine in machines if machine.could_run(request)]
+    copies = Counter((machine.id, machine.name, machine.most) for machine in able)
+    if (count := sum(min(times, most) for (*_, most), times in copies.items())) >= request.nodes:
         return None
+    if able and len(machines) == 1:
+        remedy = "Use cluster=slurm, or give cluster.address a larger one"
+        return f"it asks for {request.describe()}, but this Ray has only one node. {remedy}"
+    if able:
+        return f"it asks for {request.describe()}, but at most {count:g} can offer that"
     wanted = request.amounts()
     most = {name: max((machine.amounts.get(name, 0) for machine in machines), default=0) for name in wanted}
     short = {name: most[name] for name in wanted if most[name] < wanted[name]}
@@ -229,11 +269,19 @@ def why_impossible(request: Resources, machines: Sequence[Machine]) -> str | Non
         offer = f"the most on any node is {describe_amounts({k: v for k, v in short.items() if v})}"
     elif short:
         offer = "no node has any " + ", ".join(name.replace("_type:", " ") for name in short)
+        if f"accelerator_type:{request.accelerator}" in short and any(not m.id and m.name for m in machines):
+            offer += f". {undeclared_accelerator(request)}"
     elif request.gpu_memory > largest_card:
         offer = f"the largest card has {largest_card / 1e9:.3g} GB"
     return f"it asks for {request.describe()}, but {offer}"
 
 
+def undeclared_accelerator(request: Resources) -> str:
+    """Ray fills that resource in by itself only on AWS."""
+    return f"The autoscaler adds one only if its type declares the resource accelerator_type:{request.accelerator}"
+
+
 def size_of(request: Resources) -> tuple[float, ...]:
     whole_gpus = 0 if request.gpu_memory else request.gpus
-    return whole_gpus, request.gpu_memory, request.cpus, request.memory, sum(amount for _, amount in request.custom)
+    each = whole_gpus, request.gpu_memory, request.cpus, request.memory, sum(amount for _, amount in request.custom)
+    return *(amount * request.nodes for amount in each), request.nodes

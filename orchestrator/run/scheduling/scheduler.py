@@ -110,7 +110,7 @@ class Scheduler:
         return [*(Stop(job, "service_lost") for job in lost), *self._look_up(unstarted)]
 
     def placements(self) -> list[Placement]:
-        return [placement for _, placement in self._taken(())]
+        return [part for _, placement in self._taken(()) for part in placement.parts]
 
     def in_order(self) -> list[tuple[str, Demand]]:
         return self.queue.in_order({service.id for service in self.services.up()})
@@ -228,11 +228,12 @@ class Scheduler:
         at_best = self.services.room_beside(up)
         if not ((proposal := propose(demand, at_best, up)) and self.services.admits(proposal, up)):
             return
-        hosts = [proposal.stage.machine]
+        hosts = [part.machine for part in proposal.stage.parts]
         if not demand.services:
             hosts = [machine for machine, capacity in at_best.items() if not capacity.lacking(demand.resources)]
-        host = max(hosts, key=lambda machine: free[machine].free_share(demand.resources))
-        free[host].reserve(demand.resources, at_best[host])
+        hosts.sort(key=lambda machine: -free[machine].free_share(demand.resources))
+        for host in hosts[: demand.resources.nodes]:
+            free[host].reserve(demand.resources, at_best[host])
         for service, placement in proposal.services.items():
             free[placement.machine].reserve(service.resources, at_best[placement.machine])
 

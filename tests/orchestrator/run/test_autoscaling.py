@@ -10,7 +10,7 @@ COMMAND_LISTS = ("initialization", "setup", "head_setup", "worker_setup", "head_
 HEAD_ID = "fff" + "f" * 48 + "00000"
 
 
-def test_the_autoscaler_sees_the_demand_and_adds_a_node(project):
+def test_the_autoscaler_sees_the_demand_and_adds_all_the_nodes_of_a_stage(project):
     """Ray's real autoscaler, with the provider of its own tests, which starts nodes on this machine."""
     port = free_port()
     config = {
@@ -25,14 +25,14 @@ def test_the_autoscaler_sees_the_demand_and_adds_a_node(project):
             "head_node_id": HEAD_ID,
             "gcs_address": f"127.0.0.1:{port}",
         },
-        "max_workers": 1,
+        "max_workers": 2,
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
             "gpu": {
                 "resources": {"CPU": 1, "GPU": 2, "object_store_memory": 10**8},
                 "node_config": {},
-                "max_workers": 1,
+                "max_workers": 2,
             },
         },
         "auth": {},
@@ -53,5 +53,9 @@ def test_the_autoscaler_sees_the_demand_and_adds_a_node(project):
         assert "the most on any node is 2 GPUs" in project.run("+sweep=s", "stages.a.resources.gpus=8", code=2)
         assert "waits for the autoscaler" in project.run("+sweep=s")
         assert project.ran() == ["0,1"]
+        # Both parts would fit on the node that is up now.
+        project.sweep("stages: {b: {cmd: [bash, -c, ran part $NODE_RANK], resources: {cpus: 0.5, gpus: 1, nodes: 2}}}")
+        assert "waits for the autoscaler to add 2 nodes" in project.run("+sweep=s")
+        assert project.ran() == ["0,1", "part 0", "part 1"]
     finally:
         cluster.close()

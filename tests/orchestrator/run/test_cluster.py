@@ -1,11 +1,14 @@
 """A real two-node Ray cluster on loopback, with logical GPUs."""
 
+import contextlib
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orchestrator.run.guard.processes import signal_all
@@ -147,6 +150,109 @@ def test_a_stage_on_a_dead_or_frozen_node_resumes_elsewhere_and_the_old_attempt_
     assert not (folder / "late").exists()
     assert "0 to run" in joined.run("+sweep=s")
     until(lambda: cluster.count_alive() == 2)
+
+
+TORCHRUN_SCRIPT = """
+import json, os, sys
+from pathlib import Path
+import torch, torch.distributed as dist
+
+out, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+dist.init_process_group("gloo")
+print(f"rank {rank} of {dist.get_world_size()} on", os.environ["NODE"], "at", os.environ["ORCHESTRATOR_NODE_ADDRESS"])
+total = torch.tensor(float(Path(f"weight-{rank}.txt").read_text()))
+dist.all_reduce(total)
+if rank == 0:
+    (out / "result.json").write_text(json.dumps({"total": total.item()}))
+dist.destroy_process_group()
+"""
+
+
+def test_a_torchrun_script_runs_on_two_nodes_with_one_receipt_and_a_row_for_each(joined):
+    joined.sweep('stages: {a: {cmd: [torchrun, train.py, "${out:}"], resources: {nodes: 2, gpus: 1}}}')
+    for name, text in {"train.py": TORCHRUN_SCRIPT, "weight-0.txt": "1", "weight-1.txt": "2"}.items():
+        joined.write(name, text)
+    joined.run("+sweep=s")
+
+    stage, rows = joined.stage("a"), joined.rows()
+    assert stage["result"] == {"total": 3}
+    assert [(row["part"], row["nodes"], row["returncode"], row["gpus"]) for row in rows] == [
+        (rank, 2, 0, ["0"]) for rank in range(2)
+    ]
+    assert [part["log"] for part in stage["parts"]] == [row["log"] for row in rows]
+    said = [Path(row["log"]).read_text().partition(f"rank {row['part']} of 2 on ")[2].split()[:3] for row in rows]
+    assert sorted(said) == [["big", "at", "127.0.0.1"], ["head", "at", "127.0.0.1"]]
+    assert "rank 1 of 2" in joined.run("logs", "s")
+    (receipt,) = joined.root.glob("receipts/*")
+    assert sorted(json.loads(receipt.read_text())["reads"]["files"]) == ["weight-0.txt", "weight-1.txt"]
+    with contextlib.closing(sqlite3.connect(joined.root / "orchestrator.db")) as database:
+        assert database.execute("select part from trial_attempts").fetchall() == [(0,), (1,)]
+        (hours,) = database.execute("select gpu_hours from trials").fetchone()
+    assert hours == pytest.approx(sum(row["elapsed_seconds"] for row in rows) / 3600)
+
+
+PARTS = """
+case $1-$NODE_RANK in
+  broken-0) trap 'hold saving; ran saved; exit' TERM; touch "$2/up"; hold never ;;
+  broken-1) until [ -e "$2/up" ]; do sleep 0.05; done; echo "ValueError: bad batch"; exit 3 ;;
+  victim-0) echo "RuntimeError: Connection closed by peer"; echo $$ > "$2/pid"; exit 1 ;;
+  victim-1) until [ -s "$2/pid" ] && ! kill -0 "$(< "$2/pid")"; do sleep 0.05; done; echo "KeyError: x"; exit 4 ;;
+  late-0) echo '{}' > "$2/result.json" ;;
+  late-1) hold never ;;
+esac
+"""
+
+
+def test_the_part_that_fails_first_is_named_and_the_others_get_their_grace(joined):
+    joined.sweep("""
+    wide: {nodes: 2, cpus: 0.5}
+    stages:
+      broken: {cmd: [bash, parts.sh, broken, "${out:}"], resources: "${wide}", grace: 300}
+      victim: {cmd: [bash, parts.sh, victim, "${out:}"], resources: "${wide}"}
+      late: {cmd: [bash, parts.sh, late, "${out:}"], resources: {nodes: 2, cpus: 0}, idle_timeout: 4}
+    """)
+    joined.write("parts.sh", PARTS)
+    running = joined.start("+sweep=s")
+    joined.wait_held("saving")
+    assert joined.rows("broken") == []
+    joined.release("saving")
+    running.expect(1)
+
+    assert joined.ran() == ["saved"]
+    for name, error in {"broken": "3: ValueError: bad batch", "victim": "4: KeyError: x", "late": "for 4 s."}.items():
+        stage = joined.stage(name)
+        assert stage["error_message"].startswith("Part 1 on ")
+        assert stage["error_message"].endswith(error)
+        assert stage["log"] == stage["parts"][1]["log"]
+    assert [(row["returncode"], row["reason"]) for row in joined.rows("late")] == [(0, "timeout"), (-15, "timeout")]
+    assert not list(joined.root.glob("receipts/*"))
+
+
+SURVIVING = """
+if [ -e "$PROJECT/again" ]; then ran "found $(ls "$1" | xargs)"; exit; fi
+trap "hold saving; touch '$1/checkpoint'; exit" TERM
+echo $PPID > "$PROJECT/guard-$NODE_RANK"
+hold "part-$NODE_RANK"
+"""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_when_a_part_is_lost_the_retry_waits_until_the_other_has_saved(joined, rank):
+    joined.sweep('stages: {a: {cmd: [bash, surviving.sh, "${out:}"], resources: {nodes: 2}, grace: 300}}')
+    joined.write("surviving.sh", SURVIVING)
+    running = joined.start("+sweep=s")
+    joined.wait_held("part-0", "part-1")
+    joined.write("again", "")
+    psutil.Process(int((joined.folder / f"guard-{rank}").read_text())).kill()
+    joined.wait_held("saving")
+    until(lambda: "making sure that the command has ended" in (joined.stage("a")["queue_reason"] or ""))
+    joined.release("saving")
+    running.expect(0)
+
+    assert joined.ran() == ["found checkpoint"] * 2
+    assert [row["reason"] for row in joined.rows()] == ["worker_lost", "worker_lost", None, None]
+    assert joined.rows()[0]["error_message"].startswith(f"Part {rank} on ")
+    assert joined.stage("a")["generation"] == 2
 
 
 def test_a_node_that_does_not_see_the_files_is_named(joined, cluster):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from orchestrator.plan.resources import Resources
 from orchestrator.run.scheduling.jobs import Job
-from orchestrator.run.scheduling.placement import Machine, Service, could_ever_run
+from orchestrator.run.scheduling.placement import Machine, Service, could_ever_run, why_impossible
 from orchestrator.run.scheduling.protocol import (
     BackOff,
     CacheMiss,
@@ -66,6 +66,7 @@ class World:
             elif isinstance(action, Start):
                 self.running[action.job] = action.placement
                 self.launches.append(action.job)
+                assert len({part.machine for part in action.placement.parts}) == self.jobs[action.job].resources.nodes
                 self.check_resources()
                 for service in self.jobs[action.job].services:
                     assert service in self.ready - self.stopping
@@ -89,7 +90,7 @@ class World:
     def check_resources(self):
         for machine in self.machines:
             used, cards = Counter(), Counter()
-            taken = [(self.jobs[job].resources, placement) for job, placement in self.running.items()]
+            taken = [(self.jobs[job].resources, part) for job, placed in self.running.items() for part in placed.parts]
             for request, placement in [*taken, *((s.resources, placed) for s, placed in self.services.items())]:
                 if placement.machine == machine.id:
                     used.update(request.amounts() | {"GPU": 0})
@@ -426,3 +427,46 @@ def test_cancelling_a_whole_chain_looks_none_of_it_up():
     scheduler = Scheduler()
     scheduler.add([Job("short", (), Resources()), Job("long", (), Resources(), after=("short",))])
     assert scheduler.cancel({"short", "long"}, "cancelled") == [Settle(job, "cancelled") for job in ("short", "long")]
+
+
+NODES = tuple(Machine(name, name, {"CPU": 4, "GPU": 2, "memory": 8}) for name in "xyz")
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(graphs(), st.randoms(use_true_random=True))
+def test_stages_on_several_nodes_keep_the_rules_beside_others_and_their_services(jobs, random):
+    judge = Service("judge", Resources(cpus=0, gpus=1))
+    jobs = [replace(job, resources=replace(job.resources, nodes=random.randint(1, 3))) for job in jobs]
+    served = (replace(job, services=(judge,) * random.randrange(2)) for job in jobs)
+    jobs = [job if could_ever_run(job.demand, NODES) else replace(job, services=()) for job in served]
+    assert sorted(World(jobs, NODES).succeed_one_by_one()) == sorted(job.id for job in jobs)
+
+
+def test_a_stage_gets_all_its_nodes_or_none_and_small_ones_do_not_starve_it():
+    small = [Job(f"small {n}", (), Resources(gpus=1), trials=(str(n),)) for n in range(60)]
+    world = World(small, NODES)
+    world.tick()
+    world.add([Job("wide", (), Resources(gpus=2, nodes=2), trials=("last",))])
+    launches = world.succeed_one_by_one()
+    assert 6 < launches.index("wide") <= 6 + MOST_OVERTAKES + 6
+
+
+def test_a_waiting_stage_keeps_others_off_only_as_many_nodes_as_it_needs():
+    world = World([Job(name, (), Resources(cpus=3)) for name in "ab"], NODES)
+    world.tick()
+    world.add([Job("wide", (), Resources(cpus=4, nodes=2), 0, 9), *(Job(name, (), Resources()) for name in "cde")])
+    world.tick()
+    assert {job: placement.machine for job, placement in world.running.items()} == {"a": "x", "b": "y", "c": "y"}
+    world.end(Succeeded("a"))
+    world.tick()
+    assert {part.machine for part in world.running["wide"].parts} == {"x", "z"}
+
+
+def test_too_many_nodes_are_impossible_even_with_an_autoscaler():
+    kind = Machine("", "gpu", {"CPU": 4, "GPU": 2}, most=2)
+    assert why_impossible(Resources(gpus=2, nodes=3), [BOX, SMALL, *[kind] * 3]) is None
+    assert "4 nodes with 1 CPU, 2 GPUs each, but at most 3 can" in why_impossible(
+        Resources(gpus=2, nodes=4), [BOX, SMALL, *[kind] * 4]
+    )
+    assert "declares the resource accelerator_type:H100" in why_impossible(Resources(accelerator="H100"), [BOX, kind])
+    assert "only one node" in why_impossible(Resources(nodes=2), [BOX])
