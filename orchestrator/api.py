@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from orchestrator.child import call
 from orchestrator.errors import UsageError
 from orchestrator.formatting import counted, stage_name
-from orchestrator.records import FinalStatus, Goal, Json, Manifest, StageRow, SweepStatus, TrialState
+from orchestrator.records import Goal, Json, Manifest, StageRow, SweepStatus, TrialState
 from orchestrator.redaction import redacted
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest, started_sweep
@@ -154,7 +154,7 @@ class Sweep:
         """Its root and its name there, both of which the config may set."""
         return self._launched or call("locate", self, cwd=self.cwd)
 
-    def _ended(self, outcome: FinalStatus, manifest: Manifest) -> Status:
+    def _ended(self, outcome: str, manifest: Manifest) -> Status:
         self._launched = Root(Path(manifest["root"])), manifest["sweep"]
         return Status(outcome == "ok", manifest)
 

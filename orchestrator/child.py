@@ -126,6 +126,9 @@ def _end_with(parent: int) -> None:
     """A pipe would not tell: the caller's forks, such as a data loader's workers, would hold it open."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
+    from orchestrator.cli.terminal import Terminal
+
+    Terminal.is_relayed = False  # So that a Slurm job goes on, as it does without its terminal.
     os.kill(os.getpid(), signal.SIGTERM)
 
 

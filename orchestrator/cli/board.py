@@ -133,6 +133,8 @@ def _doing(stage: StageRow) -> str:
             parts.append(f"{name.partition('/')[0]} {short_number(progress['metrics'][name])}")
     if stage["host"]:
         parts.append(f"on {stage['host']}" + (f" GPU {','.join(stage['gpus'])}" if stage["gpus"] else ""))
+        if len(nodes := stage.get("parts") or ()) > 1:
+            parts[-1] += f" and {counted(len(nodes) - 1, 'more node')}"
     return printable(", ".join(filter(None, parts)))
 
 

@@ -7,7 +7,6 @@ from orchestrator.cli.launch import launch_of
 from orchestrator.cli.terminal import Terminal
 from orchestrator.plan import search_path
 from orchestrator.plan.inspection import Inspection
-from orchestrator.run.cluster.gpus import visible_gpus
 
 
 def cfg(arguments: argparse.Namespace) -> int:
@@ -37,8 +36,7 @@ def info(arguments: argparse.Namespace) -> int:
 def _inspect(arguments: argparse.Namespace) -> Inspection:
     with launch_of(arguments) as launch:
         planner = launch.steering.planner
-        has_gpus = bool(visible_gpus(planner.cluster.gpus)) if launch.cluster.embedded else None
-        return Inspection(planner, has_gpus)
+        return Inspection(planner, None if planner.cluster.address else launch.cluster.has_gpus())
 
 
 def _search_path() -> list[str]:

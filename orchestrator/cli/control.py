@@ -5,9 +5,10 @@ import sys
 import time
 from pathlib import Path
 
+from orchestrator.cli.following import cancel_queued
 from orchestrator.errors import UsageError, near_match
 from orchestrator.formatting import counted, stage_name
-from orchestrator.records import UNSETTLED, Manifest, StageRow
+from orchestrator.records import UNENDED, UNSETTLED, Manifest, StageRow
 from orchestrator.store.coordination import request_cancel
 from orchestrator.store.layout import Root
 from orchestrator.store.manifest import current_manifest, started_sweep
@@ -21,13 +22,20 @@ _POLL_SECONDS = 0.2
 def logs(arguments: argparse.Namespace) -> int:
     root = Root.at(arguments.root)
     sweep, printer = started_sweep(root, arguments.name, wait=arguments.follow), _Printer()
+    said = None
     while True:
         manifest = current_manifest(root, sweep)
         stages = _chosen(manifest, arguments.stage, arguments.trial)
         for stage in stages:
-            if stage["log"]:
+            for rank, part in enumerate(stage.get("parts") or ()):
+                if part["log"]:
+                    printer.print_new(Path(part["log"]), f"{stage_name(stage)} part {rank}")
+            if stage["log"] and not stage.get("parts"):
                 printer.print_new(Path(stage["log"]), stage_name(stage) if len(stages) > 1 else None)
-        unsettled = manifest["status"] == "running" and any(stage["state"] in UNSETTLED for stage in stages)
+        if manifest["status"] == "queued" and manifest["notices"][-1:] != said:
+            said = manifest["notices"][-1:]
+            print(*said, file=sys.stderr)
+        unsettled = manifest["status"] in UNENDED and any(stage["state"] in UNSETTLED for stage in stages)
         if not (arguments.follow and unsettled):
             break
         time.sleep(_FOLLOW_SECONDS)
@@ -76,16 +84,23 @@ def cancel(arguments: argparse.Namespace) -> int:
     sweep = started_sweep(root, arguments.name, wait=True)
     manifest = current_manifest(root, sweep)
     trials = select_trials(manifest["trials"], arguments.trial)
-    if manifest["status"] != "running":
+    if manifest["status"] not in UNENDED:
         print(f"{sweep.name} is not running: it is {manifest['status']}.")
         return 0
-    request_cancel(sweep.segment(manifest["segment"]), trials if arguments.trial else None)
-    what = counted(len(trials), "trial") if arguments.trial else sweep.name
-    print(f"Cancelling {what}. Running commands get their grace.", flush=True)
-    while manifest["status"] == "running" and (not arguments.trial or _has_own_work(manifest, set(trials))):
+    what, chosen = (counted(len(trials), "trial"), trials) if arguments.trial else (sweep.name, None)
+    print(f"Cancelling {what}." + " Running commands get their grace." * (manifest["status"] == "running"), flush=True)
+    asked = None  # A Slurm job may start, or be requeued, meanwhile.
+    while manifest["status"] in UNENDED:
+        if manifest["status"] == "queued":
+            if cancel_queued(root, sweep, chosen) and chosen:
+                break
+        elif asked != manifest["segment"]:
+            request_cancel(sweep.segment(asked := manifest["segment"]), chosen)
+        elif chosen and not _has_own_work(manifest, set(chosen)):
+            break
         time.sleep(_POLL_SECONDS)
         manifest = current_manifest(root, sweep)
-    print(f"Stopped {what}." if manifest["status"] == "running" else f"{sweep.name} has ended: {manifest['status']}.")
+    print(f"Stopped {what}." if manifest["status"] in UNENDED else f"{sweep.name} has ended: {manifest['status']}.")
     return 0
 
 

@@ -9,15 +9,17 @@ from pathlib import Path
 from rich.live import Live
 
 from orchestrator.cli.board import Board
+from orchestrator.cli.following import Follower, print_commands
 from orchestrator.cli.summary import print_summary
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.formatting import counted, duration, stage_name
-from orchestrator.records import FinalStatus, Manifest, StageEntry
+from orchestrator.records import Manifest, StageEntry
 from orchestrator.redaction import secret_values
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.keys.graph import Graph
-from orchestrator.run.launch import Launch
+from orchestrator.run.launch import Ending, Launch
 from orchestrator.run.recording.recorder import Transition
+from orchestrator.store.manifest import current_manifest
 
 _LOG_LINES = 10
 
@@ -82,11 +84,13 @@ def describe_work(graph: Graph) -> str:
 
 def run_and_report(
     launch: Launch, graph: Graph, command_line: list[str], cwd: Path, *, detach: bool
-) -> tuple[FinalStatus, Manifest]:
+) -> tuple[Ending, Manifest]:
     place = Place(launch.root.folder, launch.sweep.name, cwd)
     variables = {name for node in graph.to_run() for name in node.spec.variables()}
     display = LaunchDisplay(place, secret_values(also=variables))
     display.notice(describe_work(graph))
+    if launch.submits(graph):
+        return _submit(launch, graph, command_line, display, place, detach=detach)
 
     def when_started() -> None:
         if detach and launch.has_work(graph):
@@ -97,10 +101,25 @@ def run_and_report(
         result = launch.run(graph, command_line, display, when_started)
     finally:
         display.end()
+    if result.status == "requeued":
+        return result.status, result.manifest
     display.terminal.line()
     display.terminal.show(Board(result.manifest, fit_screen=True))
     print_summary(display.terminal, result.manifest, place)
     return result.status, result.manifest
+
+
+def _submit(
+    launch: Launch, graph: Graph, command_line: list[str], display: LaunchDisplay, place: Place, *, detach: bool
+) -> tuple[Ending, Manifest]:
+    job, manifest = launch.submit(graph, command_line, display)
+    display.notice(f"Submitted Slurm job {job}. Its output goes to {place.path(launch.sweep.job_log(job))}.")
+    if detach:
+        print_commands(display.terminal, place)
+        return "submitted", manifest
+    display.notice("Ctrl-C cancels it. If this terminal is closed, it goes on.")
+    status = Follower(launch.root, launch.sweep, job, place).follow()
+    return status, current_manifest(launch.root, launch.sweep)
 
 
 def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
@@ -112,8 +131,7 @@ def _detach(launch: Launch, display: LaunchDisplay, place: Place) -> None:
         os.close(tell_parent)
         os.read(detached, 1)  # Until the child has left this terminal's session.
         display.notice(f"Running in the background. Its output goes to {place.path(launch.sweep.driver_log)}.")
-        for verb, *more in (("status", "--watch"), ("logs", "--follow"), ("cancel",)):
-            display.notice(f"    {place.command(verb, *more)}")
+        print_commands(display.terminal, place)
         os._exit(0)
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

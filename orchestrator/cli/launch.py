@@ -1,6 +1,7 @@
 """The verbs that start from a config: a launch (`+sweep=NAME`), `rerun` and `accept`."""
 
 import argparse
+import os
 
 from orchestrator.api import Sweep
 from orchestrator.cli import operations
@@ -9,12 +10,11 @@ from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.program import PROGRAM
-from orchestrator.records import FinalStatus
 from orchestrator.run.accepting import accept_results
-from orchestrator.run.launch import Launch
+from orchestrator.run.launch import Ending, Launch
 from orchestrator.store.layout import Root
 
-EXIT_CODES: dict[FinalStatus, int] = {"ok": 0, "failed": 1, "cancelled": 130}
+EXIT_CODES: dict[Ending, int] = {"ok": 0, "failed": 1, "cancelled": 130, "submitted": 0, "requeued": os.EX_TEMPFAIL}
 
 
 def sweep_of(arguments: argparse.Namespace) -> Sweep:

@@ -76,7 +76,7 @@ def build_parser(verb: str) -> argparse.ArgumentParser:
     if verb == "accept":
         add("stage", metavar="STAGE", help="the stage")
     if verb in ("run", "rerun", "add"):
-        add("--detach", action="store_true", help="go on in the background once the sweep has started")
+        add("--detach", action="store_true", help="return once the sweep has started, or its Slurm job is submitted")
     if verb == "status":
         add("--json", action="store_true", help="print the manifest")
         add("--watch", action="store_true", help="keep showing it until the sweep ends")
@@ -142,10 +142,18 @@ def take_over_process(encoding: str | None = None) -> None:
 
 def main(argv: list[str]) -> int:
     verb = argv[0] if argv and argv[0] in VERBS else "run"
+
+    def command() -> int:
+        arguments = _parse(verb, argv)
+        return _function(verb, arguments)(arguments)
+
+    return exit_code_of(command)
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
     try:
         take_over_process()
-        arguments = _parse(verb, argv)
-        exit_code = _function(verb, arguments)(arguments)
+        exit_code = command()
         sys.stdout.flush()
     except UsageError as error:
         print(printable(f"error: {redacted(str(error))}", lines=True), file=sys.stderr)

@@ -11,8 +11,8 @@ from orchestrator.cli.display import run_and_report
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.hidden_urls import hidden_in_override
 from orchestrator.plan.plan import Invocation
-from orchestrator.records import FinalStatus, Manifest
-from orchestrator.run.launch import Launch
+from orchestrator.records import Manifest
+from orchestrator.run.launch import Ending, Launch
 from orchestrator.run.rerun import RerunRequest
 from orchestrator.store.layout import Root
 
@@ -31,7 +31,7 @@ def plan(sweep: Sweep) -> "Preview":
         return preview(launch, launch.graph(launch.plan()))
 
 
-def run(sweep: Sweep, command_line: list[str], *, detach: bool = False) -> tuple[FinalStatus, Manifest]:
+def run(sweep: Sweep, command_line: list[str], *, detach: bool = False) -> tuple[Ending, Manifest]:
     with launch_of(sweep) as launch:
         planned = launch.plan()
         launch.lock()
@@ -47,7 +47,7 @@ def rerun(
     command_line: list[str],
     *,
     detach: bool = False,
-) -> tuple[FinalStatus, Manifest]:
+) -> tuple[Ending, Manifest]:
     cwd = Path.cwd()  # The request moves to the folder of the launch.
     request = RerunRequest(root, name, _without_urls(overrides), list(trials), list(force))
     with request.launch() as launch:

@@ -34,6 +34,9 @@ def plan_lines(preview: Preview, *, full: bool = False) -> Iterator[Line]:
         yield from (line for stage in preview.stages for line in _in_full(stage))
     else:
         yield from _table(preview.stages)
+    if preview.batch_script:
+        yield "A launch would give sbatch this:", None
+        yield from ((f"    {line}", "dim") for line in preview.batch_script.splitlines())
     yield from ((text, None) for text in preview.check_notices)
     yield from ((f"Warning: {text}", "red") for text in preview.warnings)
     yield from ((f"A launch would be refused. {text}", "bold red") for text in preview.refusals)

@@ -27,8 +27,8 @@ from orchestrator.formatting import (
 from orchestrator.records import Json
 from orchestrator.store.database import ensure_database
 from orchestrator.store.layout import Root
+from orchestrator.store.leaderboard import Leaderboard, Row
 from orchestrator.store.metrics import spread_of
-from orchestrator.store.ranking import Leaderboard, Row
 from orchestrator.store.results import Results, average
 from orchestrator.store.spending import DRY_RUN_BUDGETS, paid_by
 

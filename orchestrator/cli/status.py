@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import json
+import platform
 import shlex
 import sqlite3
 import time
 from collections.abc import Iterator
 
+from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -17,11 +19,13 @@ from orchestrator.cli.summary import print_summary
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError
 from orchestrator.formatting import stage_name
-from orchestrator.records import Manifest, StageState
+from orchestrator.records import UNENDED, Manifest, StageState
 from orchestrator.store.catalog import ensure_catalog
+from orchestrator.store.coordination import read_note
 from orchestrator.store.database import ensure_database
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import current_manifest, is_starting, started_sweep
+from orchestrator.store.submissions import open_submission, tunnel_words
 
 _WATCH_SECONDS = 0.5
 _MOST_TRIALS_IN_FULL = 200
@@ -46,7 +50,7 @@ def status(arguments: argparse.Namespace) -> int:
         print(json.dumps(manifest, indent=2 if terminal.is_terminal else None))
         return 0
     terminal.show(Board(manifest, fit_screen=len(manifest["trials"]) > _MOST_TRIALS_IN_FULL))
-    if is_starting(sweep):
+    if is_starting(sweep) and manifest["status"] != "queued":
         terminal.line("A new launch is starting. This is how the last one ended.")
     for text in manifest["notices"]:
         terminal.line(text)
@@ -54,6 +58,11 @@ def status(arguments: argparse.Namespace) -> int:
         if stage["args"]:
             terminal.line(f"{stage_name(stage)}: {shlex.join(stage['args'])}")
     print_summary(terminal, manifest, Place(root.folder, sweep.name))
+    if manifest["status"] == "running" and (submission := open_submission(sweep)):
+        node = (read_note(sweep.lock) or {}).get("host")
+        if manifest["dashboard"] and node:
+            terminal.line(tunnel_words(manifest["dashboard"], node, platform.node()))
+        terminal.line(f"It runs in Slurm job {submission.job}.")
     return 0
 
 
@@ -76,19 +85,26 @@ def _list_sweeps(terminal: Terminal, root: Root, *, as_json: bool) -> None:
 
 
 def _manifests_while_running(root: Root, sweep: SweepPaths) -> Iterator[Manifest]:
-    while (manifest := current_manifest(root, sweep))["status"] == "running":
+    while (manifest := current_manifest(root, sweep))["status"] in UNENDED:
         yield manifest
         time.sleep(_WATCH_SECONDS)
+
+
+def _why_queued(manifest: Manifest) -> list[str]:
+    return manifest["notices"][-1:] if manifest["status"] == "queued" else []
 
 
 def _watch(terminal: Terminal, manifests: Iterator[Manifest], *, silently: bool) -> None:
     if terminal.is_interactive and not silently:
         with Live(console=terminal, auto_refresh=False, transient=True) as live:
             for manifest in manifests:
-                live.update(Board(manifest, fit_screen=True), refresh=True)
+                live.update(Group(Board(manifest, fit_screen=True), *_why_queued(manifest)), refresh=True)
         return
     states: dict[int, StageState] = {}
+    said: list[str] = []
     for manifest in manifests:
+        if (words := _why_queued(manifest)) not in ([], said) and not silently:
+            terminal.line((said := words)[0])
         for number, stage in (
             *enumerate(manifest["stages"]),
             *((~n, row) for n, row in enumerate(manifest.get("services", ()))),

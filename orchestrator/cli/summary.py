@@ -20,7 +20,7 @@ from orchestrator.formatting import (
     stage_name,
     tie_words,
 )
-from orchestrator.records import Manifest
+from orchestrator.records import UNENDED, Manifest
 from orchestrator.store.manifest import overridden_stages, said_by_stages
 from orchestrator.store.ranking import Group, ranked_groups, shared_places
 from orchestrator.store.spending import Spending, paid_by, price_of, saved_by_growing, time_of
@@ -61,7 +61,7 @@ def print_summary(terminal: Terminal, manifest: Manifest, place: Place) -> None:
     _print_sentences(terminal, manifest, "alerts", "ALERT: ", "bold red")
     if manifest["status"] == "running":
         terminal.line(f"Ray dashboard: {manifest['dashboard'] or 'none'}")
-    elif _has_work_left(manifest, pruned):
+    elif manifest["status"] != "queued" and _has_work_left(manifest, pruned):
         terminal.line(f"To finish it: {place.command('rerun')}")
 
 
@@ -89,7 +89,7 @@ def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None
     if lead := manifest.get("lead"):
         for words in lead_words(lead):
             terminal.line(words)
-    elif groups[1:] and manifest["status"] != "running":
+    elif groups[1:] and manifest["status"] not in UNENDED:
         terminal.line(f"Whether the winner is surely ahead is unknown here. See: {place.command('report')}")
     terminal.line()
     terminal.show(table)
@@ -108,7 +108,7 @@ def _print_ranking(terminal: Terminal, manifest: Manifest, place: Place) -> None
 
 def _winner_words(manifest: Manifest, group: Group) -> str:
     best = group.scored[0]
-    so_far = " so far" if manifest["status"] == "running" else ""
+    so_far = " so far" if manifest["status"] in UNENDED else ""
     words = f"Best{so_far}: {best['id']}, with {manifest['metric']} {short_number(best['metric'])}"
     if len(group.scored) > 1:
         words += f" and a mean of {short_number(group.mean)} over {len(group.scored)} trials"

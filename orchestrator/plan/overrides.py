@@ -16,13 +16,14 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.apps.arguments import name_in, split_key, with_argument, without_argument
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.references import leaves, overlaps, read_keys, section_of
+from orchestrator.plan.slurm import SlurmSettings
 from orchestrator.plan.spellings import Spelling, spellings_in_override
 from orchestrator.plan.stage import RESOURCE_FIELDS, SERVICE_FIELDS, STAGE_FIELDS
 
 MOST_TRIALS = 100_000
 ABSENT: Any = object()
 _FOR_HYDRAS = {
-    "launcher": "Stages run on Ray: set cluster.address=HOST:PORT for a cluster, and stages.NAME.resources.",
+    "launcher": "Stages run on Ray: set cluster=slurm or cluster.address=HOST:PORT, and stages.NAME.resources.",
     "sweeper": "Write the axes as KEY=A,B or in sweep.params, and a search as sweep.search.method=tpe.",
     "dir": "To choose where the results go, write root=FOLDER.",
     "env_set": "Write stages.NAME.env.VARIABLE=VALUE.",
@@ -208,6 +209,10 @@ def _refuse_unknown(config: Config, override: Override, path: list[str], sibling
             siblings = list(RESOURCE_FIELDS)
         case ["stages" | "services", _, "env", _] | ["stages" | "services", _, "resources", "custom", _]:
             siblings = []
+        case ["cluster", "slurm"] | ["cluster", "slurm", "options", _]:
+            siblings = []
+        case ["cluster", "slurm", _]:
+            siblings = list(SlurmSettings.model_fields)
     documented = not siblings or path[-1] in siblings
     if override.deletes or not (documented or override.adds or mentions(config, override.key)):
         prefix = "".join(f"{part}." for part in path[:-1])

@@ -13,6 +13,7 @@ from orchestrator.errors import UsageError, near_match
 from orchestrator.plan.apps.review import Apps
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
+from orchestrator.plan.config_files import Config
 from orchestrator.plan.grid import listed_settings, read_grid, with_listed_values
 from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
@@ -24,8 +25,10 @@ from orchestrator.plan.rewritten import (
 )
 from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
 from orchestrator.plan.settings import read_cluster, read_settings
+from orchestrator.plan.slurm import refuse_conflicts
 from orchestrator.plan.spellings import Spelling
 from orchestrator.plan.stage import StageSpec
+from orchestrator.plan.submitit import refuse_submitit
 from orchestrator.plan.trials import (
     Case,
     matches,
@@ -73,6 +76,7 @@ class Planner:
         self._is_saved = bool(invocation.files)
         if not self._is_saved:
             refuse_secrets_in(given)
+            refuse_submitit(given, self._composer.files)
         self._listed = listed_settings(self._composer.composition([]).config["sweep"].get("params"))
         given = [
             replace(o, values=(list(o.values),), is_axis=False) if o.is_axis and o.key in self._listed.values() else o
@@ -82,7 +86,8 @@ class Planner:
         resolved = Resolved(wide)
         self.settings = read_settings(resolved, invocation.sweep)
         self.root: str = read(Annotated[Text, expecting("a folder", bool)], "root", resolved.value("root"))
-        self.cluster = read_cluster(resolved)
+        self.cluster, self.slurm = read_cluster(resolved)
+        self._check_cluster(given, wide)
         params, zipped = with_listed_values(wide["sweep"].get("params"), resolved, given), resolved.value("sweep.zip")
         self._grid = read_grid(params, zipped, given, self._composer.options, invocation.axes)
         self.axes = axes = self._grid.axes
@@ -92,7 +97,7 @@ class Planner:
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
         self._notices = dict.fromkeys(() if self._is_saved else self._grid.notices)
-        self._apps = Apps(runs_elsewhere=self.cluster.address is not None)
+        self._apps = Apps(runs_elsewhere=self.cluster.address is not None or self.slurm is not None)
         self.review = Review(self._composer, self._apps, self._cases, axes, _LABELS.values())
         self._fallback: list[Override] = []
         self._has_gpus: Callable[[], bool] = lambda: False
@@ -113,6 +118,17 @@ class Planner:
                 if not any(matches(value, case.when[key]) for value in values):
                     self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
 
+    def _check_cluster(self, given: list[Override], config: Config) -> None:
+        """A sweep that was meant for Slurm must not run on the login node."""
+        if self.slurm:
+            refuse_conflicts(self.slurm, self.cluster.gpus, file_spellings(self._composer.files, config))
+        elif self._composer.composition(self._composer.sweep_wide(given)).choices.get("cluster") == "slurm":
+            address = config["cluster"].get("address")
+            raise UsageError(f"cluster=slurm, but cluster.address is {address}. Take one of them out.")
+        elif not any(override.key in ("cluster", "cluster.address") for override in given):
+            for override in (override for override in given if override.key.startswith("cluster.slurm")):
+                raise UsageError(f"{override.source} has no effect without cluster=slurm. Add that.")
+
     def locate(
         self,
         has_gpus: Callable[[], bool],
@@ -129,7 +145,8 @@ class Planner:
         if applies:
             self._fallback = fallback
             changes = " ".join(f"{override.key}={override.value}" for override in fallback)
-            self._notices[f"This machine has no GPU, so the sweep runs with {changes}."] = None
+            where = "The Slurm job" if self.slurm else "This machine"
+            self._notices[f"{where} has no GPU, so the sweep runs with {changes}."] = None
 
     @property
     def composer(self) -> Composer:

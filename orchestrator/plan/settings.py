@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.allocation import within_grant
 from orchestrator.plan.notify import Recipient, read_recipients
 from orchestrator.plan.overrides import MOST_TRIALS
 from orchestrator.plan.resolution import Resolved
@@ -24,6 +24,7 @@ from orchestrator.plan.schema import (
     read_mapping,
     unexpected,
 )
+from orchestrator.plan.slurm import SlurmSettings
 from orchestrator.records import Goal, RequireOf
 
 _Count = Annotated[StrictInt, at_least(0)]
@@ -118,6 +119,7 @@ class ClusterSection(Section):
     memory: Size | None = None
     dashboard: Flag = True
     autoscale: Annotated[Flag | None, BeforeValidator(lambda value: None if value == "auto" else value)] = None
+    slurm: SlurmSettings = SlurmSettings()
 
 
 # The planner reads the further keys, some of them anew for each trial.
@@ -144,7 +146,8 @@ def read_settings(resolved: Resolved, file_name: str) -> SweepSettings:
     return sweep.model_copy(update={"name": name, "search": search, "prune": prune, "notify": notify})
 
 
-def read_cluster(resolved: Resolved) -> ClusterSettings:
+def read_cluster(resolved: Resolved) -> tuple[ClusterSettings, SlurmSettings | None]:
+    """The second is None without `cluster=slurm`."""
     cluster: ClusterSection = read(ClusterSection, "cluster", resolved.value("cluster"))
     address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
     if "://" in address:
@@ -152,4 +155,8 @@ def read_cluster(resolved: Resolved) -> ClusterSettings:
             f"cluster.address: {address} is not a head node's HOST:PORT (6379 by default). The driver must see the "
             "cluster's files, so run it on a node, or through `ray job submit`."
         )
-    return replace(ClusterSettings(**dict(cluster)), address=None if address == "local" else address)
+    shared = {name: value for name, value in cluster if name != "slurm"}
+    settings = ClusterSettings(**shared | {"address": None if address in ("local", "slurm") else address})
+    if address == "slurm":
+        return settings, cluster.slurm
+    return settings if settings.address else within_grant(settings), None

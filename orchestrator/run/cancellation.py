@@ -13,6 +13,8 @@ class Cancellation:
         self.interrupts = 0
         """The first cancels the sweep, and the second cuts the grace short."""
         self.whole_sweep = False
+        self.pausing = False
+        """The whole sweep stops only for now, and goes on in the next run of its Slurm job."""
         self.trials: set[str] = set()
         self._segment = segment
         self._notify = notify

@@ -7,10 +7,12 @@ import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Finding, Invocation, Plan
 from orchestrator.plan.planner import Planner
+from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import trial_words
 from orchestrator.records import FinalStatus, Manifest
 from orchestrator.run.adaptive.pruning import recall_verdicts
@@ -24,6 +26,10 @@ from orchestrator.run.keys.graph import Graph, Node, RerunScope
 from orchestrator.run.recording.header import segment_header, sweep_header
 from orchestrator.run.recording.outcome import final_status
 from orchestrator.run.recording.recorder import Observer, Recorder
+from orchestrator.run.slurm.clusters import RequestedCluster
+from orchestrator.run.slurm.submitting import JobRequest
+from orchestrator.run.slurm.tenancy import Tenancy
+from orchestrator.run.slurm.watch import PausingRecorder
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import replace_text
@@ -32,32 +38,45 @@ from orchestrator.store.housekeeping import wait_for_removals
 from orchestrator.store.layout import Root
 from orchestrator.store.links import mend_links_after_a_move
 from orchestrator.store.ranking import best_trial, ranked_trials
+from orchestrator.store.submissions import Submission, job_words, live_job, open_submission, tunnel_words
 from orchestrator.store.whole_sweep import with_carried_trials
 
 _MOST_FINDINGS = 8
+Ending = Literal[FinalStatus, "submitted", "requeued"]
+"""With the last two, a Slurm job goes on with the sweep."""
 
 
 @dataclass(frozen=True)
 class LaunchResult:
     manifest: Manifest
-    status: FinalStatus
+    status: Ending
     """Of what was asked for, which under `rerun --trial` is less than the whole sweep."""
 
 
 class Launch(contextlib.AbstractContextManager["Launch"]):
     """A context that keeps the sweep's lock and its Ray, once taken, until it exits."""
 
-    def __init__(self, invocation: Invocation, root: Root | None = None) -> None:
+    def __init__(self, invocation: Invocation, root: Root | None = None, *, while_queued: bool = False) -> None:
+        """With `while_queued`, it only changes what a waiting Slurm job is going to do."""
         planner = Planner(invocation)
         self.root = root or Root.at(planner.root)
         self.sweep = self.root.sweep(planner.settings.name)
+        self.tenancy = None if while_queued or not planner.slurm else Tenancy.of_this_process(planner.slurm, self.sweep)
         self.cluster = Cluster(planner.cluster, self.sweep)
+        if self.tenancy:
+            self.cluster = self.tenancy.cluster(planner.cluster)
+        elif planner.slurm:
+            self.cluster = RequestedCluster(planner.cluster, self.sweep, planner.slurm)
         self.steering = Steering(planner, self.root, self.sweep, self.cluster)
+        self._while_queued = while_queued
         self._lock: Lock | None = None
+        self._held = contextlib.ExitStack()
 
     def __exit__(self, *_: object) -> None:
-        with self._lock or contextlib.nullcontext():
+        with self._held:
             self.cluster.close()
+            if self.tenancy:
+                self.tenancy.leave()
 
     def plan(self, *, suggest: bool = True) -> Plan:
         """Without `suggest`, a search keeps to the trials that it has."""
@@ -67,13 +86,22 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         return bool(graph.to_run()) or self.steering.is_searching
 
     def lock(self) -> None:
-        self._lock = Lock.acquire(self.sweep.lock, patience=1)
-        if self._lock is None:
+        name = self.sweep.name
+        advice = f"Watch it with `status {name} --watch`, or stop it with `cancel {name}`."
+        if (lock := Lock.acquire(self.sweep.lock, patience=1)) is None:
             holder = read_note(self.sweep.lock) or {}
-            raise UsageError(
-                f"The sweep {self.sweep.name} is already running (pid {holder.get('pid')} on {holder.get('host')}). "
-                f"Watch it with `status {self.sweep.name} --watch`, or stop it with `cancel {self.sweep.name}`."
-            )
+            where = f"pid {holder.get('pid')} on {holder.get('host')}"
+            if submission := open_submission(self.sweep):
+                where += f", Slurm job {submission.job}"
+            raise UsageError(f"The sweep {name} is already running ({where}). {advice}")
+        self.adopt(self._held.enter_context(lock))
+        is_ours = self.tenancy and self.tenancy.has_record
+        if not (is_ours or self._while_queued) and (live := live_job(self.sweep)):
+            raise UsageError(f"The sweep {name} has a job already. {job_words(live[0].job, live[1])} {advice}")
+
+    def adopt(self, lock: Lock) -> None:
+        """The sweep's lock, which the caller holds and releases."""
+        self._lock = lock
         self._write_lock_note(starting=True)
         wait_for_removals(self.root)
         mend_links_after_a_move(self.root)
@@ -103,33 +131,63 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         graph.plan = replace(graph.plan, notices=[*notices, *explanations(graph)])
         return graph
 
+    def submits(self, graph: Graph) -> bool:
+        return isinstance(self.cluster, RequestedCluster) and self.has_work(graph)
+
+    def job_request(self, graph: Graph) -> JobRequest:
+        assert isinstance(self.cluster, RequestedCluster)
+        return JobRequest(self.cluster, graph, _foreseen(graph))
+
+    def submit(self, graph: Graph, command_line: list[str], observer: Observer) -> tuple[str, Manifest]:
+        """Returns the job's id. The lock is then the job's to take."""
+        self._admit(graph, observer)
+        request = self.job_request(graph)
+        request.refuse_impossible()
+        for text in request.notices():
+            observer.notice(text)
+        with request.submitted() as job:
+            manifest = self._queue(graph, command_line, observer)
+        self._held.close()
+        return job, manifest
+
+    def extend_queued(self, graph: Graph, command_line: list[str], observer: Observer, submission: Submission) -> None:
+        """The job that waits will go on from this graph."""
+        self._admit(graph, observer)
+        if submission.script:
+            self.job_request(graph).refuse_impossible(least_cpus=submission.cpus)
+        self._queue(graph, command_line, observer)
+
     def run(
         self, graph: Graph, command_line: list[str], observer: Observer, when_started: Callable[[], None]
     ) -> LaunchResult:
         """`when_started` is called once nothing can be refused any more, and the manifest exists."""
-        for text in graph.plan.notices:
-            observer.notice(text)
-        graph.binder.digests.save()
+        self._admit(graph, observer)
         if self.has_work(graph):
-            if refusals := finding_lines(graph, "refusal"):
-                raise UsageError("\n".join(refusals))
-            for text in notices_of_checks(graph):
+            for text in self.tenancy.notices() if self.tenancy else ():
                 observer.notice(text)
-            for text in finding_lines(graph, "warning"):
-                observer.notice(f"Warning: {text}")
             self.cluster.connect()
-            foreseen = [stage for trial in graph.plan.probes for stage in trial.stages.values()]
-            self.cluster.refuse_impossible([*(node.spec for node in graph.to_run()), *foreseen])
-        with contextlib.suppress(sqlite3.Error):  # The recorder says so if it cannot write to it.
-            ensure_database(self.root)
+            self.cluster.refuse_impossible(_foreseen(graph))
         self._open_segment(graph, command_line)
-        recorder = Recorder(graph, observer)
-        recorder.open()
-        cancellation = Cancellation(recorder.segment.paths, recorder.tell)
+        if not (self.tenancy and self.tenancy.has_record):
+            self.sweep.submission.unlink(missing_ok=True)
+        recorder: Recorder
+        cancellation: Cancellation
+        if self.tenancy:
+            recorder, cancellation = self.tenancy.open(graph, self.cluster, observer)
+        else:
+            recorder = Recorder(graph, observer)
+            recorder.open()
+            cancellation = Cancellation(recorder.segment.paths, recorder.tell)
         driver = Driver(graph, self.cluster, recorder, self.steering, cancellation)
         left_out = graph.by_trial.keys() - graph.selected
+        if self.tenancy and self.tenancy.record.script:  # Those that ended in the job's earlier runs count.
+            left_out = set(self.tenancy.record.left_out)
         with cancellation.handling_signals():
             driver.announce_cluster()
+            if self.tenancy and self.cluster.dashboard:
+                recorder.tell(
+                    tunnel_words(self.cluster.dashboard, platform.node(), os.environ.get("SLURM_SUBMIT_HOST"))
+                )
             if self.has_work(graph) and (manifest := driver.refresh(now=True)):
                 recorder.update_catalog(manifest)
             self._write_lock_note(starting=False)
@@ -140,14 +198,36 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             status = partial(
                 final_status, graph.history, cancelled=cancellation.whole_sweep, searching=self.steering.is_searching
             )
-            manifest = recorder.close(status())
-        return LaunchResult(manifest, status(only=graph.by_trial.keys() - left_out))
+            whole, asked_for = status(), status(only=graph.by_trial.keys() - left_out)
+            if self.tenancy:
+                return LaunchResult(*self.tenancy.close(whole, asked_for, is_searching=self.steering.is_searching))
+            return LaunchResult(recorder.close(whole), asked_for)
+
+    def _admit(self, graph: Graph, observer: Observer) -> None:
+        for text in graph.plan.notices:
+            observer.notice(text)
+        graph.binder.digests.save()
+        if self.has_work(graph):
+            if refusals := finding_lines(graph, "refusal"):
+                raise UsageError("\n".join(refusals))
+            for text in notices_of_checks(graph):
+                observer.notice(text)
+            for text in finding_lines(graph, "warning"):
+                observer.notice(f"Warning: {text}")
+
+    def _queue(self, graph: Graph, command_line: list[str], observer: Observer) -> Manifest:
+        self._open_segment(graph, command_line)
+        recorder = PausingRecorder(graph, observer)
+        recorder.open()
+        return recorder.leave_queued()
 
     def _write_lock_note(self, *, starting: bool) -> None:
         assert self._lock is not None
         self._lock.write_note({"pid": os.getpid(), "host": platform.node(), "starting": starting})
 
     def _open_segment(self, graph: Graph, command_line: list[str]) -> None:
+        with contextlib.suppress(sqlite3.Error):  # The recorder says so if it cannot write to it.
+            ensure_database(self.root)
         numbers = [segment.paths.number for segment in graph.history.segments]
         paths = self.sweep.segment(max(numbers, default=0) + 1)
         while any(paths.attempts.glob("*")):  # In a bundle, these are logs of another root's sweep of this name.
@@ -157,6 +237,11 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         replace_text(paths.config, graph.plan.config_yaml)
         halving = self.steering.halving.progress() if self.steering.halving else None
         graph.history.segments.append(Segment(paths, segment_header(graph, command_line, halving)))
+
+
+def _foreseen(graph: Graph) -> list[StageSpec]:
+    """The stages to run, and those that a search may add."""
+    return [*(node.spec for node in graph.to_run()), *(s for trial in graph.plan.probes for s in trial.stages.values())]
 
 
 def findings_of(graph: Graph, node: Node) -> list[Finding]:

@@ -14,7 +14,11 @@ from orchestrator.run.preview_records import Preview, ServicePreview, Span, Stag
 
 def preview(launch: Launch, graph: Graph) -> Preview:
     refusals = finding_lines(graph, "refusal")
+    request = launch.job_request(graph) if launch.submits(graph) else None
+    notices = request.notices() if request else launch.tenancy.notices() if launch.tenancy else ()
     try:
+        if request:
+            request.refuse_impossible()
         launch.cluster.refuse_impossible(node.spec for node in graph.to_run() if node.spec.services)
     except UsageError as error:
         refusals.append(str(error))
@@ -24,12 +28,13 @@ def preview(launch: Launch, graph: Graph) -> Preview:
         sweep=graph.plan.settings.name,
         trials=tuple(TrialPreview(trial.id, dict(trial.params)) for trial in graph.plan.trials),
         stages=tuple(_stage(graph, chains, node, forecast.seconds.get(node)) for node in graph.own_nodes()),
-        notices=tuple(graph.plan.notices),
+        notices=(*graph.plan.notices, *notices),
         knock_on_notices=tuple(knock_on_notices(graph)),
         check_notices=tuple(notices_of_checks(graph)),
         warnings=tuple(finding_lines(graph, "warning")),
         refusals=tuple(refusals),
         estimate=forecast.estimate(),
+        batch_script=request.script.text if request else None,
     )
 
 

@@ -109,6 +109,8 @@ class Preview:
     """If there are any, a launch would not start."""
     estimate: Estimate | None
     """None if nothing would run."""
+    batch_script: str | None = None
+    """What a launch would submit to Slurm."""
 
     def __repr__(self) -> str:
         to_run = counted(sum(stage.action == "run" for stage in self.stages), "stage")

@@ -5,6 +5,7 @@ import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import yaml
 
@@ -13,12 +14,13 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Trial
 from orchestrator.program import PROGRAM
-from orchestrator.records import Json, SegmentHeader
+from orchestrator.records import UNSETTLED, Json, SegmentHeader
 from orchestrator.run.keys.graph import Graph, RerunScope
 from orchestrator.run.launch import Launch
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root
-from orchestrator.store.ranking import select_trials
+from orchestrator.store.ranking import select_trials, stages_by_trial
+from orchestrator.store.submissions import Submission
 
 _FIXED_KEYS = ("sweep.name", "sweep.params", "sweep.zip", "sweep.cases", "sweep.without_gpus", "sweep.search")
 _PRUNING_KEYS = ("sweep.prune", "sweep.goal")
@@ -28,7 +30,9 @@ class RerunRequest:
     def __init__(self, root: Root, name: str, overrides: list[str], trials: list[str], force: list[str]) -> None:
         root.launched_sweep(name)
         self._root = root
-        self._header = History.load(root, name).segments[-1].header
+        self._last = History.load(root, name).segments[-1]
+        self._header = self._last.header
+        self.command_line = self._header["command_line"]
         self._invocation = Invocation(**self._header["recipe"])
         self._selected = select_trials(self._header["trials"], trials)
         self._suggests = not trials and bool(self._header.get("search"))
@@ -40,12 +44,26 @@ class RerunRequest:
             self._refuse_new_trials(override)
         self._amendments = [text for text, override in self._overrides.items() if not is_sweep_wide(override.key)]
 
-    def launch(self, extended: Invocation | None = None) -> Launch:
+    @classmethod
+    def continuing(cls, root: Root, name: str, submission: Submission) -> Self:
+        """For a run of a Slurm job. It does not try again what has failed or been cancelled in the earlier ones."""
+        request = cls(root, name, [], [], [])
+        over = {*submission.left_out, *submission.cancelled}
+        for trial, stages in stages_by_trial(request._last.stages.values()).items():
+            states = {stage["state"] for stage in stages.values()}
+            if "failed" in states and states.isdisjoint(UNSETTLED):
+                over.add(trial)
+        request._selected = [trial for trial in request._selected if trial not in over]
+        request._is_narrowed = bool(submission.left_out)
+        request._suggests &= not request._is_narrowed
+        return request
+
+    def launch(self, extended: Invocation | None = None, *, while_queued: bool = False) -> Launch:
         """`extended` is the last launch's invocation with one more addition."""
         self._invocation, self._adds = extended or self._invocation, extended is not None
         wide = [text for text in self._overrides if text not in self._amendments]
         invocation = replace(self._amended(self._selected), overrides=[*self._invocation.overrides, *wide])
-        return Launch(invocation, self._root)
+        return Launch(invocation, self._root, while_queued=while_queued)
 
     def graph(self, launch: Launch) -> Graph:
         plan = launch.plan(suggest=self._suggests)
@@ -80,8 +98,10 @@ class RerunRequest:
 
     def _is_asked_for(self, trial: Trial) -> bool:
         """Of a trial that the last launch lacked. Without halving, a round's trial stands for the whole one."""
-        if not self._is_narrowed or not (halving := self._header.get("halving")):
-            return not self._is_narrowed
+        if self._adds or not self._is_narrowed:
+            return True
+        if not (halving := self._header.get("halving")):
+            return False
         rounds = (row["params"] for row in self._header["trials"] if row["id"] in self._selected)
         return any(params | {halving["axis"]: None} == trial.params | {halving["axis"]: None} for params in rounds)
 

@@ -82,10 +82,14 @@ class SweepPaths:
     trials = _Child("trials")
     ray_log = _Child("ray.log")
     driver_log = _Child("driver.log")
+    submission = _Child("slurm.json")
 
     @property
     def name(self) -> str:
         return self.folder.name
+
+    def job_log(self, job: str) -> Path:
+        return self.folder / f"slurm-{job}.log"
 
     def segment(self, number: int) -> SegmentPaths:
         return SegmentPaths(self.folder / "segments" / str(number))

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from orchestrator.plan.checks import Hardware
 from orchestrator.plan.resources import ClusterSettings, Resources
 from orchestrator.plan.stage import StageSpec
 from orchestrator.run.cluster import messages
-from orchestrator.run.cluster.embedded import prepare_embedded
+from orchestrator.run.cluster.embedded import HEAD_FILE, prepare_embedded
 from orchestrator.run.cluster.gpus import card_sizes, describe_gpus, visible_gpus
 from orchestrator.run.guard.diagnosis import last_lines
 from orchestrator.run.scheduling.placement import Demand, Machine, Service, could_ever_run, why_impossible
@@ -25,6 +25,7 @@ from orchestrator.store.layout import SweepPaths
 
 _REACH_SECONDS = 5
 _START_SECONDS = 180
+_Invite = Callable[[str, Mapping[str, str]], None]
 
 
 class Cluster:
@@ -102,7 +103,7 @@ class Cluster:
         if self.settings.address not in (None, "auto"):
             _refuse_unreachable(str(self.settings.address))
         try:
-            if isinstance(answer := self._start(give_up), messages.Refused):
+            if isinstance(answer := self._start(self.settings, give_up), messages.Refused):
                 verb = "start the embedded Ray" if self.embedded else f"use the Ray cluster at {self.settings.address}"
                 raise UsageError(f"Cannot {verb}: {answer.message}")
         except BaseException:
@@ -133,6 +134,9 @@ class Cluster:
 
     def close(self) -> None:
         """Returns once no process of an embedded Ray, or of a command on it, is left."""
+        self._end_relay()
+
+    def _end_relay(self) -> None:
         if self._relay:
             self._relay.close()
         if self._keeper:
@@ -143,13 +147,25 @@ class Cluster:
             process.wait()
         self._relay, self._keeper, self.machines = None, None, []
 
-    def _start(self, give_up: Callable[[], bool]) -> messages.Ready | messages.Refused:
-        self.close()
+    def _start(
+        self, settings: ClusterSettings, give_up: Callable[[], bool], invite: _Invite | None = None
+    ) -> messages.Ready | messages.Refused:
+        """With `invite`, it starts a head at `settings.address`, and passes on its address and its environment."""
+        answer = self._start_once(settings, give_up, invite)
+        # On a busy machine a raylet may give up while it starts.
+        if isinstance(answer, messages.Refused) and "timed out during startup" in answer.message:
+            return self._start_once(settings, give_up, invite)
+        return answer
+
+    def _start_once(
+        self, settings: ClusterSettings, give_up: Callable[[], bool], invite: _Invite | None
+    ) -> messages.Ready | messages.Refused:
+        self._end_relay()
         gpus = self.local_gpus()
         self._log.parent.mkdir(parents=True, exist_ok=True)
         scratch: Path | None = None
         environment = {"RAY_NUM_REDIS_GET_RETRIES": "3", **os.environ}
-        if self.embedded:
+        if self.embedded or invite:
             scratch, environment = prepare_embedded(gpus)
         (lifeline, keeper_end), (channel, relay_end) = socket.socketpair(), socket.socketpair()
         with keeper_end, relay_end, self._log.open("ab") as log:
@@ -168,12 +184,14 @@ class Cluster:
         self._keeper, self._relay = (process, lifeline), Connection(channel.detach())
         paths = {"the root": str(self._log), "the launch folder": str(Path.cwd())}
         try:
-            self._relay.send(
-                messages.Connect(self.settings, card_sizes(gpus, self.settings.gpu_memory), scratch, paths)
-            )
-            deadline = time.monotonic() + _START_SECONDS
-            while not self._relay.poll(0.1):
-                if give_up() or time.monotonic() > deadline:
+            self._relay.send(messages.Connect(settings, card_sizes(gpus, settings.gpu_memory), scratch, paths))
+            deadline, has_answered = time.monotonic() + _START_SECONDS, False
+            while not has_answered:
+                has_answered = self._relay.poll(0.1)
+                if invite and scratch and (scratch / HEAD_FILE).exists():
+                    invite((scratch / HEAD_FILE).read_text(), environment)
+                    invite = None
+                if not has_answered and (give_up() or time.monotonic() > deadline):
                     return messages.Refused(f"it did not answer in time. Ray's output is in {self._log}.")
             answer: messages.Ready | messages.Refused = self._relay.recv()
         except (EOFError, OSError):

@@ -4,13 +4,20 @@ import contextlib
 import os
 import secrets
 import site
+import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.errors import UsageError
+from orchestrator.run.guard.diagnosis import last_lines
 
 # Ray puts its sockets about 65 characters below its folder, and a socket's path may have 107.
 _LONGEST_TEMP_FOLDER = 20
+# Tasks pass only a few kilobytes, and Ray would otherwise set aside 30% of the memory.
+OBJECT_STORE_BYTES = 100_000_000
+HEAD_FILE = "head"
+"""In Ray's folder. It has the head's address as soon as other nodes can join."""
 
 
 def prepare_embedded(gpus: list[str]) -> tuple[Path, dict[str, str]]:
@@ -53,6 +60,17 @@ def _token_setting() -> dict[str, str]:
         except OSError as error:
             raise UsageError(f"Cannot write Ray's token to {path}: {error.strerror}. Set RAY_AUTH_TOKEN.") from None
     return {"RAY_AUTH_TOKEN_PATH": str(path)}
+
+
+def token_in(environment: Mapping[str, str]) -> str:
+    return (environment.get("RAY_AUTH_TOKEN") or Path(environment["RAY_AUTH_TOKEN_PATH"]).read_text()).strip()
+
+
+def print_ray_logs(scratch: Path) -> None:
+    """Why Ray did not start is only in there, and that folder is about to be removed."""
+    for name in ("gcs_server.err", "raylet.err", "raylet.out", "dashboard_agent.log"):
+        for line in last_lines(scratch / "session_latest" / "logs" / name)[-10:]:
+            print(f"{name}: {line}", file=sys.stderr, flush=True)
 
 
 def _wants_token() -> bool:

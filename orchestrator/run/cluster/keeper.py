@@ -30,11 +30,15 @@ def keep(lifeline: int, channel: int, scratch: str) -> None:
         # On a shared cluster, a job that leaves properly shows as finished.
         with contextlib.suppress(subprocess.TimeoutExpired):
             relay.wait(_GOODBYE_SECONDS)
+    end_descendants()
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def end_descendants() -> None:
     while reap()[1]:
         signal_all(_all_but_guards(), signal.SIGKILL)
         time.sleep(0.03)
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _all_but_guards() -> set[psutil.Process]:

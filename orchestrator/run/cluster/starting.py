@@ -11,32 +11,39 @@ from ray._private.node import Node
 from ray.experimental import internal_kv
 
 from orchestrator.records import Json
+from orchestrator.run.cluster.embedded import HEAD_FILE, OBJECT_STORE_BYTES, print_ray_logs
 from orchestrator.run.cluster.messages import Connect
 from orchestrator.run.guard.diagnosis import last_lines
+from orchestrator.store.documents import replace_text
 
-# Tasks pass only a few kilobytes, and Ray would otherwise set aside 30% of the memory.
-_OBJECT_STORE_BYTES = 100_000_000
 _start_api_server = Node.start_api_server
 
 
 def start_embedded(connect: Connect) -> str | None:
-    """Returns the dashboard's host and port."""
+    """Returns the dashboard's host and port. An `address` is this machine's, for a head that other nodes join."""
     settings = connect.settings
     # The agent's fixed port would collide with another Ray's.
     fixed: Json = {"dashboard_agent_listen_port": 0, "no_monitor": True, "include_log_monitor": False}
     vars(parameter)["RayParams"] = functools.partial(parameter.RayParams, **fixed)
     node: Any = Node
     node.start_api_server = _start_dashboard if settings.dashboard else _skip_dashboard
-    ray.init(
-        "local",
-        num_cpus=settings.cpus,
-        num_gpus=len(connect.cards),
-        include_dashboard=settings.dashboard,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        log_to_driver=False,
-        _memory=settings.memory,
-        _temp_dir=str(connect.scratch),
-    )
+    assert connect.scratch
+    try:
+        ray.init(
+            "local",
+            num_cpus=settings.cpus,
+            num_gpus=len(connect.cards),
+            include_dashboard=settings.dashboard,
+            object_store_memory=OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            _memory=settings.memory,
+            _node_ip_address=settings.address,
+            _temp_dir=str(connect.scratch),
+        )
+    except Exception:
+        print_ray_logs(connect.scratch)
+        raise
+    replace_text(connect.scratch / HEAD_FILE, ray.get_runtime_context().gcs_address)
     return _await_dashboard(ray._private.worker.global_worker.node) if settings.dashboard else None
 
 

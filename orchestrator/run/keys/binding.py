@@ -71,6 +71,9 @@ class Binder:
             return replace(self._moved(binding, fresh), why="forced")
         pinned = previous.generation if previous and previous.key == key else self._generations.get((spec.name, key))
         first = pinned or self._newest_usable(spec, binding.result, needs.folders)
+        # A generation that was to go on from a lost attempt may never have started.
+        while first > 1 and spec.name not in (self._forced or ()) and self._awaits_copy(binding.result, first):
+            first -= 1
         binding = self._first_usable(spec, binding, first, needs.folders)
         if binding.finished:
             return binding
@@ -148,6 +151,12 @@ class Binder:
             else:
                 break
         return self._moved(binding, result)
+
+    def _awaits_copy(self, key: ResultId, generation: int) -> bool:
+        own, before = key.in_generation(generation), key.in_generation(generation - 1)
+        if self.root.result_folder(own).exists() or isinstance(read_verdict(self.root, own), Receipt):
+            return False
+        return read_verdict(self.root, before) == "fenced"
 
     def _changed_since_its_attempts(self, result: ResultId, folders: Mapping[str, Path]) -> str | None:
         """A launch does not resume from what was made of other files. A rerun does, to get past a bug."""
