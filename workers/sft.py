@@ -153,7 +153,7 @@ def _train(settings: Settings, branch: Branch | None) -> None:
 
 
 def _hand_on(settings: Settings, branch: Branch) -> JsonObject:
-    """So that the stages which measure "SFT" measure the model that RL or DPO starts from."""
+    """Save the init as this stage's result, so that what measures "SFT" measures the start of RL or DPO."""
     kind: WeightsKind = "full" if settings.tuning == "full" else "adapter"
     folder, base = settings.output_dir / WEIGHTS_FOLDERS[kind], find_base(settings.model)
     if branch.init.adapter:

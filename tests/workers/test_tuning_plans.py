@@ -11,6 +11,8 @@ from workers import fetch
 from workers.models.memory import Footprint
 from workers.preflight.configs import find_config
 from workers.preflight.context import Context, Use
+from workers.preflight.gpu_memory import memory_findings
+from workers.training.settings import TrainingSettings
 from workers.validate import Review
 
 GB = 10**9
@@ -103,6 +105,23 @@ def test_several_gpus_shard_only_what_does_not_fit_one_and_the_plan_says_so():
     assert ("sharded over 4 GPUs" in sharded["note"], "warning" in sharded) == (True, False)
     assert "sft.shard=true" in said("sft", FULL, "--no-shard", card=48, gpus=4)["warning"]
     assert "If that does not fit, it is sharded" in said("sft", FULL, card=None, gpus=4)["note"]
+
+
+def test_nodes_add_shards_and_are_the_remedy_where_one_nodes_gpus_are_too_few():
+    case = {"model": "Qwen/Qwen3-8B", "card": 16}
+    remedy = r"stages.sft.resources.gpus=8 stages.sft.resources.nodes=(\d), which shards it"
+    nodes = int(re.search(remedy, said("sft", FULL, **case)["warning"])[1])
+    enough = said("sft", FULL, f"--nodes {nodes}", gpus=8, **case)
+    assert (f"sharded over {8 * nodes} GPUs" in enough["note"], "warning" in enough) == (True, False)
+    assert f"with stages.sft.resources.nodes={nodes}," in said("sft", FULL, gpus=8, **case)["warning"]
+
+
+def test_a_training_stage_that_a_user_adds_is_estimated_like_a_built_in_one():
+    class Settings(TrainingSettings):
+        learning_rate: float = 1e-4
+
+    settings = Settings(model="Qwen/Qwen3-8B", corpus="c", output_dir="o", device="cuda")
+    assert "which shards it" in memory_findings(settings, Use(gpus=1), Context(card_bytes=16 * GB))["warning"]
 
 
 def test_each_remedy_that_a_warning_names_is_enough():

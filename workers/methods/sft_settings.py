@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from workers.methods.epoch_settings import EpochSettings
-from workers.models.tuning import USUAL_LORA, LoraOptions, Tuning, why_not_quantizable
+from workers.models.tuning import USUAL_LORA, USUAL_RANK, LoraOptions, Tuning, why_not_quantizable
 from workers.stage.settings import ADDED
 from workers.training.settings import Schedule
 
@@ -20,7 +20,7 @@ class SftSettings(EpochSettings):
     """How the learning rate falls after the warm-up. wsd is constant, and then falls linearly over decay_ratio."""
     epochs: NonNegativeFloat = 1
     """Passes over the data, whole or not. With 0 the adapter changes nothing, and RL starts from the base model."""
-    lora_rank: PositiveInt = 16
+    lora_rank: PositiveInt = USUAL_RANK
     """The rank of the LoRA adapter, which RL goes on training."""
     lora_alpha: PositiveInt = 32
     """The adapter's output is scaled by lora_alpha / lora_rank."""
@@ -50,7 +50,7 @@ class SftSettings(EpochSettings):
         return [name for name in fields if name.startswith("lora_") and getattr(self, name) != fields[name].default]
 
     def tuning_note(self) -> str | None:
-        """Not an error, since `model.tuning` may be an axis."""
+        """Which LoRA settings full tuning leaves unused. They are no errors, since `model.tuning` may be an axis."""
         if self.tuning == "full" and (unused := ", ".join(f"sft.{name}" for name in self.lora_settings_given())):
             return f"With model.tuning=full there is no adapter, so these have no effect: {unused}"
         return None

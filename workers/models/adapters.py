@@ -70,7 +70,7 @@ def load(policy: "Policy", *, trainable: bool) -> Any:
 
 @contextmanager
 def explaining_failure(saved: Artifact) -> Iterator[None]:
-    """Of loading that adapter."""
+    """Turns an error in loading that adapter into a message for the user."""
     if (kind := saved.adapter_config.get("peft_type")) not in [*PeftType]:
         raise StageError(f"the adapter in {saved.folder} has the peft_type {kind!r}, which this PEFT does not know.")
     try:
@@ -85,7 +85,7 @@ def explaining_failure(saved: Artifact) -> Iterator[None]:
 
 
 def names_in_model(adapter: Any) -> dict[str, str] | None:
-    """For the name of each tensor in the adapter's file. PEFT takes 0.3 s over this, too long to ask at every step.
+    """Maps each tensor's name in the adapter's file to its name in the model. PEFT takes 0.3 s to say.
 
     None for a kind of adapter whose file is computed from its tensors.
     """

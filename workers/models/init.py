@@ -101,13 +101,13 @@ def how_to_fetch(init: str) -> str:
 
 
 def require_base(trained_on: Base, base: Base, adapter: str) -> None:
-    """Before the base is fetched, only what its name tells is compared."""
+    """Refuse an adapter that was trained on another base. Before the fetch, only the names are compared."""
     for difference, remedy in _differences(trained_on, base):
         raise StageError(f"the adapter {adapter} was trained on {difference}. {remedy}.")
 
 
 def require_base_of_a_branch(adapter: Path, base: Base) -> None:
-    """Its base may be an init, which is easily forgotten by hand."""
+    """Refuse another base for an adapter that descends from an init. By hand, that is an easy mistake."""
     if adapter.name != WEIGHTS_FOLDERS["adapter"] or not (adapter.parent / RECORD).is_file():
         return
     if (recorded := read_artifact(adapter.parent)).origins:

@@ -24,7 +24,7 @@ _RECURRENT = {"falcon_mamba", "mamba", "mamba2", "xlstm"}
 
 
 def read_config(source: LocalBase) -> Any:
-    """Of the language model."""
+    """The config of the language model, even where that is part of a multimodal one."""
     with _explaining_failure(source):
         return AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
 
@@ -72,7 +72,7 @@ def load_model(
 
 
 def has_cpu_layers(device: torch.device, tuning: Tuning, on_host: bool) -> bool:
-    """They are for plain frozen weights."""
+    """Whether the x86 kernels are used. They take only frozen weights that are not quantized or sharded."""
     return device.type == "cpu" and tuning == "lora" and not on_host
 
 

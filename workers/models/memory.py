@@ -174,20 +174,23 @@ class Footprint:
 
     @functools.cached_property
     def _kept_by_a_layer(self) -> int:
-        """For each token, until the backward pass."""
+        """The bytes of activations that a layer keeps for each token, until the backward pass."""
         # Without the flash kernel, each head has a copy of its keys and values.
         keys = self.key_width if self.dtype == "bfloat16" else self.query_width
         normed = self.query_width + self.key_width if self.has_qk_norm else 0
         kept = 2 * self.hidden + 2 * (self.query_width + keys) + 3 * self.intermediate + normed
-        wide = self.fp32_norms * self.hidden + normed if self.fp32_norms else 0
+        in_fp32 = self.fp32_norms * self.hidden + normed if self.fp32_norms else 0
         if self.tuning == "full":
-            kept, wide = kept + 2 * self.hidden + self.intermediate, wide + (wide or 2 * self.hidden + normed)
+            kept += 2 * self.hidden + self.intermediate
+            in_fp32 += in_fp32 or 2 * self.hidden + normed
         elif self._upcasts:  # Each adapter keeps its own input, dropout a mask too, and DoRA the outputs.
             copies = 1 + self.lora_dropout, 2 * self.lora.dora
-            wide += sum(copies[0] * inputs + copies[1] * outputs + self.lora_rank for inputs, outputs in self._targets)
+            in_fp32 += sum(
+                copies[0] * inputs + copies[1] * outputs + self.lora_rank for inputs, outputs in self._targets
+            )
         else:
             kept += 2 * self.hidden + self.intermediate + len(self._targets) * self.lora_rank
-        return kept * self.itemsize + wide * _FP32
+        return kept * self.itemsize + in_fp32 * _FP32
 
     @property
     def _upcasts(self) -> bool:
@@ -222,7 +225,7 @@ class Footprint:
 
     @functools.cached_property
     def _adapter_parameters(self) -> int:
-        """They are held in fp32."""
+        """How many weights the adapter has. They are held in fp32."""
         rank, has_magnitudes = self.lora_rank, self.lora.dora
         return self.layers * sum(
             (inputs + outputs) * rank + outputs * has_magnitudes for inputs, outputs in self._targets

@@ -69,7 +69,7 @@ class Policy:
 
     @functools.cached_property
     def names_in_model(self) -> dict[str, str] | None:
-        """Of the adapter's tensors. Ask only once it has its adapter."""
+        """The adapter's tensors' names in the model, by those in its file. Ask only once it has its adapter."""
         return adapters.names_in_model(self.adapter)
 
     @property
@@ -169,7 +169,7 @@ class Policy:
             self.adapter = adapters.load(self, trainable=trainable)
 
     def set_dropout(self, probability: float) -> None:
-        """Of the adapter's inputs, within `dropping_out`."""
+        """Give the adapter's inputs a dropout, which acts only within `dropping_out`."""
         self.dropouts = adapters.add_dropout(self.adapter, probability)
 
     @contextmanager

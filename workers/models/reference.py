@@ -1,4 +1,4 @@
-"""The policy as it was before training, for the losses that hold it near its start."""
+"""The policy as it was before training, for a KL penalty or as its own teacher."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from workers.models.snapshots import frozen_copy
 
 
 class Reference:
-    """A sharded policy cannot be copied. It keeps its first shards, and takes them back for the length of a call."""
+    """A frozen copy. A sharded policy cannot be copied, so its starting shards are swapped in during each call."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy if policy.sharding else frozen_copy(policy)

@@ -43,7 +43,7 @@ class Sharding:
         return result
 
     def catch_up(self) -> None:
-        """Keep pace until no rank has a pass left. It must come before anything else that the ranks do together."""
+        """Run empty passes until no rank has a real one left. It must come before any other collective."""
         while any(kinds := self._announce(False, False)):
             self._empty_pass(trains=kinds[1])
 
@@ -81,7 +81,7 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """Every rank must ask."""
+    """The tensor, gathered from its shards if it has any. Every rank must ask."""
     found: torch.Tensor = tensor.full_tensor() if _is_sharded(tensor) else tensor
     return found
 

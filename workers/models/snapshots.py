@@ -17,7 +17,7 @@ TrainedWeights = dict[str, torch.Tensor]
 
 
 def live_weights(policy: "Policy") -> TrainedWeights:
-    """Not copied, and so in shards if the policy is."""
+    """The trained weights themselves, not copies, and so in shards if the policy is sharded."""
     if policy.gathered is not None:
         return policy.gathered
     if policy.adapter is None:

@@ -21,6 +21,7 @@ class LoraOptions:
 
 
 USUAL_LORA = LoraOptions()
+USUAL_RANK = 16
 
 
 def why_not_quantizable() -> str | None:

@@ -10,7 +10,7 @@ from workers.models.settings import ModelStageSettings, SamplingSettings
 from workers.models.tuning import USUAL_LORA
 from workers.preflight.footprints import Models
 from workers.sampling.settings import EngineSettings, Placement, memory_share, sampler_name
-from workers.training.memory_need import held_bytes, least_training_bytes, longest_pass
+from workers.training.memory_need import held_bytes, least_training_bytes
 from workers.training.settings import TrainingSettings
 
 # A pass of so many tokens or replies keeps a GPU busy. A small model's takes more, up to so many bytes.
@@ -34,7 +34,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Appetite:
+class MemoryRequests:
     """What a stage without an engine of its own might ask for. Batches that the user has set count as they are."""
 
     least: int
@@ -79,9 +79,9 @@ def estimate(
     length, least, most = settings.max_length, [0], [0]
     if isinstance(settings, TrainingSettings):
         asked = settings.gradient_checkpointing
-        tokens, checkpointing = model.micro_batch(room, longest_pass(settings), settings.micro_batch_tokens, asked)
-        least.append(model.training_pass(longest_pass(settings), asked is not False))
-        most.append(model.training_pass(max(tokens, longest_pass(settings)), checkpointing))
+        tokens, checkpointing = model.micro_batch(room, settings.longest_pass, settings.micro_batch_tokens, asked)
+        least.append(model.training_pass(settings.longest_pass, asked is not False))
+        most.append(model.training_pass(max(tokens, settings.longest_pass), checkpointing))
     elif sampler is None:
         least.append(model.scoring_pass(length))
         most.append(model.scoring_pass(max(length, settings.micro_batch_tokens or MAX_PREFILL_TOKENS)))
@@ -93,7 +93,7 @@ def estimate(
     return Estimate(minimum, peak, vllm, shortfall)
 
 
-def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) -> Appetite:
+def memory_requests(settings: ModelStageSettings, models: Models, sampler: str | None) -> MemoryRequests:
     model, length = models.policy, settings.max_length
     frozen = replace(model, tuning="lora", lora=USUAL_LORA)
 
@@ -104,7 +104,7 @@ def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) 
         if isinstance(settings, TrainingSettings):
             if settings.gradient_checkpointing is not None:
                 checkpointing = settings.gradient_checkpointing
-            trained = max(longest_pass(settings), settings.micro_batch_tokens or tokens)
+            trained = max(settings.longest_pass, settings.micro_batch_tokens or tokens)
             size = max(size, model.training_pass(trained, checkpointing))
         if sampler == "transformers":
             size = max(size, _sampling_pass(settings, model, rows)) * (2 if samples_while_training(settings) else 1)
@@ -119,7 +119,7 @@ def appetite(settings: ModelStageSettings, models: Models, sampler: str | None) 
             _BUSY_TOKENS, model.micro_batch(_PASS_BYTES, length, None, bool(settings.gradient_checkpointing))[0]
         )
     rows = max(_BUSY_ROWS, min(_MAX_ASKED_ROWS, model.sampled_rows(_PASS_BYTES, length)))
-    return Appetite(asked(length, True, 1), asked(length, False, _BUSY_ROWS), asked(tokens, False, rows))
+    return MemoryRequests(asked(length, True, 1), asked(length, False, _BUSY_ROWS), asked(tokens, False, rows))
 
 
 def _held(settings: ModelStageSettings, models: Models, sampler: str | None) -> int:

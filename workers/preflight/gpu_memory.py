@@ -8,7 +8,6 @@ from workers.preflight.estimates import Estimate, estimate, own_sampler, samples
 from workers.preflight.footprints import Models, NoEstimateError, models_of
 from workers.preflight.remedies import remedies
 from workers.preflight.sharing import SHARED_SAMPLER, Engine, engine_share, stage_bytes
-from workers.training.memory_need import longest_pass
 from workers.training.settings import TrainingSettings
 
 SHARDED_AND_CONCURRENT = (
@@ -57,7 +56,7 @@ def memory_findings(settings: ModelStageSettings, use: Use, context: Context, en
             "Raise vllm_memory, or set sampler=transformers."
         )
     elif found.minimum > part:
-        is_pair = isinstance(settings, TrainingSettings) and longest_pass(settings) > settings.max_length
+        is_pair = isinstance(settings, TrainingSettings) and settings.longest_pass > settings.max_length
         findings["warning"] = (
             f"a {'pair of sequences' if is_pair else 'sequence'} of {settings.max_length} tokens needs about "
             f"{_gb(found.minimum)} of GPU memory, over {offered}. {_advice(found, settings, models, card, share)}."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from workers.models.settings import ModelStageSettings
-from workers.models.tuning import Tuning
+from workers.models.tuning import USUAL_RANK, Tuning
 from workers.preflight.estimates import estimate, own_sampler
 from workers.preflight.footprints import Models, as_placed
 from workers.training.settings import TrainingSettings
@@ -12,17 +12,15 @@ from workers.training.settings import TrainingSettings
 _GPU_COUNTS = _NODE_COUNTS = (2, 4, 8)
 _LENGTHS = [2**power for power in range(18, 7, -1)]
 _LIGHTER: dict[Tuning, tuple[Tuning, ...]] = {"full": ("lora", "qlora"), "lora": ("qlora",), "qlora": ()}
-# As SFT's default.
-_USUAL_RANK = 16
 
 
 def remedies(settings: ModelStageSettings, models: Models, card: int, share: float) -> Iterator[str]:
-    """Each is what to type, and is enough alone."""
+    """Changes to the config, as they would be typed. Any one of them makes the stage fit."""
     policy = models.policy
 
     def fits(tuning: Tuning = policy.tuning, on: float = share, **changes: object) -> bool:
         changed = settings.model_copy(update=changes)
-        rank = _USUAL_RANK if policy.tuning == "full" and tuning != "full" else policy.lora_rank
+        rank = USUAL_RANK if policy.tuning == "full" and tuning != "full" else policy.lora_rank
         footprint = as_placed(replace(policy, tuning=tuning, lora_rank=rank), changed, card)
         loaded = Models(footprint, models.teacher, replace(models.sampled, tuning=tuning))
         found = estimate(changed, loaded, own_sampler(changed, loaded, card, on), card, on)

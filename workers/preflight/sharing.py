@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from workers.models.settings import ModelStageSettings
 from workers.preflight.context import Context, Use
-from workers.preflight.estimates import Appetite, appetite, own_sampler
+from workers.preflight.estimates import MemoryRequests, memory_requests, own_sampler
 from workers.preflight.footprints import NoEstimateError, footprint_of, models_of
 from workers.preflight.upstream import sampled_model_of
 from workers.sampling.engine_memory import cache_bytes, least_bytes, wanted_bytes
@@ -76,7 +76,7 @@ def stage_bytes(settings: ModelStageSettings, use: Use, context: Context, engine
     sampler = SHARED_SAMPLER if engine else own_sampler(settings, models, card, 1.0)
     if sampler == "vllm":
         return None
-    wanted = appetite(settings, models, sampler)
+    wanted = memory_requests(settings, models, sampler)
     if engine and (room := (_RESERVABLE - engine_share(engine, context)) * card) >= wanted.least:
         return min(int(room), _trimmed(wanted, room))
     return _trimmed(wanted, _RESERVABLE * card) if wanted.comfortable <= _NEARLY_ALL * card else None
@@ -103,7 +103,7 @@ def why_declined(
     return _why_no_room(settings, use, context, engine, may_part=insists and context.cards != 1)
 
 
-def _trimmed(wanted: Appetite, room: float) -> int:
+def _trimmed(wanted: MemoryRequests, room: float) -> int:
     smaller = int(room / math.ceil(room / wanted.comfortable))
     return smaller if smaller >= max(wanted.modest, _TRIMMED * wanted.comfortable) else wanted.comfortable
 

@@ -9,19 +9,18 @@ from workers.methods.sft_settings import SftSettings
 from workers.models.artifact import find_trained
 from workers.models.init import is_hub_id, local_init
 from workers.models.settings import ModelStageSettings
-from workers.models.tuning import LoraOptions, Tuning
+from workers.models.tuning import USUAL_RANK, LoraOptions, Tuning
 from workers.preflight.context import Use
 from workers.sampling.sampled_model import PLAIN, SampledModel
 from workers.stage.errors import StageError
 from workers.training.settings import TrainingSettings
 
-_DEFAULT_RANK = 16
-_USUAL_ADAPTER = SampledModel(adapter={"r": _DEFAULT_RANK})
+_USUAL_ADAPTER = SampledModel(adapter={"r": USUAL_RANK})
 _TUNINGS: dict[str | None, Tuning] = {"qlora": "qlora", "full": "full"}
 
 
 def sampled_model_of(settings: ModelStageSettings, use: Use) -> SampledModel:
-    """Without its sizes."""
+    """The tuning and adapter of the model that the stage will load. Its shares of a card are left unset."""
     if isinstance(settings, SftSettings):
         init = getattr(settings, "hand_on", None) or getattr(settings, "init", None)
         return _after_sft(settings.tuning, settings.lora_rank, settings.lora_options, init)
@@ -44,7 +43,7 @@ def flag(argv: list[str], name: str) -> str | None:
 
 
 def _in(folder: Path, use: Use) -> SampledModel:
-    """A planned stage's is that of the upstream stage which first trains."""
+    """Of the model in `folder`. For a stage that is yet to run, the first training stage before it decides."""
     if (argv := argv_of(folder, use)) is None:
         return _saved(folder)
     rank = flag(argv, "--lora-rank")
@@ -57,7 +56,7 @@ def _in(folder: Path, use: Use) -> SampledModel:
         embeddings="--lora-embeddings" in argv,
     )
     tuning, init = _TUNINGS.get(flag(argv, "--tuning"), "lora"), flag(argv, "--hand-on") or flag(argv, "--init")
-    return _after_sft(tuning, int(rank) if rank and rank.isdigit() else _DEFAULT_RANK, options, init)
+    return _after_sft(tuning, int(rank) if rank and rank.isdigit() else USUAL_RANK, options, init)
 
 
 def _after_sft(tuning: Tuning, rank: int, options: LoraOptions, init: str | None) -> SampledModel:
@@ -83,7 +82,5 @@ def _saved(folder: Path) -> SampledModel:
         if (model := find_trained(folder)).tuning == "full":
             return SampledModel("full")
         rank = model.adapter_config.get("r")
-        return SampledModel(
-            model.tuning, model.adapter_config | {"r": rank if isinstance(rank, int) else _DEFAULT_RANK}
-        )
+        return SampledModel(model.tuning, model.adapter_config | {"r": rank if isinstance(rank, int) else USUAL_RANK})
     return _USUAL_ADAPTER

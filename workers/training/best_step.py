@@ -13,7 +13,7 @@ class _Scored(TypedDict):
     step: int
     score: float
     weights: TrainedWeights
-    """Empty unless they are to be kept, by this rank."""
+    """Empty but on the main rank of a run with keep=best."""
 
 
 class BestStep:
@@ -29,7 +29,7 @@ class BestStep:
         return best["score"] if best else None
 
     def observe(self, step: int, score: float, *, scheduled: bool) -> None:
-        """Of the policy's weights. Higher is better, and the earliest of equals."""
+        """Note the score of the policy's present weights. Higher is better, and of equals the earliest stays."""
         if self._scheduled and score <= self._scheduled["score"]:
             return
         weights = snapshot(self._policy, keep=is_main_process()) if self._keeps_best else {}

@@ -69,7 +69,7 @@ def as_complaint(setting: str) -> Iterator[None]:
 
 
 def last_checkpoint(init: str) -> Path:
-    """The one that holds the optimizer state of the init's own weights."""
+    """The checkpoint with the optimizer state that belongs to the init's saved weights."""
     result = {} if is_hub_id(init) else result_if_any(Path(init).expanduser())
     steps, remedy = result.get("steps"), "or start a new optimizer with init_optimizer=false."
     if not isinstance(steps, int) or not steps:
@@ -114,7 +114,7 @@ class Branch:
         return replace(loaded, lineage=past.lineage if self.init.adapter else (), origins=(*past.origins, self.origin))
 
     def first_weights(self, handed_on: Path | None) -> Path | None:
-        """None for a new adapter. Beside an init, a stage's `adapter` can only be the sft stage that handed it on."""
+        """The folder of the weights to train on, or None for a new adapter. `handed_on` must hold the init itself."""
         init = self.init
         if handed_on is None:
             return init.adapter

@@ -59,12 +59,12 @@ class Checkpoints:
             path.unlink()
 
     def save_shard(self, step: int, rank: int, shards: int, learner: State) -> None:
-        """It counts once `save` has followed, with the number of shards as the learner's state."""
+        """Write one rank's part. The checkpoint is whole once `save` has followed, with `{"shards": N}` as learner."""
         with replacing_bytes(_shard_paths(self._path(step), shards)[rank]) as file:
             torch.save(learner, file)
 
     def latest(self) -> Checkpoint | None:
-        """The newest that this run could have saved itself, although a shorter one may have."""
+        """The newest checkpoint of a state that this run passes through. A shorter run may have saved it."""
         refusals = []
         for path, saved in _readable(self._folder):
             if not (changed := self._differences(saved)):
@@ -77,7 +77,7 @@ class Checkpoints:
         return None
 
     def remove_after(self, start: Checkpoint | None) -> None:
-        """Those that `latest` passed over, which would otherwise be taken for this run's newest."""
+        """Delete the checkpoints after `start`, which would otherwise be taken for this run's newest."""
         for path in self._folder.glob("step-*.pt"):
             if start is None or _step(path) > start.step:
                 path.unlink()
@@ -95,7 +95,7 @@ class Checkpoints:
         return changed + (growth.raised_lengths(earlier, self._recipe) if has_parted else [])
 
     def _last_shared_step(self, total_steps: int) -> int | None:
-        """Up to which a run of so many steps is the same as any longer one."""
+        """The step up to which a run of so many steps equals any longer one. None if it cannot grow."""
         growth = self._settings.growth
         return steps_before_decay(self._settings, total_steps) if growth.lengths and not growth.obstacle else None
 

@@ -53,7 +53,7 @@ def keep_if_finished(settings: "TrainingSettings", recipe: JsonObject) -> bool:
 
 
 def find_start(settings: "TrainingSettings", recipe: JsonObject, checkpoints: "Checkpoints") -> "Checkpoint | None":
-    """It only reads, so every rank may ask."""
+    """The checkpoint to resume from, if there is one. It writes nothing, so every rank may ask."""
     from workers.training.checkpoints import ForeignCheckpoint
 
     folder = settings.output_dir
@@ -67,7 +67,7 @@ def find_start(settings: "TrainingSettings", recipe: JsonObject, checkpoints: "C
 
 
 def begin(settings: "TrainingSettings", recipe: JsonObject, method: "Method", start: "Checkpoint | None") -> None:
-    """Let go of the finished run. Call it once the checkpoints after `start` are gone."""
+    """Remove the result of the folder's earlier run. Call it once the checkpoints after `start` are gone."""
     folder = settings.output_dir
     if _holds_shorter_run(settings, recipe):
         if start:
@@ -93,7 +93,7 @@ def finish(folder: Path, result: JsonObject) -> None:
 
 
 def _holds_shorter_run(settings: "TrainingSettings", recipe: JsonObject) -> bool:
-    """`reopen` compared only the settings, and not the model or the data."""
+    """Whether the run that `reopen` set aside also has this model and data. It compared only the settings."""
     earlier = _reopened(settings.output_dir)
     return bool(earlier) and not settings.growth.differences(earlier["recipe"], recipe)
 

@@ -100,7 +100,7 @@ class Learner:
         return {"weights": weights, "optimizer": self._optimizer.state_dict(), **scaling}
 
     def load_state_dict(self, state: State) -> None:
-        """It may be in any number of `shards`, whether or not this policy is."""
+        """`state` may be whole or in any number of `shards`, however this policy is sharded."""
         parts = state.get("shards", [state])
         self._load_weights(parts)
         self._optimizer.load_state_dict(parts[0]["optimizer"] | {"state": self._moments(parts)})
@@ -218,7 +218,7 @@ class Learner:
 
 
 def _in_fp32(weight: torch.Tensor) -> torch.Tensor:
-    """In 16 bits, most of an update would be rounded away, and so would the sum of several passes' gradients."""
+    """What the optimizer updates for a weight. In 16 bits, most of an update would be rounded away."""
     if weight.dtype == torch.float32:
         return local_part(weight)
     weight.grad_dtype = torch.float32

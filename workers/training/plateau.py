@@ -14,7 +14,7 @@ class Plateau:
     waited: int = 0
 
     def after(self, step: int, score: float | None, min_delta: float, window: int = 1) -> "Plateau":
-        """A step that could not be scored says nothing, either way."""
+        """With one more score, which counts as the mean of the last `window`. None changes nothing."""
         if score is None:
             return self
         now = replace(self, recent=(*self.recent, score)[-window:])

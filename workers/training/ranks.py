@@ -24,7 +24,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     before_collective: Callable[[], None] = lambda: None
-    """Where a sharded model keeps pace with the ranks that still run it."""
+    """Called before each collective. A sharded model joins there in the passes that other ranks have left."""
 
     @property
     def is_main(self) -> bool:

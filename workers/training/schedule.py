@@ -22,7 +22,7 @@ def learning_rate_at(settings: "TrainingSettings", step: int, total_steps: int) 
 
 
 def steps_before_decay(settings: "TrainingSettings", total_steps: int) -> int:
-    """It never falls as `total_steps` rises."""
+    """The last step before the learning rate falls. A longer run never has an earlier one."""
     if settings.schedule == "constant":
         return total_steps
     decay = math.ceil(round(settings.decay_ratio * total_steps, 6)) if settings.schedule == "wsd" else total_steps

@@ -21,8 +21,8 @@ Schedule = Literal["constant", "linear", "cosine", "wsd"]
 
 
 class TrainingSettings(ModelStageSettings):
-    stage: ClassVar[str]
-    """Its section of the config, for messages. A stage that grows must name it."""
+    stage: ClassVar[str] = "STAGE"
+    """Its section of the config, for messages that say what to type."""
 
     learning_rate: PositiveFloat
     """The peak learning rate of AdamW."""
@@ -77,6 +77,16 @@ class TrainingSettings(ModelStageSettings):
     @property
     def processes_per_node(self) -> int:
         return max(1, int(self.gpus))
+
+    @property
+    def longest_pass(self) -> int:
+        """The most tokens that cannot be split among micro-batches."""
+        return self.max_length
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether a frozen copy of the starting weights is held."""
+        return False
 
     @property
     def growth(self) -> Growth:

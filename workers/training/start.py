@@ -10,7 +10,7 @@ from workers.models.devices import compute_dtype, granted_share
 from workers.models.loading import read_config
 from workers.models.memory import Footprint, fits_without_estimate, lora_options_of
 from workers.models.policy import Policy, load_policy, load_trained
-from workers.models.tuning import USUAL_LORA, LoraOptions, Tuning
+from workers.models.tuning import USUAL_LORA, USUAL_RANK, LoraOptions, Tuning
 from workers.models.weights import files_in, parameter_count
 from workers.stage.errors import StageError
 from workers.training.memory_need import needs_shards
@@ -25,7 +25,7 @@ class Start:
     tuning: Tuning = "lora"
     trained: Artifact | None = None
     """The weights to go on with. None is the base model, with a new adapter unless `tuning` is full."""
-    lora_rank: int = 16
+    lora_rank: int = USUAL_RANK
     lora_alpha: int = 32
     lora: LoraOptions = USUAL_LORA
 
@@ -44,6 +44,12 @@ class Start:
             policy = load_policy(settings, self.tuning, on_host=shards)
             if self.tuning != "full":
                 policy.add_lora(self.lora_rank, self.lora_alpha, settings.seed, self.lora)
+        # Only a rank that computes in fp16 scales its loss, so the sum of their gradients would be wrong.
+        if len(dtypes := set(ranks.all_gather([str(policy.dtype).removeprefix("torch.")]))) > 1:
+            raise StageError(
+                f"the stage's GPUs differ, and would compute in {' and '.join(sorted(dtypes))}. "
+                "Set gpu_dtype=float16 or float32, or choose one kind with resources.accelerator."
+            )
         if shards:
             print(f"Sharding the weights and the optimizer over {ranks.world_size} ranks", flush=True)
             ranks.before_collective = policy.shard(device).catch_up

@@ -1,13 +1,19 @@
 """How the nodes of a stage meet. test_fit.py and test_sharding.py train on two."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from tests.workers.training.on_nodes import on_nodes, outputs_of
 from workers import rl, sft
 from workers.stage.errors import StageError
 from workers.training.launch import data_parallel
+from workers.training.ranks import Ranks
+from workers.training.start import Start
 
 MEET = """
 import pathlib, sys
@@ -48,6 +54,35 @@ def test_ranks_are_numbered_over_the_nodes_and_a_failure_names_its_rank(tmp_path
     found = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
     assert found == [[0, 0, 4], [1, 1, 4], [2, 0, 4], [3, 1, 4]], outputs
     assert "rank 3 of 4 exited with code 7" in outputs[1]
+
+
+def test_a_cpu_rank_exits_with_its_code_and_output_before_the_teardown_in_which_gloo_may_abort(tmp_path):
+    (tmp_path / "probe.py").write_text(
+        "import atexit, os, sys, torch\n"
+        "sys.last = type('Aborting', (), {'__del__': lambda self, abort=os.abort: abort()})()\n"
+        "atexit.register(print, 'closed')\n"
+        "sys.exit(3)"
+    )
+    variables = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "PYTHONPATH": str(tmp_path), "PYTHONUNBUFFERED": ""}
+    command = [sys.executable, "-m", "workers.training.rank_main", "0", "1", "probe"]
+    ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stdout) == (3, "closed\n"), ended.stderr
+
+
+def test_ranks_whose_cards_compute_in_different_dtypes_are_refused(miniature, tmp_path):
+    class BesideAnOlderCard(Ranks):
+        def all_gather(self, items):
+            return [*items, "float16"]
+
+    settings = sft.Settings(model=miniature(), corpus=tmp_path, output_dir=tmp_path, device="cpu")
+    with pytest.raises(StageError, match="float16 and float32"):
+        Start().load(settings, BesideAnOlderCard(), torch.device("cpu"))
+
+
+def test_a_save_leaves_alone_what_nfs_keeps_of_a_deleted_checkpoint_that_is_still_open(train, tmp_path):
+    (undeletable := tmp_path / "run/checkpoints/.nfs0001").mkdir(parents=True)
+    train(sft, "run", max_steps=1)
+    assert sorted(path.name for path in undeletable.parent.iterdir()) == [".nfs0001", "step-00000001.pt"]
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def _sides(problem: Problem, renderer: Renderer, max_length: int) -> list[Row]:
 
 
 def _mismatched(asked: Judged, replied: Judged, max_length: int) -> Judged:
-    """It is never trained on, so unlike a row it may be cut short."""
+    """One row's prompt with another's reply. It is never trained on, so unlike a row it may be cut short."""
     prompt, start = asked.tokens[: asked.targets[0]], replied.targets[0]
     tokens = [*prompt, *replied.tokens[start:]][:max_length]
     targets = [moved for target in replied.targets if (moved := target - start + len(prompt)) < len(tokens)]

@@ -40,7 +40,11 @@ class DpoSettings(EpochSettings, PreferenceSettings):
     undesirable_weight: PositiveFloat = 1.0
     """KTO's weight on the loss of a bad reply."""
 
+    @property
+    def longest_pass(self) -> int:
+        return self.max_length * (2 if self.loss == "dpo" else 1)  # A pair's replies share one backward pass.
+
     def unused_notes(self) -> list[str]:
-        """No errors, since `loss` may be an axis."""
+        """Which settings this loss does not read. They are no errors, since `loss` may be an axis."""
         unused = (name for name in ("desirable_weight", "undesirable_weight") if getattr(self, name) != 1)
         return [f"dpo.{name} has no effect with dpo.loss={self.loss}" for name in unused if self.loss != "kto"]

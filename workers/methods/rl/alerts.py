@@ -47,7 +47,7 @@ class RewardAlerts:
                 print(f"ALERT: {self._sentence(name, streak)}", flush=True)
 
     def go_on(self, done: int, total_steps: int) -> None:
-        """A run of fewer steps than the first few has spoken sooner than this one would."""
+        """A very short run raises its alerts at its last step. One that continues it raises them at the usual step."""
         if done < min(_FIRST_STEPS, total_steps):
             for streak in self._streaks.values():
                 streak.said = False

@@ -107,7 +107,7 @@ def _problems(name: str, options: EnvironmentOptions, settings: RlSettings) -> l
 
 
 def _without_held_out(environment: Environment, settings: RlSettings) -> Environment:
-    """The corpus keeps its own training splits apart from the held-out ones, but no other problems."""
+    """Drop the problems that are also evaluated on. The corpus has done so only for its splits sft and rl."""
     options = settings.environments[environment.name]
     if options.split in ("rl", "sft") and not options.has_own_problems:
         return environment

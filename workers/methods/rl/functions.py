@@ -24,7 +24,7 @@ OFFERED: dict[Kind, tuple[str, ...]] = {
 
 
 def check_name(kind: Kind, name: str) -> None:
-    """Raises ValueError. It runs none of the user's code."""
+    """Raises ValueError unless `name` is built in or a valid `file.py:name`. It runs none of the user's code."""
     known = [function.__name__ for function in BUILT_IN[kind]]
     if ":" in name:
         check_reference(name)

@@ -137,12 +137,11 @@ class RlSettings(AlgorithmSettings, TrainingResourceSettings, EngineSettings, Sa
 
     @property
     def keeps_reference(self) -> bool:
-        """Whether a frozen copy of the starting weights is held."""
         teaches = self.teacher_context is not None and not self.teacher and self.self_teacher == "initial"
         return bool(self.kl_weight) or teaches
 
     def function(self, kind: Kind) -> Function:
-        """It loads the user's code."""
+        """The loss, advantage or filter that the settings name. It imports the user's file, if it is theirs."""
         offered = {name: getattr(self, name) for name in OFFERED[kind]} | {"max_tokens": self.reply_tokens}
         return Function.find(kind, getattr(self, kind), offered, getattr(self, f"{kind}_args"))
 
