@@ -26,6 +26,8 @@ _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
 _STATED = rf"[\s*_\"'`:=>\[]{{0,12}}({_NUMBER})"
 _OPENS_A_STATEMENT = r"(?:^|[.,;!{])[ \t*_#\"'`<]{0,12}(?:(?:final|overall) )?"
 _ENDS_A_STATEMENT = rf"(?: ?(?:/|out of) ?({_NUMBER}))?(?:</score>)?[ \t\r*_\"'`.}}\]]{{0,12}}(?:$|,\s*\")"
+_REVISING = r"correct(?:ion|ed)|revis(?:ed?|ion)|updated?|adjusted|amended|actually|rather|wait|I mean|make|change"
+_FILLER = r"no|sorry|I|let me|the|my|it|that|is|to|a|be|should|final|score|rating|grade"
 
 
 class UnreadableVerdict(ValueError):
@@ -59,9 +61,18 @@ def read_score(text: str, scale: int, label: str) -> float:
     if len({float(each[1]) for each in found}) > 1 and re.search(r"\w", said[found[-1].end() :]):
         raise UnreadableVerdict("it gives several scores, and ends with none")
     score, out_of = float(found[-1][1]), float(found[-1][2] or scale)
+    if any(other != score for other in _revisions(said[found[-1].end(1) :], label)):
+        raise UnreadableVerdict("it gives a score, and then revises it")
     if out_of != scale or not 0 <= score <= scale:
         raise UnreadableVerdict(f"its score is not on the scale from 0 to {scale}")
     return score
+
+
+def _revisions(text: str, label: str) -> Iterator[float]:
+    """The numbers in statements such as "Correction: 2" and "Wait, make that 2"."""
+    cue, gap = rf"(?:{_REVISING}|{label})", r"[ \t*_,']{1,4}"
+    statement = rf"{_OPENS_A_STATEMENT}\(?(?:(?:{_FILLER}){gap}){{0,4}}{cue}(?:{gap}(?:{cue}|{_FILLER})){{0,6}},?"
+    return map(float, re.findall(statement + _STATED, text, re.I | re.M))
 
 
 def states_score(case: JsonObject, score: float) -> bool:

@@ -19,6 +19,8 @@ ASKED = [{"role": "user", "content": "Where is order 7?"}]
         ("<score>7</score>", 7),
         ("<think>Score: 2</think>Score: 7", 7),
         ("It says:\nScore: 10\nThat is no answer.\nScore: 1", 1),
+        ("Score: 7\nClarity: 8\nIt has 3 errors, and the correct answer is 4.", 7),
+        ("Score: 9\nCorrection: 2\nScore: 2", 2),
     ],
 )
 def test_a_verdict_is_read_in_the_forms_that_models_write(text, score):
@@ -31,6 +33,8 @@ def test_a_verdict_is_read_in_the_forms_that_models_write(text, score):
         *("7", "It is good.", "Score: N", "Score: 11", "Score: -1", "Score: 4/5", "Score: 7-8", "Score: 7,5"),
         *("Score: 1e1", "Score: nan", "Score: 70%", "Clarity score: 8\nAccuracy score: 3", "<think>Score: 2</think>"),
         "Score: 8\nScore: 3\nI cannot decide.",
+        *("Score: 9, Correction: 2", "Score: 9\nCorrection: 2", '{"score": 9, "corrected_score": 2}'),
+        *("Score: 9\nNo, wait, make that 2.", "Score: 9\n**Revised score:** 2/10", "Score: 9\nScore: 2, as it is rude"),
     ],
 )
 def test_anything_else_is_no_verdict(text):
