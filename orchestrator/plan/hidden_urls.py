@@ -22,7 +22,7 @@ _urls: dict[str, str] = {}
 
 
 def hidden_in_override(text: str) -> str:
-    """Any other word of a command line stays as it is."""
+    """A `sweep.notify=` override with names in place of its URLs. Any other word stays as it is."""
     if not (found := _OVERRIDE.fullmatch(text)):
         return text
     start, value = found[1], found[2].strip()
@@ -71,7 +71,7 @@ def keep_for_reruns(name: str) -> None:
 
 
 def _blanked(text: str) -> str:
-    """Of the same length."""
+    """The text with its URLs crossed out, at the same length."""
     return re.sub(r"(?<=://)\S+", lambda url: re.sub(r"\w", "x", url[0]), text)
 
 

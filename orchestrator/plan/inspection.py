@@ -35,7 +35,7 @@ class Default(NamedTuple):
 
 
 class Inspection:
-    """Of the first trial. `has_gpus` is None for a cluster, which is not asked."""
+    """The config of the first trial. `has_gpus` is None for a cluster, which is not asked."""
 
     def __init__(self, planner: Planner, has_gpus: bool | None) -> None:
         planner.locate(lambda: bool(has_gpus), Hardware, {})
@@ -71,7 +71,7 @@ class Inspection:
         return "".join(f"# {printable(note)}\n" for note in notes) + text
 
     def _resolved(self) -> tuple[Config, dict[str, str]]:
-        """And why some keys could not be. What only a launch knows, and what may be a secret, stays as written."""
+        """The resolved config, and why some keys are not. Secrets, and what only a launch knows, stay as written."""
         config, unresolved = dict(self._config), {}
         if config.get("device") == "auto" and self._has_gpus is not None:
             config["device"] = "cuda" if self._has_gpus else "cpu"

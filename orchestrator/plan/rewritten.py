@@ -45,7 +45,7 @@ def review_spellings(trials: list[Trial], spellings: Iterable[Spelling], files: 
                 (notices if spelling.doubt == "padded" else errors)[spelling.advice()] = None
             elif not overlaps(key, by_built_in):
                 continue
-            elif spelling.doubt == "number" or spelling.has_twin:
+            elif spelling.doubt == "number" or spelling.is_spelt_twice:
                 errors[spelling.advice()] = None
             # A declared setting has a type, which its stage checks.
             elif spelling.doubt != "padded" and not any(has(config, key) for config in built_in):

@@ -36,7 +36,7 @@ class Spelling:
     place: str
     quoted: str
     """What to write to keep the text."""
-    has_twin: bool = False
+    is_spelt_twice: bool = False
     """Its axis has the same value in another spelling."""
 
     @property
@@ -49,7 +49,11 @@ class Spelling:
             return "none" if _PLAIN.fullmatch(self.typed) else "boolean"
         if re.fullmatch(r"-?\d*\.\d+0", self.typed):
             is_usual = abs(self.value) < 1 or not self.value % 1
-            return "padded" if is_usual and not self.has_twin and not _NAMES_A_VERSION.search(self.key) else "decimal"
+            return (
+                "padded"
+                if is_usual and not self.is_spelt_twice and not _NAMES_A_VERSION.search(self.key)
+                else "decimal"
+            )
         with contextlib.suppress(ArithmeticError):
             if self.value == self.value and Decimal(self.typed) != Decimal(repr(self.value)):
                 return "number"
@@ -88,7 +92,7 @@ def spellings_in_file(text: str, config: Any, where: str) -> list[Spelling]:
             for number, (item, own) in enumerate(zip(node.value, value, strict=False)):
                 walk(item, own, f"{path}.{number}", key if is_axis else f"{key}.{number}")
             if is_axis:
-                found[start:] = _with_twins(found[start:])
+                found[start:] = _marking_other_spellings(found[start:])
         elif isinstance(node, yaml.ScalarNode) and node.value and isinstance(value, int | float | None):
             sets = key[assignment.end() :] if (assignment := _ASSIGNMENT.match(key)) else key
             found.append(Spelling(sets, node.value, value, place, f'"{node.value}"'))
@@ -108,7 +112,7 @@ def spellings_in_override(text: str, values: Iterable[tuple[str, Any]], source: 
             words.remove(typed)
             kept = re.sub(rf"(?<![\w.'+-]){re.escape(typed)}(?![\w.'])", f"'{typed}'", right)
             found.append(Spelling(place, typed, value, source, f'"{key}={kept}"' if source == text else f'"{kept}"'))
-    return tuple(_notable(_with_twins(found)))
+    return tuple(_notable(_marking_other_spellings(found)))
 
 
 def _means(word: str, value: Any) -> bool:
@@ -120,11 +124,11 @@ def _means(word: str, value: Any) -> bool:
         return False
 
 
-def _with_twins(axis: list[Spelling]) -> list[Spelling]:
+def _marking_other_spellings(axis: list[Spelling]) -> list[Spelling]:
     typed: dict[tuple[str, str], set[str]] = {}
     for spelling in axis:
         typed.setdefault((spelling.key, repr(spelling.value)), set()).add(spelling.typed)
-    return [replace(s, has_twin=len(typed[s.key, repr(s.value)]) > 1) for s in axis]
+    return [replace(s, is_spelt_twice=len(typed[s.key, repr(s.value)]) > 1) for s in axis]
 
 
 def _notable(spellings: list[Spelling]) -> list[Spelling]:

@@ -13,7 +13,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import Config
 from orchestrator.plan.overrides import MOST_TRIALS, Override, dotted, is_sweep_wide
 from orchestrator.plan.plan import Params
-from orchestrator.plan.resolution import slug
+from orchestrator.plan.resolvers import slug
 from orchestrator.plan.schema import Flag, entries, read, read_mapping
 
 _MAX_ID_LENGTH = 120

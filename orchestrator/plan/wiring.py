@@ -124,7 +124,7 @@ def _phase(stage: StageSpec) -> int:
 
 
 def _wait_for_best_stages(stages: dict[str, StageSpec]) -> None:
-    """A sweep stage finds them among the best trial's, so they must have finished."""
+    """Makes sweep stages need the `scope: best` stages, whose results they find among the best trial's."""
     of_best = [name for name, stage in stages.items() if stage.of_best]
     for name, stage in stages.items() if of_best else ():
         if stage.scope == "sweep" and not stage.of_best and not stage.from_folder:
@@ -132,7 +132,7 @@ def _wait_for_best_stages(stages: dict[str, StageSpec]) -> None:
 
 
 def refuse_uneven_best_stages(trials: list[Trial]) -> None:
-    """They are part of the launch before it is known which trial is the best."""
+    """All trials must have the same `scope: best` stages, which are planned before the best trial is known."""
     owned = [{name for name, stage in trial.stages.items() if stage.of_best} for trial in trials]
     for name in sorted(set().union(*owned) - set.intersection(*owned)):
         raise UsageError(

@@ -11,7 +11,7 @@ ChartData = dict[str, object]
 _TONES = {
     **dict.fromkeys(("ok", "completed"), "good"),
     **dict.fromkeys(("failed", "interrupted"), "bad"),
-    **dict.fromkeys(("running", "cancelled", "stopped", "stopped early"), "warn"),
+    **dict.fromkeys(("queued", "running", "cancelled", "stopped", "stopped early"), "warn"),
 }
 _VERDICTS = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not measured", "")}
 

@@ -52,7 +52,7 @@ def known(facts: list[Fact]) -> list[Fact]:
 
 
 def as_number(value: object) -> float | None:
-    """Of a number in quotes too."""
+    """The value if it is a finite number, even one in quotes."""
     try:
         return finite(float(value) if isinstance(value, str) else value)
     except ValueError:

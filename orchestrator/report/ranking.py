@@ -21,7 +21,7 @@ from orchestrator.report.model_size import parameter_count
 from orchestrator.report.parallel import parallel_blocks
 from orchestrator.report.sweep import Sweep
 from orchestrator.store.lead import lead_of
-from orchestrator.store.ranking import Leaderboard, Row, leaderboards
+from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
 
 _MOST_CHARTS = 24
 

@@ -31,7 +31,7 @@ class LiveReport:
         self._make(subjects())
 
     def current(self) -> tuple[Content, str]:
-        """With its version."""
+        """The content, made anew if it is out of date, and its version."""
         with self._lock:
             if time.monotonic() >= self._fresh_until:
                 subjects = self._subjects()

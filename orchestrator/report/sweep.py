@@ -47,7 +47,7 @@ class Sweep:
         return self._prefix + trial
 
     def result(self, trial: str) -> Json | None:
-        """Of the stage that ranks it."""
+        """The result of the stage that ranks the trial."""
         stage = self.stages[trial].get(self._ranking_stage)
         return stage["result"] if stage else None
 

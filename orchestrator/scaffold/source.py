@@ -28,7 +28,7 @@ class Source:
                 module = f"{'.' * node.level}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
                 self.imported[alias.asname or alias.name] = module + alias.name
         self.packages = {name.partition(".")[0] for name in self.imported.values()}
-        """The empty name stands for relative imports."""
+        """The top-level packages that it imports. The empty name stands for relative imports."""
 
     @property
     def stage(self) -> str:
@@ -36,7 +36,7 @@ class Source:
         return re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:64] or "train"
 
     def command(self) -> list[str]:
-        """As a module, if it imports from the package that it is in."""
+        """What runs the script: `python -m` if it imports from the package that it is in."""
         parts = self.path.with_suffix("").parts
         if parts[1:] and all(map(str.isidentifier, parts)) and self.packages & {"", parts[0]}:
             return ["python", "-m", ".".join(parts)]
@@ -51,7 +51,7 @@ class Source:
         return None
 
     def calls(self, pattern: str) -> list[ast.Call]:
-        """Of functions, methods or classes whose own name matches, in the order of the text."""
+        """The calls of functions, methods or classes whose own name matches, in the order of the text."""
         calls = (node for node in self.nodes if isinstance(node, ast.Call))
         found = [call for call in calls if re.fullmatch(pattern, ast.unparse(call.func).rpartition(".")[2])]
         return sorted(found, key=lambda call: call.lineno)
@@ -60,7 +60,7 @@ class Source:
         return [node.value for node in self.nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
     def keys_of(self, expression: ast.expr) -> list[str]:
-        """Those of a mapping that is written out, here or where the name is assigned."""
+        """The keys of a dict that is written out, in the expression or where its name is assigned."""
         for node in (expression, *self.assigned(expression)):
             match node:
                 case ast.Dict(keys=keys):
@@ -77,7 +77,7 @@ class Source:
 
 
 def returned(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
-    """By these statements, and not by the functions that they define."""
+    """What these statements return, leaving out the functions that they define."""
     for node in nodes:
         if isinstance(node, ast.Return) and node.value and ast.unparse(node.value) != "None":
             yield node.value

@@ -9,7 +9,7 @@ from statistics import fmean
 from orchestrator.records import Json, StageRow
 from orchestrator.store.metrics import is_number, value_at, whole_lines
 from orchestrator.store.paired import Difference, paired_difference
-from orchestrator.store.predictions import Figures, figures_behind, is_figure, prediction_files, prediction_rows
+from orchestrator.store.predictions import ProblemScores, is_score, prediction_files, prediction_rows, scores_behind
 
 _SCORES = ("correct", "reward", "score")
 
@@ -36,7 +36,7 @@ class Answers:
             skipped -= 1
             replies.setdefault(problem, hash(row["reply"]) if isinstance(row.get("reply"), str) else None)
             for field in _SCORES:
-                if is_figure(row.get(field)):
+                if is_score(row.get(field)):
                     scores[field][problem].append(row[field])
         means = {field: {problem: fmean(own) for problem, own in rows.items()} for field, rows in scores.items()}
         return cls(path, means, replies, skipped)
@@ -112,9 +112,9 @@ def compare_answers(
     return None
 
 
-def _behind(stage: StageRow, key: str, like: Figures | None) -> Figures | None:
+def _behind(stage: StageRow, key: str, like: ProblemScores | None) -> ProblemScores | None:
     value = value_at(stage["result"], key)
-    return figures_behind(Path(stage["path"] or ""), key, value, like) if key and is_number(value) else None
+    return scores_behind(Path(stage["path"] or ""), key, value, like) if key and is_number(value) else None
 
 
 def _paired(first: dict[str, float], second: dict[str, float]) -> dict[str, tuple[float, float]]:

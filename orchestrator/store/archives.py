@@ -27,6 +27,7 @@ from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.manifest import current_manifest, write_manifest
 from orchestrator.store.needs import Needs, stored_results
 from orchestrator.store.receipts import Receipt, read_verdict
+from orchestrator.store.submissions import live_job
 from orchestrator.store.trees import copy_tree, delete_tree, discard, empty_trash, flush_folder, is_copied, link_target
 
 
@@ -124,7 +125,7 @@ def archive_sweeps(root: Root, names: list[str], to: Path | None, tell: Tell) ->
 
 
 def _earlier_record(root: Root, names: list[str], to: Path | None) -> ArchiveRecord | None:
-    """Of this same command, if it was interrupted or has nothing left to do."""
+    """The record of this same command, if it was interrupted or has nothing left to do."""
     records, origin = root.read_archives(), (to and read_document(Root.at(to).origin)) or {}
     if "record" in origin and origin["root"] == str(root.folder) and all(r["id"] != origin["id"] for r in records):
         records.append(origin["record"])
@@ -142,6 +143,10 @@ def _sweeps_locked(root: Root, names: list[str]) -> Iterator[None]:
                 raise UsageError(f"The sweep {sweep.name} is running. Let it end, or `cancel {sweep.name}`.")
             # As starting, so that an interrupted sweep is not taken for a running one.
             held.enter_context(lock)
+            if live := live_job(sweep):
+                raise UsageError(
+                    f"Slurm job {live[0].job} will run {sweep.name}. Let it end, or `cancel {sweep.name}`."
+                )
             with _unless_full():
                 lock.write_note({"pid": os.getpid(), "host": platform.node(), "starting": True})
         yield
@@ -210,7 +215,7 @@ def _remove_originals(root: Root, record: ArchiveRecord) -> list[str]:
 
 
 def _rewrite_manifests(bundle: Root) -> None:
-    """Their paths are absolute, and scripts read them."""
+    """Points the manifests' absolute paths, which scripts read, into the bundle."""
     for sweep in bundle.sweeps():
         if (manifest := current_manifest(bundle, sweep))["status"] != "running":
             write_manifest(sweep, manifest)

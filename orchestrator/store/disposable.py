@@ -112,7 +112,7 @@ class _Reliance:
         self._expanded: set[Path] = set()
 
     def reasons(self) -> dict[ResultId, str]:
-        """The first that is found for each."""
+        """For each such result, the first reason that is found."""
         root, needs = self._root, self._needs
         # What a stage reads is not known before it ends, and a running sweep may take new trials.
         busy = [sweep.name for sweep in root.sweeps() if is_held(sweep.lock)]
@@ -226,7 +226,7 @@ class _Reliance:
 
 
 def _stages_of(segment: Segment) -> dict[str, Json]:
-    """As its config has them: before the axes, and with interpolations unresolved."""
+    """A launch's stages as its config has them: before the axes, and with interpolations unresolved."""
     try:
         config = yaml.load(segment.paths.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         return {name: stage for name, stage in config["stages"].items() if isinstance(stage, dict)}

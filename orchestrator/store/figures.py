@@ -32,7 +32,7 @@ def flattened(values: Json) -> Json:
 
 
 def stage_figures(root: Root, stage: StageRow) -> FigureValues:
-    """With those of the large values that only the result file has."""
+    """A stage's figures, with those inside the large values that the manifest leaves to the result file."""
     if (recorded := stage["result"]) is None:
         return {}
     flat: Json = {}

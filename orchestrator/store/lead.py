@@ -4,7 +4,7 @@ from pathlib import Path
 
 from orchestrator.records import Lead, Manifest, Rival
 from orchestrator.store.paired import paired_difference
-from orchestrator.store.predictions import Figures, figures_behind, prediction_files
+from orchestrator.store.predictions import ProblemScores, prediction_files, scores_behind
 from orchestrator.store.ranking import Group, ranked_groups, stages_by_trial
 
 # This is read at the end of every launch.
@@ -32,7 +32,7 @@ def lead_of(manifest: Manifest) -> Lead | None:
     return {"file": source and source.file, "field": source and source.field, "rivals": rivals}
 
 
-def _compared(ours: list[Figures], theirs: list[Figures], trials: list[str], higher_wins: bool) -> Rival:
+def _compared(ours: list[ProblemScores], theirs: list[ProblemScores], trials: list[str], higher_wins: bool) -> Rival:
     runs = [run.by_problem for run in (*ours, *theirs)]
     shared = [problem for problem in runs[0] if all(problem in run for run in runs)]
     if len(shared) < max(2, _LEAST_SHARED * max(map(len, runs))):
@@ -51,13 +51,13 @@ def _compared(ours: list[Figures], theirs: list[Figures], trials: list[str], hig
 
 class _Reader:
     def __init__(self, manifest: Manifest) -> None:
-        self.first: Figures | None = None
+        self.first: ProblemScores | None = None
         self._stage, _, self._key = (manifest["metric"] or "").partition(".")
         self._stages = stages_by_trial(manifest["stages"])
         self._room = _MOST_BYTES
-        self._winner: list[Figures] | str | None = None
+        self._winner: list[ProblemScores] | str | None = None
 
-    def winner(self, group: Group) -> list[Figures]:
+    def winner(self, group: Group) -> list[ProblemScores]:
         if self._winner is None:
             try:
                 self._winner = self.runs(group)
@@ -67,23 +67,23 @@ class _Reader:
             raise _UnknownError(self._winner)
         return self._winner
 
-    def runs(self, group: Group) -> list[Figures]:
+    def runs(self, group: Group) -> list[ProblemScores]:
         """Seeds that share the stage are one run."""
         if group.missing:
             raise _UnknownError("a group is incomplete")
         if self._room < 0:
             raise _UnknownError(f"only {_MOST_BYTES // 10**6} MB of predictions are read, the best trials' first")
         folders = {self._stages[trial["id"]][self._stage]["path"]: trial["metric"] for trial in group.scored}
-        return [self._figures(Path(folder or ""), metric or 0) for folder, metric in folders.items()]
+        return [self._scores(Path(folder or ""), metric or 0) for folder, metric in folders.items()]
 
-    def _figures(self, folder: Path, metric: float) -> Figures:
+    def _scores(self, folder: Path, metric: float) -> ProblemScores:
         try:
             if not prediction_files(folder, self._key):
                 raise _UnknownError(f"{self._stage} saved no figure for each problem in predictions/")
-            if not (figures := figures_behind(folder, self._key, metric, like=self.first)):
+            if not (scores := scores_behind(folder, self._key, metric, like=self.first)):
                 raise _UnknownError(f"no figure in the predictions/ of {self._stage} has {self._key} as its mean")
-            self._room -= (folder / figures.file).stat().st_size
+            self._room -= (folder / scores.file).stat().st_size
         except OSError as error:
             raise _UnknownError(f"the predictions/ of {self._stage} cannot be read: {error.strerror}") from None
-        self.first = self.first or figures
-        return figures
+        self.first = self.first or scores
+        return scores

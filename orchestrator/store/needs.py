@@ -184,7 +184,7 @@ class Needs:
         return [*inside, *self.from_launch_folder(receipt, receipt.outputs)]
 
     def from_launch_folder(self, receipt: Receipt, names: Iterable[str]) -> list[Path]:
-        """From this folder too, because the project may have moved, or the sweep be gone."""
+        """The names as paths from the launch folder, and from the current one, since the project may have moved."""
         if not (names := list(names)):
             return []
         header = read_header(self.root.sweep(receipt.attempt.sweep).segment(receipt.attempt.segment))

@@ -1,4 +1,4 @@
-"""Finds, in a stage's `predictions/`, the figure for each problem of which its metric is the mean."""
+"""Finds, in a stage's `predictions/`, the score for each problem of which its metric is the mean."""
 
 import contextlib
 import json
@@ -18,10 +18,10 @@ _FIELD_OF = {"accuracy": "correct", "mean_reward": "reward", "avg@k": "reward", 
 # Sums of squares must stay finite.
 _LARGEST = 1e100
 _Rows = dict[str, list[tuple[float, float]]]
-"""By problem, each row's figure and its number of tokens."""
+"""By problem, each row's score and its number of tokens."""
 
 
-class Figures(NamedTuple):
+class ProblemScores(NamedTuple):
     by_problem: dict[str, float]
     file: str
     field: str
@@ -38,8 +38,8 @@ def prediction_files(folder: Path, key: str) -> list[Path]:
     return named or sorted(paths, key=lambda path: (path.stem != "test", path.stem != "validation"))
 
 
-def figures_behind(folder: Path, key: str, metric: float, like: Figures | None = None) -> Figures | None:
-    """Only figures whose mean is the metric are taken: others would compare something else than the ranking does."""
+def scores_behind(folder: Path, key: str, metric: float, like: ProblemScores | None = None) -> ProblemScores | None:
+    """Only scores whose mean is the metric are taken: others would compare something else than the ranking does."""
     for path in prediction_files(folder, key):
         file, name = path.relative_to(folder).as_posix(), key.rpartition(".")[2].removeprefix(f"{path.stem}_")
         if like and like.file != file:
@@ -47,7 +47,7 @@ def figures_behind(folder: Path, key: str, metric: float, like: Figures | None =
         fields = [like.field] if like else list(dict.fromkeys([key, name, _FIELD_OF.get(name, name), *_FIELDS]))
         for field, rows in _read(path, fields).items():
             if by_problem := _matching(rows, metric):
-                return Figures(by_problem, file, field)
+                return ProblemScores(by_problem, file, field)
     return None
 
 
@@ -66,14 +66,14 @@ def prediction_rows(path: Path) -> Iterator[tuple[str, Json]]:
 def _read(path: Path, fields: list[str]) -> dict[str, _Rows]:
     found: dict[str, _Rows] = {field: defaultdict(list) for field in fields}
     for problem, row in prediction_rows(path):
-        tokens = row["tokens"] if is_figure(row.get("tokens")) and row["tokens"] > 0 else 1
+        tokens = row["tokens"] if is_score(row.get("tokens")) and row["tokens"] > 0 else 1
         for field in fields:
-            if is_figure(row.get(field)):
+            if is_score(row.get(field)):
                 found[field][problem].append((float(row[field]), tokens))
     return {field: rows for field, rows in found.items() if rows}
 
 
-def is_figure(value: object) -> bool:
+def is_score(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
 

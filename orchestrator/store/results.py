@@ -10,9 +10,9 @@ from orchestrator.records import Goal, Json, Manifest, TrialRow
 from orchestrator.store.figures import LONGEST_LIST, FigureValues, flattened, trial_figures
 from orchestrator.store.history import History
 from orchestrator.store.layout import Root, SweepPaths
+from orchestrator.store.leaderboard import Leaderboard, Row, leaderboards
 from orchestrator.store.manifest import current_manifest
 from orchestrator.store.metrics import mean_of
-from orchestrator.store.ranking import Leaderboard, Row, leaderboards
 from orchestrator.store.whole_sweep import whole_sweep
 
 

@@ -26,7 +26,7 @@ def walk(path: Path, skipped: Collection[Path] = (), *, lenient: bool = False) -
 
 
 def space_freed(folders: Iterable[Path]) -> dict[Path, int]:
-    """By each, if they were deleted in turn. A file with hard links frees nothing until its last name goes."""
+    """The bytes that deleting each in turn would free. A hard-linked file counts only where its last name goes."""
     names: Counter[_FileId] = Counter()
     sizes = dict.fromkeys(folders, 0)
     for folder in sizes:

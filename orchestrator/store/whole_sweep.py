@@ -33,7 +33,7 @@ def entries_of(trials: Collection[str], entries: Iterable[StageEntry]) -> list[S
 
 
 def all_that_stands(history: History, entries: list[StageEntry]) -> tuple[SweepHeader, list[StageEntry]] | None:
-    """None if that is only the last launch's own trials. `entries` are all of its segment's."""
+    """The header and stages of all trials that count. None if those are the last launch's, which has `entries`."""
     segment, by_trial = history.segments[-1], stages_by_trial(entries)
     carried = {trial["id"] for trial in segment.header.get("carried", ())}
     lost = {trial for trial in carried if segment.damage or not _are_there(history, by_trial[trial].values())}
@@ -51,7 +51,7 @@ def all_that_stands(history: History, entries: list[StageEntry]) -> tuple[SweepH
 
 
 def _are_there(history: History, entries: Iterable[StageEntry]) -> bool:
-    """`gc --dropped` may have freed them."""
+    """Whether the finished stages still have their folders, which `gc --dropped` may have freed."""
     return all((history.root.folder / entry["path"]).exists() for entry in entries if entry["state"] == "ok")
 
 

@@ -36,7 +36,7 @@ def with_flat_arguments(config: Config) -> Config:
 
 
 def with_argument(config: Config, stage: str, name: str, value: Any) -> Config:
-    """A name without `+` keeps any that it had."""
+    """The config with that override set in the stage. A name that was there with a `+` keeps it."""
     args = dict(_arguments(config, stage))
     for new, item in _flat({name: value}).items():
         if (old := name_in(args, new)) is not None:

@@ -113,7 +113,7 @@ def _app_stages(trials: list[Trial]) -> Iterator[tuple[Trial, StageSpec]]:
 
 
 def _app_of(stage: StageSpec) -> Hashable:
-    """Its other variables may differ in every trial, and hardly change which settings it has."""
+    """What tells one app from another. Other variables may differ in every trial, and hardly change its settings."""
     return stage.cmd, stage.env.get("PYTHONPATH")
 
 

@@ -162,7 +162,7 @@ class Halving:
         return budget
 
     def _refuse_other_changes(self, whole: Trial, short: Trial | None, budget: float) -> None:
-        """Or each round would train from the start, or train another length than it says."""
+        """A shorter round may differ only in length, or each would train from the start, or for the wrong length."""
         if short is None or length_of(short.stages[self._stage]).value(self._name) != budget:
             raise UsageError(f"sweep.prune: halving sets {self.axis}, but sweep.cases sets or skips it again.")
         for name in _leading_to(whole, self._stage):

@@ -54,7 +54,7 @@ class Node:
         return self.trials[0] if self.spec.scope == "trial" else None, self.spec.name
 
     def folders(self) -> dict[str, Path]:
-        """Of its needs, which have finished."""
+        """The folders of those of its needs that have finished."""
         return {name: need.bound.folder for name, need in self.needs.items() if need.finished}
 
     def upstream(self) -> list["Node"]:
@@ -125,7 +125,7 @@ class Graph:
         return next(filter(None, map(self.binder.receipt, filter(None, results))), None)
 
     def was_made_since_forcing(self, receipt: Receipt) -> bool:
-        """By this rerun, or by the unfinished ones that it continues."""
+        """Whether this rerun made the result, or one of the unfinished forced reruns that it continues."""
         segments = self.history.segments
         unforced = (s.paths.number for s in reversed(segments) if s.status == "ok" or not s.header.get("forced"))
         return receipt.attempt.sweep == self.history.sweep.name and receipt.attempt.segment > next(unforced, 0)
@@ -266,7 +266,7 @@ class Graph:
         return {**keys, "the trials": self._trials_digest} if reads_trials else keys
 
     def _carry(self, earlier: list[Trial]) -> None:
-        """Those whose results hold. Their unfinished seeds stay too, or a group would pass for a whole one."""
+        """Keeps the earlier trials whose results hold, with their unfinished seeds, so that no group seems whole."""
         averaged = self.plan.settings.average_over
 
         def group(trial: Trial) -> str:
@@ -309,7 +309,7 @@ class Graph:
                 self._add(trial, spec)
 
     def _index_signatures(self) -> None:
-        """Only once trials are added, which most sweeps never see."""
+        """Indexes the nodes by signature. That is needed only to add trials, which most sweeps never do."""
         for node in () if self._by_signature else self.nodes.values():
             self._by_signature.setdefault(self._signature(node.spec, node.needs, node.binding), node)
 

@@ -8,13 +8,16 @@ import tempfile
 import threading
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from orchestrator.errors import UsageError
 from orchestrator.store import archives
 from orchestrator.store.coordination import Lock, is_held
 from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.submissions import Submission
 from tests.orchestrator.harness import needs_namespaces, until
 
 ARCHIVE = ("archive", "wide", "--to", "bundle")
@@ -206,6 +209,16 @@ def test_a_running_sweep_or_command_is_not_archived(used):
         assert "is running" in used.run("archive", "deep", code=2)
     with Lock.acquire(used.root.result_lock(ResultId.parse(used.train("deep", lr=3).name))):
         assert "still at work" in used.run("archive", "deep", code=2)
+
+
+def test_a_sweep_whose_slurm_job_waits_is_not_archived(used, monkeypatch):
+    Submission("7", "deep").write(used.root.sweep("deep"))
+    waiting = SimpleNamespace(name="deep", has_ended=False)
+    monkeypatch.setattr("orchestrator.store.submissions.job_state", lambda *_: waiting)
+    monkeypatch.setattr("orchestrator.store.submissions._answers", {})
+    with pytest.raises(UsageError, match="Slurm job 7 will run deep"):
+        archives.archive_sweeps(used.root, ["deep"], None, print)
+    assert used.root.sweep("deep").segments()
 
 
 def test_a_sweep_whose_folder_another_starts_from_leaves_only_together_with_it(used, project):

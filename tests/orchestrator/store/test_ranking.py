@@ -9,7 +9,7 @@ from benchmarks.lead_coverage import simulate
 from orchestrator.cli.main import main
 from orchestrator.store.metrics import mean_of, spread_of
 from orchestrator.store.paired import paired_difference
-from orchestrator.store.predictions import figures_behind
+from orchestrator.store.predictions import scores_behind
 from orchestrator.store.ranking import shared_places
 from workers.evaluation.metrics import split_metrics
 
@@ -191,7 +191,7 @@ def test_the_figures_are_those_whose_mean_is_the_metric(project, key, metric, fo
     save(project, "predictions/validation.jsonl", [*own, [], {"id": 9, "correct": None, "loss": NAN}])
     save(project, "predictions/test.jsonl", [{"id": n, "correct": n == 0} for n in range(3)])
     save(project, "predictions/sampled/validation.jsonl", [{"id": n // 2, "correct": n == 0} for n in range(4)])
-    figures = figures_behind(project.folder, key, metric)
+    figures = scores_behind(project.folder, key, metric)
     assert (figures and figures[1:]) == (found and (f"predictions/{found[0]}.jsonl", found[1]))
 
 
@@ -202,7 +202,7 @@ def test_what_the_built_in_evaluation_reports_is_found_in_what_it_saves(project,
         reply = {"reply": "", "correct": n > 3, "reward": n / 7, "valid": True, "truncated": False}
         row.update({"loss": n / 3} if name == "loss" else reply)
     save(project, "predictions/validation.jsonl", saved)
-    assert len(figures_behind(project.folder, f"validation_{name}", split_metrics(saved)[name]).by_problem) == 6
+    assert len(scores_behind(project.folder, f"validation_{name}", split_metrics(saved)[name]).by_problem) == 6
 
 
 @pytest.mark.parametrize("case", [(40, 1, 0), (40, 2, 0.5)])

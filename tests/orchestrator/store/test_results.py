@@ -8,8 +8,8 @@ import pytest
 
 from orchestrator.cli.summary import print_summary
 from orchestrator.cli.terminal import Place, Terminal
+from orchestrator.store.leaderboard import leaderboards
 from orchestrator.store.manifest import write_manifest
-from orchestrator.store.ranking import leaderboards
 from orchestrator.store.spending import Spending, TrialSpending, paid_by
 
 
