@@ -1,14 +1,14 @@
 """Cleans the bootstrapped rows and splits them into SFT rows, RL prompts, validation and a held-out test."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import PositiveInt, field_validator
 
 from workers.data.labels import unread_preferences
 from workers.data.preferences import hold_a_preference
 from workers.data.problem import Problem
-from workers.envs.tools.references import tool_references
+from workers.envs.tools.references import ToolReferences, check_descriptions
 from workers.stage.command import main
 from workers.stage.errors import StageError
 from workers.stage.files import FORMAT_VERSION, result_if_any, write_json, write_jsonl, write_result
@@ -31,7 +31,7 @@ class Settings(Options):
     output_dir: Path
     system: str | None = None
     """The system message of every row that has none of its own."""
-    tools: Annotated[list[str] | None, ADDED] = None
+    tools: Annotated[ToolReferences, ADDED] = None
     """The task's tools, whose schemas every row is given, so that SFT is prompted as episodes are."""
     size: Literal["small", "medium", "large", "all"] = "all"
     """A profile of the most rows in each split."""
@@ -50,10 +50,12 @@ class Settings(Options):
     seed: int = 0
     """Seeds the shuffle, and so the splits."""
 
-    @field_validator("tools", mode="before")
+    @field_validator("tools")
     @classmethod
-    def _name_code(cls, given: Any) -> Any:
-        return tool_references(given)
+    def _are_described(cls, references: list[str] | None) -> list[str] | None:
+        for reference in references or ():
+            check_descriptions(reference)
+        return references
 
     def sizes(self) -> dict[str, int | None]:
         return {

@@ -44,8 +44,8 @@ def run(settings: Settings) -> None:
         base = Base(str(init.full)) if init.full else init.model.base
         # What a rehearsal has made needs no stand-in, and is no real model outside one.
         is_miniature = init.model.base.miniature
-        stand_in = None if is_miniature and init.full else settings.miniature
-        update = {"id": base.id, "revision": base.revision, "miniature": stand_in}
+        miniature = None if is_miniature and init.full else settings.miniature
+        update = {"id": base.id, "revision": base.revision, "miniature": miniature}
         _fetch(settings.model_copy(update=update), about, copies_miniature=is_miniature)
     elif not settings.miniature and (adapter := weights.fetch_adapter(settings.id)):
         with replacing_folder(settings.output_dir / FETCHED_ADAPTER) as partial:

@@ -28,7 +28,7 @@ class Settings(Options):
     json_: bool = False
     """Print a line of JSON for each sample, with `text` and `trained`."""
     chat_template_kwargs: dict[str, Any] | None = None
-    """Passed to the chat template. Unset, those of the stage that --model names, if it is one."""
+    """Passed to the chat template. Unset, those with which the model was trained, where it records them."""
     max_length: PositiveInt | None = None
     """The most tokens in a row. Unset, that of the stage that --model names, or 2048."""
 
@@ -37,16 +37,18 @@ def run(settings: Settings) -> None:
     from rich.console import Console
     from rich.text import Text
 
+    from workers.inference.recorded import recorded_prompting
     from workers.models.lookup import tokenizer_folder
     from workers.models.tokenizer import load_renderer
 
     problems = [problem for problem in read_split(settings.corpus, "sft") if problem.demonstration]
     if not problems:
         raise StageError(f"the corpus in {settings.corpus} has no demonstrations, so SFT has no rows.")
-    recipe = result_if_any(Path(settings.model)).get("recipe") or {}
-    kwargs = (
-        recipe.get("chat_template_kwargs") if settings.chat_template_kwargs is None else settings.chat_template_kwargs
-    )
+    folder = Path(settings.model).expanduser()
+    recipe = result_if_any(folder).get("recipe") or {}
+    if (kwargs := settings.chat_template_kwargs) is None:
+        prompting = None if recipe else recorded_prompting(folder)
+        kwargs = prompting.chat_template_kwargs if prompting else recipe.get("chat_template_kwargs")
     max_length = settings.max_length or recipe.get("max_length") or 2048
     with redirect_stdout(sys.stderr):
         renderer = load_renderer(tokenizer_folder(settings.model), kwargs)

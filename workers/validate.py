@@ -76,6 +76,10 @@ class Review:
         context = self._context
         if settings and use.watched_metric and (why := why_never_written(use.watched_metric, settings)):
             yield {"message": f"sweep.prune.metric: {why}"}
+        if settings and use.nodes > 1 and not isinstance(settings, TrainingSettings):
+            yield {
+                "refusal": "of the built-in stages only sft, rl and dpo run on several nodes. Unset resources.nodes."
+            }
         if isinstance(settings, ServiceSettings) and (size := engine_bytes(Engine(settings, use), context)):
             yield {"gpu_memory": size}
         if isinstance(settings, SftSettings) and (note := settings.tuning_note()):

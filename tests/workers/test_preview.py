@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from workers import preview, sft
 from workers.data.problem import Problem
+from workers.inference.prompting import Prompting
 from workers.models.tokenizer import load_renderer
 from workers.stage.command import parse
 from workers.stage.errors import StageError
@@ -48,6 +49,14 @@ def test_the_loss_is_coloured_or_bracketed_and_a_rows_text_stays_text(miniature,
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert "\x1b[1;32mTeal<|im_end|>\x1b[0m" in shown(capsys, miniature(), corpus).out
+
+
+def test_a_promoted_model_is_shown_with_the_template_arguments_of_its_training(miniature, corpus, tmp_path, capsys):
+    template = shutil.copytree(miniature(), tmp_path / "best/model") / "chat_template.jinja"
+    template.write_text("{{ preamble }}" + template.read_text())
+    Prompting(chat_template_kwargs={"preamble": "Be brief."}).write(tmp_path / "best")
+    assert "Be brief." in shown(capsys, tmp_path / "best", corpus).out
+    assert "Be brief." not in shown(capsys, tmp_path / "best", corpus, "--chat-template-kwargs", "{}").out
 
 
 def test_sft_logs_a_row_and_its_folder_names_the_model(miniature, corpus, tmp_path, capsys):

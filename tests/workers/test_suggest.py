@@ -5,6 +5,8 @@ import json
 import pytest
 from omegaconf import OmegaConf
 
+from workers import bootstrap, corpus
+from workers.data.problem import read_split
 from workers.stage.errors import StageError
 from workers.suggestion.sizes import sizes_for
 from workers.suggestion.sweep_file import sweep_text
@@ -98,9 +100,40 @@ def test_a_test_file_beside_it_is_used_only_if_it_has_answers(tmp_path):
     train = saved(tmp_path / "train.jsonl", tickets(40))
     saved(tmp_path / "dev.jsonl", tickets(8))
     saved(tmp_path / "test.jsonl", [{"text": "Where is it?"}])
-    assert guess_task(train).held_out == {"validation": tmp_path / "dev.jsonl"}
+    assert (written(train).task.validation, written(train).task.get("test")) == (str(tmp_path / "dev.jsonl"), None)
     saved(tmp_path / "test.jsonl", [{"text": "Where is it?", "category": -1}])
     assert "test" not in guess_task(train).held_out
+
+
+@pytest.mark.parametrize(
+    ("column", "marks", "wanted"),
+    [
+        ("split", ["train", "Train", "dev", "test"], {"sft": {0, 1}, "validation": {2}, "test": {3}}),
+        ("Set", ["train", "unlabelled", "train", "TEST"], {"sft": {0, 2}, "validation": {0, 2}, "test": {3}}),
+        ("split", [None, None, None, "test"], {"sft": {0, 1, 2}, "validation": {0, 1, 2}, "test": {3}}),
+    ],
+)
+def test_a_column_of_splits_keeps_its_held_out_rows_out_of_training(tmp_path, monkeypatch, column, marks, wanted):
+    monkeypatch.setattr("workers.suggestion.task.MOST_ROWS", 60)  # The test rows come after these.
+    path = saved(tmp_path / "rows.jsonl", (row | {column: marks[row["id"] // 40]} for row in tickets(160)))
+    task = OmegaConf.to_container(written(path).task)
+    sources = {split: [task[split]] for split in ("train", "validation", "test") if split in task}
+    bootstrap.run(
+        bootstrap.Settings(**sources, prompt=task["prompt"], answer=task["answer"], output_dir=tmp_path / "a")
+    )
+    corpus.run(corpus.Settings(data=tmp_path / "a", output_dir=tmp_path / "b"))
+    found = {split: {row.info["id"] // 40 for row in read_split(tmp_path / "b", split)} for split in wanted}
+    assert found == wanted
+    assert f"The column {column.lower()} gives the splits." in " ".join(guess_task(path).notes)
+
+
+def test_plain_text_may_have_a_column_of_splits_and_rows_that_are_all_one_split_have_none(tmp_path):
+    notes = ({"text": f"A note on day {n}", "split": ("train", "test")[n % 2]} for n in range(20))
+    task = guess_task(saved(tmp_path / "notes.jsonl", notes))
+    assert (task.kind, len(task.problems), list(task.held_out)) == (Kind.TEXT, 10, ["test"])
+    task = guess_task(saved(tmp_path / "rows.jsonl", (row | {"split": "test"} for row in tickets(20))))
+    assert (len(task.problems), task.held_out) == (20, {})
+    assert "The column split decides nothing" in " ".join(task.notes)
 
 
 def test_a_table_with_no_header_is_refused(tmp_path):

@@ -103,10 +103,10 @@ class Renderer:
         template, _, ends = self._form(chat)
         chat, after = self._quoted(chat, chat), self._quoted(after, chat)
         # What was sampled is not rendered again, since a template may refuse it.
-        *before, stand_in = (_stand_in(template, *pair) for pair in zip_longest(chat, [*chat[1:], *after[:1]]))
-        answers_calls = "tool_calls" in stand_in
-        self._say(template.losses([*before, stand_in, *after]))
-        following = template.render([*before, stand_in, *after], as_prompt=True).rpartition(REPLIED)[2]
+        *before, placeholder = (_placeholder(template, *pair) for pair in zip_longest(chat, [*chat[1:], *after[:1]]))
+        answers_calls = "tool_calls" in placeholder
+        self._say(template.losses([*before, placeholder, *after]))
+        following = template.render([*before, placeholder, *after], as_prompt=True).rpartition(REPLIED)[2]
         if any(message["role"] == "system" and message["content"].strip() not in following for message in after):
             raise Refusal(
                 "the environment sent a system message, which the model's chat template moves to the chat's start. "
@@ -115,7 +115,7 @@ class Renderer:
         if reply_tokens[-1] not in self.stop_ids and not answers_calls:
             return ends.after_mark(following)
         # The model has itself written what comes before the end token.
-        as_last = template.render([*before, stand_in], as_prompt=False).rpartition(REPLIED)[2]
+        as_last = template.render([*before, placeholder], as_prompt=False).rpartition(REPLIED)[2]
         return ends.after_mark(following.removeprefix(ends.without_end(as_last, answers_calls)))
 
     def samples_of(self, problem: Problem, max_length: int) -> list[Sample]:
@@ -232,7 +232,7 @@ class Renderer:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
-def _stand_in(template: ChatTemplate, message: Message, following: Message | None) -> Message:
+def _placeholder(template: ChatTemplate, message: Message, following: Message | None) -> Message:
     """For a reply, one of the same shape with a mark, so that what the template writes after it can be found."""
     if message["role"] != "assistant":
         return message

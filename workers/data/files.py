@@ -36,14 +36,14 @@ def find_files(pattern: str) -> tuple[list[Path], list[Path]]:
         # Hidden folders hold stale copies, such as Jupyter's checkpoints.
         shown = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
         found = sorted(filter(Path.is_file, shown))
-        files = [file for file in found if _format(file) in FORMATS and not NOT_DATA.fullmatch(file.name)]
+        files = [file for file in found if format_of(file) in FORMATS and not NOT_DATA.fullmatch(file.name)]
     else:
         found = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
         files = [file for file in found if not file.name.startswith("~$")]
     if not files:
         raise StageError(f"{pattern} names no data file{f', only {_listed(found)}' if found else _hint(path)}")
     for file in files:
-        if _format(file) not in FORMATS:
+        if format_of(file) not in FORMATS:
             raise StageError(f"{file} is not of a known format. Save it as one of {', '.join(FORMATS)}")
     return files, sorted(set(found) - set(files))
 
@@ -71,7 +71,7 @@ def _chosen(source: Source, wanted: set[str], named: bool, say: Callable[[str], 
     """The files to read, each with its format. Rows and documents are never mixed by accident."""
     files, left_out = find_files(str(source.path))
     in_folder = Path(str(source.path)).expanduser().is_dir()
-    kinds = {path: _format(path) for path in files}
+    kinds = {path: format_of(path) for path in files}
     beside_rows = in_folder and any(kind in ROW_FORMATS for kind in kinds.values())
     for path in [path for path in files if kinds[path] == ".txt"]:
         # One that cannot be read is left out, or says why when its turn comes.
@@ -91,7 +91,7 @@ def _chosen(source: Source, wanted: set[str], named: bool, say: Callable[[str], 
         kinds = {path: kind for path, kind in kinds.items() if kind not in DOCUMENTS}
     if left_out:
         say(f"{source.path}: files left out, as they hold no data of its kind: {_listed(left_out)}")
-    if in_folder and (len(set(map(_format, kinds))) > 1 or _are_splits(list(kinds))):
+    if in_folder and (len(set(map(format_of, kinds))) > 1 or _are_splits(list(kinds))):
         say(f"{source.path}: files read: {_listed(list(kinds))}")
     for setting, formats in (("sheet", WORKBOOKS), ("max_characters", DOCUMENTS)):
         if getattr(source, setting) and not any(kind in formats for kind in kinds.values()):
@@ -128,7 +128,7 @@ def _read_parquet(path: Path) -> Iterator[Record]:
         raise StageError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _format(path: Path) -> str:
+def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

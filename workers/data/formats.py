@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from workers.data.cells import Cells, columns_in, parsed, required
+from workers.data.cells import Cells, columns_in, parsed, required, text_of
 from workers.data.labels import read_verdict
 from workers.data.messages import chat_in, is_trained
 from workers.data.pairs import REJECTED_COLUMNS, read_pair
@@ -37,6 +37,8 @@ class Hints:
     keeps_markup: bool = False
     verdicts: bool = False
     """Whether labels such as 0 and 1 judge the replies."""
+    where_columns: frozenset[str] = frozenset()
+    """The plain names of those by which the source selects its rows."""
 
 
 def to_problem(row: Row, columns: Columns) -> Problem:
@@ -47,8 +49,15 @@ def read_row(row: Row, columns: Columns, hints: Hints, padded: bool = False) -> 
     """The problem has no id yet: the corpus derives one from its content. The cells tell how they were read."""
     cells = Cells(json_safe(row), padded, hints.keeps_markup)
     problem = _plain_text(cells, columns, hints) or read_pair(cells, columns) or _exchange(cells, columns, hints)
+    cells.used.update(filter(None, map(cells.find, hints.where_columns)))
     cells.notes.update(f"have more items in {path} than the paths read" for path in cells.lists_read_in_part())
     return problem, cells
+
+
+def cell_text(row: Row, column: str) -> str:
+    """As `where` compares it: in lower case, and empty if the row has no such column."""
+    cells = Cells(row)
+    return text_of(json_safe(cells.peek(cells.named_by(column)))).casefold()
 
 
 def header_names(columns: Columns, text_column: str | None = None) -> set[str]:
@@ -61,7 +70,7 @@ def header_names(columns: Columns, text_column: str | None = None) -> set[str]:
 
 def _plain_text(cells: Cells, columns: Columns, hints: Hints) -> Problem | None:
     spec = hints.text_column
-    if spec is None and not columns.specs() and cells.names.keys() <= DOCUMENT_COLUMNS:
+    if spec is None and not columns.specs() and cells.names.keys() <= DOCUMENT_COLUMNS | hints.where_columns:
         meta = parsed(cells.peek(cells.find("meta", "metadata")))
         if not isinstance(meta, dict) or CLASS_FIELDS.isdisjoint(map(plain_name, map(str, meta))):
             spec = cells.find("text")

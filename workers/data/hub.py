@@ -132,7 +132,7 @@ def _offline() -> Iterator[None]:
 
 
 def _commit(repository: str, revision: str | None) -> str | None:
-    """One request with a short timeout of its own: `datasets` would retry for minutes."""
+    """The revision's commit, from one request with a short timeout: `datasets` would retry for minutes."""
     from huggingface_hub import HfApi
 
     return HfApi().dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS).sha

@@ -58,7 +58,7 @@ def read_chat(value: Any, cells: Cells, whole: bool = True) -> list[Message]:
     return turns
 
 
-def with_tools(turns: list[Message], given: list[Tool], cells: Cells) -> list[Message]:
+def gather_tools(turns: list[Message], given: list[Tool], cells: Cells) -> list[Message]:
     """A whole chat with its tools on the first user message, wherever the row had them, and its calls typed."""
     if cells.keeps_markup and any(
         LISTED_TOOLS.search(turn["content"]) or CALL.search(turn["content"]) for turn in turns

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from workers.data.cells import Cells, columns_in, is_empty, parsed, required, text_of
 from workers.data.markup import transcript
-from workers.data.messages import TOOL_KEYS, chat_in, read_chat, with_tools
+from workers.data.messages import TOOL_KEYS, chat_in, gather_tools, read_chat
 from workers.data.problem import Message, Tool
 from workers.data.records import Row, UnusableRow, plain_name
 from workers.data.settings import Columns
@@ -65,7 +65,7 @@ def opened(turns: list[Message], cells: Cells, columns: Columns, request: Row | 
             raise UnusableRow("bad_chat", f"<{kind}> stands for what the column {column} holds, but only text is read")
     # Among columns that the user names, one called `system` may mean anything.
     opening = _preamble(cells) if columns.prompt is None and turns[0]["role"] != "system" else []
-    return with_tools([*opening, *turns], _tools(cells, columns, request or {}), cells)
+    return gather_tools([*opening, *turns], _tools(cells, columns, request or {}), cells)
 
 
 def _guessed(cells: Cells, column: str) -> Any:

@@ -42,6 +42,7 @@ def _free_name(name: str) -> str:
 
 Pattern = Annotated[str, AfterValidator(_compiles)]
 SplitName = Annotated[str, AfterValidator(_free_name)]
+_Values = Annotated[list[str | bool | int | float], BeforeValidator(_as_list)]
 
 
 class Columns(Options):
@@ -78,6 +79,8 @@ class Source(Columns):
     weight: PositiveFloat | None = None
     rows: PositiveInt | None = None
     """How many rows to generate, or to read from the start."""
+    where: Annotated[dict[str, _Values] | None, ADDED] = None
+    """Keep the rows whose columns have these values, or one of them."""
     split: str | None = None
     config: str | None = None
     revision: str | None = None
@@ -123,6 +126,7 @@ class Source(Columns):
             "delimiter": ("path",),
             "sheet": ("path",),
             "max_characters": ("path",),
+            "where": ("path", "hub"),
             "text_column": ("path", "hub"),
             "label_column": ("path", "hub"),
             "tool_markup": ("path", "hub"),

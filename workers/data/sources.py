@@ -7,22 +7,23 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from workers.data import generators
-from workers.data.cells import Cells
+from workers.data.cells import Cells, text_of
 from workers.data.files import find_files, read_files
 from workers.data.findings import Findings
-from workers.data.formats import Hints, header_names, read_row
+from workers.data.formats import Hints, cell_text, header_names, read_row
 from workers.data.generators import gym
 from workers.data.hub import HubDataset
 from workers.data.labels import LABEL_COLUMNS, are_verdicts
 from workers.data.messages import is_trained
 from workers.data.problem import Problem
-from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, DroppedRows, Marks, Record, Row, UnusableRow
+from workers.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, DroppedRows, Marks, Record, Row, UnusableRow, plain_name
 from workers.data.settings import Columns, Source
 from workers.stage.errors import StageError
 
 SKIP_HINT = " (bootstrap.skip_bad_rows=true counts and skips such rows)"
 GENERATED_ROWS = {"train": 4096, "validation": 256, "test": 512}
 LABELS_SAMPLED = 1000
+NOT_SELECTED = "not_selected"
 
 
 def check_available(source: Source) -> None:
@@ -84,7 +85,18 @@ class SourceReader:
             named = bool(columns.specs()) and source.text_column is None
             wanted = header_names(columns, source.text_column)
             records = read_files(source, wanted, named, self.findings.about_files.append)
-        return islice(self._converted(records), source.rows)
+        return islice(self._converted(self._selected(records)), source.rows)
+
+    def _selected(self, records: Iterator[Record]) -> Iterator[Record]:
+        wanted = {name: {text_of(v).casefold() for v in values} for name, values in (self._source.where or {}).items()}
+        for record in records:
+            for name, values in wanted.items():
+                if isinstance(record.row, dict) and (text := cell_text(record.row, name)) not in values:
+                    found = f"whose {name} is {text[:60]!r}" if text else f"which has no {name}"
+                    self.dropped.add(NOT_SELECTED, f"{record.place}, {found}")
+                    break
+            else:
+                yield record
 
     def _numbered(self, problems: Iterable[Problem]) -> Iterator[tuple[str, Problem]]:
         label = self._source.label
@@ -110,12 +122,14 @@ class SourceReader:
 
     def _with_hints(self, records: Iterator[Record]) -> Iterator[tuple[Record, Hints]]:
         """At the first row with a label, it looks ahead: one 0 or 1 does not show what the column means."""
-        hints = Hints(self._source.text_column, self._source.label_column, self._source.tool_markup == "keep")
+        source = self._source
+        where = frozenset(map(plain_name, source.where or ()))
+        hints = Hints(source.text_column, source.label_column, source.tool_markup == "keep", where_columns=where)
         for record in records:
             if isinstance(record.row, dict) and Cells(record.row).find(*LABEL_COLUMNS):
                 sample, fault = [record], None
                 try:
-                    sample.extend(islice(records, min(self._source.rows or LABELS_SAMPLED, LABELS_SAMPLED) - 1))
+                    sample.extend(islice(records, min(source.rows or LABELS_SAMPLED, LABELS_SAMPLED) - 1))
                 except StageError as error:
                     fault = error  # It waits for its turn, after the faults of earlier rows.
                 hints = replace(hints, verdicts=are_verdicts(list(self._labelled(sample))))

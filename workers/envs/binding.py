@@ -37,7 +37,7 @@ def offered_for(problem: Problem, conversation: list[Message]) -> dict[str, Any]
 
 
 def reply_fields(reply: Message) -> dict[str, Any]:
-    """Each has a second name, for data with a column of the first."""
+    """The reply's `reasoning` and `tool_calls`. Each is also `reply_NAME`, in case a column has its name."""
     before, closed, _ = reply["content"].rpartition("</think>")
     inline = before.replace("<think>", "") if closed else reply["content"].partition("<think>")[2]
     fields = {"reasoning": reply.get("reasoning_content") or inline.strip(), "tool_calls": reply.get("tool_calls", [])}

@@ -15,7 +15,7 @@ from workers.data.prompts import prompt_column
 from workers.data.records import Marks, Row, UnusableRow
 from workers.data.settings import Columns, Source
 from workers.data.sources import SourceReader
-from workers.envs.openenv.problems import reset_in, reset_of, seeded, stand_in, with_reset
+from workers.envs.openenv.problems import placeholder, reset_in, reset_of, seeded, with_reset
 from workers.envs.verifiers.settings import VerifiersOptions
 
 
@@ -67,7 +67,7 @@ class OutsideReader(SourceReader):
             if self._columns.specs():
                 raise UnusableRow("missing_column", "an answer or a demonstration needs a prompt. Set task.prompt")
             cells.taken["prompt"] = "the first observation"
-            return with_reset(Problem("", stand_in(reset), info=cells.info), reset), cells
+            return with_reset(Problem("", placeholder(reset), info=cells.info), reset), cells
         problem, others = super()._read_row(row, hints, padded)
         others.used |= cells.used
         return with_reset(problem, reset), others

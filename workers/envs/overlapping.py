@@ -4,12 +4,11 @@ import ast
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from workers.envs.env import Reward, Turn
 from workers.envs.event_loop import event_loop
-from workers.envs.user_code import explain
+from workers.envs.user_code import explain, plain_definition, source_of
 from workers.envs.user_rewards import FunctionScorer
 from workers.stage.errors import StageError
 
@@ -56,15 +55,8 @@ class OverlappingScorer(FunctionScorer):
 def check_can_overlap(use: str) -> None:
     """Raises ValueError for what is certainly no async function. It runs none of the user's code."""
     place, _, name = use.rpartition(":")
-    is_readable = place.endswith(".py") and Path(place).is_file()
-    body = ast.parse(Path(place).read_bytes()).body if is_readable else []
-    uses = [node for node in body if getattr(node, "name", None) == name or name in _assigned(node)]
-    if not place or (len(uses) == 1 and isinstance(uses[0], ast.FunctionDef) and not uses[0].decorator_list):
+    if not place or isinstance(plain_definition(name, source_of(use)), ast.FunctionDef):
         raise ValueError(not_async(use))
-
-
-def _assigned(node: ast.AST) -> set[str]:
-    return {each.id for each in getattr(node, "targets", ()) if isinstance(each, ast.Name)}
 
 
 def not_async(name: str) -> str:

@@ -78,7 +78,7 @@ class RubricEnv(BatchEnv):
 
 
 def unless_aborted(reward: Reward, *scores: Reward) -> Reward:
-    """If the stage's budget cut any of its scores short, so it did the episode, whatever their weights."""
+    """The reward, made unscored if the stage ran out of money for any of its scores, whatever that one's weight."""
     aborted = next((score for score in scores if Resources.aborted(score.error)), None)
     return replace(reward, value=None, error=aborted.error) if aborted else reward
 

@@ -22,7 +22,7 @@ from workers.envs.judge.settings import JUDGE, JudgeSettings, without_addresses
 from workers.envs.outside import OutsideEnvironment
 from workers.envs.overlapping import check_can_overlap
 from workers.envs.registry import PLUGINS, Plugin, PluginSettings
-from workers.envs.tools.references import tool_references
+from workers.envs.tools.references import ToolReferences
 from workers.envs.user_code import check_reference
 from workers.stage.errors import near_match
 from workers.stage.settings import Options
@@ -162,7 +162,7 @@ class RewardSettings(Options):
 
     @property
     def judges(self) -> list[tuple[str, JudgeSettings]]:
-        """Each with the name of its part."""
+        """The judges in the reward and the check, each with the name of its part."""
         parts = [*(self.reward or {}).items(), *([("check", self.check)] if self.check else [])]
         return [(name, JudgeSettings(**part.args)) for name, part in parts if part.use == JUDGE]
 
@@ -176,15 +176,10 @@ class RewardSettings(Options):
 
 
 class EnvSettings(PluginSettings, RewardSettings):
-    tools: list[str] | None = None
+    tools: ToolReferences = None
     """The user's functions, or a class with an instance for each episode, each as `file.py:name`."""
     environment: OutsideEnvironment | None = None
     episodes: EpisodeOptions | None = None
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _name_code(cls, given: Any) -> Any:
-        return tool_references(given)
 
     @model_validator(mode="after")
     def _is_played_one_way(self) -> Self:

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterable
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
@@ -12,6 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from workers.stage.errors import StageError, near_match
+
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def check_reference(reference: str) -> None:
@@ -35,6 +38,22 @@ def check_reference(reference: str) -> None:
     names = _bound_names(tree)
     if name not in names and "*" not in names:
         raise ValueError(f"{place} defines no {name!r}{near_match(name, names)}")
+
+
+def source_of(reference: str) -> list[ast.stmt]:
+    """The statements of a checked reference's file. Empty for a module, or a file that a stage has yet to write."""
+    place = reference.rpartition(":")[0]
+    return ast.parse(Path(place).read_bytes()).body if place.endswith(".py") and Path(place).is_file() else []
+
+
+def plain_definition(name: str, statements: Iterable[ast.stmt]) -> ast.stmt | None:
+    """The statement that binds the name. None if there are several, or a decorator may replace what it defines."""
+    found = [
+        node
+        for node in statements
+        if {name, "*"} & ({node.name} if isinstance(node, _Definition) else _bound_names(node))
+    ]
+    return found[0] if len(found) == 1 and not getattr(found[0], "decorator_list", None) else None
 
 
 def load_reference(reference: str) -> Any:
@@ -69,7 +88,7 @@ def _module_in(path: Path) -> ModuleType:
 def _bound_names(tree: ast.AST) -> set[str]:
     names = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(node, _Definition):
             names.add(node.name)
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name)

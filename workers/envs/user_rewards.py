@@ -1,15 +1,15 @@
 """Runs the user's reward functions, so that their failures cost an episode and not the run."""
 
-import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 from workers.data.problem import Message
 from workers.envs.binding import Binder, reply_fields, verl_fields
 from workers.envs.env import Reward, Turn
+from workers.envs.event_loop import run_here
 from workers.envs.user_code import explain
 
 BATCH_NAMES = {"completions", "prompts", "completion_ids", "solution_strs"}
@@ -32,7 +32,7 @@ class FunctionScorer:
         try:
             result = self._function(*positional, **named)
             if inspect.isawaitable(result):
-                result = asyncio.run(_awaited(result))
+                result = run_here(result)
         except Exception as error:
             # One reply that the function cannot handle must not cost the others their reward.
             return [self([turn])[0] for turn in turns] if len(turns) > 1 else [Reward(None, error=explain(error))]
@@ -135,7 +135,3 @@ def _finite(value: Any) -> float:
     if isinstance(value, str) or not math.isfinite(value):
         raise ValueError(value)
     return float(value)
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result

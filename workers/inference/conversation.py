@@ -81,7 +81,7 @@ class Conversation:
             self._exchanges = [*kept, [*question.messages, *turns]]
 
     def _question(self, line: str) -> Problem | None:
-        """Without what only a chat's opening has."""
+        """A typed line as the user's turn, with no system message or tools. None if it lacks the template's columns."""
         bare = self._prompting.model_copy(update={"system": None, "tools": None})
         spec = bare.prompts[0]
         if not spec or "{" not in spec:

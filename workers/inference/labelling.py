@@ -27,14 +27,14 @@ def replies_to(
     # Equal prompts get one greedy reply. Draws, and what tools do, are each row's own.
     is_own = bool(settings.temperature or settings.tools)
     keys = [digest([each.messages, is_own and [at, each.info]]) for at, each in enumerate(problems)]
-    recipe = {
+    identity = {
         "model": model.identity(),
         "prompting": model.prompting.model_dump(exclude=set(LOCAL_FIELDS)),
         "draws": [settings.temperature, settings.seed],
         "tools": [[reference, _code_digest(reference)] for reference in settings.tools or ()],
         "rows": digest(keys),
     }
-    cache, distinct = RowCache["Reply"](folder, recipe), dict(zip(keys, problems, strict=True))
+    cache, distinct = RowCache["Reply"](folder, identity), dict(zip(keys, problems, strict=True))
     if cache.rows:
         print(f"Resuming with {len(cache.rows):,} of {len(distinct):,} prompts done", flush=True)
     elif any(path.stat().st_size for path in folder.glob(".journal-*")):

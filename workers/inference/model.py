@@ -117,7 +117,7 @@ def _has_weights_of(base: Base, folder: Path) -> bool:
 
 
 def _assumed(init: Init) -> Prompting:
-    """A training stage's result knows a little."""
+    """For a model with no record of its prompting: the settings in its training stage's result, or the defaults."""
     recipe = result_if_any(init.stage or Path()).get("recipe") or {}
     known = {name: recipe[name] for name in _OVERRIDES if recipe.get(name) is not None}
     return Prompting(**known)

@@ -26,7 +26,7 @@ def recorded_prompting(model: str | Path) -> Prompting | None:
 
 
 def _promoted_trial(best: Path) -> Trial | None:
-    """Of a best/ from an earlier release, which still lies in its sweep's folder."""
+    """The trial behind a best/ that has no prompting.json, if that still lies in its sweep's folder."""
     promoted = _document(best / "trial.json").get("trial")
     for trial in _trials(best.resolve().parent) if promoted else ():
         # A later launch may have given that id to another model.

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 
 from workers.data.cells import parsed
-from workers.data.files import DOCUMENTS, find_files, read_files
+from workers.data.files import DOCUMENTS, find_files, format_of, read_files
 from workers.data.formats import header_names
 from workers.data.problem import Problem
 from workers.data.records import AsTyped, Record, Row, TableRow, UnusableRow
@@ -65,7 +64,7 @@ def read_rows(source: Source, prompting: Prompting, *, may_guess: bool) -> list[
 def _records(source: Source, prompting: Prompting) -> Iterator[Record]:
     wanted = {name for spec in prompting.prompts for name in header_names(Columns(prompt=spec))}
     files, _ = find_files(str(source.path))
-    suffixes = {Path(path.name.lower().removesuffix(".gz")).suffix for path in files}
+    suffixes = set(map(format_of, files))
     if suffixes == {".txt"} and not source.delimiter:
         texts = [TextFile(path, source.encoding, quiet=True) for path in files]
         if not any(_holds_rows(text, wanted) for text in texts):

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt, field_validator
+from pydantic import NonNegativeFloat, PositiveInt
 
-from workers.envs.tools.references import tool_references
+from workers.envs.tools.references import ToolReferences
 from workers.sampling.settings import EngineSettings
 from workers.stage.settings import Options
 
@@ -20,7 +20,7 @@ class _ModelSettings(Options):
     """The system message, or '' for none. Unset, training's."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Passed to the chat template, as JSON. Unset, training's."""
-    tools: list[str] | None = None
+    tools: ToolReferences = None
     """Run the model's calls with these functions or this class, each as file.py:name. Unset, calls are only shown."""
     max_tokens: PositiveInt | None = None
     """The most tokens in one reply. Unset, the evaluation's, or 512."""
@@ -34,11 +34,6 @@ class _ModelSettings(Options):
     """Where the model runs."""
     gpu_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """What a GPU computes in. Unset, as in training."""
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _name_code(cls, given: Any) -> Any:
-        return tool_references(given)
 
 
 class InferenceSettings(EngineSettings, _ModelSettings):

@@ -70,7 +70,7 @@ class Scrubber:
         return dict(self.value(public))
 
     def value(self, value: Any) -> Any:
-        """Of any JSON."""
+        """A copy of any JSON value that is fit to upload."""
         if isinstance(value, dict):
             return {self.value(k): _BLANK if _is_secret(k, item) else self.value(item) for k, item in value.items()}
         if isinstance(value, list):
@@ -80,7 +80,7 @@ class Scrubber:
         return self.text(Path(value).name if _WHOLE_PATH.fullmatch(value) else value)
 
     def text(self, text: str) -> str:
-        """Of a path, the last name stays."""
+        """The text without secrets, URLs and hosts. A path is cut down to its last name."""
         for secret in self._secrets:
             text = text.replace(secret, _BLANK)
         text = _GIVEN_SECRET.sub(rf"\1{_BLANK}", _TOKEN.sub(_BLANK, text))

@@ -77,18 +77,18 @@ def read_log(path: Path) -> Iterator[JsonObject]:
 
 
 def last_row(path: Path) -> JsonObject:
-    """Of such a file. Empty if it has none."""
+    """The last whole row of a file that is appended to. Empty if it has none."""
     return next(iter(deque(read_log(path), maxlen=1)), {})
 
 
-def write_result(folder: Path, figures: dict[str, Any]) -> None:
-    """The stage's final figures. Its `schema_version` stands for the layout of the whole folder."""
-    write_json(folder / "result.json", {"schema_version": FORMAT_VERSION, **figures})
+def write_result(folder: Path, metrics: dict[str, Any]) -> None:
+    """The stage's final metrics. Its `schema_version` stands for the layout of the whole folder."""
+    write_json(folder / "result.json", {"schema_version": FORMAT_VERSION, **metrics})
 
 
 def read_result(folder: Path) -> dict[str, Any]:
-    figures: dict[str, Any] = json.loads((folder / "result.json").read_text(encoding="utf-8"))
-    return figures
+    metrics: dict[str, Any] = json.loads((folder / "result.json").read_text(encoding="utf-8"))
+    return metrics
 
 
 def result_if_any(folder: Path) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Column:
 
 
 def guess_columns(rows: Sequence[Row]) -> tuple[Columns, list[str]] | None:
-    """With the other columns that could be the answer. None if no two columns will do."""
+    """The prompt and the answer, and the other columns that could be the answer. None if no two columns will do."""
     found = (
         Column(name, [text_of(row[name]) for row in rows if not is_empty(row.get(name))])
         for name in dict.fromkeys(name for row in rows for name in row)
@@ -87,7 +87,7 @@ def _is_asked(column: Column, answer: Column) -> bool:
 
 
 def holds_options(column: str, answers: Iterable[str]) -> bool:
-    """As `choices` does, or `A` where that is an answer. One named for a class, as `positive` is, gives it away."""
+    """Whether a column holds a question's options: one named like `choices`, or `A` where A is also an answer."""
     name = plain_name(column)
     return bool(_OPTION.fullmatch(name)) or (len(name) == 1 and name in map(plain_name, answers))
 

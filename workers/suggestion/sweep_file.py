@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from workers.data.settings import Source
 from workers.suggestion.sizes import Sizes
 from workers.suggestion.task import Kind, Task
 
@@ -38,13 +39,13 @@ def notes_on(task: Task, sizes: Sizes, *, has_gpu: bool) -> Iterator[str]:
 
 
 def _lines(task: Task, sizes: Sizes, has_gpu: bool) -> Iterator[tuple[str, str]]:
-    """Each with its comment."""
+    """The file's lines, each with its comment."""
     yield "defaults:", ""
     yield "  - /pipeline: lean", "train, evaluate, rank, keep the best; `winner` adds gates, a merge and checks"
     yield f"  - /model: {GPU_MODEL if has_gpu else CPU_MODEL}", "--help lists the others"
     yield "  - /task: custom\n  - _self_\n\ntask:", ""
-    yield f"  train: {_scalar(str(task.path))}", "" if len(task.held_out) == 2 else "a part is held out"
-    yield from ((f"  {split}: {_scalar(str(path))}", "") for split, path in task.held_out.items())
+    yield f"  train: {_source(task.train)}", "" if len(task.held_out) == 2 else "a part is held out"
+    yield from ((f"  {split}: {_source(source)}", "") for split, source in task.held_out.items())
     for name, why in (("prompt", "what the model reads"), ("answer", "what it should write"), ("answer_pattern", "")):
         if value := getattr(task.columns, name):
             yield f"  {name}: {_scalar(value)}", why
@@ -84,6 +85,14 @@ def _lines(task: Task, sizes: Sizes, has_gpu: bool) -> Iterator[tuple[str, str]]
 
 def _rates(rates: list[float]) -> str:
     return ", ".join(f"{rate:.0e}".replace("e-0", "e-") for rate in rates)
+
+
+def _source(source: Source) -> str:
+    path = _scalar(str(source.path))
+    if not source.where:
+        return path
+    [(column, values)] = source.where.items()
+    return f"{{path: {path}, where: {{{_scalar(column)}: [{', '.join(_scalar(str(value)) for value in values)}]}}}}"
 
 
 def _scalar(text: str) -> str:

@@ -1,7 +1,7 @@
 """Reads a data file as the pipeline will, and guesses the task in it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -13,9 +13,10 @@ from workers.data.formats import header_names
 from workers.data.problem import Problem
 from workers.data.records import Row, plain_name
 from workers.data.settings import Columns, Source
-from workers.data.sources import SourceReader
+from workers.data.sources import NOT_SELECTED, SourceReader
 from workers.stage.errors import StageError
 from workers.suggestion.columns import ANSWER_NAMES, PROMPT_NAMES, guess_columns, holds_options
+from workers.suggestion.splits import SplitColumn, held_out_candidates, split_column
 
 MOST_ROWS = 50_000
 """How many are read. More would change no setting."""
@@ -23,6 +24,7 @@ _FINAL_ANSWER = r"####\s*(.+)$"
 _NUMBER = re.compile(r"[-+]?[$]?\d[\d,]*(\.\d+)?")
 _SHORT_ANSWER_WORDS, _SHORT_ANSWER_CHARACTERS = 5, 60
 _MOST = 0.9
+_MOST_NAMED = 10
 
 
 class Kind(Enum):
@@ -41,12 +43,12 @@ _REWARDS = {Kind.LABELS: "exact", Kind.SHORT_ANSWERS: "exact", Kind.NUMBERS: "nu
 
 @dataclass(frozen=True)
 class Task:
-    path: Path
+    train: Source
     kind: Kind
     columns: Columns
     """Empty where the format is a known one."""
     problems: list[Problem]
-    held_out: dict[str, Path] = field(default_factory=dict)
+    held_out: dict[str, Source] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -55,12 +57,18 @@ class Task:
 
 
 def guess_task(path: Path) -> Task:
-    columns, notes = _columns_of(path)
-    reader, problems = _read(path, columns)
+    rest = _rows_of(path)
+    rows = list(islice(rest, MOST_ROWS))
+    train = Source(path=str(path))
+    if column := split_column(rows, rest):
+        train = column.source(path, "train")
+        rows = [{name: cell for name, cell in row.items() if plain_name(name) != column.name} for row in rows]
+    columns, notes = _columns_of(train, rows)
+    reader, problems = _read(train, columns)
     if _most(bool(re.search(_FINAL_ANSWER, problem.answer or "")) for problem in problems):
         columns = columns.model_copy(update={"answer_pattern": _FINAL_ANSWER})
         notes.append("The answer is what follows #### in the solution.")
-        reader, problems = _read(path, columns)
+        reader, problems = _read(train, columns)
     if not any(problem.demonstration for problem in problems):
         raise StageError(f"{path} has prompts, but no replies or answers to learn from. Add a column of them.")
     kind, count = _kind_of(problems), f"{len(problems):,}{' or more' * (len(problems) == MOST_ROWS)}"
@@ -70,22 +78,24 @@ def guess_task(path: Path) -> Task:
         found += [f"{line[0].upper()}{line[1:]}." for line in reader.findings.describe()]
     elif unused := reader.findings.unused_columns():
         found.append(f"The model does not see the columns {', '.join(unused)}.")
-    found += [f"Rows left out as {reason}: {rows:,}." for reason, rows in reader.dropped.counts.items()]
-    if "split" in map(plain_name, problems[0].info):
-        found.append("The column split decides nothing. For splits of your own, save each as a file.")
-    held_out = _held_out_beside(
-        path, columns, {problem.answer for problem in problems} if kind is Kind.LABELS else None
-    )
-    found += [f"{file} beside it is taken for the {split} split." for split, file in held_out.items()]
-    return Task(path, kind, columns, problems, held_out, found)
+    found += [f"Rows left out as {why}: {n:,}." for why, n in reader.dropped.counts.items() if why != NOT_SELECTED]
+    if not column and "split" in map(plain_name, problems[0].info):
+        found.append("The column split decides nothing, as it does not mark some rows train and others test.")
+    known = {problem.answer for problem in problems} if kind is Kind.LABELS else None
+    held_out = _held_out(path, column, columns, known)
+    found += _split_notes(column, {"train": train, **held_out})
+    return Task(train, kind, columns, problems, held_out, found)
 
 
-def _columns_of(path: Path) -> tuple[Columns, list[str]]:
+def _rows_of(path: Path) -> Iterator[Row]:
     wanted = header_names(Columns()) | {*PROMPT_NAMES, *ANSWER_NAMES}
-    records = islice(read_files(Source(path=str(path)), wanted, False, lambda _: None), MOST_ROWS)
-    rows = [record.row for record in records if isinstance(record.row, dict)]
+    records = read_files(Source(path=str(path)), wanted, False, lambda _: None)
+    return (record.row for record in records if isinstance(record.row, dict))
+
+
+def _columns_of(source: Source, rows: Sequence[Row]) -> tuple[Columns, list[str]]:
     try:
-        reader, problems = _read(path, Columns())
+        reader, problems = _read(source, Columns())
     except StageError:
         if not (guessed := guess_columns(rows)):
             raise
@@ -94,13 +104,13 @@ def _columns_of(path: Path) -> tuple[Columns, list[str]]:
         lacks_options = any(holds_options(column, answers) for column in reader.findings.unused_columns())
         is_whole = _most(bool(p.demonstration or p.rejected) for p in problems) and not lacks_options
         if is_whole or not (guessed := guess_columns(rows)):
-            return _labels_among_replies(path, rows, problems)
+            return _labels_among_replies(source, rows, problems)
     columns, rivals = guessed
     notes = [f"Guessed: the model reads {columns.prompt!r}, and writes {columns.answer!r}."]
     return columns, notes + [f"The answer could also be {', '.join(rivals)}: set task.answer."] * bool(rivals)
 
 
-def _labels_among_replies(path: Path, rows: Sequence[Row], problems: list[Problem]) -> tuple[Columns, list[str]]:
+def _labels_among_replies(source: Source, rows: Sequence[Row], problems: list[Problem]) -> tuple[Columns, list[str]]:
     """Chats whose only replies are labels have no answers for a reward, until their place is named."""
     labelled = [replace(problem, answer=reply_of(problem)) for problem in problems]
     if any(p.answer or len(p.demonstration) > 1 for p in problems) or _kind_of(labelled) is not Kind.LABELS:
@@ -108,15 +118,15 @@ def _labels_among_replies(path: Path, rows: Sequence[Row], problems: list[Proble
     expected = [(problem.messages, problem.answer) for problem in labelled]
     for answer in (f"{name}{inside}" for name in rows[0] for inside in ("", ".-1.content", ".-1.value")):
         with suppress(StageError):
-            if [(p.messages, p.answer) for p in _read(path, Columns(answer=answer))[1]] == expected:
+            if [(p.messages, p.answer) for p in _read(source, Columns(answer=answer))[1]] == expected:
                 return Columns(answer=answer), [f"Guessed: the replies are labels, so the answer is {answer!r}."]
     return Columns(), []
 
 
-def _read(path: Path, columns: Columns, rows: int = MOST_ROWS) -> tuple[SourceReader, list[Problem]]:
-    reader = SourceReader(Source(path=str(path), rows=rows), "train", columns, seed=0, skip_bad_rows=False)
+def _read(source: Source, columns: Columns, rows: int = MOST_ROWS) -> tuple[SourceReader, list[Problem]]:
+    reader = SourceReader(source.model_copy(update={"rows": rows}), "train", columns, seed=0, skip_bad_rows=False)
     if not (problems := [problem for _, problem in reader]):
-        raise StageError(f"{path} has no usable rows.")
+        raise StageError(f"{source.path} has no usable rows.")
     return reader, problems
 
 
@@ -147,17 +157,27 @@ def _most(facts: Iterable[bool]) -> bool:
     return sum(listed) >= _MOST * len(listed)
 
 
-def _held_out_beside(path: Path, columns: Columns, labels: set[str | None] | None) -> dict[str, Path]:
-    """Files that are named as this one is, but for the word `train`, and that have its columns and answers.
+def _held_out(
+    path: Path, column: SplitColumn | None, columns: Columns, labels: set[str | None] | None
+) -> dict[str, Source]:
+    """The candidates that have the training rows' columns and answers.
 
     A test set whose labels are withheld has one such as -1 in their place.
     """
-    found: dict[str, Path] = {}
-    for split, words in (("validation", ("validation", "valid", "val", "dev")), ("test", ("test",))):
-        for word in words if "train" in re.split(r"[^a-z]", plain_name(path.name)) else ():
-            other = path.with_name(re.sub("(?i)train", word, path.name))
-            with suppress(StageError):
-                problems = _read(other, columns, 100)[1] if other.is_file() else ()
-                if any(problem.demonstration and (labels is None or problem.answer in labels) for problem in problems):
-                    found.setdefault(split, other)
+    found: dict[str, Source] = {}
+    for split, source in held_out_candidates(path, column):
+        with suppress(StageError):
+            problems = _read(source, columns, 100)[1]
+            if any(problem.demonstration and (labels is None or problem.answer in labels) for problem in problems):
+                found.setdefault(split, source)
     return found
+
+
+def _split_notes(column: SplitColumn | None, sources: dict[str, Source]) -> Iterator[str]:
+    if column:
+        uses = {value: split for split, source in sources.items() if source.where for value in column.values(split)}
+        shown = (f"{value!r}, {rows:,} rows: {uses.get(value, 'left out')}" for value, rows in column.counts.items())
+        yield f"The column {column.name} gives the splits. {'; '.join(islice(shown, _MOST_NAMED))}."
+    for split, source in sources.items():
+        if split != "train" and not source.where:
+            yield f"{source.path} beside it is taken for the {split} split."

@@ -35,6 +35,10 @@ async def alone(reply):
     await asyncio.sleep(0)
     most.append(len(inside))
     return float(inside.pop())
+queue = asyncio.Queue()
+async def has_a_client(reply):
+    asyncio.get_running_loop().call_soon(queue.put_nowait, reply)
+    return float(await queue.get())
 async def faulty(reply):
     if reply == "exit":
         sys.exit(3)
@@ -81,6 +85,10 @@ def test_without_it_calls_come_one_by_one_in_the_callers_thread_and_nothing_new_
     assert load_reference("mine.py:threads") == {threading.current_thread()}
     assert "concurrency" not in EnvSettings(reward="mine.py:alone", check="exact").model_dump_json()
     assert '"concurrency":2' in EnvSettings(reward="mine.py:alone", reward_concurrency=2).model_dump_json()
+
+
+def test_without_it_a_modules_async_client_serves_every_call_too():
+    assert [reward.value for reward in load("has_a_client", None).step_all(turns("012"))] == [0, 1, 2]
 
 
 def test_a_failure_costs_its_own_episode_and_an_exit_reaches_the_caller():

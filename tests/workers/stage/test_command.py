@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from workers.preflight.context import Context
+from workers.preflight.context import Context, Use
 from workers.stage.command import BadSettings, parse
 from workers.stage.settings import Options
 from workers.validate import Review
@@ -81,3 +81,11 @@ def test_planning_imports_no_heavy_library_and_leaves_a_users_script_alone():
 def test_a_stage_has_help(stage):
     done = subprocess.run([sys.executable, "-m", f"workers.{stage}", "--help"], capture_output=True, text=True)
     assert (done.returncode, "--output-dir" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(("command", "is_refused"), [("sft", False), ("baselines", True)])
+def test_only_a_stage_that_trains_may_run_on_several_nodes(command, is_refused):
+    argv = f"python -m workers.{command} --model m --corpus c --output-dir o --device cpu".split()
+    findings = list(Review([argv], Context(uses=[[Use(nodes=2)]])).findings_about(argv))
+    assert not any("message" in each for each in findings)
+    assert any("several nodes" in each.get("refusal", "") for each in findings) == is_refused

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from workers.stage.files import read_jsonl, replacing_folder, write_jsonl
+from workers.stage.shared_log import SharedLog
 
 
 def test_rows_come_back_as_written(tmp_path):
@@ -28,3 +29,14 @@ def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
     with pytest.raises(FileNotFoundError):
         fill("no/such/place")
     assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == ["folder", "folder/new"]
+
+
+def test_a_shared_log_gives_each_whole_row_once_even_after_a_torn_line(tmp_path):
+    writer, reader = (SharedLog(tmp_path / "new/log.jsonl", "n") for _ in range(2))
+    assert list(reader.new_rows()) == []
+    writer.append({"n": 1})
+    with writer.path.open("a") as file:
+        file.write('{"n": 2, "te')
+    assert list(reader.new_rows()) == [{"n": 1}]
+    writer.append({"n": 3})
+    assert list(reader.new_rows()) == [{"n": 3}]

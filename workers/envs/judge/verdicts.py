@@ -1,6 +1,5 @@
 """verdicts.jsonl: the scores that a stage's judges have given, so that no attempt pays for one twice."""
 
-import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.stage.files import FORMAT_VERSION, JsonObject
+from workers.stage.shared_log import SharedLog
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,8 @@ class Verdict:
 
 
 class Verdicts:
-    """Several threads and processes may share the file: each line is one appending write."""
-
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "verdicts.jsonl"
-        self._lock, self._read = threading.Lock(), 0
+        self._log, self._lock = SharedLog(folder / "verdicts.jsonl", "schema_version"), threading.Lock()
         self._scores: dict[str, float] = {}
         self._in_flight: dict[str, Future[Verdict]] = {}
 
@@ -39,7 +36,8 @@ class Verdicts:
         if first is own:
             try:
                 if (verdict := ask()).score is not None:
-                    self._append({"key": key, **about, "score": verdict.score, "text": verdict.text})
+                    row = {"key": key, **about, "score": verdict.score, "text": verdict.text}
+                    self._log.append({"schema_version": FORMAT_VERSION} | row)
                 own.set_result(verdict)
             except BaseException as error:
                 own.set_exception(error)
@@ -48,20 +46,8 @@ class Verdicts:
                     del self._in_flight[key]
         return first.result()
 
-    def _append(self, row: JsonObject) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("ab", buffering=0) as file:
-            file.write(json.dumps({"schema_version": FORMAT_VERSION} | row).encode() + b"\n")
-
     def _read_new_lines(self) -> None:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._read)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self._read += len(line)
-                # A line that a crash tore has the next one glued to it.
-                with suppress(ValueError, KeyError, TypeError):
-                    row = json.loads(line[line.rfind(b'{"schema_version": ') :])
-                    if row["schema_version"] == FORMAT_VERSION:
-                        self._scores[row["key"]] = float(row["score"])
+        for row in self._log.new_rows():
+            with suppress(ValueError, KeyError, TypeError):
+                if row["schema_version"] == FORMAT_VERSION:
+                    self._scores[row["key"]] = float(row["score"])

@@ -23,9 +23,9 @@ class InvalidAction(Exception):
 
 class ActionForm(ABC):
     label: str
-    """For the log."""
+    """Says in the log how replies become actions."""
     instruction = ""
-    """It follows the first observation."""
+    """What the model is told of the form, after the first observation."""
 
     def tools(self, step: Callable[[JsonObject], JsonObject]) -> list[JsonObject]:
         """What the model may call. `step` takes an action in the episode's session."""

@@ -12,7 +12,7 @@ from workers.data.problem import Message, Problem
 from workers.data.records import Row, UnusableRow
 from workers.data.settings import MOST_SEEDS
 
-STAND_IN = "stands_in"
+PLACEHOLDER = "stands_in"
 """Marks the message that holds the place of the first observation."""
 _ROLES = ("train", "validation", "test")
 _RANGES = 2**31 // MOST_SEEDS  # Many games take only a signed 32-bit seed.
@@ -23,11 +23,11 @@ def seeded(role: Role, count: int, seed: int, arguments: Row) -> Iterator[Proble
     first = (len(_ROLES) * seed + _ROLES.index(role)) % _RANGES * MOST_SEEDS
     for own in range(first, first + count):
         reset = arguments | {"seed": own}
-        yield with_reset(Problem("", stand_in(reset)), reset)
+        yield with_reset(Problem("", placeholder(reset)), reset)
 
 
-def stand_in(reset: Row) -> list[Message]:
-    return [{"role": "user", "content": f"reset {json.dumps(reset, sort_keys=True)}", STAND_IN: True}]
+def placeholder(reset: Row) -> list[Message]:
+    return [{"role": "user", "content": f"reset {json.dumps(reset, sort_keys=True)}", PLACEHOLDER: True}]
 
 
 def with_reset(problem: Problem, reset: Row) -> Problem:

@@ -13,7 +13,7 @@ from workers.envs.episode_settings import EpisodeOptions
 from workers.envs.openenv.actions import ActionForm, InvalidAction, action_form
 from workers.envs.openenv.client import Connection, Server, ServerError
 from workers.envs.openenv.observations import Describe, describer
-from workers.envs.openenv.problems import STAND_IN, reset_of
+from workers.envs.openenv.problems import PLACEHOLDER, reset_of
 from workers.envs.openenv.settings import OpenEnvOptions
 from workers.envs.session import Session, SessionFactory
 from workers.envs.user_code import explain
@@ -199,7 +199,7 @@ def _with_observation(opening: list[Message], text: str, instruction: str) -> li
     *before, last = opening
     if last["role"] != "user":
         before, last = opening, {"role": "user", "content": ""}
-    own = "" if last.get(STAND_IN) else last["content"]
+    own = "" if last.get(PLACEHOLDER) else last["content"]
     added = [part for part in (text, instruction) if part and f"\n{part.strip()}\n" not in f"\n{own}\n"]
     if not (own or text or before):
         raise StageError(
@@ -207,4 +207,4 @@ def _with_observation(opening: list[Message], text: str, instruction: str) -> li
             "task.environment.observation, or give rows with a prompt and a seed"
         )
     content = "\n\n".join(filter(None, (own, *added))) or "Begin."
-    return [*before, {name: value for name, value in last.items() if name != STAND_IN} | {"content": content}]
+    return [*before, {name: value for name, value in last.items() if name != PLACEHOLDER} | {"content": content}]

@@ -34,7 +34,7 @@ class Account(Ledger):
         self._shared: dict[object, Any] = {}
 
     def clients(self, workers: Mapping[str, Worker] | None) -> dict[str, Client]:
-        """By tag. With no workers, the stand-ins: threads of this process, which therefore cannot outlive it."""
+        """A client for each tag. With no workers, they call the stand-ins, which are threads of this process."""
         if workers is None and not self._stand_ins:
             from workers.envs.router.stand_ins import serving
 
@@ -108,7 +108,7 @@ class Account(Ledger):
         )
 
     def spending(self) -> str:
-        """For a command that writes no result."""
+        """A sentence on the calls and their cost, for a command that writes no result."""
         total, limit = self.by_tag()["_total"], self._max_cost_usd
         return f"{total['calls']} calls cost ${total['cost_usd']:.6g}" + f" (--max-cost-usd is {limit})" * bool(limit)
 

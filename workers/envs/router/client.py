@@ -90,7 +90,7 @@ class Client:
             return reply
 
     def adopt_listed_model(self) -> None:
-        """For a worker that names none."""
+        """For a worker that names no model: takes the only one that its server lists."""
         listed = self._list_models()
         if isinstance(listed, Reply):
             raise StageError(f"{self.who} lists no models ({listed.why}). Check its url, or set its model.")
@@ -100,7 +100,7 @@ class Client:
         self.worker = self.worker.model_copy(update={"model": listed[0]})
 
     def is_reachable(self) -> bool:
-        """It costs nothing."""
+        """Asks for the list of models, which costs nothing."""
         return self._list_models() != Reply(error=NO_CONNECTION)
 
     def wait_for_calls(self, deadline: float | None) -> None:

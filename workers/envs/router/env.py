@@ -106,7 +106,7 @@ class RouterEnv(ScriptedEnv):
 
 
 def _workers_heard(steps: Sequence[Step]) -> int:
-    """How many answered or verified."""
+    """How many different workers gave an answer or verified one."""
     return len({step.tag for step in steps if step.tag and step.answer and not step.error})
 
 

@@ -1,7 +1,5 @@
 """calls.jsonl: a line for each call that any attempt at a stage has made. No checkpoint takes one back."""
 
-import json
-import os
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -10,19 +8,18 @@ from pathlib import Path
 
 from workers.envs.router.settings import Worker
 from workers.stage.files import FORMAT_VERSION, JsonObject, last_row, read_log, write_jsonl
+from workers.stage.shared_log import SharedLog
 
 _COUNTS = ("calls", "in_tok", "out_tok", "failed_calls", "estimated_calls")
 
 
 class Ledger:
-    """Several threads and processes may share the file: each line is one appending write."""
-
     def __init__(self, folder: Path) -> None:
         self.epoch: int | None = None
         """The training epoch to which calls are charged from now on."""
-        self._path = folder / "calls.jsonl"
+        self._log = SharedLog(folder / "calls.jsonl", "tag")
         self._aside = folder / "calls.earlier.jsonl"
-        self._lock, self._read = threading.Lock(), 0
+        self._lock = threading.Lock()
         self._sums: dict[tuple[int | None, str], Counter[str]] = {}
         self._workers: dict[str, dict[str, str]] = {}
 
@@ -40,17 +37,13 @@ class Ledger:
         call = {"tag": tag, "model": worker.model, "provider": worker.provider, "epoch": self.epoch}
         usage = {"in_tok": in_tok, "out_tok": out_tok, "cost_usd": worker.cost_usd(in_tok, out_tok)}
         rest = {"estimated": estimated, "error": error, "cut_off": cut_off, "schema_version": FORMAT_VERSION}
-        line = json.dumps(call | usage | rest).encode() + b"\n"
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("ab", buffering=0) as file:
-            file.write(line)
-            os.fsync(file.fileno())
+        self._log.append(call | usage | rest, durable=True)
 
     def set_aside(self) -> None:
         """Begin an empty ledger, and keep the calls so far in a file that counts towards nothing."""
         with self._lock, suppress(FileNotFoundError):
-            self._path.replace(self._aside)
-            self._read, self._sums = 0, {}
+            self._log.move_to(self._aside)
+            self._sums = {}
 
     @property
     def has_set_aside(self) -> bool:
@@ -60,7 +53,7 @@ class Ledger:
         return round(float(sum(sums["cost_usd"] for _, _, sums in self._current_sums())), 10)
 
     def epochs(self) -> set[int]:
-        """Those to which something was charged."""
+        """The training epochs to which some call was charged."""
         return {epoch for epoch, _, _ in self._current_sums() if epoch is not None}
 
     def by_tag(self, epoch: int | None = None) -> dict[str, JsonObject]:
@@ -79,7 +72,7 @@ class Ledger:
 
     def amend_metrics(self) -> None:
         """Bring the last row of metrics.jsonl up to date: it tells what a stage that has no result has spent."""
-        path = self._path.with_name("metrics.jsonl")
+        path = self._log.path.with_name("metrics.jsonl")
         last = last_row(path) or {"step": 0}
         if (spent := self.cost_usd()) > last.get("cost_usd", 0):
             earlier = (row for row, _ in pairwise(read_log(path)))
@@ -88,15 +81,8 @@ class Ledger:
     def _current_sums(self) -> list[tuple[int | None, str, Counter[str]]]:
         """The usage of each epoch and tag, with the lines that any writer has added since the last look."""
         with self._lock:
-            with suppress(FileNotFoundError), self._path.open("rb") as file:
-                file.seek(self._read)
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break
-                    self._read += len(line)
-                    # A line that a crash tore has the next one glued to it.
-                    with suppress(ValueError):
-                        self._count(json.loads(line[line.rfind(b'{"tag": ') :]))
+            for call in self._log.new_rows():
+                self._count(call)
             return [(epoch, tag, sums.copy()) for (epoch, tag), sums in self._sums.items()]
 
     def _count(self, call: JsonObject) -> None:

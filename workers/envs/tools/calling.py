@@ -16,7 +16,7 @@ from workers.envs.event_loop import event_loop
 
 
 class TimedOut(Exception):
-    """Apart from `TimeoutError`, which the user's code may raise itself."""
+    """We gave up on a call. It is no `TimeoutError`, which the user's code may raise itself."""
 
 
 class HomeThread:

@@ -15,6 +15,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from workers.chat.schemas import schema_of
+from workers.envs.tools.references import WHAT_A_TOOL_NEEDS
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
@@ -38,12 +39,9 @@ class Tool:
             hints = get_type_hints(function, include_extras=True)
             self._types = {each: TypeAdapter(hints[each]) for each in self._parameters}
         except Exception as error:  # Each library has its own kinds.
-            raise StageError(
-                f"cannot describe the tool {name} to the model: {str(error).splitlines()[0].rstrip('.!')}. A tool "
-                "needs JSON types as hints, and a docstring that describes each argument under 'Args:'."
-                + " Start a helper's name with an underscore."
-                * is_method
-            ) from None
+            cause = str(error).splitlines()[0].rstrip(".!")
+            advice = WHAT_A_TOOL_NEEDS + " Start a helper's name with an underscore." * is_method
+            raise StageError(f"cannot describe the tool {name} to the model: {cause}. {advice}") from None
         self.schema["function"]["name"] = name
 
     def checked(self, arguments: JsonObject) -> dict[str, Any]:

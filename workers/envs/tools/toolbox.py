@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+from workers.envs.tools.references import HOOKS
 from workers.envs.tools.tool import Tool
 from workers.envs.user_code import load_reference
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
-
-_HOOKS = ("reset", "get_reward", "close")
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def _methods(kind: type) -> Iterator[Tool]:
         is_static = isinstance(inspect.getattr_static(kind, name), staticmethod)
         bound = function if is_static else MethodType(function, object())
         # With arguments, such as a ticket's number, `close` is a tool like any other.
-        is_hook = name in _HOOKS and not (name == "close" and _required(bound))
+        is_hook = name in HOOKS and not (name == "close" and _required(bound))
         if is_hook and name == "get_reward" and (needed := _required(bound)):
             raise StageError(f"{kind.__name__}.get_reward is called with no arguments, so it cannot take {needed[0]}")
         if not is_hook and not name.startswith("_"):

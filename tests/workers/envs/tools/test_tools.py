@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from pydantic import ValidationError
 
 from tests.workers.chat.templates import chatml, renderer_of, say
 from workers import bootstrap, corpus
@@ -151,6 +152,29 @@ def test_async_hooks_are_awaited_a_close_with_arguments_is_a_tool_and_a_cut_off_
 def test_tools_that_cannot_work_are_refused(names, words):
     with pytest.raises(StageError, match=words):
         play(names, ["3"], Problem("q", PROBLEM.messages, "3"))
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def tool(a: int): ...", "line 2: the tool tool has no docstring"),
+        ('def tool(a):\n "Adds."', "has no type hint for a"),
+        ('async def add(*, a: int):\n "Adds a: one."\ntool = [add]', "the tool add does not describe a"),
+        ("class tool:\n def reset(self): ...\n def _help(self): ...\n def pay(self): ...", "pay has no docstring"),
+        ("@heavy.describe\ndef tool(a): ...", None),
+        ("def tool(a): ...\nif heavy: tool = heavy.tool", None),
+        ("def tool(): ...\ntool.__doc__ = heavy.TEXT", None),
+        ("class tool(heavy.Shop):\n def pay(self): ...", None),
+    ],
+)
+def test_what_the_source_shows_a_tool_to_lack_is_found_without_importing_it(tmp_path, source, words):
+    (tmp_path / "mine.py").write_text(f"import heavy\n{source}\n")
+    given = {"data": tmp_path, "output_dir": tmp_path, "tools": [f"{SHOP}:Till", f"{tmp_path}/mine.py:tool"]}
+    if words:
+        with pytest.raises(ValidationError, match=words):
+            corpus.Settings(**given)
+    else:
+        assert corpus.Settings(**given).tools == given["tools"]
 
 
 def calling(name, **arguments):
