@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.errors import UsageError
 
@@ -41,6 +41,12 @@ class JobState:
     can_requeue: bool
     is_preempted: bool
     has_gpus: bool
+    asked_at: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def ends_at(self) -> float:
+        """By the monotonic clock."""
+        return self.asked_at + self.seconds_left
 
     @property
     def has_ended(self) -> bool:

@@ -132,9 +132,8 @@ def _doing(stage: StageRow) -> str:
         if name := next((name for name in _HEADLINE_METRICS if name in progress["metrics"]), None):
             parts.append(f"{name.partition('/')[0]} {short_number(progress['metrics'][name])}")
     if stage["host"]:
-        parts.append(f"on {stage['host']}" + (f" GPU {','.join(stage['gpus'])}" if stage["gpus"] else ""))
-        if len(nodes := stage.get("parts") or ()) > 1:
-            parts[-1] += f" and {counted(len(nodes) - 1, 'more node')}"
+        others = f" and {counted(len(nodes) - 1, 'more node')}" if (nodes := stage.get("parts")) else ""
+        parts.append(f"on {stage['host']}" + (f" GPU {','.join(stage['gpus'])}" if stage["gpus"] else "") + others)
     return printable(", ".join(filter(None, parts)))
 
 

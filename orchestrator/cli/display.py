@@ -112,13 +112,14 @@ def run_and_report(
 def _submit(
     launch: Launch, graph: Graph, command_line: list[str], display: LaunchDisplay, place: Place, *, detach: bool
 ) -> tuple[Ending, Manifest]:
-    job, manifest = launch.submit(graph, command_line, display)
-    display.notice(f"Submitted Slurm job {job}. Its output goes to {place.path(launch.sweep.job_log(job))}.")
+    submission, manifest = launch.submit(graph, command_line, display)
+    log = place.path(launch.sweep.job_log(submission.job))
+    display.notice(f"Submitted Slurm job {submission.job}. Its output goes to {log}.")
     if detach:
         print_commands(display.terminal, place)
         return "submitted", manifest
     display.notice("Ctrl-C cancels it. If this terminal is closed, it goes on.")
-    status = Follower(launch.root, launch.sweep, job, place).follow()
+    status = Follower(launch.root, launch.sweep, submission, place).follow()
     return status, current_manifest(launch.root, launch.sweep)
 
 

@@ -50,13 +50,15 @@ def cancel_queued(root: Root, sweep: SweepPaths, trials: list[str] | None) -> bo
 class Follower:
     """Prints the job's output, and why it waits. Ctrl-C cancels it; to lose the terminal or the login node does not."""
 
-    def __init__(self, root: Root, sweep: SweepPaths, job: str, place: Place) -> None:
-        self._root, self._sweep, self._job, self._place = root, sweep, job, place
+    def __init__(self, root: Root, sweep: SweepPaths, submission: Submission, place: Place) -> None:
+        self._root, self._sweep, self._place = root, sweep, place
+        self._job, self._cluster = submission.job, submission.cluster
         self._terminal = Terminal()
-        self._output = _Tail(sweep.job_log(job))
+        self._output = _Tail(sweep.job_log(self._job))
         self._interrupts = 0
         self._leaves = False
         self._cancelled_segment: int | None = None
+        self._is_waiting = False
         self._said: str | None = None
 
     def follow(self) -> FinalStatus:
@@ -77,7 +79,7 @@ class Follower:
                         return status
                 time.sleep(_POLL_SECONDS)
         if self._interrupts:
-            slurm_commands.cancel(self._job, (read_submission(self._sweep) or Submission("", "")).cluster)
+            slurm_commands.cancel(self._job, self._cluster)
         else:
             self._terminal.line(f"Slurm job {self._job} goes on.")
             print_commands(self._terminal, self._place)
@@ -85,13 +87,14 @@ class Follower:
 
     def _print_output(self) -> None:
         for line in self._output.new_lines():
+            self._is_waiting = False
             self._terminal.line(line)
 
     def _ended(self, submission: Submission) -> FinalStatus:
         assert submission.outcome
         if submission.error:
             raise UsageError(f"Slurm job {self._job} could not run the sweep: {submission.error}")
-        if submission.outcome == "cancelled" and not is_held(self._sweep.lock):
+        if submission.outcome == "cancelled" and (self._is_waiting or not self._output.path.exists()):
             self._say(f"Slurm job {self._job} was cancelled.")
         return submission.outcome
 
@@ -105,6 +108,7 @@ class Follower:
             return None
         words = job_words(self._job, state)
         if state and not state.has_ended:
+            self._is_waiting = state.state == "PENDING"
             if state.state != "COMPLETING":
                 self._say(words, about=f"{state.state} {state.reason} {state.restarts}")
             return None

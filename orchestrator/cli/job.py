@@ -42,6 +42,8 @@ def run_job(root: Root, name: str) -> int:
             typed = os.environ.get("OLDPWD", "/")  # As it was before the script's `cd`, for `${oc.env:PWD}`.
             os.environ["PWD"] = typed if os.path.realpath(typed) == str(Path.cwd()) else str(Path.cwd())
             with request.launch() as launch:
+                if launch.sweep != sweep:
+                    raise UsageError(f"sweep.name was {name} at the launch, and is {launch.sweep.name} in the job.")
                 launch.adopt(lock)
                 graph = request.graph(launch)
                 status, _ = run_and_report(launch, graph, request.command_line, Path.cwd(), detach=False)

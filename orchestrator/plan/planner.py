@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -10,34 +9,22 @@ from typing import Annotated, Any
 from omegaconf import OmegaConf
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.plan.added import Added
 from orchestrator.plan.apps.review import Apps
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
-from orchestrator.plan.config_files import Config
 from orchestrator.plan.grid import listed_settings, read_grid, with_listed_values
 from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
 from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
-from orchestrator.plan.review import Review, refuse_secrets_in
-from orchestrator.plan.rewritten import (
-    file_spellings,
-    with_words_as_typed,
-)
+from orchestrator.plan.review import Review, refuse_secrets_in, review_slurm
+from orchestrator.plan.rewritten import file_spellings, with_words_as_typed
 from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
 from orchestrator.plan.settings import read_cluster, read_settings
-from orchestrator.plan.slurm import refuse_conflicts
 from orchestrator.plan.spellings import Spelling
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.submitit import refuse_submitit
-from orchestrator.plan.trials import (
-    Case,
-    matches,
-    params_text,
-    read_assignments,
-    read_cases,
-    trial_ids,
-    trial_words,
-)
+from orchestrator.plan.trials import Case, matches, params_text, read_assignments, read_cases, trial_ids, trial_words
 from orchestrator.plan.wiring import (
     refuse_colliding_outputs,
     refuse_uneven_best_stages,
@@ -76,18 +63,19 @@ class Planner:
         self._is_saved = bool(invocation.files)
         if not self._is_saved:
             refuse_secrets_in(given)
-            refuse_submitit(given, self._composer.files)
         self._listed = listed_settings(self._composer.composition([]).config["sweep"].get("params"))
         given = [
             replace(o, values=(list(o.values),), is_axis=False) if o.is_axis and o.key in self._listed.values() else o
             for o in given
         ]
         wide = self._composer.with_overrides(self._composer.sweep_wide(given))
+        if not self._is_saved:
+            refuse_submitit(given, self._composer.files)
         resolved = Resolved(wide)
         self.settings = read_settings(resolved, invocation.sweep)
         self.root: str = read(Annotated[Text, expecting("a folder", bool)], "root", resolved.value("root"))
         self.cluster, self.slurm = read_cluster(resolved)
-        self._check_cluster(given, wide)
+        on_slurm = review_slurm(self._composer, given, self.slurm, self.cluster.gpus)
         params, zipped = with_listed_values(wide["sweep"].get("params"), resolved, given), resolved.value("sweep.zip")
         self._grid = read_grid(params, zipped, given, self._composer.options, invocation.axes)
         self.axes = axes = self._grid.axes
@@ -96,7 +84,7 @@ class Planner:
         self._cases = read_cases(wide["sweep"].get("cases"))
         self._without_gpus = read_assignments("sweep.without_gpus", wide["sweep"].get("without_gpus"))
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
-        self._notices = dict.fromkeys(() if self._is_saved else self._grid.notices)
+        self._notices = dict.fromkeys(() if self._is_saved else [*self._grid.notices, *on_slurm])
         self._apps = Apps(runs_elsewhere=self.cluster.address is not None or self.slurm is not None)
         self.review = Review(self._composer, self._apps, self._cases, axes, _LABELS.values())
         self._fallback: list[Override] = []
@@ -105,7 +93,6 @@ class Planner:
         self._ids: dict[str, str] = {}
         self._spellings: dict[Spelling, None] = {}
         self._resolved = Resolved({})
-        self._added: list[tuple[Params, list[Override], list[str]]] = []
         self._take_additions(invocation.added)
         try:
             own = read_grid(params, zipped, [], self._composer.options, {})
@@ -117,17 +104,6 @@ class Planner:
                 values = [value for axis in (*declared, *axes) if axis.key == key for value in axis.values]
                 if not any(matches(value, case.when[key]) for value in values):
                     self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
-
-    def _check_cluster(self, given: list[Override], config: Config) -> None:
-        """A sweep that was meant for Slurm must not run on the login node."""
-        if self.slurm:
-            refuse_conflicts(self.slurm, self.cluster.gpus, file_spellings(self._composer.files, config))
-        elif self._composer.composition(self._composer.sweep_wide(given)).choices.get("cluster") == "slurm":
-            address = config["cluster"].get("address")
-            raise UsageError(f"cluster=slurm, but cluster.address is {address}. Take one of them out.")
-        elif not any(override.key in ("cluster", "cluster.address") for override in given):
-            for override in (override for override in given if override.key.startswith("cluster.slurm")):
-                raise UsageError(f"{override.source} has no effect without cluster=slurm. Add that.")
 
     def locate(
         self,
@@ -161,7 +137,7 @@ class Planner:
     @property
     def added(self) -> list[Params]:
         """The points that `add` has given the sweep."""
-        return [params for params, _, _ in self._added]
+        return self._added.points
 
     def keep_additions(self, last: Invocation) -> None:
         """The same launch command again, as after a crash, keeps what `add` gave it and the config still allows."""
@@ -173,24 +149,13 @@ class Planner:
             )
             return
         self._take_additions(last.added)
-        kept: list[Addition] = []
-        for addition in last.added:
-            points = [params for params in addition["points"] if self._can_plan(params)]
-            kept.append({**addition, "points": points, "amendments": [[] for _ in points]})
-        self._take_additions(kept)
+        self._take_additions(self._added.for_a_new_launch(self._can_plan))
 
     def _take_additions(self, additions: list[Addition]) -> None:
-        self._invocation, self._added = replace(self._invocation, added=additions), []
-        for axis, setting in self._listed.items():
-            if any(setting in point for addition in additions for point in addition["points"]):
-                raise UsageError(f"{setting} lists the values of the axis {axis}. To add one, write {axis}=VALUE.")
-        for addition in additions:
-            overrides = [parse_override(text, self._composer.options) for text in addition["overrides"]]
-            self._added += zip(addition["points"], itertools.repeat(overrides), addition["amendments"])
-            if (search := self.settings.search) and (budget := addition["search_trials"] or 0) > search.trials:
-                self.settings = self.settings.model_copy(
-                    update={"search": search.model_copy(update={"trials": budget})}
-                )
+        self._invocation = replace(self._invocation, added=additions)
+        self._added = Added(additions, self._composer.options, self._listed)
+        if (search := self.settings.search) and (budget := self._added.search_trials) > search.trials:
+            self.settings = self.settings.model_copy(update={"search": search.model_copy(update={"trials": budget})})
 
     def _can_plan(self, params: Params) -> bool:
         try:
@@ -296,9 +261,7 @@ class Planner:
 
     def _point(self, params: Params) -> _Point | None:
         known = {override.key: override for override in (*self._command_line, *self.axes)}
-        # A round of halving has an added point's values, and a budget beside them.
-        matching = ((given, amended) for point, given, amended in self._added if point.items() <= params.items())
-        added, amendments = next(matching, ([], []))
+        added, amendments = self._added.given_to(params)
         known |= {o.key: replace(o, adds=o.adds or known.get(o.key, o).adds) for o in added}
         axes = [
             replace(known.get(key, Override(key, (), key)), values=(params[key],), is_axis=False, deletes=False)

@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from orchestrator.errors import UsageError
 from orchestrator.plan.apps.review import Apps
 from orchestrator.plan.composer import Composer
 from orchestrator.plan.modes import review_modes
 from orchestrator.plan.overrides import Override
 from orchestrator.plan.plan import Trial
-from orchestrator.plan.rewritten import refuse_nulls, refuse_respelt_arguments, review_spellings
+from orchestrator.plan.rewritten import file_spellings, refuse_nulls, refuse_respelt_arguments, review_spellings
 from orchestrator.plan.secrets import refuse_secrets
+from orchestrator.plan.slurm import SlurmSettings, refuse_conflicts
 from orchestrator.plan.spellings import NAME, Spelling
 from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.trials import Case
@@ -62,6 +64,25 @@ class Review:
     def _readers(self, trials: list[Trial]) -> Readers:
         conditions = [key for case in self.cases for key in case.when]
         return Readers(self.composer, trials, conditions, self.labels, [axis.key for axis in self.axes])
+
+
+def review_slurm(composer: Composer, given: list[Override], slurm: SlurmSettings | None, gpus: int | None) -> list[str]:
+    """A sweep that was meant for Slurm must not run on the login node unnoticed. `gpus` is `cluster.gpus`."""
+    wide = composer.sweep_wide(given)
+    config = composer.with_overrides(wide)
+    if slurm:
+        refuse_conflicts(slurm, gpus, file_spellings(composer.files, config))
+        return []
+    if composer.composition(wide).choices.get("cluster") == "slurm":
+        if not any(override.key == "cluster.address" for override in given):
+            raise UsageError(
+                f"cluster=slurm, but cluster.address is {config['cluster'].get('address')}. Take that out."
+            )
+    elif any(override.key in ("cluster", "cluster.address") for override in given):
+        return []
+    elif first := next((override for override in given if override.key.startswith("cluster.slurm")), None):
+        raise UsageError(f"{first.source} has no effect without cluster=slurm. Add that.")
+    return ["cluster.slurm applies only with cluster=slurm."] * bool(config["cluster"].get("slurm"))
 
 
 def refuse_secrets_in(overrides: list[Override]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt
@@ -156,7 +157,7 @@ def read_cluster(resolved: Resolved) -> tuple[ClusterSettings, SlurmSettings | N
             "cluster's files, so run it on a node, or through `ray job submit`."
         )
     shared = {name: value for name, value in cluster if name != "slurm"}
-    settings = ClusterSettings(**shared | {"address": None if address in ("local", "slurm") else address})
+    settings = replace(ClusterSettings(**shared), address=None if address in ("local", "slurm") else address)
     if address == "slurm":
         return settings, cluster.slurm
     return settings if settings.address else within_grant(settings), None

@@ -12,6 +12,10 @@ from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, dotted
 
 _LAUNCHER, _PREFIX = "submitit_slurm", "hydra.launcher."
+_ADVICE = (
+    "take out Hydra's launcher, and write cluster=slurm. That submits one job for the whole sweep, not one for each "
+    "trial, so size it for the trials that should run at once, and give each stage its `resources`."
+)
 _SETTINGS = {
     **{name: f"{name}={{}}" for name in ("partition", "account", "nodes", "gpus_per_node")},
     "timeout_min": "time={}m",
@@ -38,21 +42,20 @@ def refuse_submitit(overrides: list[Override], files: ConfigFiles) -> None:
         for override in overrides
         for key, value in dotted({override.key: list(override.values) if override.is_axis else override.value})
     }
-    places = [o.source for o in overrides if o.key == "hydra/launcher" and _LAUNCHER in o.values]
-    places += [key for key in given if key.startswith(_PREFIX) and _counterpart(key.removeprefix(_PREFIX), "")]
+    places = [o.source for o in overrides if o.key == "hydra/launcher" and "slurm" in str(o.values)]
+    places += filter(_is_submitits, given)
     for name, (config, _) in files.loaded.items():
-        given = {key: value for key, value in dotted(config) if key.startswith(_PREFIX)} | given
+        own = dict(dotted({"hydra": config.get("hydra")}))
+        given = own | given
         if any(_LAUNCHER in str(entry) and "hydra/launcher" in str(entry) for entry in _defaults(config)):
             places.append(f"{files.describe(name)}: hydra/launcher: {_LAUNCHER}")
+        places += (f"{files.describe(name)}: {key}" for key in own if _is_submitits(key))
     if places:
-        raise UsageError("\n".join([f"{places[0]}: {_advice()}", *_counterparts(given)]))
+        raise UsageError("\n".join([f"{places[0]}: {_ADVICE}", *_counterparts(given)]))
 
 
-def _advice() -> str:
-    return (
-        "take out Hydra's launcher, and write cluster=slurm. That submits one job for the whole sweep, not one for "
-        "each trial, so size it for the trials that should run at once, and give each stage its `resources`."
-    )
+def _is_submitits(key: str) -> bool:
+    return key.startswith(_PREFIX) and _counterpart(key.removeprefix(_PREFIX), "") is not None
 
 
 def _defaults(config: dict[str, Any]) -> list[Any]:

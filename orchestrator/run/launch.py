@@ -27,9 +27,9 @@ from orchestrator.run.recording.header import segment_header, sweep_header
 from orchestrator.run.recording.outcome import final_status
 from orchestrator.run.recording.recorder import Observer, Recorder
 from orchestrator.run.slurm.clusters import RequestedCluster
+from orchestrator.run.slurm.pausing import PausingRecorder
 from orchestrator.run.slurm.submitting import JobRequest
 from orchestrator.run.slurm.tenancy import Tenancy
-from orchestrator.run.slurm.watch import PausingRecorder
 from orchestrator.store.coordination import Lock, read_note
 from orchestrator.store.database import ensure_database
 from orchestrator.store.documents import replace_text
@@ -138,17 +138,17 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         assert isinstance(self.cluster, RequestedCluster)
         return JobRequest(self.cluster, graph, _foreseen(graph))
 
-    def submit(self, graph: Graph, command_line: list[str], observer: Observer) -> tuple[str, Manifest]:
-        """Returns the job's id. The lock is then the job's to take."""
+    def submit(self, graph: Graph, command_line: list[str], observer: Observer) -> tuple[Submission, Manifest]:
+        """The lock is then the job's to take."""
         self._admit(graph, observer)
         request = self.job_request(graph)
         request.refuse_impossible()
         for text in request.notices():
             observer.notice(text)
-        with request.submitted() as job:
+        with request.submitted() as submission:
             manifest = self._queue(graph, command_line, observer)
         self._held.close()
-        return job, manifest
+        return submission, manifest
 
     def extend_queued(self, graph: Graph, command_line: list[str], observer: Observer, submission: Submission) -> None:
         """The job that waits will go on from this graph."""

@@ -28,6 +28,8 @@ class Submission:
     """None for a user's own batch job, which has a record only once it has been requeued."""
     cpus: int | None = None
     """The least that each node has, if the stages' needs decided it."""
+    lead: float = 0
+    """How many seconds ahead of the limit Slurm was asked to warn."""
     left_out: list[str] = field(default_factory=list)
     """The trials that `rerun --trial` did not ask for."""
     cancelled: list[str] = field(default_factory=list)

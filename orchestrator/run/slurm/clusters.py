@@ -22,7 +22,7 @@ _JOIN_SECONDS = 180
 
 
 class RequestedCluster(Cluster):
-    """It is never connected to. Planning asks it what the job will have."""
+    """Planning asks it what the job will have."""
 
     def __init__(self, settings: ClusterSettings, sweep: SweepPaths, slurm: SlurmSettings) -> None:
         super().__init__(settings, sweep)
@@ -40,6 +40,9 @@ class RequestedCluster(Cluster):
 
     def has_gpus(self) -> bool:
         return self.gpus > 0
+
+    def connect(self, give_up: Callable[[], bool] = lambda: False) -> None:
+        raise UsageError("With cluster=slurm nothing runs on this machine. Launch again to submit a job.")
 
     def known_machines(self) -> list[Machine]:
         return [machine for machine in super().known_machines() if machine.amounts["CPU"] < math.inf]

@@ -24,6 +24,7 @@ from orchestrator.run.slurm.step import forget_tasks
 
 _POLL_SECONDS = 0.2
 _RESCUE_SECONDS = 20
+_LONGEST_RESCUE_SECONDS = 1200  # Slurm takes five minutes or more to give a node up.
 
 
 class _Task:
@@ -95,7 +96,7 @@ class _Task:
         return start()
 
     def _keep(self, raylet: int, head: str) -> None:
-        while raylet not in reap()[0] and not self._hears_dismissal(_POLL_SECONDS):
+        while not (raylet in reap()[0] or self._hears_dismissal(_POLL_SECONDS) or self._input.closed):
             if self._is_signalled:  # srun passes nothing on any more, so the head's end is the only sign.
                 try:
                     _connection(head).close()
@@ -103,14 +104,21 @@ class _Task:
                     return
 
     def _hears_dismissal(self, seconds: float) -> bool:
-        if not self._is_dismissed and select.select([self._input], [], [], seconds)[0]:
-            self._is_dismissed = True
+        """An empty line is the driver's own word. If the input just ends, the driver is dead."""
+        if self._input.closed:
+            time.sleep(seconds)
+        elif select.select([self._input], [], [], seconds)[0]:
+            with self._input:
+                self._is_dismissed = bool(self._input.read(1))
         return self._is_dismissed
 
     def _rescue(self, driver_node: str) -> None:
         """So that it outlives a node, the job has --no-kill. Slurm may then keep it although its driver's is dead."""
         job, due = os.environ["SLURM_JOB_ID"], time.monotonic()
-        while not self._is_signalled and not self._hears_dismissal(_POLL_SECONDS):
+        deadline = due + _LONGEST_RESCUE_SECONDS
+        while not (self._is_dismissed or self._is_signalled or self._hears_dismissal(_POLL_SECONDS)):
+            if self._input.closed and time.monotonic() > deadline:
+                return
             if time.monotonic() >= due:
                 due = time.monotonic() + _RESCUE_SECONDS * max(1, allocation.granted_nodes() / 4)
                 with contextlib.suppress(slurm_commands.SlurmError):

@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from orchestrator.records import StageEntry
 from orchestrator.store.digests import digest_of
 from orchestrator.store.history import metrics_path
 from orchestrator.store.layout import Root
 from orchestrator.store.metrics import latest_metrics, read_tail
+from orchestrator.store.submissions import Submission
 
 _NUMBERED = re.compile(r"(?i)(?:checkpoint|ckpt|step|epoch|iter(?:ation)?)[-_=]?(\d{1,9})(?!\d)")
 _MOST_FILES, _TAIL_BYTES = 2000, 1 << 16
+_MOST_DOUBTFUL_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,29 @@ class Progress:
     files: str
     """A digest of the files of those that have none. Writing the same again does not change it."""
 
-    def since(self, marks: dict[str, float], files: Iterable[str]) -> Literal["sure", "doubtful", "none"]:
-        """Against all earlier runs, so that a stage which starts from nothing each time does not pass."""
-        if any(mark > marks.get(name, 0) for name, mark in self.marks.items()):
-            return "sure"
-        return "none" if self.files in files else "doubtful"
 
-    def furthest(self, marks: dict[str, float]) -> dict[str, float]:
-        return marks | {name: max(mark, marks.get(name, 0)) for name, mark in self.marks.items()}
+def note_start(record: Submission, now: Progress) -> None:
+    record.marks |= {name: max(mark, record.marks.get(name, 0)) for name, mark in now.marks.items()}
+    record.files = list(dict.fromkeys([*record.files, now.files]))
+
+
+def why_hopeless(record: Submission, now: Progress, *, had_its_time: bool) -> str | None:
+    """At a run's end. It must beat all earlier runs, or a stage that starts from nothing each time would pass."""
+    is_further = any(mark > record.marks.get(name, 0) for name, mark in now.marks.items())
+    has_new_files = now.files not in record.files
+    note_start(record, now)
+    record.doubtful_runs = 0 if is_further else record.doubtful_runs + 1
+    if had_its_time and not (is_further or has_new_files):
+        return (
+            "made no progress within its time limit: no stage ended, and none came further than before. So it is not "
+            "requeued. Raise cluster.slurm.time, or have the stage save on SIGTERM and go on from there."
+        )
+    if record.doubtful_runs >= _MOST_DOUBTFUL_RUNS:
+        return (
+            f"made no progress that could be seen in {record.doubtful_runs} runs: no stage ended, and none showed a "
+            "higher `step` in its metrics, or a checkpoint with a higher number. So it is not requeued."
+        )
+    return None
 
 
 def progress_of(root: Root, entries: Iterable[StageEntry]) -> Progress:

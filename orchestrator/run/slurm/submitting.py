@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from orchestrator import slurm_commands
-from orchestrator.errors import UsageError
+from orchestrator.errors import UsageError, printable
 from orchestrator.formatting import duration
 from orchestrator.plan.stage import StageSpec
 from orchestrator.records import UNSETTLED, FinalStatus, Manifest
@@ -19,6 +19,12 @@ from orchestrator.store.history import History, Journal
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import project, write_manifest
 from orchestrator.store.submissions import Submission
+
+# These describe this machine or another job, or would make sbatch do something else.
+_NOT_PASSED_ON = (
+    *("CUDA_VISIBLE_DEVICES", "SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR", "SLURMD_"),
+    *(f"SLURM_{start}" for start in ("JOB", "STEP", "MEM_", "GPUS", "CPU", "NTASKS", "TRES_", "RESTART_")),
+)
 
 
 class JobRequest:
@@ -37,6 +43,9 @@ class JobRequest:
     def refuse_impossible(self, least_cpus: int | None = None) -> None:
         """`least_cpus` is what a job that was submitted earlier has asked for."""
         self._cluster.least_cpus = least_cpus or self._cluster.least_cpus
+        folder = str(self._graph.history.sweep.folder)
+        if "\\" in folder or printable(folder) != folder:
+            raise UsageError(f"Slurm cannot write to {folder}, with a backslash or a control character in it.")
         if self._lead >= self._limit:
             raise UsageError(f"cluster.slurm.lead is {duration(self._lead)}, which leaves nothing of the time limit.")
         try:
@@ -60,12 +69,10 @@ class JobRequest:
             )
 
     @contextlib.contextmanager
-    def submitted(self) -> Iterator[str]:
-        """Gives the job's id, and takes the job back if the sweep cannot be recorded."""
+    def submitted(self) -> Iterator[Submission]:
+        """Takes the job back if the sweep cannot be recorded."""
         sweep, script = self._graph.history.sweep, self.script
-        # These describe the login node, or would make sbatch do something else.
-        dropped = ("CUDA_VISIBLE_DEVICES", "SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR")
-        environment = {name: value for name, value in os.environ.items() if name not in dropped}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_PASSED_ON)}
         try:
             # The options are given here too, since SBATCH_ variables would beat the script's.
             job, cluster = slurm_commands.submit(script.options, script.text, environment)
@@ -73,10 +80,10 @@ class JobRequest:
             raise UsageError(f"The job was not submitted. {error}\n`plan` shows its script.") from None
         graph = self._graph
         left_out = [t.id for t in graph.plan.trials if t.id not in graph.selected and t.id not in graph.pruned]
-        submission = Submission(job, script.name, cluster, script.text, self._cluster.least_cpus, left_out)
+        submission = Submission(job, script.name, cluster, script.text, self._cluster.least_cpus, self._lead, left_out)
         try:
             submission.write(sweep)
-            yield job
+            yield submission
         except BaseException:
             slurm_commands.cancel(job, cluster)
             raise

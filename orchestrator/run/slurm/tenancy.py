@@ -13,7 +13,8 @@ from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.keys.graph import Graph
 from orchestrator.run.recording.recorder import Observer
 from orchestrator.run.slurm.clusters import cluster_in
-from orchestrator.run.slurm.watch import JobWatch, PausingRecorder
+from orchestrator.run.slurm.pausing import PausingRecorder
+from orchestrator.run.slurm.watch import JobWatch
 from orchestrator.slurm_commands import JobState, patient_job_state
 from orchestrator.store.layout import SweepPaths
 from orchestrator.store.submissions import Submission, open_submission

@@ -1,0 +1,64 @@
+"""When a job stops requeueing itself, and what its next run starts from."""
+
+import pytest
+
+from orchestrator.run.slurm.progress import note_start, progress_of, why_hopeless
+from orchestrator.store.layout import ResultId, Root
+from orchestrator.store.receipts import fence
+from orchestrator.store.submissions import Submission
+
+
+def runs_allowed(folder, writes, *, had_its_time=True):
+    """Each of `writes` is the file that a run leaves. Returns how many runs ended in a requeue."""
+    root, record = Root(folder), Submission("1", "s")
+    entries = [{"state": "pending", "result": "train-0a", "path": "stages/train-0a"}]
+    for number, (name, text) in enumerate(writes):
+        note_start(record, progress_of(root, entries))
+        path = folder / "stages/train-0a" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        if why := why_hopeless(record, progress_of(root, entries), had_its_time=had_its_time):
+            assert "no progress" in why
+            return number
+    return len(writes)
+
+
+def steps(*numbers):
+    return [("metrics.jsonl", f'{{"step": {step}, "run": {run}}}\n') for run, step in enumerate(numbers)]
+
+
+@pytest.mark.parametrize(
+    ("writes", "requeues"),
+    [
+        pytest.param(steps(10, 20, 30, 40, 50), 5, id="its step rises"),
+        pytest.param([(f"checkpoint-{n}/weights", "w") for n in (5, 10, 15, 20)], 4, id="its checkpoints advance"),
+        pytest.param(steps(10, 9, 20), 1, id="it starts from nothing"),
+        pytest.param([("out", "same")] * 3, 1, id="it writes the same again"),
+        pytest.param([("log", f"at {time}") for time in range(9)], 2, id="only its files change"),
+    ],
+)
+def test_a_job_is_requeued_only_while_a_stage_comes_further(tmp_path, writes, requeues):
+    assert runs_allowed(tmp_path, writes) == requeues
+
+
+def test_a_run_that_was_cut_short_gets_another_chance_and_progress_renews_that(tmp_path):
+    assert runs_allowed(tmp_path, steps(1, 1, 1, 2, 2, 2, 2, 3), had_its_time=False) == 6
+
+
+def test_a_stage_that_ends_is_progress(tmp_path):
+    root, record = Root(tmp_path), Submission("1", "s")
+    note_start(record, progress_of(root, [{"state": "ok"}, {"state": "pending"}]))
+    now = progress_of(root, [{"state": "ok"}, {"state": "failed"}])
+    assert why_hopeless(record, now, had_its_time=True) is None
+    assert why_hopeless(record, now, had_its_time=True)
+
+
+def test_a_lost_attempts_files_are_kept_by_a_launch_that_was_queued_and_never_started_it(graph_of):
+    graph = graph_of("stages: {a: {cmd: [echo]}}")
+    (node,), root = graph.to_run(), graph.history.root
+    lost = node.bound.result
+    root.result_folder(lost).mkdir(parents=True)
+    fence(root, lost)
+    queued = graph.bind(node)
+    assert (queued.result, queued.resume_from) == (ResultId("a", lost.key, 2), lost)
+    assert graph.bind(node) == queued
