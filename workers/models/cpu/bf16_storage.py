@@ -13,12 +13,12 @@ import torch
 from peft import PeftConfig
 from safetensors import safe_open
 
-from workers.models.cpu.matmul import USES_MKL
+from workers.models.cpu.matmul import ON_INTEL
 from workers.models.weights import files_in
 from workers.stage.errors import StageError
 
 # Upcasting adds about a quarter to a step on Intel's processors, where it has to save this much. On AMD's it is free.
-_MIN_BYTES_SAVED = 500e6 if USES_MKL else 0
+_MIN_BYTES_SAVED = 500e6 if ON_INTEL else 0
 _PLAIN_LORA_WEIGHT = re.compile(r".*\.layers\.\d+\..*\.lora_[AB]\.weight")
 
 

@@ -1,7 +1,7 @@
 """Matrix products in fp32 on x86 CPUs, each through the library and in the order that is fastest for it.
 
-torch multiplies with MKL, which is the faster on Intel's processors and leaves AVX-512 unused on AMD's.
-Those get oneDNN, which torch also ships. Weights may be held in bf16, and are upcast as they are used.
+torch multiplies with MKL, which is the faster but for one thing: it leaves AVX-512 unused on AMD's processors.
+Those that have it get oneDNN, which torch also ships. Weights may be held in bf16, and are upcast as they are used.
 """
 
 import functools
@@ -13,9 +13,10 @@ import torch
 from workers.models.cpu.idle_cores import borrowing
 
 _HAS_MKL: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-USES_MKL = _HAS_MKL and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
-# With so few rows it is faster to let the library repack the rows than the weights. Up to 4, MKL gains nothing.
-_FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49), range(65)
+ON_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+USES_MKL = _HAS_MKL and (ON_INTEL or torch.backends.cpu.get_cpu_capability() != "AVX512")
+# With so few rows it is faster to let the library repack the rows than the weights. On AMD's, MKL gains nothing.
+_FEW_FOR_MKL, _FEW_FOR_ONEDNN = range(5, 49 if ON_INTEL else 0), range(65)
 # So many rows or columns of a weight are upcast at a time, and are still in the processor's cache when they are used.
 _UPCAST_CHUNK = 2048
 # torch and oneDNN each keep a kernel for the last 1,024 shapes, which takes over 1 GB when passes vary in size.

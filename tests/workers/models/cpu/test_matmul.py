@@ -43,5 +43,6 @@ def test_every_way_to_multiply_gives_the_product_in_fp32(few_rows, shape, held_i
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="needs Linux and MKL")
-def test_mkl_is_chosen_on_intels_processors_only():
-    assert matmul.USES_MKL is ("GenuineIntel" in Path("/proc/cpuinfo").read_text())
+def test_mkl_is_chosen_unless_it_would_leave_avx512_unused():
+    processor = Path("/proc/cpuinfo").read_text()
+    assert matmul.USES_MKL is ("GenuineIntel" in processor or "avx512vl" not in processor)
