@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from workers.chat.offering import runs_tools
+from workers.chat.template import typed_call
 from workers.data.problem import Problem, read_split
 from workers.evaluation.evaluator import Evaluation, Evaluator, open_evaluator
 from workers.evaluation.formatting import format_gain, metrics_line
@@ -94,7 +95,7 @@ def _hide_keys(text: str, problem: Problem) -> tuple[str, dict[int, str]]:
     """Swaps what an agent must look up, such as an id or a name in a demonstrated call, for one sign each."""
     if not runs_tools(problem.messages):
         return text, {}
-    calls = (call["function"] for turn in problem.demonstration for call in turn.get("tool_calls", ()))
+    calls = (typed_call(call)["function"] for turn in problem.demonstration for call in turn.get("tool_calls", ()))
     named = {value for call in calls for value in call["arguments"].values() if isinstance(value, str) and value}
     keys: dict[int, str] = {}
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # The service starts sooner without PEFT.
     from workers.models.policy import Policy
 
 # An engine that saw these would try to join the trainers' process group.
-_TORCHRUN = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+_TORCHRUN = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "NODE_RANK", "PET_")
 _ENDED = "its process ended"
 _ADVICE = (
     "Its log is above. If memory ran out, change vllm_memory or lower max_length. "

@@ -13,6 +13,7 @@ import httpx2
 from workers.sampling.sampler import FINISH_REASONS, Generation
 from workers.sampling.service.settings import TOKEN_VARIABLE
 from workers.sampling.settings import MAX_REPLIES
+from workers.stage.addresses import is_loopback
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
@@ -39,8 +40,8 @@ class Server:
 
     def __init__(self, url: str, owner: str, max_length: int, batch_size: int | None) -> None:
         """The names of this client's adapters start with `owner`."""
-        self._client = self._connect()
         self._url, self._owner, self._max_length = url, owner, max_length
+        self._client = self._connect()
         self._pool = ThreadPoolExecutor(batch_size or MAX_REPLIES)
         self._base = ""
         self._adapter: str | None = None
@@ -93,7 +94,10 @@ class Server:
         self._client.close()
 
     def _connect(self) -> httpx2.Client:
-        return _client(os.environ.get("VLLM_API_KEY"), follow_redirects=True)
+        is_local = False
+        with suppress(ValueError):  # The first request says what is wrong with the URL.
+            is_local = is_loopback(urlsplit(self._url).hostname)
+        return _client(os.environ.get("VLLM_API_KEY"), follow_redirects=True, trust_env=not is_local)
 
     def _complete(self, prompt: list[int], parameters: JsonObject) -> Generation:
         body = {"model": self._adapter or self._base, "prompt": prompt, **parameters}
@@ -154,7 +158,7 @@ def is_listening(url: str) -> bool:
     return True
 
 
-def _client(key: str | None, *, follow_redirects: bool, trust_env: bool = True) -> httpx2.Client:
+def _client(key: str | None, *, follow_redirects: bool, trust_env: bool) -> httpx2.Client:
     return httpx2.Client(
         headers={"Authorization": f"Bearer {key}"} if key else {},
         # A connection for each request: the server closes idle ones, and may do so just as one is reused.

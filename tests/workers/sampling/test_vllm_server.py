@@ -90,6 +90,15 @@ def test_the_token_goes_to_the_service_alone(url, monkeypatch):
         assert SharedServer(url, "owner", 8, None).sample([[1, 2]], [{}]) == [([2, 1], [-0.5])]
 
 
+def test_a_users_server_on_this_machine_is_not_called_through_a_proxy(url, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "right")
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        assert Server(url, "owner", 8, None).sample([[1, 2]], [{}]) == [([2, 1], [-0.5])]
+
+
 def test_a_users_server_needs_the_adapters_files_while_it_may_hold_a_request(url, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "right")
     server = Server(url, "owner", 8, None)

@@ -1,6 +1,5 @@
 """Turns the service's settings into the arguments and environment of vLLM's own server, and runs that."""
 
-import ipaddress
 import json
 import os
 import tempfile
@@ -19,6 +18,7 @@ from workers.sampling.service.keeper import FOLDER_VARIABLE, AdapterKeeper
 from workers.sampling.service.settings import TOKEN_VARIABLE, ServiceSettings
 from workers.sampling.settings import SHARED, WHOLE_GPU, has_vllm
 from workers.sampling.vllm_engine import common_arguments, engine_environment
+from workers.stage.addresses import is_loopback
 from workers.stage.errors import StageError
 from workers.stage.startup import collect_as_usual
 
@@ -33,7 +33,7 @@ class Card:
 
 
 def serve(settings: ServiceSettings) -> None:
-    if not os.environ.get(TOKEN_VARIABLE) and not _is_loopback(settings.host):
+    if not os.environ.get(TOKEN_VARIABLE) and not is_loopback(settings.host):
         raise StageError(
             f"anyone who can reach {settings.host} could load adapters into the service. "
             f"Set a secret in {TOKEN_VARIABLE}, or --host 127.0.0.1."
@@ -155,10 +155,3 @@ def _card() -> Card:
     from vllm.platforms import current_platform  # It asks NVML, and not CUDA.
 
     return Card(current_platform.get_device_total_memory(), current_platform.has_device_capability(80))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
