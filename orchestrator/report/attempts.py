@@ -4,7 +4,7 @@ import heapq
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final, Literal
 
 from orchestrator.formatting import counted, elapsed, names_in_short, text, time_unit
@@ -34,6 +34,8 @@ class Span:
     reason: Reason | None = None
     trials: list[str] = field(default_factory=list)
     error_message: str | None = None
+    part: int = 0
+    """Its rank, in an attempt on several nodes."""
 
     def __post_init__(self) -> None:
         self.seconds = self.elapsed_seconds or 0
@@ -56,7 +58,8 @@ def _outcome_of_row(row: CommandRow) -> Outcome:
 def sweep_timeline(manifest: Manifest) -> list[Block]:
     segments: dict[int, list[Span]] = defaultdict(list)
     for row in manifest["commands"]:
-        segments[row["segment"]].append(_span(row, row["started_at"], _outcome_of_row(row), row["reason"]))
+        span = _span(row, row["started_at"], _outcome_of_row(row), row["reason"])
+        segments[row["segment"]].append(replace(span, part=row.get("part") or 0))
     for stage in (*manifest["stages"], *manifest.get("services", ())):
         if stage["state"] == "running" and stage["started_at"]:
             segments[manifest["segment"]].append(_span(stage, stage["started_at"], "running"))
@@ -134,9 +137,9 @@ def _totals(spans: list[Span]) -> Table:
         by_stage[span.stage].append(span)
     whole, rows = sum(span.seconds for span in spans), []
     for stage, own in by_stage.items():
-        outcomes, seconds = [span.outcome for span in own], sum(span.seconds for span in own)
+        outcomes, seconds = [span.outcome for span in own if not span.part], sum(span.seconds for span in own)
         reused = outcomes.count(_REUSED)
-        counts = [len(own) - reused, outcomes.count("failed"), outcomes.count("stopped"), reused]
+        counts = [len(outcomes) - reused, outcomes.count("failed"), outcomes.count("stopped"), reused]
         rows.append([Cell(stage), *(number_cell(count or None) for count in counts), *time_cells(seconds, whole)])
     rows.sort(key=lambda row: -(row[-2].order or 0))
     return Table(["stage", "attempts", "failed", "stopped", "reused", "time", "share"], rows)
@@ -154,7 +157,8 @@ def failure_blocks(manifest: Manifest, gates: list[str]) -> list[Block]:
     reasons = {row["log"]: row["reason"] for row in attempts}
     failed = [(stage, reasons.get(stage["log"])) for stage in manifest["stages"] if stage["state"] == "failed"]
     last_logs = {stage["log"] for stage, _ in failed}
-    earlier = [(row, row["reason"]) for row in attempts if row["log"] not in last_logs]
+    last_logs |= {part["log"] for stage, _ in failed for part in stage.get("parts") or ()}
+    earlier = [(row, row["reason"]) for row in attempts if row["log"] not in last_logs and not row.get("part")]
     current = [*_grouped(failed, manifest["root"], "bad"), *_failed_gates(manifest, gates)]
     blocks: list[Block] = [*current[:_MOST_OPEN]]
     if rest := current[_MOST_OPEN:]:

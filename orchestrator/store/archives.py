@@ -51,7 +51,9 @@ class BundleContents:
         self._locks = {history.sweep.lock for history in histories}
         entries = [entry for history in histories for entry in history.segments[-1].stages.values()]
         # A reused result's log is in the folder of the sweep that made it.
-        others = [root.folder / path for entry in entries for path in (entry.get("log"), entry.get("metrics")) if path]
+        named = [path for entry in entries for path in (entry.get("log"), entry.get("metrics"))]
+        named += [part["log"] for entry in entries for part in entry.get("parts") or ()]
+        others = [root.folder / path for path in named if path]
         sources = {
             *(history.sweep.folder for history in histories),
             *map(root.result_folder, results),

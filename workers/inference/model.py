@@ -129,6 +129,8 @@ def _with_flags(prompting: Prompting, settings: InferenceSettings) -> Prompting:
 
 
 def _notes(settings: InferenceSettings, prompting: Prompting, init: Init, *, is_recorded: bool) -> Iterator[str]:
+    if init.model.base.miniature:
+        yield "this is a rehearsal's miniature, with random weights. For a real model, launch without budget=rehearsal"
     if not is_recorded:
         assumed = {
             "--prompt": (settings.prompt, "the prompt is in no template"),

@@ -36,6 +36,7 @@ _PRIVATE_FIELDS = (
     "path",
     "metrics",
     "host",
+    "parts",
     "queue_reason",
     "error_message",
     "failure_analysis",
@@ -95,8 +96,8 @@ class Scrubber:
 
 
 def _without_private_fields(view: JsonObject) -> JsonObject:
-    parts = view.keys() & {"commands", "stages"}
-    return view | {part: [row | dict.fromkeys(row.keys() & _PRIVATE_FIELDS) for row in view[part]] for part in parts}
+    lists = view.keys() & {"commands", "stages", "services"}
+    return view | {name: [row | dict.fromkeys(row.keys() & _PRIVATE_FIELDS) for row in view[name]] for name in lists}
 
 
 def _is_secret(name: str, value: object) -> bool:

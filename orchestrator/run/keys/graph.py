@@ -234,6 +234,8 @@ class Graph:
         entry["resources"] = {"cpus": request.cpus, "gpus": request.gpus, "memory": request.memory or None}
         if request.gpu_memory:
             entry["resources"]["gpu_memory"] = request.gpu_memory
+        if request.nodes > 1:
+            entry["resources"]["nodes"] = request.nodes
         if binding is None:
             return entry
         entry |= {"result": str(binding.result), "path": root.relative(binding.folder)}

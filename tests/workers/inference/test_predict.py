@@ -95,7 +95,9 @@ def test_what_the_first_release_stored_is_prompted_from_its_root_or_says_what_to
     for model in (best, next(root.glob("stages/rl-*"))):
         [found] = predict(model, "--prompt", "text", texts=[text])
         assert (asked[-1], found["reply"]) == ((wanted, 16), reply["content"])
-    assert "no record" not in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "no record" not in said
+    assert "this is a rehearsal's miniature" in said
 
     predict(shutil.copytree(best, tmp_path / "far/away/from/any/root/of/ours"), "--max-tokens", 1, texts=[text])
     said = capsys.readouterr().out

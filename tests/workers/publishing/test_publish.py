@@ -333,6 +333,14 @@ def test_the_whole_sweep_is_scrubbed_as_the_latest_launch_is():
     }
 
 
+def test_a_services_command_and_a_stages_parts_are_not_uploaded():
+    service = {"stage": "judge", "args": ["serve", "--for", "ingrid"], "error_message": "no such table: patients"}
+    stage = {"parts": [{"host": "gpu-07", "log": "a.log"}], "result": {"said": "on gpu-07"}}
+    public = Scrubber({"services": [service], "stages": [stage]}).manifest()
+    assert public["services"] == [{"stage": "judge", "args": None, "error_message": None}]
+    assert public["stages"] == [{"parts": None, "result": {"said": "on HOST"}}]
+
+
 def test_what_is_not_private_is_uploaded_as_it_is(card_of):
     kept = ["Be brief. /no_think </think> 1/2/3", "maker/base", "https://huggingface.co/maker/base", "torch 2.13.0"]
     kept += [str(card_of("evaluate.accuracy")), {"eos_token": "<|im_end|>", "api_key_env": "MY_KEY", "key": "0a1b2c3d"}]
