@@ -1,7 +1,6 @@
 """Speaks OpenEnv's protocol: JSON over the WebSocket `/ws`, where one connection is one session."""
 
 import http.client
-import ipaddress
 import json
 import math
 import threading
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 from websockets.exceptions import ConcurrencyError, ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
+from workers.stage.addresses import is_loopback
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject
 
@@ -62,7 +62,7 @@ class Server:
         secure = "s" * (parts.scheme in ("https", "wss"))
         place = parts.netloc + parts.path.rstrip("/").removesuffix("/ws")
         self.url, self._socket_url = f"http{secure}://{place}", f"ws{secure}://{place}/ws"
-        self._is_local = _is_loopback(parts.hostname or "")
+        self._is_local = is_loopback(parts.hostname) or parts.hostname in ("0.0.0.0", "::")  # as servers print theirs
         self._start_seconds, self._max_wait = start_seconds, max_wait
         self._changed = threading.Condition()
         self._held, self._room = 0, math.inf
@@ -159,11 +159,3 @@ class Server:
         return StageError(
             f"no OpenEnv server answers at {self.url} ({why}). Start it, or correct task.environment.openenv"
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified

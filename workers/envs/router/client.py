@@ -16,6 +16,7 @@ from workers.data.problem import Message
 from workers.envs.router.faults import SHORTEST_SECRET, fatal_error, refuses_max_tokens, server_message
 from workers.envs.router.ledger import Ledger
 from workers.envs.router.settings import ApiOptions, Worker
+from workers.stage.addresses import is_loopback
 from workers.stage.errors import StageError
 
 NO_CONNECTION = "no connection"
@@ -58,7 +59,7 @@ class Client:
 
         import openai
 
-        is_local = urlsplit(worker.base_url).hostname in ("127.0.0.1", "localhost", "::1")
+        is_local = is_loopback(urlsplit(worker.base_url).hostname)
         self._client = openai.OpenAI(
             base_url=worker.base_url,
             api_key=self._key or "none",  # Or it would send OPENAI_API_KEY to whatever server this is.
