@@ -32,7 +32,7 @@ def batch_script(slurm: SlurmSettings, root: Root, sweep: SweepPaths, cpus: int 
         "account": slurm.account,
         "time": slurm.time and f"{slurm.time // 60}:{slurm.time % 60:02}:00",
         "nodes": slurm.nodes,
-        "ntasks-per-node": 1,
+        "ntasks-per-node": 1 if slurm.cpus_per_node else None,  # With it, --mincpus would only choose the nodes.
         "gpus-per-node": slurm.gpus_per_node if slurm.gpus else None,
         "cpus-per-task": slurm.cpus_per_node,
         "mincpus": cpus if cpus != 1 else None,

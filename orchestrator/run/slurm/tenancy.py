@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, Self
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.allocation import current_job
+from orchestrator.plan.allocation import current_job, granted_cpus
 from orchestrator.plan.resources import ClusterSettings
 from orchestrator.plan.slurm import SlurmSettings
 from orchestrator.records import FinalStatus, Manifest
@@ -43,6 +43,8 @@ class Tenancy:
 
     def notices(self) -> Iterator[str]:
         if self.record.script:
+            if (given := granted_cpus() or 0) < (self.record.cpus or 0):
+                yield f"Slurm gave {given} of the {self.record.cpus} CPUs on a node. Set cluster.slurm.cpus_per_node."
             return
         slurm = self._slurm
         unused = [name for name in type(slurm).model_fields if name in slurm.model_fields_set - {"lead", "options"}]
