@@ -20,6 +20,7 @@ from orchestrator.run.cancellation import Cancellation
 from orchestrator.run.cluster.client import Cluster
 from orchestrator.run.cluster.embedded import login_hint
 from orchestrator.run.cluster.messages import MachinesChanged, RelayEnded
+from orchestrator.run.cluster.ray_job import short_grace_warning
 from orchestrator.run.explanations import overtaken_by_edits
 from orchestrator.run.guard.command import Outcome
 from orchestrator.run.keys.graph import Graph, Node
@@ -76,6 +77,8 @@ class Driver:
         self._recorder.dashboard(self._cluster.dashboard)
         if self._cluster.dashboard:
             self._recorder.tell(f"Ray dashboard: {self._cluster.dashboard} ({login_hint()})")
+        if self._cluster.embedded and (text := short_grace_warning(node.spec.grace for node in self._graph.to_run())):
+            self._recorder.tell(text)
 
     def refresh(self, *, now: bool = False) -> Manifest | None:
         """Rewrite the manifest and Ray's gauges if that is due. Returns the manifest if it was."""

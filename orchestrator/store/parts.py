@@ -54,6 +54,10 @@ class Mailbox:
         # Listing the folder gets past a network filesystem's memory that a name did not exist.
         return read_document(self.folder / name) if name in self.names() else None
 
+    def read_all(self) -> dict[str, Json]:
+        documents = ((name, read_document(self.folder / name)) for name in self.names())
+        return {name: document for name, document in documents if document}
+
     def names(self) -> set[str]:
         return {path.name for path in _listed(self.folder)}
 

@@ -17,7 +17,7 @@ def reservation(
     """None if it is `unwanted` or `seconds` have passed first. `among` has the ids of the nodes for each part."""
     bundle = request.amounts() or {"memory": 1}  # Ray takes no empty one.
     selectors = [{"ray.io/node-id": f"in({','.join(ids)})"} for ids in among]
-    group = placement_group([bundle] * request.nodes, "STRICT_SPREAD", bundle_label_selector=selectors or None)  # type: ignore[arg-type]
+    group = placement_group([bundle] * request.nodes, "STRICT_SPREAD", bundle_label_selector=selectors or None)
     try:
         waits = itertools.takewhile(lambda _: not unwanted.is_set(), range(seconds) if seconds else itertools.count())
         yield group if any(group.wait(1) for _ in waits) and not unwanted.is_set() else None

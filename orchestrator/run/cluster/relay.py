@@ -31,7 +31,10 @@ from orchestrator.run.scheduling.placement import Machine
 _NODE_POLL_SECONDS = 1.0
 _INSPECTION_SECONDS = 60
 _GROUP_SECONDS = 5
-_TOKEN_HINT = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
+_TOKEN_HINT = (
+    "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token. "
+    "If it runs without authentication, export RAY_AUTH_MODE=disabled."
+)
 
 
 class Nodes:
@@ -272,7 +275,8 @@ def main(driver: Connection) -> None:
         else:
             dashboard = ray.init(connect.settings.address, log_to_driver=False).dashboard_url
     except ray.exceptions.AuthenticationError:
-        return driver.send(messages.Refused(f"the authentication token is missing or wrong. {_TOKEN_HINT}"))
+        cause = "the authentication token is missing or wrong, or the cluster takes none"  # Ray raises alike for all.
+        return driver.send(messages.Refused(f"{cause}. {_TOKEN_HINT}"))
     except Exception as error:
         cause = " ".join(str(error).split()) or type(error).__name__
         if connect.settings.address and isinstance(error, ConnectionError):  # Ray 2.58 says no more of a wrong token.

@@ -168,8 +168,19 @@ def command_environment(command: Command, gpus: list[str], port: int) -> dict[st
         "MASTER_PORT": str(port),
         "PET_MASTER_PORT": command.stage_env.get("MASTER_PORT", str(port)),  # torchrun's name for it
         **command.stage_env,
+        **_exempt_from_proxies(command.services, inherited | command.stage_env),
         ATTEMPT_VARIABLE: command.task_id,
     }
+
+
+def _exempt_from_proxies(services: list[UsedService], environment: dict[str, str]) -> dict[str, str]:
+    """Clusters often export a proxy, which cannot reach a service and must not see its token."""
+    if not (services and any(name.lower() in ("http_proxy", "all_proxy") for name in environment)):
+        return {}
+    names = ("no_proxy", "NO_PROXY")
+    hosts = [host for name in names for host in environment.get(name, "").split(",")]
+    hosts += [used.address.removeprefix("http://").rpartition(":")[0].strip("[]") for used in services]
+    return dict.fromkeys(names, "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, hosts))))
 
 
 @contextmanager

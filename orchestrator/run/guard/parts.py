@@ -106,7 +106,7 @@ class FirstPart(Part):
         if not self._wait_for(*names):
             return "withdrawn"
         self.record = replace(self.record, parts=part_rows(self.command))
-        return "edited" if any((self._mailbox.read(name) or {}).get("edited") for name in names) else None
+        return "edited" if any(message.get("edited") for message in self._mailbox.read_all().values()) else None
 
     def run(self, lock: Lock, trace: Trace, more: dict[str, str], meanwhile: _Meanwhile) -> Diagnosis | None:
         """None if every part exited 0 by itself."""
@@ -189,10 +189,9 @@ class OtherPart(Part):
 def part_rows(command: Command) -> list[PartRow]:
     """As far as their guards have told."""
     rows = [row.copy() for row in command.attempt.parts]
+    messages = command.mailbox.read_all() if rows else {}
     for rank, row in enumerate(rows):
-        if message := command.mailbox.read(f"{rank}.ended"):
-            row.update(message["row"])
-        if not row["host"] and (message := command.mailbox.read(f"{rank}.joined")):
+        for message in filter(None, map(messages.get, (f"{rank}.joined", f"{rank}.ended"))):
             row.update(message["row"])
     return rows
 

@@ -82,7 +82,9 @@ def test_an_impossible_request_is_refused_at_once(joined):
 
 def test_a_wrong_token_or_address_is_refused(joined):
     joined.sweep("stages: {a: {cmd: ['true']}}")
-    assert "token" in joined.run("+sweep=s", code=2, env={"RAY_AUTH_TOKEN": "0" * 64})
+    output = joined.run("+sweep=s", code=2, env={"RAY_AUTH_TOKEN": "0" * 64})
+    assert "RAY_AUTH_TOKEN" in output
+    assert "RAY_AUTH_MODE=disabled" in output
     assert "Cannot reach" in joined.run("+sweep=s", f"cluster.address=127.0.0.1:{free_port()}", code=2)
 
 
