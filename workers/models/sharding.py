@@ -70,7 +70,9 @@ class _Root(torch.nn.Module):
         self.model = model
 
     def forward(self, compute: Callable[[], Any]) -> Any:
-        return compute()
+        result = compute()
+        # FSDP hooks the backward pass to this tensor, and warns of wrong gradients if it is a view.
+        return result.clone() if isinstance(result, torch.Tensor) and result.requires_grad else result
 
 
 def local_part(tensor: Any) -> torch.Tensor:

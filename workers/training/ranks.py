@@ -81,7 +81,7 @@ def process_group(device: torch.device) -> Iterator[Ranks]:
         return
     rank, world_size, store = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), None
     if file := os.environ.get(RENDEZVOUS_VARIABLE):
-        store = distributed.FileStore(file, world_size)
+        store = distributed.FileStore(file, world_size)  # type: ignore[attr-defined]
         store.set_timeout(_TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from tests.workers.training.test_fit import assert_close_metrics, metrics, start
+from tests.workers.training.on_nodes import on_nodes, outputs_of
+from tests.workers.training.test_fit import assert_close_metrics, metrics
 from tests.workers.training.test_sharding import STAGES
 from workers import dpo, dpo_reference, sft
 from workers.methods.dpo import reference
@@ -124,7 +125,7 @@ def test_an_init_is_handed_on_by_sft_and_trains_as_it_would_after_it(train, inpu
 
 
 @pytest.mark.slow
-def test_two_ranks_sharded_or_not_train_as_one_process_does(train, inputs, tmp_path, monkeypatch):
+def test_two_nodes_sharded_or_not_train_as_one_process_does(train, inputs, tmp_path, monkeypatch):
     changes = {"max_steps": 3, "micro_batch_tokens": 60, "validation": {"interval": 1}}
     cases = [
         ("dpo", "lora", "--no-shard"),
@@ -134,13 +135,16 @@ def test_two_ranks_sharded_or_not_train_as_one_process_does(train, inputs, tmp_p
     ]
     jobs = []
     for number, (loss, tuning, shard) in enumerate(cases):
-        given = inputs(loss, tuning) | changes | {"output_dir": tmp_path / f"two-{number}", "gpus": 2}
+        given = inputs(loss, tuning) | changes | {"output_dir": tmp_path / f"two-{number}", "nodes": 2}
         given["validation"] = json.dumps(given["validation"])
         jobs.append(("workers.dpo", [*(f"--{name.replace('_', '-')}={value}" for name, value in given.items()), shard]))
     (tmp_path / "stages.py").write_text(STAGES)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    process = start(["-c", "from workers.training.launch import _torchrun; _torchrun('stages', 2)", json.dumps(jobs)])
-    output = process.communicate()[0]
-    assert (process.returncode, output.count("Sharding the weights")) == (0, 4), output
+    launch = "import pathlib; from workers.training.launch import _torchrun\n"
+    launch += f"_torchrun('stages', 1, 2, pathlib.Path({str(tmp_path)!r}))"
+    with on_nodes(*[["-c", launch, json.dumps(jobs)]] * 2) as nodes:
+        output = "".join(outputs_of(nodes))
+    assert ([node.returncode for node in nodes], output.count("Sharding the weights")) == ([0, 0], 4), output
+    assert "returned a view" not in output
     for number, (loss, tuning, _) in enumerate(cases):
         assert_close_metrics(tmp_path / f"two-{number}", train(f"one-{number}", loss, tuning, **changes))
