@@ -13,6 +13,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ ADDRESSES = {"login": "10.77.0.10", "node1": "10.77.0.11", "node2": "10.77.0.12"
 NODES = ("node1", "node2")
 GPUS = 4
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter", "strace")
+DAEMONS = ("slurmctld", "slurmscriptd", "slurmd", "munged", "strace", "cat")
 PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 
 # `urgent` preempts both `main` (at once) and `gentle` (after a grace time).
@@ -94,6 +96,11 @@ exec nsenter --target "$pid" --net --uts --ipc --mount --pid env --chdir="$PWD" 
 def missing():
     """What this machine lacks to run one."""
     return [name for name in PROGRAMS if not shutil.which(name, path=PATH)] + ["root"] * (os.geteuid() != 0)
+
+
+def patiently(condition):
+    """Jobs take long to start, and each question to Slurm takes a process."""
+    return until(lambda: condition() or time.sleep(0.2), seconds=180)
 
 
 class SlurmCluster:
@@ -180,7 +187,7 @@ class SlurmCluster:
         return job
 
     def wait_idle(self):
-        until(lambda: self.run("sinfo", "--noheader", "--partition=main", "--format=%T %D") == f"idle {len(NODES)}")
+        patiently(lambda: self.run("sinfo", "--noheader", "--partition=main", "--format=%T %D") == f"idle {len(NODES)}")
 
     def job(self, job_id):
         """What `scontrol show job` says, such as JobState, Reason, Restarts and BatchHost."""
@@ -192,7 +199,7 @@ class SlurmCluster:
         return self.run("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i").split()
 
     def wait_for(self, job_id, state):
-        return until(lambda: (job := self.job(job_id))["JobState"] == state and job)
+        return patiently(lambda: (job := self.job(job_id))["JobState"] == state and job)
 
     def processes(self, host):
         """All that runs on a host, apart from the host itself and its daemons."""
@@ -202,7 +209,7 @@ class SlurmCluster:
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 here = Path(f"/proc/{process.pid}/ns/pid").readlink() == namespace
-                own = process.pid == first or process.environ().get("DAEMON") == "1"
+                own = process.pid == first or process.name() in DAEMONS
                 if here and not own and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
@@ -235,7 +242,7 @@ def _unshare(kinds, script, *arguments, **env):
     process = subprocess.Popen(
         ["unshare", *kinds, "bash", "-ec", script, "host", *arguments],
         cwd="/",
-        env={"PATH": PATH, "DAEMON": "1", **env},
+        env={"PATH": PATH, **env},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

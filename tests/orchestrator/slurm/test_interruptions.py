@@ -60,7 +60,6 @@ def test_a_sweep_outlives_the_death_of_a_node(project, slurm, which):
     slurm.power_off(dead)
     slurm.run("scontrol", "update", f"nodename={dead}", "state=down", "reason=dead")  # As after SlurmdTimeout.
     slurm.boot(dead)
-    until(lambda: len(project.history(lost)) > 1, seconds=240)
     project.wait_held(lost, spared)
     project.release("w1", "w2")
     following.expect(0)

@@ -2,35 +2,37 @@
 
 import ipaddress
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.orchestrator.harness import command_line, until
 from tests.orchestrator.slurm.cluster import ADDRESSES, NODES
-from tests.orchestrator.slurm.user import ONE_NODE, TWO_NODES, TWO_TRIALS
+from tests.orchestrator.slurm.user import ONE_NODE, TWO_NODES, TWO_TRIALS, SlurmProject
 
 ASK_RAY = """
-import sys, ray
+import sys
 from ray._raylet import GcsClient
 print(len(GcsClient(address=sys.argv[1]).get_all_node_info(timeout=60)), "nodes")
 """
 
 
 def assert_only_the_token_opens_ray(project, slurm):
-    processes = [process for node in NODES for process in slurm.processes(node)]
-    commands = "\n".join(map(command_line, processes))
+    commands = "\n".join(command_line(process) for node in NODES for process in slurm.processes(node))
     (address,) = set(re.findall(r"/raylet .*--gcs-address=(\S+)", commands))
-    raylet = next(process for process in processes if "/raylet " in command_line(process))
-    settings = {name: value for name, value in raylet.environ().items() if name.startswith("RAY_AUTH_")}
+    token = Path(project.env["HOME"], ".ray/auth_token")
+    assert token.stat().st_mode & 0o077 == 0
+    assert token.read_text() not in commands
 
     def ask(env):
         words = [*slurm.on("login"), sys.executable, "-c", ASK_RAY, address]
         done = subprocess.run(words, env=project.env | env, capture_output=True, text=True, check=False)
         return done.stdout + done.stderr
 
-    assert re.search(r"^\d nodes", ask(settings), re.MULTILINE)
+    assert "3 nodes" in ask({"RAY_AUTH_MODE": "token"})
     assert "AuthenticationError" in ask({"RAY_AUTH_MODE": "disabled"})
 
 
@@ -59,7 +61,7 @@ def test_a_job_on_two_nodes_keeps_to_itself_and_goes_on_after_the_warning(projec
     project.wait_held("w1", "w2")
     assert {project.place("w1"), project.place("w2")} == {("node1", "0"), ("node2", "0")}
     assert project.status()["status"] == "running"
-    assert "w2 is at work" in project.run("logs", "s", "work")
+    until(lambda: "w2 is at work" in project.run("logs", "s", "work"))
     assert_only_the_token_opens_ray(project, slurm)
     project.run("add", "s", "x=4")
     project.release("w1")
@@ -113,6 +115,32 @@ def test_two_sweeps_share_a_node_and_scancel_ends_only_one_and_loses_nothing(pro
     project.assert_nothing_left()
 
 
+@pytest.mark.slow
+def test_two_users_share_both_nodes_and_each_has_a_dashboard(project, slurm, tmp_path):
+    as_other = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+    if subprocess.run([*as_other, sys.executable, "-c", "import orchestrator"], check=False).returncode:
+        pytest.skip("needs an installation that other users can read")
+    other = SlurmProject(tmp_path / "other" / "project", slurm)
+    tmp_path.chmod(0o755)
+    for folder in (other.folder, other.env["HOME"]):
+        shutil.chown(folder, "nobody")
+    launches = []
+    for user, wrapper in ((project, []), (other, as_other)):
+        user.sweep(TWO_TRIALS)
+        launches.append(user.start("+sweep=s", *TWO_NODES, "cluster.dashboard=true", wrapper=wrapper))
+    for user in (project, other):
+        user.wait_held("w1", "w2")
+    places = {user.place(name) for user in (project, other) for name in ("w1", "w2")}
+    assert places == {(node, gpu) for node in NODES for gpu in "01"}
+    assert project.manifest()["dashboard"] != other.manifest()["dashboard"]
+
+    for user, launch in zip((project, other), launches, strict=True):
+        user.release("w1", "w2")
+        launch.expect(0)
+        assert user.history("w1") == user.history("w2") == ["began", "finished"]
+    project.assert_nothing_left()
+
+
 PARTS = """
 import json, os, socket, sys
 import torch, torch.distributed as dist
@@ -142,7 +170,7 @@ def test_inside_an_allocation_a_users_torchrun_spans_its_nodes_and_a_failed_part
     project.release("part1")
     assert "no luck" in running.expect(1)
 
-    assert project.stage("spans")["figures"] == {"places": '[["node1", "0"], ["node2", "1"]]'}
+    assert project.stage("spans")["result"] == {"places": '[["node1", "0"], ["node2", "1"]]'}
     assert sorted((row["host"], row["returncode"]) for row in project.rows("spans")) == [("node1", 0), ("node2", 0)]
     assert project.history("part0") == ["began", "saved"]
     assert sorted(row["returncode"] for row in project.rows("fails")) == [7, 143]

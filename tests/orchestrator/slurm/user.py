@@ -1,10 +1,11 @@
 """A user's project on the test cluster, where the orchestrator is run on the login host."""
 
+import contextlib
 import json
 import textwrap
 
-from tests.orchestrator.harness import Project, until
-from tests.orchestrator.slurm.cluster import ADDRESSES
+from tests.orchestrator.harness import Project, command_line, until
+from tests.orchestrator.slurm.cluster import ADDRESSES, patiently
 
 # `work.sh NAME FOLDER` works until the test releases NAME. A checkpoint takes it a moment, as a real one does.
 WORK = """
@@ -49,6 +50,10 @@ class SlurmProject(Project):
         record = self.root / "sweeps" / name / "slurm.json"
         return until(lambda: record.exists() and json.loads(record.read_text())["job"])
 
+    def wait_held(self, *names):
+        patiently(lambda: all((self.folder / f"{name}.held").exists() for name in names))
+        super().wait_held(*names)
+
     def place(self, name):
         """The host and the GPUs that `work.sh` had last."""
         host, *gpus = (self.folder / f"{name}.place").read_text().split()
@@ -60,7 +65,11 @@ class SlurmProject(Project):
 
     def assert_nothing_left(self):
         self.slurm.wait_idle()
-        until(lambda: not self.slurm.run("squeue", "--noheader"))
+        patiently(lambda: not self.slurm.run("squeue", "--noheader"))
         for host in ADDRESSES:
-            until(lambda host=host: not self.slurm.processes(host))
-            assert self.slurm.temporary_files(host) == set()
+            with contextlib.suppress(AssertionError):
+                until(lambda host=host: not self.slurm.processes(host), seconds=45)
+            left = list(map(command_line, self.slurm.processes(host)))
+            assert not left, f"on {host}: {left}"
+            left = self.slurm.temporary_files(host) - {"orchestrator-gpu-locks"}  # All sweeps on a machine share it.
+            assert not left, f"on {host}: {left}"
