@@ -7,6 +7,7 @@ import re
 import subprocess
 import time
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from orchestrator.errors import UsageError
 
@@ -72,7 +73,7 @@ def job_state(job: str, cluster: str | None = None, *, on_node: str | None = Non
             state=row["State"],
             reason=row["Reason"],
             nodes=row["NodeList"],
-            starts_at=row["StartTime"] if row["StartTime"][:1].isdigit() else None,
+            starts_at=_if_known(row["StartTime"]),
             seconds_left=math.inf if row["TimeLeft"] in ("UNLIMITED", "NOT_SET") else seconds_in(row["TimeLeft"]) or 0,
             limit_seconds=seconds_in(row["TimeLimit"]) or math.inf,
             restarts=int(row["RestartCnt"]),
@@ -139,6 +140,13 @@ def run(*argv: str, stdin: str = "", environment: dict[str, str] | None = None) 
     if process.returncode:
         raise SlurmError(process.stderr.strip() or f"`{argv[0]}` ended with code {process.returncode}.")
     return process.stdout
+
+
+def _if_known(start: str) -> str | None:
+    """Behind a job without a limit, Slurm names a day a year from now."""
+    with contextlib.suppress(ValueError):
+        return start if datetime.fromisoformat(start) - datetime.now() < timedelta(days=300) else None
+    return None
 
 
 def _of(cluster: str | None) -> list[str]:

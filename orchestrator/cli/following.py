@@ -15,7 +15,7 @@ from orchestrator.slurm_commands import SlurmError
 from orchestrator.store.coordination import Lock, is_held, request_cancel
 from orchestrator.store.layout import Root, SweepPaths
 from orchestrator.store.manifest import is_starting
-from orchestrator.store.submissions import Submission, job_words, live_job, read_submission, state_of
+from orchestrator.store.submissions import Submission, forget_state, job_words, live_job, read_submission, state_of
 
 _POLL_SECONDS = 0.25
 # Its driver's node may have died with the lock, which a file server can count for a long while.
@@ -63,7 +63,7 @@ class Follower:
 
     def follow(self) -> FinalStatus:
         with self._handling_signals():
-            trusted_until = 0.0
+            trusted_until, was_driven = 0.0, False
             while not self._leaves and self._interrupts < 2:
                 submission = read_submission(self._sweep)
                 self._print_output()
@@ -73,7 +73,10 @@ class Follower:
                     return self._ended(submission)
                 if self._interrupts:
                     self._cancel()
-                if not is_held(self._sweep.lock) or time.monotonic() > trusted_until:
+                if (is_driven := is_held(self._sweep.lock)) != was_driven:
+                    was_driven = is_driven
+                    forget_state(submission)
+                if not is_driven or time.monotonic() > trusted_until:
                     trusted_until = time.monotonic() + _TRUST_SECONDS
                     if status := self._ask_slurm(submission):
                         return status
@@ -109,7 +112,8 @@ class Follower:
         words = job_words(self._job, state)
         if state and not state.has_ended:
             self._is_waiting = state.state == "PENDING"
-            if state.state != "COMPLETING":
+            # A run after the first announces itself.
+            if state.state != "COMPLETING" and not (state.state == "RUNNING" and state.restarts):
                 self._say(words, about=f"{state.state} {state.reason} {state.restarts}")
             return None
         if read_submission(self._sweep) != submission:

@@ -130,7 +130,8 @@ def _print_spending(terminal: Terminal, manifest: Manifest) -> None:
     if paid == Spending():
         return
     rows = manifest["commands"]
-    segments = f" over {manifest['segment']} launches" if any(r["segment"] != manifest["segment"] for r in rows) else ""
+    launches = len({manifest["segment"], *(row["segment"] for row in rows)})
+    segments = f" over {launches} launches" if launches > 1 else ""
     failed = Spending.total(time_of(row) for row in rows if row["reason"] not in (None, "pruned", "cancelled"))
     waste = f" Failed attempts took {duration(failed.seconds)} of that." if failed.seconds >= 0.1 else ""
     terminal.line(f"Spent by this sweep's own commands{segments}: {spending_words(paid)}.{waste}")

@@ -68,7 +68,6 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         elif planner.slurm:
             self.cluster = RequestedCluster(planner.cluster, self.sweep, planner.slurm)
         self.steering = Steering(planner, self.root, self.sweep, self.cluster)
-        self._while_queued = while_queued
         self._lock: Lock | None = None
         self._held = contextlib.ExitStack()
 
@@ -96,7 +95,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             raise UsageError(f"The sweep {name} is already running ({where}). {advice}")
         self.adopt(self._held.enter_context(lock))
         is_ours = self.tenancy and self.tenancy.has_record
-        if not (is_ours or self._while_queued) and (live := live_job(self.sweep)):
+        if not is_ours and (live := live_job(self.sweep)):
             raise UsageError(f"The sweep {name} has a job already. {job_words(live[0].job, live[1])} {advice}")
 
     def adopt(self, lock: Lock) -> None:

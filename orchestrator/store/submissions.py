@@ -77,6 +77,11 @@ def state_of(submission: Submission, *, fresh: bool = False) -> JobState | None:
     return answer if answer and answer.name == submission.name else None
 
 
+def forget_state(submission: Submission) -> None:
+    """When it is known to have changed."""
+    _answers.pop((submission.job, submission.cluster), None)
+
+
 def live_job(sweep: SweepPaths) -> tuple[Submission, JobState] | None:
     """The job that is running the sweep, or is going to."""
     if (submission := open_submission(sweep)) is None:

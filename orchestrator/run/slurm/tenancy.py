@@ -42,6 +42,8 @@ class Tenancy:
         return cluster_in(self._job, settings, self._sweep, requeues=self._slurm.requeues)
 
     def notices(self) -> Iterator[str]:
+        if self._job.restarts:
+            yield f"Slurm job {self._job.id} was requeued. Its run {self._job.restarts + 1} is on {self._job.nodes}."
         if self.record.script:
             if (given := granted_cpus() or 0) < (self.record.cpus or 0):
                 yield f"Slurm gave {given} of the {self.record.cpus} CPUs on a node. Set cluster.slurm.cpus_per_node."
