@@ -1,13 +1,6 @@
-"""The docs are current, their links lead somewhere, and the guides' examples work as written."""
+"""The docs are current, and their links lead somewhere."""
 
-import json
 import re
-import shlex
-import shutil
-import subprocess
-import sys
-
-import pytest
 
 from docs import generate_cli
 from orchestrator.plan.resolution import RESOLVERS
@@ -32,30 +25,6 @@ def links(page):
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def write_files(project, guide):
-    """A whole file is a code block that follows a line with only its name."""
-    files = re.findall(r"^`(\S+)`:\n\n```\w*\n(.*?)```", (DOCS / "guides" / guide).read_text(), re.M | re.DOTALL)
-    assert files
-    for name, text in files:
-        project.write(name, text)
-
-
-def commands(guide):
-    """The words after `python -m orchestrator`, and the lines of output that the guide shows."""
-    text = (DOCS / "guides" / guide).read_text()
-    for words, output in re.findall(r"^\$ python -m orchestrator (.*)\n((?:(?!\$|```).*\n)*)", text, re.MULTILINE):
-        yield shlex.split(words), [line for line in output.splitlines() if line.strip() not in ("", "...")]
-
-
-def comparable(text):
-    """Without what differs from run to run: times, keys, and the padding of tables."""
-    return " ".join(re.sub(r"\d\d:\d\d:\d\d|[\d.]+s\b|[0-9a-f]{16}|segments/\d+", "_", text).split())
-
-
-def assert_shown(lines, output):
-    assert [line for line in lines if comparable(line) not in comparable(output)] == [], output
 
 
 def test_the_command_line_reference_is_current():
@@ -88,42 +57,3 @@ def test_every_page_that_the_source_names_exists():
     named = {(path, page) for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
     assert named
     assert [(path, page) for path, page in named if not (REPOSITORY / page).exists()] == []
-
-
-def test_the_first_sweep_plans_as_its_guide_shows(project):
-    write_files(project, "first-sweep.md")
-    project.write("train.csv", "text,category\nWhere is my card?,card_arrival\n")
-    words, shown = next(command for command in commands("first-sweep.md") if command[0][0] == "plan")
-    assert_shown(shown, project.run(*words, "cluster.gpus=0"))
-
-
-@pytest.mark.slow
-def test_the_guides_on_own_scripts_and_failures_print_what_they_show(project):
-    write_files(project, "own-scripts.md")
-    for words, shown in [*commands("own-scripts.md"), *commands("after-a-failure.md")]:
-        fails = "lr=0.001,0.01,0.1,1.0" in words
-        assert_shown(shown, project.run(*words, code=int(fails)))
-    assert [trial["state"] for trial in project.manifest("fit")["trials"]] == ["ok"] * 4
-
-
-@pytest.mark.slow
-def test_the_guides_model_stage_and_method_are_planned_and_the_method_trains(project):
-    for folder in ("workers", "conf"):
-        shutil.copytree(REPOSITORY / folder, project.folder / folder)
-    write_files(project, "extending.md")
-    [entry] = re.findall(r"```yaml\n(  focal:.*?)```", (DOCS / "guides/extending.md").read_text(), re.DOTALL)
-    for name, after, added in (("wiring", "\nstages:\n", entry), ("pipeline/posttrain", "- sft\n", "      - focal\n")):
-        path = project.folder / f"conf/{name}.yaml"
-        path.write_text(path.read_text().replace(after, after + added))
-    project.write("docs/reference/settings.md", "")
-    subprocess.run([sys.executable, "-m", "workers.stage.generate"], cwd=project.folder, check=True)
-    plan = project.run("plan", "--full", "+sweep=packed", "model=smollm2_1_7b", "focal.batch_size=2", "cluster.gpus=0")
-    assert all(text in plan for text in ("SmolLM2-1.7B", "tar -chf", "python -m workers.focal", "--batch-size 2 "))
-
-    stages = REPOSITORY / "tests/released/rehearsal/outputs/stages"
-    folders = {"model": "fetch", "corpus": "corpus", "adapter": "sft"}
-    flags = [f"--{flag}={next(stages.glob(f'{stage}-*'))}" for flag, stage in folders.items()]
-    command = [sys.executable, "-m", "workers.focal", *flags, "--step-cap=1", "--batch-size=2", "--output-dir=focal"]
-    subprocess.run(command, cwd=project.folder, check=True)
-    assert json.loads((project.folder / "focal/result.json").read_text())["loss"] > 0
-    assert json.loads((project.folder / "focal/artifact.json").read_text())["lineage"] == ["sft", "focal"]

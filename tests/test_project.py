@@ -91,11 +91,6 @@ def test_only_the_entry_point_of_the_cpu_speed_ups_is_imported():
     assert [path for path in outside if any(name.startswith("workers.models.cpu.") for name in imports_of(path))] == []
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "sweeps").glob("*.yaml")))
-def test_every_shipped_sweep_can_be_planned(project, name):
-    assert "0 up to date" in project.run("plan", f"+sweep={name}", "cluster.gpus=0")
-
-
 def test_the_wheel_runs_a_shipped_sweep_and_a_users_sweep_from_an_empty_folder(project, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.store.layout import Root
 from orchestrator.store.needs import stored_results
 from orchestrator.store.receipts import Receipt, read_verdict, record_files
-from tests.test_docs import write_files
+from tests.guides import write_files
 
 # An epoch has 3 steps, so one run ends with an epoch and one within the third.
 LENGTHS = (3, 7, 11)
