@@ -38,7 +38,7 @@ def test_a_preempted_job_saves_waits_and_goes_on(project, slurm, partition):
 def test_a_job_that_gets_nowhere_within_its_limit_stops_requeueing(project, slurm):
     project.sweep(TWO_TRIALS)
     project.write("step", "1")
-    following = project.start("+sweep=s", *ONE_NODE, "cluster.slurm.time=1", "cluster.slurm.lead=30")
+    following = project.start("+sweep=s", "x=1", *ONE_NODE, "cluster.slurm.time=1")
     assert "no progress" in following.expect(1)
     assert project.history("w1") == ["began", "saved", "resumed", "saved"]
     assert slurm.wait_for(project.job(), "FAILED")["Restarts"] == "1"
@@ -46,26 +46,59 @@ def test_a_job_that_gets_nowhere_within_its_limit_stops_requeueing(project, slur
     project.assert_nothing_left()
 
 
-@pytest.mark.parametrize("which", ["batch host", "other"])
-def test_a_sweep_outlives_the_death_of_a_node(project, slurm, which):
-    project.sweep(TWO_TRIALS)
-    following = project.start("+sweep=s", *TWO_NODES)
-    project.wait_held("w1", "w2")
-    job = project.job()
-    (dead,) = (node for node in NODES if (node == slurm.job(job)["BatchHost"]) == (which == "batch host"))
-    lost, spared = sorted(("w1", "w2"), key=lambda name: project.place(name)[0] != dead)
-    (checkpointed,) = (stage for stage in project.manifest()["stages"] if stage["run_ids"] == [f"x-{lost[1]}"])
-    project.write(f"{checkpointed['path']}/checkpoint", "")
-
+def kill_node(project, slurm, names, batch_host):
+    """Returns the name of the work that was on it, and of the other."""
+    project.wait_held(*names)
+    (dead,) = (node for node in NODES if (node == slurm.job(project.job())["BatchHost"]) == batch_host)
+    lost, spared = sorted(names, key=lambda name: project.place(name)[0] != dead)
+    for stage in project.manifest()["stages"]:  # The dead node's work has saved earlier.
+        if stage["run_ids"] == [f"x-{lost[1:]}"]:
+            project.write(f"{stage['path']}/checkpoint", "")
     slurm.power_off(dead)
     slurm.run("scontrol", "update", f"nodename={dead}", "state=down", "reason=dead")  # As after SlurmdTimeout.
     slurm.boot(dead)
+    return lost, spared
+
+
+def test_the_work_of_a_dead_node_goes_on_in_the_same_job(project, slurm):
+    project.sweep(TWO_TRIALS)
+    following = project.start("+sweep=s", *TWO_NODES)
+    lost, spared = kill_node(project, slurm, ("w1", "w2"), batch_host=False)
+    project.release(lost, spared)
+    following.expect(0)
+    assert project.history(lost) == ["began", "resumed", "finished"]
+    assert project.history(spared) == ["began", "finished"]
+    assert project.place(lost) == project.place(spared)
+    assert slurm.wait_for(project.job(), "COMPLETED")["Restarts"] == "0"
+    project.assert_nothing_left()
+
+
+def test_the_death_of_the_batch_host_requeues_the_job(project, slurm):
+    project.sweep(TWO_TRIALS)
+    following = project.start("+sweep=s", *TWO_NODES)
+    lost, spared = kill_node(project, slurm, ("w1", "w2"), batch_host=True)
     project.wait_held(lost, spared)
-    project.release("w1", "w2")
+    project.release(lost, spared)
     following.expect(0)
     assert project.history(lost) == ["began", "resumed", "finished"]
     assert project.history(spared) == RESUMED
     assert project.ran().count("first") == 1
+    project.assert_nothing_left()
+
+
+def test_a_stage_on_both_nodes_saves_when_one_dies_and_goes_on_in_the_next_run(project, slurm):
+    project.sweep("""
+    stages:
+      both: {cmd: [bash, -c, 'exec bash work.sh part$NODE_RANK $0', "${out:}"], resources: {nodes: 2}, grace: 20s}
+    """)
+    following = project.start("+sweep=s", *TWO_NODES)
+    lost, spared = kill_node(project, slurm, ("part0", "part1"), batch_host=False)
+    project.wait_held(lost, spared)
+    project.release(lost, spared)
+    following.expect(0)
+    assert project.history(lost) == ["began", "resumed", "finished"]
+    assert project.history(spared) == RESUMED
+    assert slurm.wait_for(project.job(), "COMPLETED")["Restarts"] == "1"
     project.assert_nothing_left()
 
 

@@ -1,6 +1,7 @@
 """The built-in pipeline, on miniature models."""
 
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -30,7 +31,16 @@ def test_sharded_sft_on_two_nodes_gives_the_weights_of_one_process(project, slur
     assert all("Sharding the weights and the optimizer over 2 ranks" in Path(row["log"]).read_text() for row in rows)
 
     def alone(name, *more):
-        words = [*rows[0]["args"], "--nodes", "1", "--no-shard", "--output-dir", tmp_path / name, *more]
+        words = [
+            sys.executable,
+            *rows[0]["args"][1:],
+            "--nodes",
+            "1",
+            "--no-shard",
+            "--output-dir",
+            tmp_path / name,
+            *more,
+        ]
         subprocess.run([*slurm.on("login"), *words], env=project.env | OFFLINE, check=True)
         return weights(tmp_path / name)
 
