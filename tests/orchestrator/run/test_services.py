@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.errors import UsageError
 from tests.orchestrator.harness import is_alive, until
-from tests.orchestrator.loopback_cluster import LoopbackCluster
+from tests.orchestrator.loopback_cluster import LoopbackCluster, free_port
 
 JUDGE = """
 import http.server, os, sys
@@ -78,8 +78,10 @@ def verdicts(project):
 
 @pytest.mark.slow
 def test_trials_share_a_service_that_shows_everywhere_and_starts_only_for_work(project):
-    launch = project.start("+sweep=s", env=HOLD)
+    proxied = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": "localhost"}
+    launch = project.start("+sweep=s", env=HOLD | proxied)
     project.wait_held("ask1", "ask2")
+    assert {user.environ()["no_proxy"] for user in launch.relatives("ask.py")} == {"localhost,127.0.0.1"}
     address = until(lambda: project.manifest()["services"][0]["address"])
     (judge,) = launch.relatives("judge.py")
     token = judge.environ()["ORCHESTRATOR_SERVICE_TOKEN"]
