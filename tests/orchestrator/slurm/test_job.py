@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -117,10 +118,13 @@ def test_two_sweeps_share_a_node_and_scancel_ends_only_one_and_loses_nothing(pro
 
 @pytest.mark.slow
 def test_two_users_share_both_nodes_and_each_has_a_dashboard(project, slurm, tmp_path):
-    as_other = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
-    if subprocess.run([*as_other, sys.executable, "-c", "import orchestrator"], check=False).returncode:
-        pytest.skip("needs an installation that other users can read")
     other = SlurmProject(tmp_path / "other" / "project", slurm)
+    # With the system's Python, since the tests' own may lie in root's home.
+    other.env["PYTHONPATH"] += f":{sysconfig.get_path('purelib')}"
+    system_python = f'shift; exec /usr/bin/python{sysconfig.get_python_version()} "$@"'
+    as_other = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "sh", "-c", system_python, "sh"]
+    if subprocess.run([*as_other, "python", "-c", "import ray, orchestrator"], env=other.env, check=False).returncode:
+        pytest.skip("needs the same Python from the system, and packages that other users can read")
     tmp_path.chmod(0o755)
     for folder in (other.folder, other.env["HOME"]):
         shutil.chown(folder, "nobody")

@@ -51,7 +51,11 @@ class SlurmProject(Project):
         return until(lambda: record.exists() and json.loads(record.read_text())["job"])
 
     def wait_held(self, *names):
-        patiently(lambda: all((self.folder / f"{name}.held").exists() for name in names))
+        def have_begun():
+            assert not any(process.poll() for process in self._started[-1:]), "the launch has failed"
+            return all((self.folder / f"{name}.held").exists() for name in names)
+
+        patiently(have_begun)
         super().wait_held(*names)
 
     def place(self, name):
