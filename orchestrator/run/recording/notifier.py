@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import platform
 import re
 import shlex
@@ -87,7 +88,8 @@ class Notifier:
 
     def _next(self, verb: str) -> list[str]:
         root = [] if self._root.folder == Path.cwd() / "outputs" else ["--root", str(self._root.folder)]
-        return [f"Next, on {platform.node()} in {Path.cwd()}:", f"{PROGRAM} {shlex.join([verb, self._sweep, *root])}"]
+        host = os.environ.get("SLURM_SUBMIT_HOST") or platform.node()  # Nobody types on a compute node.
+        return [f"Next, on {host} in {Path.cwd()}:", f"{PROGRAM} {shlex.join([verb, self._sweep, *root])}"]
 
     def _send(self, title: str, lines: Sequence[str | None], kind: _Kind) -> None:
         body = "\n".join(self._as_text(line) for line in lines if line)
