@@ -37,7 +37,7 @@ class RerunRequest:
         self._selected = select_trials(self._header["trials"], trials)
         self._suggests = not trials and bool(self._header.get("search"))
         self._is_narrowed, self._adds = bool(trials), False
-        self._force = force
+        self._force, self._what = force, "a rerun"
         os.chdir(launch_folder(self._header, root))
         self._overrides = {text: parse_override(text, ConfigFiles({}).options) for text in overrides}
         for override in self._overrides.values():
@@ -48,6 +48,7 @@ class RerunRequest:
     def continuing(cls, root: Root, name: str, submission: Submission) -> Self:
         """For a run of a Slurm job. It does not try again what has failed or been cancelled in the earlier ones."""
         request = cls(root, name, [], [], [])
+        request._what = "the job"
         over = {*submission.left_out, *submission.cancelled}
         for trial, stages in stages_by_trial(request._last.stages.values()).items():
             states = {stage["state"] for stage in stages.values()}
@@ -90,8 +91,8 @@ class RerunRequest:
                 notices.append(f"{name} has scope: best, so it runs for the best trial, whichever --trial names.")
         if edited := ConfigFiles(self._invocation.files).edited_since_saved():
             notices.append(
-                f"{', '.join(edited)} has changed, but a rerun uses the saved config. To use the file as it is now:"
-                f"\n    {self._launch_command()}"
+                f"{', '.join(edited)} has changed, but {self._what} uses the saved config. "
+                f"To use the file as it is now:\n    {self._launch_command()}"
             )
         graph.plan = replace(graph.plan, invocation=invocation, notices=notices)
         return graph
