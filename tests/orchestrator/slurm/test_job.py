@@ -164,7 +164,7 @@ def test_inside_an_allocation_a_users_torchrun_spans_its_nodes_and_a_failed_part
     project.write("fails.sh", '[ $NODE_RANK = 0 ] && exec bash work.sh part0 "$1"; hold part1; echo no luck; exit 7')
     project.sweep("""
     stages:
-      spans: {cmd: [torchrun, --log-dir, "${out:}", parts.py, "${out:}"], resources: {nodes: 2, gpus: 1}}
+      spans: {cmd: [torchrun, parts.py, "${out:}"], resources: {nodes: 2, gpus: 1}}
       fails: {cmd: [bash, fails.sh, "${out:}"], needs: [spans], resources: {nodes: 2}}
     """)
     neighbour = slurm.occupy("--nodelist=node2", "--gpus=1")
@@ -180,4 +180,4 @@ def test_inside_an_allocation_a_users_torchrun_spans_its_nodes_and_a_failed_part
     assert sorted(row["returncode"] for row in project.rows("fails")) == [7, 143]
     assert len(slurm.jobs()) == 2
     slurm.run("scancel", neighbour)
-    project.assert_nothing_left()
+    project.assert_nothing_left("sweep-*")

@@ -65,4 +65,4 @@ def test_the_rehearsal_outlives_its_time_limit(project, slurm):
     assert {row["reason"] for row in manifest["commands"]} <= {None, "cancelled"}
     finished = Counter(row["key"] for row in manifest["commands"] if row["reason"] is None)
     assert set(finished.values()) == {1}
-    project.assert_nothing_left()
+    project.assert_nothing_left("sweep-*")

@@ -1,6 +1,7 @@
 """A user's project on the test cluster, where the orchestrator is run on the login host."""
 
 import contextlib
+import fnmatch
 import json
 import textwrap
 
@@ -67,7 +68,8 @@ class SlurmProject(Project):
         lines = (self.folder / "ran").read_text().splitlines()
         return [line.removeprefix(f"{name} ") for line in lines if line.startswith(f"{name} ")]
 
-    def assert_nothing_left(self):
+    def assert_nothing_left(self, files="*"):
+        """torch keeps caches in /tmp, so where it has run, only the orchestrator's own `files` can be asked about."""
         self.slurm.wait_idle()
         patiently(lambda: not self.slurm.run("squeue", "--noheader"))
         for host in ADDRESSES:
@@ -76,4 +78,4 @@ class SlurmProject(Project):
             left = list(map(command_line, self.slurm.processes(host)))
             assert not left, f"on {host}: {left}"
             left = self.slurm.temporary_files(host) - {"orchestrator-gpu-locks"}  # All sweeps on a machine share it.
-            assert not left, f"on {host}: {left}"
+            assert not fnmatch.filter(left, files), f"on {host}: {left}"
