@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ from typing import Self
 import yaml
 
 from orchestrator.errors import UsageError, near_match
+from orchestrator.formatting import counted
 from orchestrator.plan.config_files import ConfigFiles
 from orchestrator.plan.overrides import Override, is_sweep_wide, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Invocation, Trial
@@ -37,7 +39,7 @@ class RerunRequest:
         self._selected = select_trials(self._header["trials"], trials)
         self._suggests = not trials and bool(self._header.get("search"))
         self._is_narrowed, self._adds = bool(trials), False
-        self._force, self._what = force, "a rerun"
+        self._force, self._is_continuing = force, False
         os.chdir(launch_folder(self._header, root))
         self._overrides = {text: parse_override(text, ConfigFiles({}).options) for text in overrides}
         for override in self._overrides.values():
@@ -48,7 +50,7 @@ class RerunRequest:
     def continuing(cls, root: Root, name: str, submission: Submission) -> Self:
         """For a run of a Slurm job. It does not try again what has failed or been cancelled in the earlier ones."""
         request = cls(root, name, [], [], [])
-        request._what = "the job"
+        request._is_continuing = True
         over = {*submission.left_out, *submission.cancelled}
         for trial, stages in stages_by_trial(request._last.stages.values()).items():
             states = {stage["state"] for stage in stages.values()}
@@ -86,12 +88,14 @@ class RerunRequest:
         inherited = {name: own for name, own in graph.plan.invocation.amendments.items() if name not in launched}
         invocation = replace(graph.plan.invocation, amendments=self._amended(trials).amendments | inherited)
         notices = [*graph.plan.notices, *reviewed, *_kept_notices(graph), *self._permanence_notices(graph, trials)]
+        notices += _restart_notices(graph) if self._is_continuing else ()
         for name, node in graph.sweep_nodes.items() if self._is_narrowed else ():
             if node.spec.of_best and name in self._force:
                 notices.append(f"{name} has scope: best, so it runs for the best trial, whichever --trial names.")
         if edited := ConfigFiles(self._invocation.files).edited_since_saved():
+            what = "the job" if self._is_continuing else "a rerun"
             notices.append(
-                f"{', '.join(edited)} has changed, but {self._what} uses the saved config. "
+                f"{', '.join(edited)} has changed, but {what} uses the saved config. "
                 f"To use the file as it is now:\n    {self._launch_command()}"
             )
         graph.plan = replace(graph.plan, invocation=invocation, notices=notices)
@@ -191,6 +195,22 @@ def _yaml_line(mapping: Json) -> str:
 def _kept_notices(graph: Graph) -> list[str]:
     stale = {(node.spec.name, node.bound.why): None for node in graph.all_nodes() if node.finished and node.bound.why}
     return [f"Keeping the finished results of {stage}, although {why} since." for stage, why in stale]
+
+
+def _restart_notices(graph: Graph) -> list[str]:
+    """Nobody chose the moment of a job's next run, so an edit may cost work that its author took to be safe."""
+    last, root = graph.history.results(last_segment_only=True), graph.history.root
+    restarted = Counter(
+        node.spec.name
+        for node in graph.to_run()
+        if node.binding and (before := last.get(node.place)) and before.key != node.bound.result.key
+        if root.result_folder(before).exists() and not root.receipt(before).exists()
+    )
+    return [
+        f"Warning: {name} starts afresh in {counted(count, 'unfinished stage')}, because its scripts or inputs have "
+        "changed since the job's last run. To go on from what was saved, cancel the sweep, undo the edit and rerun."
+        for name, count in restarted.items()
+    ]
 
 
 def launch_folder(header: SegmentHeader, root: Root) -> Path:

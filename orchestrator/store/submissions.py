@@ -126,4 +126,6 @@ def with_job(sweep: SweepPaths, manifest: Manifest) -> Manifest:
         words, waits = f"Slurm cannot be asked about job {submission.job}: {error}", True
     if not waits and (log := sweep.job_log(submission.job)).exists():
         words += f" Its output is in {log}."
-    return {**manifest, "status": "queued" if waits else "interrupted", "notices": [*manifest["notices"], words]}
+    cancelled = [f"Cancelled, and left out of the job: {', '.join(submission.cancelled)}."] * bool(submission.cancelled)
+    notices = [*manifest["notices"], *cancelled, words]
+    return {**manifest, "status": "queued" if waits else "interrupted", "notices": notices}

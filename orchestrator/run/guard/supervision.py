@@ -16,6 +16,7 @@ from orchestrator.run.guard.processes import adopt_orphans, descendants, reap, s
 from orchestrator.store.coordination import stops_requested
 
 _POLL_SECONDS = 0.1
+_SIGNAL_SECONDS = 1.0
 CANCELLED = Diagnosis("cancelled", "It was cancelled.", "It was stopped on request. A rerun resumes from its files.")
 _PRUNED = Diagnosis("pruned", "It was pruned.", "Other trials did better. With sweep.prune=null it resumes.")
 WORKER_LOST = Diagnosis("worker_lost", "Its Ray worker, its node or the driver died.", LOST)
@@ -80,13 +81,20 @@ class Supervisor:
                 stop = self.stop_wanted(command) or timeouts.exceeded() or meanwhile()
                 # Asked after the stop, so that a command that has already ended by itself keeps its outcome.
                 if (returncode := reap()[0].get(pid)) is not None:
-                    return returncode, None
+                    return returncode, self.stop_wanted(command) if self._was_signalled_too() else None
                 if stop:
                     stopping(stop)
                     return self._end_all(command, pid)[pid], stop
                 self.wait(_POLL_SECONDS)
         finally:
             self._end_all(command, pid)
+
+    def _was_signalled_too(self) -> bool:
+        """Then the command may have ended on that signal. Slurm signals a job's processes one after another."""
+        deadline = time.monotonic() + _SIGNAL_SECONDS * ("SLURM_JOB_ID" in os.environ)
+        while not self.terminated and (left := deadline - time.monotonic()) > 0:
+            self.wait(left, for_ray_worker=False)
+        return self.terminated
 
     def _end_all(self, command: Command, pid: int) -> dict[int, int]:
         returncodes, any_left = self._reap()

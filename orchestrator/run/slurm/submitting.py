@@ -48,6 +48,9 @@ class JobRequest:
             raise UsageError(f"Slurm cannot write to {folder}, with a backslash or a control character in it.")
         if self._lead >= self._limit:
             raise UsageError(f"cluster.slurm.lead is {duration(self._lead)}, which leaves nothing of the time limit.")
+        for stage in self._stages:
+            if not stage.from_folder and (nodes := stage.resources.nodes) > self._cluster.slurm.nodes:
+                raise UsageError(f"{stage.place} needs more nodes than the job has. Set cluster.slurm.nodes={nodes}.")
         try:
             self._cluster.refuse_impossible(self._stages)
         except UsageError as error:

@@ -92,7 +92,7 @@ def test_the_plan_is_for_the_job_and_not_for_the_login_node(plan):
     [
         ((*slurm("gpus_per_node=1"), "wanted=2"), "the most on any node is 1 GPU"),
         (slurm("cpus_per_node=2"), "the most on any node is 2 CPUs"),
-        ((*slurm("nodes=2"), "stages.a.resources.nodes=3"), "at most 2"),
+        ((*slurm("nodes=2"), "stages.a.resources.nodes=3"), "Set cluster.slurm.nodes=3"),
         (slurm("time=5", "lead=5m"), "leaves nothing"),
     ],
 )

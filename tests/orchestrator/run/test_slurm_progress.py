@@ -1,11 +1,15 @@
 """When a job stops requeueing itself, and what its next run starts from."""
 
+import subprocess
+import sys
+
 import pytest
 
 from orchestrator.run.slurm.progress import note_start, progress_of, why_hopeless
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import fence
 from orchestrator.store.submissions import Submission
+from tests.orchestrator.harness import REPOSITORY
 
 
 def runs_allowed(folder, writes, *, had_its_time=True):
@@ -62,3 +66,27 @@ def test_a_lost_attempts_files_are_kept_by_a_launch_that_was_queued_and_never_st
     queued = graph.bind(node)
     assert (queued.result, queued.resume_from) == (ResultId("a", lost.key, 2), lost)
     assert graph.bind(node) == queued
+
+
+ENDS_ON_THE_SAME_SIGNAL = """
+import os, signal, types
+from pathlib import Path
+from orchestrator.run.guard.supervision import Supervisor
+from orchestrator.store.layout import SegmentPaths
+
+supervisor = Supervisor(os.pipe()[0])
+command = types.SimpleNamespace(segment=SegmentPaths(Path()), marker="m", timeout=None, idle_timeout=None, grace=1)
+pid = os.posix_spawnp("true", ["true"], {})
+
+def signalled_after_the_command_has_ended():
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    signal.raise_signal(signal.SIGTERM)
+
+code, stop = supervisor.supervise(command, pid, signalled_after_the_command_has_ended, print)
+print(code, stop and stop.reason)
+"""
+
+
+def test_a_command_that_exits_0_on_the_signal_that_its_guard_gets_too_has_not_succeeded():
+    said = subprocess.check_output([sys.executable, "-c", ENDS_ON_THE_SAME_SIGNAL], cwd=REPOSITORY, text=True)
+    assert said == "0 worker_lost\n"
