@@ -76,6 +76,7 @@ from orchestrator.store.layout import SegmentPaths
 
 supervisor = Supervisor(os.pipe()[0])
 command = types.SimpleNamespace(segment=SegmentPaths(Path()), marker="m", timeout=None, idle_timeout=None, grace=1)
+command.parts, command.metrics = list, None
 pid = os.posix_spawnp("true", ["true"], {})
 
 def signalled_after_the_command_has_ended():
