@@ -82,7 +82,12 @@ def overtaken_by_edits(graph: Graph) -> Iterator[str]:
     is_edited = functools.cache(lambda item: item.if_unchanged() is None)
     groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
     for node in graph.nodes.values():
-        if node.finished and (receipt := node.bound.receipt) and not (graph.rerun and node.bound.why):
+        if not (node.finished and (receipt := node.bound.receipt)):
+            continue
+        if graph.rerun and node.bound.why:
+            if graph.rerun.is_continuing:
+                groups[node.spec.name, node.bound.why].append(node)
+        else:
             changes = [f"{item.pattern} has changed" for item in node.bound.inputs if is_edited(item)]
             changes += filter(None, [receipt.reads.changes(node.folders(), graph.binder.digests)])
             if changes:

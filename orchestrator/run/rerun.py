@@ -82,7 +82,7 @@ class RerunRequest:
             if name not in stages:
                 raise UsageError(f"--force: there is no stage {name!r}.{near_match(name, stages)}")
         sets_pruning = any(override.key.startswith(_PRUNING_KEYS) for override in self._overrides.values())
-        graph = launch.graph(plan, RerunScope(self._selected, self._force, sets_pruning))
+        graph = launch.graph(plan, RerunScope(self._selected, self._force, sets_pruning, self._is_continuing))
         reached = {text: self._trials_changed_by(graph, text) for text in self._amendments}
         trials = [trial for trial in self._selected if any(trial in ids for ids in reached.values())]
         inherited = {name: own for name, own in graph.plan.invocation.amendments.items() if name not in launched}

@@ -25,6 +25,8 @@ class RerunScope:
     trials: Collection[str]
     force: Collection[str]
     sets_pruning: bool = False
+    is_continuing: bool = False
+    """A run of a Slurm job, where nobody chose to keep results that are out of date."""
 
 
 @dataclass(eq=False)

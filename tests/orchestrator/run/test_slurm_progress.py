@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from orchestrator.run.explanations import overtaken_by_edits
+from orchestrator.run.rerun import RerunRequest
 from orchestrator.run.slurm.progress import note_start, progress_of, why_hopeless
 from orchestrator.store.layout import ResultId, Root
 from orchestrator.store.receipts import fence
@@ -91,3 +93,20 @@ print(code, stop and stop.reason)
 def test_a_command_that_exits_0_on_the_signal_that_its_guard_gets_too_has_not_succeeded():
     said = subprocess.check_output([sys.executable, "-c", ENDS_ON_THE_SAME_SIGNAL], cwd=REPOSITORY, text=True)
     assert said == "0 worker_lost\n"
+
+
+@pytest.mark.slow
+def test_a_job_warns_at_its_end_of_results_that_an_edit_has_outdated_while_it_waited(project, graph_of):
+    project.write("a.py", "")
+    project.sweep("stages: {a: {cmd: [python, a.py]}}")
+    project.start("+sweep=s").expect(0)
+    project.write("a.py", "# edited")
+    root = Root(project.folder / "outputs")
+
+    def warnings_of(request):
+        with request.launch() as launch:
+            return list(overtaken_by_edits(request.graph(launch)))
+
+    [warning] = warnings_of(RerunRequest.continuing(root, "s", Submission("1", "s")))
+    assert warning.startswith("Warning: a is out of date already: a.py")
+    assert warnings_of(RerunRequest(root, "s", [], [], [])) == []
