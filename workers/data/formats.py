@@ -1,6 +1,7 @@
 """A row in any of the usual layouts becomes a `Problem`."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -58,6 +59,14 @@ def cell_text(row: Row, column: str) -> str:
     """As `where` compares it: in lower case, and empty if the row has no such column."""
     cells = Cells(row)
     return text_of(json_safe(cells.peek(cells.named_by(column)))).casefold()
+
+
+def is_among(text: str, values: list[Any]) -> bool:
+    """Whether a `cell_text` is one of the values. A number matches however it is written, as pandas' 1.0 does 1."""
+    with suppress(ValueError):
+        if float(text) in (value for value in values if not isinstance(value, bool)):
+            return True
+    return any(text == text_of(value).casefold() for value in values)
 
 
 def header_names(columns: Columns, text_column: str | None = None) -> set[str]:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from workers.data import generators
-from workers.data.cells import Cells, text_of
+from workers.data.cells import Cells
 from workers.data.files import find_files, read_files
 from workers.data.findings import Findings
-from workers.data.formats import Hints, cell_text, header_names, read_row
+from workers.data.formats import Hints, cell_text, header_names, is_among, read_row
 from workers.data.generators import gym
 from workers.data.hub import HubDataset
 from workers.data.labels import LABEL_COLUMNS, are_verdicts
@@ -88,10 +88,9 @@ class SourceReader:
         return islice(self._converted(self._selected(records)), source.rows)
 
     def _selected(self, records: Iterator[Record]) -> Iterator[Record]:
-        wanted = {name: {text_of(v).casefold() for v in values} for name, values in (self._source.where or {}).items()}
         for record in records:
-            for name, values in wanted.items():
-                if isinstance(record.row, dict) and (text := cell_text(record.row, name)) not in values:
+            for name, values in (self._source.where or {}).items():
+                if isinstance(record.row, dict) and not is_among(text := cell_text(record.row, name), values):
                     found = f"whose {name} is {text[:60]!r}" if text else f"which has no {name}"
                     self.dropped.add(NOT_SELECTED, f"{record.place}, {found}")
                     break
