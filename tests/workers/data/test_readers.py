@@ -219,7 +219,8 @@ def test_rows_that_hold_lists_are_not_taken_apart(read):
 
 
 def test_where_keeps_the_rows_with_those_values_and_counts_the_others(read):
-    table = "customer_text,label,Year,checked\na,x,2023,TRUE\nb,x,2024,FALSE\nc,x,2024.0,TRUE\nd,x,2025,true\ne,x,2025,true\n"
+    table = "customer_text,label,Year,checked\na,x,2023,TRUE\nb,x,2024,FALSE\nc,x,2024.0,TRUE\n"
+    table += "d,x,2025,true\ne,x,2025,true\n"
     problems, dropped = read("rows.csv", table, where={"year": [2024, 2025], "checked": True}, rows=2)
     assert [problem.messages[0]["content"] for problem in problems] == ["c", "d"]
     assert dropped.counts == {"not_selected": 2}
