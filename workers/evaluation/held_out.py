@@ -44,13 +44,15 @@ def evaluate_held_out(
         if evaluator.env and is_baseline:
             baselines = _naive_baselines(read_split(settings.corpus, "rl"), evaluator.env, evaluator.policy.renderer)
         result = _evaluate(settings, evaluator, whole, baselines)
-        if settings.env.has_sessions or settings.env.judges:
-            alerts += _unscored_alerts(settings, evaluator, None if is_baseline else ranking)
+        if evaluator.env:
+            # A plain reward may leave a problem out on purpose, or for every model alike.
+            is_limited = not is_baseline and (settings.env.has_sessions or settings.env.judges)
+            alerts += _unscored_alerts(settings, evaluator, ranking if is_limited else None)
         evaluator.finish(result | ({"alerts": alerts} if alerts else {}))
 
 
 def _unscored_alerts(settings: EvaluationSettings, evaluator: Evaluator, ranking: str | None) -> Iterator[str]:
-    """The policy can cause a timeout or an unreadable verdict, and the means would then leave out its worst play."""
+    """The policy can cause a timeout, an error or an unreadable verdict. The means then leave out its worst play."""
     for split in KEY_PREFIXES:
         rows = read_predictions(settings.output_dir, split)
         if not (errors := [row["error"] for row in rows if row["reward"] is None and not row["too_long"]]):

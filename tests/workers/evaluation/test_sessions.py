@@ -122,3 +122,15 @@ def test_unscored_episodes_are_an_alert_and_too_many_rank_no_model(miniature, ec
     for stage, more in ((evaluate, {"adapter": echo_sft, "max_unscored": 0.25}), (baselines, {})):
         stage.run(stage.Settings(**common, **more))
         assert read_result(tmp_path / "out")["alerts"][0].startswith("1 of 4 validation episodes got no reward")
+
+
+def test_a_plain_reward_that_raises_on_some_replies_is_an_alert(miniature, echo_corpus, echo_sft, tmp_path):
+    unlucky = read_split(echo_corpus, "validation")[0].answer
+    (tmp_path / "fragile.py").write_text(f"def paid(reply, answer):\n    return 1 / (answer != {unlucky!r})\n")
+    flags = {"model": miniature(), "corpus": echo_corpus, "adapter": echo_sft, "device": "cpu", "max_tokens": 1}
+    flags |= {"env": {"reward": f"{tmp_path}/fragile.py:paid"}, "samples": 0, "problem_cap": 4}
+    evaluate.run(evaluate.Settings(**flags, output_dir=tmp_path / "out"))
+    result = read_result(tmp_path / "out")
+    assert result["validation_mean_reward"] == 1
+    assert result["alerts"][0].startswith(f"{result['validation_unscored']} of 4 validation episodes got no reward")
+    assert "ZeroDivisionError" in result["alerts"][0]
