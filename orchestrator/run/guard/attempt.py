@@ -11,7 +11,7 @@ from orchestrator.records import LockNote
 from orchestrator.run.guard.command import Command, Outcome
 from orchestrator.run.guard.diagnosis import DISK_FULL, Diagnosis
 from orchestrator.run.guard.execution import Execution
-from orchestrator.run.guard.folder import forget_growth, has_shorter_result, prepare_folder
+from orchestrator.run.guard.folder import forget_growth, has_shorter_result, prepare_folder, result_changed_at
 from orchestrator.run.guard.heartbeat import heartbeat
 from orchestrator.run.guard.parts import FirstPart, OtherPart
 from orchestrator.run.guard.service import lost_service, run_service
@@ -34,6 +34,11 @@ from orchestrator.store.trainer_state import STATE_FILE, SeveralTrainers
 _UNGROWN = (
     "Its folder began as a copy of that shorter result, and it exited 0 without writing its own. "
     "Let the command go on from there and write its result anew, or take `grows` away and rerun with --force."
+)
+# It is no failure: the earlier attempt may have done all the work.
+_EARLIER_RESULT = (
+    "Warning: {stage} exited 0 without writing a result, so it keeps that of an attempt which failed or was stopped. "
+    "If that is of unfinished work, rerun with --force {stage}."
 )
 
 
@@ -94,7 +99,7 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     growth = prepare_folder(command, digests)
     grew_from, saved = (growth.grew_from, growth.saved_seconds) if growth else (None, None)
     execution.record = replace(execution.record, grew_from=grew_from, saved_seconds=saved)
-    before = _stamp_fixed_paths(command)
+    before, earlier_result = _stamp_fixed_paths(command), result_changed_at(command.result_file)
     failure = execution.run(lock, trace, protection_of_results(command), watch.check_when_due)
     was_stopped = failure is not None and failure.reason in ("cancelled", "pruned")
     is_misled = False
@@ -117,6 +122,8 @@ def _run_stage(execution: Execution, lock: Lock, watch: EditWatch) -> Receipt | 
     if not failure:
         keep_trainer_state(command)
         notices = [*execution.record.notices, *trainer_notices(command, is_ungrown)]
+        if not is_ungrown and earlier_result is not None and earlier_result == result_changed_at(command.result_file):
+            notices.append(_EARLIER_RESULT.format(stage=command.result.stage))
         execution.record = replace(execution.record, notices=notices)
     if (damage := upstream.after()) and not was_stopped:
         failure = damage

@@ -48,7 +48,7 @@ def prepare_folder(command: Command, digests: Digests) -> Growth | None:
 
 def has_shorter_result(command: Command, growth: Growth) -> bool:
     """Whether the result file is still the one that came with the copy."""
-    return growth.result_changed_at is not None and _changed_at(command.result_file) == growth.result_changed_at
+    return growth.result_changed_at is not None and result_changed_at(command.result_file) == growth.result_changed_at
 
 
 def forget_growth(command: Command) -> None:
@@ -61,7 +61,7 @@ def _grow(command: Command, shorter: Receipt, digests: Digests) -> None:
         delete_tree(partial)
         return
     is_inside = command.result_file.is_relative_to(command.folder)
-    changed_at = _changed_at(partial / command.result_file.relative_to(command.folder)) if is_inside else None
+    changed_at = result_changed_at(partial / command.result_file.relative_to(command.folder)) if is_inside else None
     saved = (shorter.attempt.elapsed_seconds or 0) + (shorter.attempt.saved_seconds or 0)
     growth = Growth(str(shorter.result), round(saved, 3), changed_at)
     replace_document(command.root.note(command.result, _NOTE), asdict(growth), durable=True)
@@ -87,5 +87,5 @@ def _clone_or_copy(source: str, target: str) -> None:
     shutil.copy2(source, target)
 
 
-def _changed_at(path: Path) -> int | None:
+def result_changed_at(path: Path) -> int | None:
     return file.stat().st_mtime_ns if (file := result_file(path)).is_file() else None

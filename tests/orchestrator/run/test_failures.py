@@ -90,3 +90,24 @@ def test_a_word_that_the_locale_cannot_write_is_named(project):
     assert [row["error_message"] for row in project.rows("a")] == [
         "The locale's encoding, ascii, cannot write 'caf\\xe9'."
     ]
+
+
+@pytest.mark.slow
+def test_a_retry_that_keeps_the_failed_attempts_result_is_warned_of(project):
+    project.write(
+        "fit.sh",
+        """
+    if [ -e "$2/result.json" ]; then [ "$1" = skips ] || echo '{"score": 9}' > "$2/result.json"; exit 0; fi
+    echo '{"score": 1}' > "$2/result.json"; exit 1
+    """,
+    )
+    project.sweep("""
+    stages:
+      skips: {cmd: [bash, fit.sh, skips, "${out:}"], retries: 1}
+      resumes: {cmd: [bash, fit.sh, resumes, "${out:}"], retries: 1}
+    """)
+    output = project.run("+sweep=s")
+    assert [project.stage(name)["result"] for name in ("skips", "resumes")] == [{"score": 1}, {"score": 9}]
+    [warning] = [text for text in project.manifest()["notices"] if "without writing a result" in text]
+    assert warning.startswith("Warning: skips exited 0")
+    assert warning in output
