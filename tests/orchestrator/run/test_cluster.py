@@ -230,6 +230,37 @@ def test_the_part_that_fails_first_is_named_and_the_others_get_their_grace(joine
     assert not list(joined.root.glob("receipts/*"))
 
 
+RANKED = """
+trap "ran '$1 stopped on $NODE_RANK'; exit" TERM
+if [ "$NODE_RANK" = 1 ]; then touch "$2/up"; else
+  until [ -e "$2/up" ]; do sleep 0.05; done
+  echo "{\\"step\\": 2, \\"score\\": $1}" > "$2/metrics.jsonl"
+  echo "{\\"score\\": $1}" > "$2/result.json"
+fi
+[ "$1" = 9 ] || hold never
+"""
+
+
+def test_pruning_and_a_timeout_stop_every_part(joined):
+    joined.write("ranked.sh", RANKED)
+    joined.sweep("""
+    x: 0
+    sweep:
+      params: {x: [9, 1]}
+      metric: train.score
+      prune: {method: asha, metric: score, min_step: 2, factor: 2}
+    stages:
+      train: {cmd: [bash, ranked.sh, "${x}", "${out:}"], resources: {nodes: 2, cpus: 2}}
+    """)
+    joined.run("+sweep=s")
+    assert [joined.stage("train", trial)["state"] for trial in ("x-9", "x-1")] == ["ok", "pruned"]
+    assert joined.ran() == ["1 stopped on 0", "1 stopped on 1"]
+
+    joined.sweep("stages: {a: {cmd: [sleep, '600'], resources: {nodes: 2}, timeout: 1s}}", name="slow")
+    joined.run("+sweep=slow", code=1)
+    assert [(row["returncode"], row["reason"]) for row in joined.rows(name="slow")] == [(-15, "timeout")] * 2
+
+
 SURVIVING = """
 if [ -e "$PROJECT/again" ]; then ran "found $(ls "$1" | xargs)"; exit; fi
 trap "hold saving; touch '$1/checkpoint'; exit" TERM
