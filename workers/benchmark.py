@@ -14,7 +14,7 @@ class Settings(TrainedModelSettings, GenerationSettings):
 
 
 def run(settings: Settings) -> None:
-    from workers.evaluation.inference import benchmark
+    from workers.evaluation.spot_check import benchmark
 
     benchmark(settings, find_trained(settings.adapter), settings.prompts)
 

@@ -14,7 +14,7 @@ class Settings(TrainedModelSettings, GenerationSettings):
 
 
 def run(settings: Settings) -> None:
-    from workers.evaluation.inference import check_replies
+    from workers.evaluation.spot_check import check_replies
 
     check_replies(settings, find_trained(settings.adapter), settings.prompts)
 

@@ -26,11 +26,11 @@ from workers.models.logprobs import logprobs_by_sample
 from workers.models.policy import Policy, load_policy, load_trained
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.episode import Episode, Limits
-from workers.sampling.pace import Pace
 from workers.sampling.rollout import rollout
 from workers.sampling.sampler import Sampler
 from workers.sampling.settings import Placement
 from workers.sampling.transformers_sampler import pace_of
+from workers.sampling.uncapped import Pace
 from workers.stage.errors import StageError
 from workers.stage.files import JsonObject, write_result
 from workers.stage.work import report_work

@@ -10,7 +10,7 @@ from workers.chat.renderer import Renderer
 from workers.data.problem import Problem
 from workers.evaluation.settings import GenerationSettings
 from workers.models.artifact import Artifact
-from workers.sampling.pace import Pace, demonstrated_lengths, reply_growth
+from workers.sampling.uncapped import Pace, demonstrated_lengths, reply_growth
 from workers.stage.errors import StageError
 from workers.stage.files import result_if_any
 from workers.stage.work import Guess, Work

@@ -23,8 +23,8 @@ from workers.models.loading import cache_argument
 from workers.models.policy import Policy
 from workers.models.snapshots import TrainedWeights, frozen_copy, set_weights
 from workers.sampling.kv_cache import InPlaceCache, InPlaceLayer, concatenate, reorder_rows
-from workers.sampling.pace import Pace
 from workers.sampling.sampler import Completion, Request, Sampler
+from workers.sampling.uncapped import Pace
 from workers.stage.errors import StageError
 
 # With no estimate of memory, a batch has so many rows, or more if all its sequences together are this short.

@@ -5,7 +5,7 @@ import pytest
 from workers.evaluation.settings import GenerationSettings
 from workers.evaluation.workload import Sampled, Timed, sampling_work
 from workers.methods.rl.workload import TimedBatch, uncapped_factors
-from workers.sampling.pace import Pace, reply_growth
+from workers.sampling.uncapped import Pace, reply_growth
 from workers.stage.work import SAME, Guess
 from workers.training.method import Method
 from workers.training.workload import Workload

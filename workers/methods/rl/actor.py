@@ -18,10 +18,10 @@ from workers.models.policy import Policy
 from workers.models.snapshots import TrainedWeights, snapshot
 from workers.sampling.choice import SamplerChoice
 from workers.sampling.episode import Episode, Limits
-from workers.sampling.pace import Pace
 from workers.sampling.rollout import rollout
 from workers.sampling.settings import Placement
 from workers.sampling.transformers_sampler import pace_of
+from workers.sampling.uncapped import Pace
 from workers.training.ranks import Ranks
 
 Groups = list[list[Episode]]

@@ -26,7 +26,7 @@ from workers.methods.rl.stopping import EarlyStopping
 from workers.methods.rl.unused import unused_notes
 from workers.methods.rl.workload import TimedBatch, uncapped_factors
 from workers.models.policy import Policy
-from workers.sampling.pace import demonstrated_lengths
+from workers.sampling.uncapped import demonstrated_lengths
 from workers.stage.files import JsonObject
 from workers.stage.work import Guess
 from workers.training.continuation import started_afresh

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from workers.methods.rl.objective import Graded
 from workers.methods.rl.settings import RlSettings
-from workers.sampling.pace import reply_growth
+from workers.sampling.uncapped import reply_growth
 from workers.stage.work import SAME, Guess
 
 # A backward pass takes one to two times as long as its forward pass.
