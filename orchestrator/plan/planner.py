@@ -14,33 +14,21 @@ from orchestrator.plan.apps.review import Apps
 from orchestrator.plan.checks import Hardware, run_checks
 from orchestrator.plan.composer import Composer, refuse_misspelt_keys
 from orchestrator.plan.grid import listed_settings, read_grid, with_listed_values
-from orchestrator.plan.overrides import ABSENT, Override, assigned, dotted, has, parse_override
+from orchestrator.plan.overrides import ABSENT, Override, dotted, has, parse_override
 from orchestrator.plan.plan import UNSUGGESTED, Addition, Invocation, Params, Plan, Trial
-from orchestrator.plan.resolution import Resolved, refuse_swept_values, with_commands_split
+from orchestrator.plan.resolution import Resolved, refuse_swept_values
 from orchestrator.plan.review import Review, refuse_secrets_in, review_slurm
-from orchestrator.plan.rewritten import file_spellings, with_words_as_typed
-from orchestrator.plan.schema import Text, Texts, entries, expecting, not_a_choice, read, read_mapping
+from orchestrator.plan.schema import Text, expecting, read
 from orchestrator.plan.settings import read_cluster, read_settings
-from orchestrator.plan.spellings import Spelling
-from orchestrator.plan.stage import StageSpec
 from orchestrator.plan.submitit import refuse_submitit
+from orchestrator.plan.trial_builder import LABELS, TrialBuilder, label_of
 from orchestrator.plan.trials import Case, matches, params_text, read_assignments, read_cases, trial_ids, trial_words
 from orchestrator.plan.wiring import (
     refuse_colliding_outputs,
     refuse_uneven_best_stages,
     refuse_unprunable,
-    wire,
     with_overlaps,
 )
-
-_LABELS = {
-    "model_id": "model.id",
-    "budget": "budget.name",
-    "device": "device",
-    "training_mode": "training_mode",
-    "artifact_repo_id": "artifact_repo_id",
-    "caveat": "sweep.caveat",
-}
 
 
 @dataclass(frozen=True)
@@ -86,13 +74,11 @@ class Planner:
         self._command_line = [override for override in given if all(override.key != axis.key for axis in axes)]
         self._notices = dict.fromkeys(() if self._is_saved else [*self._grid.notices, *on_slurm])
         self._apps = Apps(runs_elsewhere=self.cluster.address is not None or self.slurm is not None)
-        self.review = Review(self._composer, self._apps, self._cases, axes, _LABELS.values())
+        self.review = Review(self._composer, self._apps, self._cases, axes, LABELS.values())
         self._fallback: list[Override] = []
-        self._has_gpus: Callable[[], bool] = lambda: False
+        self._builder = TrialBuilder(self._composer, self._notify)
         self._hardware: Callable[[], Hardware] = Hardware
         self._ids: dict[str, str] = {}
-        self._spellings: dict[Spelling, None] = {}
-        self._resolved = Resolved({})
         self._take_additions(invocation.added)
         try:
             own = read_grid(params, zipped, [], self._composer.options, {})
@@ -103,7 +89,7 @@ class Planner:
             for key in case.when.keys() & {axis.key for axis in declared}:
                 values = [value for axis in (*declared, *axes) if axis.key == key for value in axis.values]
                 if not any(matches(value, case.when[key]) for value in values):
-                    self._notices[f"{case.place} applies to no trial: {key} is never {case.when[key]!r}."] = None
+                    self._notify(f"{case.place} applies to no trial: {key} is never {case.when[key]!r}.")
 
     def locate(
         self,
@@ -112,7 +98,7 @@ class Planner:
         earlier_ids: Mapping[str, str],
     ) -> None:
         """Tell it of the cluster and of the trials' ids in the root, before anything is planned."""
-        self._has_gpus, self._hardware, self._ids = has_gpus, functools.cache(hardware), dict(earlier_ids)
+        self._builder.has_gpus, self._hardware, self._ids = has_gpus, functools.cache(hardware), dict(earlier_ids)
         given = {override.key for override in (*self._command_line, *self.axes)}
         fallback = [override for override in self._without_gpus if override.key not in given]
         applies = self._invocation.without_gpus
@@ -122,7 +108,7 @@ class Planner:
             self._fallback = fallback
             changes = " ".join(f"{override.key}={override.value}" for override in fallback)
             where = "The Slurm job" if self.slurm else "This machine"
-            self._notices[f"{where} has no GPU, so the sweep runs with {changes}."] = None
+            self._notify(f"{where} has no GPU, so the sweep runs with {changes}.")
 
     @property
     def composer(self) -> Composer:
@@ -144,9 +130,7 @@ class Planner:
         if self._is_saved or not last.added:
             return
         if (last.sweep, sorted(last.overrides)) != (self._invocation.sweep, sorted(self._invocation.overrides)):
-            self._notices["This is another command than the last launch's, so it leaves out what `add` gave that."] = (
-                None
-            )
+            self._notify("This is another command than the last launch's, so it leaves out what `add` gave that.")
             return
         self._take_additions(last.added)
         self._take_additions(self._added.for_a_new_launch(self._can_plan))
@@ -160,9 +144,9 @@ class Planner:
     def _can_plan(self, params: Params) -> bool:
         try:
             if point := self._point(params):
-                self._apps.settle([self._trial("added", params, point.overrides)])
+                self._apps.settle([self._builder.build("added", params, point.overrides)])
         except UsageError as error:
-            self._notices[f"A trial that `add` gave the sweep is left out: {error}"] = None
+            self._notify(f"A trial that `add` gave the sweep is left out: {error}")
             return False
         return True
 
@@ -176,9 +160,9 @@ class Planner:
         trials = list(self._trials(everything, suggested=len(chosen)))
         self._check(trials, everything)
         trials = self._apps.settle(trials)
-        self._notices.update(dict.fromkeys(self._apps.notices))
+        self._notify(*self._apps.notices)
         if not self._is_saved:
-            self._notices.update(dict.fromkeys(self.review.of_launch(trials, self._command_line, self._spellings)))
+            self._notify(*self.review.of_launch(trials, self._command_line, self._builder.spellings))
         trials, findings = run_checks(trials, self._hardware, self._watched())
         inherited = {t.id: list(p.amendments) for t, p in zip(trials, chosen, strict=False) if p.amendments}
         invocation = replace(
@@ -231,11 +215,14 @@ class Planner:
         for text, params in {params_text(params): params for params in points}.items():
             with contextlib.suppress(UsageError):
                 if text not in planned and (point := self._point(params)):
-                    earlier.append(self._trial(self._ids[text], params, point.overrides))
+                    earlier.append(self._builder.build(self._ids[text], params, point.overrides))
         invocation = replace(plan.invocation, files=self._composer.files.used)
         earlier = self._apps.settle(earlier, check=False)
         earlier = with_overlaps([*plan.trials, *earlier])[len(plan.trials) :]
         return replace(plan, invocation=invocation, earlier=earlier, group_size=self._group_size)
+
+    def _notify(self, *notices: str) -> None:
+        self._notices.update(dict.fromkeys(notices))
 
     def _watched(self) -> dict[str, str]:
         return {asha.stage: asha.metric} if (asha := self.settings.asha) else {}
@@ -255,7 +242,7 @@ class Planner:
 
     def _trial_of(self, trial_id: str, point: _Point, amendments: list[str]) -> Trial:
         try:
-            return self._amended_trial(trial_id, point, amendments)
+            return self._builder.amended(trial_id, point.params, point.overrides, amendments)
         except UsageError as error:
             raise UsageError(f"{error}{trial_words(trial_id)}") from None
 
@@ -299,58 +286,7 @@ class Planner:
     def _model_id(self, point: _Point) -> str | None:
         if {"model", "model.id"}.isdisjoint(point.params):
             return None
-        return _label(Resolved(self._composer.with_overrides(point.overrides)), "model.id")
-
-    def _amended_trial(self, trial_id: str, point: _Point, amendments: list[str]) -> Trial:
-        """Adds the reruns' overrides one at a time, to learn which stages each of them changes."""
-        overrides, unplaced = list(point.overrides), []
-        trial = self._trial(trial_id, point.params, overrides)
-        amended: dict[str, list[str]] = {}
-        for number, text in enumerate(amendments, 1):
-            overrides.append(parse_override(text, self._composer.options))
-            unplaced.append(text)
-            before = trial.stages
-            try:
-                trial = self._trial(trial_id, point.params, overrides)
-            except UsageError:
-                if number == len(amendments):
-                    raise
-                continue  # It may only make sense together with the next one.
-            for name in {**before, **trial.stages}:
-                if before.get(name) != trial.stages.get(name):
-                    amended.setdefault(name, []).extend(unplaced)
-            unplaced = []
-        return replace(trial, amended=amended)
-
-    def _trial(self, trial_id: str, params: Params, overrides: list[Override]) -> Trial:
-        own_id = Override("trial.id", (trial_id,), "trial", adds=True)
-        config = assigned(self._composer.with_overrides(overrides), own_id)
-        if config.get("device") == "auto":
-            config["device"] = "cuda" if self._has_gpus() else "cpu"
-            reason = "the cluster has GPUs" if self._has_gpus() else "the cluster has no GPU"
-            self._notices[f"device=auto chose {config['device']}: {reason}."] = None
-        spellings = [*file_spellings(self._composer.files, config), *(s for o in overrides for s in o.spellings)]
-        self._spellings.update(dict.fromkeys(spellings))
-        keyed = with_words_as_typed(config, spellings, for_key=True)
-        typed = with_words_as_typed(keyed, spellings, for_key=False)
-        config = with_commands_split(keyed)
-        resolved = self._resolved
-        resolved.update(config)
-        for key, given in entries(read_mapping("sweep.choices", config["sweep"].get("choices"))).items():
-            choices = read(Texts, f"sweep.choices.{key}", given)
-            if (value := _label(resolved, self._composer.routing.place(key))) not in (None, *choices):
-                raise not_a_choice(key, value, choices)
-        enabled = resolved.enabled_stages()
-        stages = {name: resolved.stage(name, enabled) for name in enabled if enabled[name]}
-        respelt = [name for name in stages if typed["stages"][name] is not keyed["stages"][name]]
-        if typed.get("services") is not keyed.get("services"):
-            respelt += [name for name in stages if stages[name].services]
-        if respelt:
-            resolved.update(with_commands_split(typed))
-            stages |= {name: _as_typed(stages[name], resolved.stage(name, enabled)) for name in respelt}
-        stages = wire(stages, enabled)
-        labels = {label: _label(resolved, key) for label, key in _LABELS.items()}
-        return Trial(trial_id, params, stages, config, labels)
+        return label_of(Resolved(self._composer.with_overrides(point.overrides)), "model.id")
 
     def _check(self, trials: list[Trial], chosen: list[_Point]) -> None:
         refuse_misspelt_keys(self._composer, trials[0].config)
@@ -371,13 +307,3 @@ class Planner:
         if self.settings.asha:
             refuse_unprunable(self.settings.asha, trials)
         refuse_colliding_outputs(trials)
-
-
-def _as_typed(stage: StageSpec, typed: StageSpec) -> StageSpec:
-    services = (replace(ours, typed_cmd=its.cmd) for ours, its in zip(stage.services, typed.services, strict=True))
-    return replace(stage, typed_cmd=typed.cmd, services=tuple(services))
-
-
-def _label(resolved: Resolved, key: str) -> str | None:
-    value = resolved.value(key) if has(resolved.raw, key) else None
-    return None if value is None else str(value)
