@@ -91,6 +91,10 @@ class SegmentHeader(SweepHeader):
     """For each forced trial, the segment whose results stand until the new ones have finished."""
 
 
+HEADLINE_METRICS = ("reward/all/mean", "reward", "loss")
+"""Of a running stage's metrics, the first of these that it has is shown."""
+
+
 class Progress(TypedDict):
     step: float
     total_steps: float | None

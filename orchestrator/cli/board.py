@@ -10,7 +10,7 @@ from rich.text import Text
 
 from orchestrator.errors import printable
 from orchestrator.formatting import counted, duration, short_number, stage_name
-from orchestrator.records import Manifest, ServiceRow, StageRow, StageState, SweepStatus, TrialState
+from orchestrator.records import HEADLINE_METRICS, Manifest, ServiceRow, StageRow, StageState, SweepStatus, TrialState
 from orchestrator.store.ranking import stages_by_trial
 
 _MARK_AND_STYLE: dict[StageState, tuple[str, str]] = {
@@ -26,7 +26,6 @@ _MARK_AND_STYLE: dict[StageState, tuple[str, str]] = {
 STYLES: dict[StageState | SweepStatus, str] = {state: style for state, (_, style) in _MARK_AND_STYLE.items()}
 STYLES["interrupted"] = STYLES["failed"]
 _ATTENTION: tuple[TrialState, ...] = ("running", "failed", "cancelled", "pending", "ok", "pruned")
-_HEADLINE_METRICS = ("reward/all/mean", "reward", "loss")
 _NARROWEST_ID = 20
 
 
@@ -129,7 +128,7 @@ def _doing(stage: StageRow) -> str:
         parts.append(f"step {progress['step']}" + (f"/{progress['total_steps']}" if progress["total_steps"] else ""))
         if progress["seconds_left"] is not None:
             parts.append(f"{duration(progress['seconds_left'])} left")
-        if name := next((name for name in _HEADLINE_METRICS if name in progress["metrics"]), None):
+        if name := next((name for name in HEADLINE_METRICS if name in progress["metrics"]), None):
             parts.append(f"{name.partition('/')[0]} {short_number(progress['metrics'][name])}")
     if stage["host"]:
         others = f" and {counted(len(nodes) - 1, 'more node')}" if (nodes := stage.get("parts")) else ""

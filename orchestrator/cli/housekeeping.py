@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from orchestrator.cli.main import PROGRAM
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError, near_match
 from orchestrator.formatting import counted, duration
+from orchestrator.program import PROGRAM
 from orchestrator.store.archives import archive_sweeps
 from orchestrator.store.catalog import add_pins, experiment_id, read_pins, update_catalog, write_pins
 from orchestrator.store.database import forget_absent_sweeps

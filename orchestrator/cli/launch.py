@@ -5,7 +5,6 @@ import os
 
 from orchestrator.api import Sweep
 from orchestrator.cli import operations
-from orchestrator.cli.display import describe_work as describe_work
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import UsageError
 from orchestrator.plan.config_files import ConfigFiles

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 
 from orchestrator.errors import UsageError, near_match, printable
-from orchestrator.program import PROGRAM as PROGRAM
+from orchestrator.program import PROGRAM
 from orchestrator.redaction import redacted
 
 # Each verb's module, which has a function of the verb's name, and what the verb does.

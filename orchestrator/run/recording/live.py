@@ -5,7 +5,7 @@ from collections import Counter
 from typing import get_args
 
 from orchestrator.plan.resources import describe_amounts
-from orchestrator.records import Json, Manifest, Progress, StageEntry, StageState
+from orchestrator.records import HEADLINE_METRICS, Json, Manifest, Progress, StageEntry, StageState
 from orchestrator.run.attempts.executor import Executor
 from orchestrator.run.attempts.running import RunningAttempt
 from orchestrator.run.cluster.client import Cluster
@@ -41,11 +41,7 @@ class LiveView:
         live.update((job, {"state": "queued", "queue_reason": why}) for job, why in self._executor.held_back.items())
         reasons: dict[object, str] = {}
         for ahead, (job, demand) in enumerate(self._scheduler.in_order()):
-            alike = (
-                demand.sizes(),
-                *(service for service in demand.services if service in self._scheduler.services.runs),
-            )
-            if alike not in reasons:
+            if (alike := self._scheduler.services.likeness(demand)) not in reasons:
                 reasons[alike] = self.why_waiting(demand)
             live[job] = {"state": "queued", "queue_reason": reasons[alike], "runs_ahead": ahead}
         for job in self._scheduler.waiting:
@@ -120,7 +116,7 @@ class LiveView:
             self._first_steps[attempt.command.marker] = (step, now)
         left = (total - step) * (now - first_seen) / (step - first_step) if total and step > first_step else None
         numbers = sorted((name for name in row if is_number(row[name])), key=lambda name: (name.count("/"), name))
-        first = [name for name in numbers if name in ("loss", "reward", "reward/all/mean")]
+        first = [name for name in numbers if name in HEADLINE_METRICS]
         return {
             "step": step,
             "total_steps": total,

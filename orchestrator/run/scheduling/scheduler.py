@@ -204,12 +204,11 @@ class Scheduler:
         firsts = self._firsts()
         while firsts:
             (job, demand), up = firsts.pop(0), services.up()
-            # A sweep may have a service for each trial. Those that are not up differ only in their size.
-            size = demand.sizes(), *(service for service in demand.services if service in services.runs)
-            if size in stuck or services.is_between_runs(demand):
+            alike = services.likeness(demand)  # A sweep may have a service for each trial.
+            if alike in stuck or services.is_between_runs(demand):
                 continue
             if not ((proposal := propose(demand, free, up)) and services.admits(proposal, up)):
-                stuck.add(size)
+                stuck.add(alike)
                 self._reserve(demand, free)
                 continue
             self.queue.take(job)

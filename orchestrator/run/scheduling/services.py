@@ -55,6 +55,10 @@ class Services:
         """One of its services has to end before it can be started anew."""
         return any(service in self.runs and self.runs[service].retired for service in demand.services)
 
+    def likeness(self, demand: Demand) -> object:
+        """Equal for demands that fit alike. Services that have not started differ only in their size."""
+        return demand.sizes(), *(service for service in demand.services if service in self.runs)
+
     def unneeded(self) -> list[Service]:
         idle = (service for service in self.up() if not self.runs[service].users)
         return [service for service in idle if self.runs[service].retired or not self._wanted_by[service]]
