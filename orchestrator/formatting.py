@@ -13,6 +13,8 @@ LARGEST = 1e300
 INCOMPLETE_WORDS = (
     "A group is incomplete if a trial has not finished or has no finite metric. It ranks after whole ones."
 )
+# Stored notices are recognised by these words.
+OUT_OF_DATE = "is out of date already"
 
 
 def finite(value: Any) -> float | None:

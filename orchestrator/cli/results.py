@@ -17,6 +17,7 @@ from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import printable
 from orchestrator.formatting import (
     INCOMPLETE_WORDS,
+    OUT_OF_DATE,
     dollars,
     duration,
     missing_words,
@@ -46,6 +47,9 @@ def results(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(OSError, sqlite3.Error):  # A read-only root can still be looked at.
         ensure_database(root)
     sys.stderr.writelines(f"Warning: {text}\n" for text in found.damage)
+    for manifest in found.manifests:  # Nobody may have seen the end of a detached launch.
+        outdated = (text for text in manifest["notices"] if OUT_OF_DATE in text)
+        sys.stderr.writelines(f"{manifest['sweep']}: {printable(text)}\n" for text in outdated)
     if len(boards := found.boards) > 1:
         measures = printable("; ".join(f"{', '.join(board.sweeps)} by {_measure(board)}" for board in boards))
         print(f"These sweeps measure different things, so they are ranked apart: {measures}.", file=sys.stderr)

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from orchestrator.formatting import counted, duration
+from orchestrator.formatting import OUT_OF_DATE, counted, duration
 from orchestrator.program import PROGRAM
 from orchestrator.run.keys.binding import identity_changes
 from orchestrator.run.keys.graph import Graph, Node
@@ -94,7 +94,7 @@ def overtaken_by_edits(graph: Graph) -> Iterator[str]:
                 groups[node.spec.name, ", ".join(changes)].append(node)
     for (stage, why), nodes in groups.items():
         yield (
-            f"Warning: {stage}{_whose(nodes)} is out of date already: {why}. The ranking has it all the same, so "
+            f"Warning: {stage}{_whose(nodes)} {OUT_OF_DATE}: {why}. The ranking has it all the same, so "
             "it may compare the old with the new. Launch again to make it anew."
         )
 

@@ -253,7 +253,9 @@ def test_an_edit_between_two_stages_is_said_and_a_config_saved_during_a_slow_imp
     for name in ("helper.py", "b.cfg"):
         project.write(name, "# edited")
     project.release("b")
-    assert "Warning: a is out of date already: helper.py has changed." in launch.expect(0)
+    warning = "Warning: a is out of date already: helper.py has changed."
+    assert warning in launch.expect(0)
+    assert warning in project.run("results", "s")
     project.write("helper.py", "")
     assert to_run(graph_of(None)) == {}
     project.write("b.cfg", "# edited again")
