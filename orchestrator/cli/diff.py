@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from orchestrator.cli.terminal import Place, Terminal
 from orchestrator.errors import UsageError, near_match, printable
-from orchestrator.formatting import budget_words, counted, names_in_short, short_number
+from orchestrator.formatting import OUT_OF_DATE, budget_words, counted, names_in_short, short_number
 from orchestrator.records import Json, Manifest, TrialRow
 from orchestrator.redaction import redacted, secret_values
 from orchestrator.report.transcripts import opening_of
@@ -77,6 +77,9 @@ class _Diff:
             self._line(f"These are single trials. Ranks go by the mean over {', '.join(averaged)}.", "dim")
         if words := budget_words(self._manifest["budget"]):
             self._line(words, "dim")
+        for text in self._manifest["notices"]:
+            if OUT_OF_DATE in text:
+                self._line(text, "yellow")
 
     def settings(self) -> None:
         params = [trial["params"] for trial in self._trials]

@@ -92,7 +92,7 @@ class Driver:
         nodes = [node for node in self._graph.to_run() if node.spec.scope == "trial"]
         has_work = bool(nodes) or self._is_searching()
         self._drive(nodes, takes_trials=True)
-        for text in overtaken_by_edits(self._graph) if has_work else ():
+        for text in overtaken_by_edits(self._graph) if has_work or self._graph.rerun else ():
             self._recorder.notice(text)
         if nodes := prepare_sweep_stages(self._graph, self._recorder, cancelled=self._cancellation.whole_sweep):
             self.refresh(now=True)

@@ -85,7 +85,8 @@ def overtaken_by_edits(graph: Graph) -> Iterator[str]:
         if not (node.finished and (receipt := node.bound.receipt)):
             continue
         if graph.rerun and node.bound.why:
-            if graph.rerun.is_continuing:
+            # What a rerun's overrides change is meant to differ, and the summary says where.
+            if graph.rerun.is_continuing or not graph.plan.invocation.amendments or _read_older(graph, node, receipt):
                 groups[node.spec.name, node.bound.why].append(node)
         else:
             changes = [f"{item.pattern} has changed" for item in node.bound.inputs if is_edited(item)]
@@ -97,6 +98,13 @@ def overtaken_by_edits(graph: Graph) -> Iterator[str]:
             f"Warning: {stage}{_whose(nodes)} {OUT_OF_DATE}: {why}. The ranking has it all the same, so "
             "it may compare the old with the new. Launch again to make it anew."
         )
+
+
+def _read_older(graph: Graph, node: Node, receipt: Receipt) -> bool:
+    """Whether a result that a rerun keeps was made from a file that has changed since."""
+    then, now = (identity.get("contents", {}) for identity in (receipt.identity, node.bound.identity))
+    is_edited = any(then[name] != now[name] for name in then.keys() & now.keys())
+    return is_edited or bool(receipt.reads.changes(node.folders(), graph.binder.digests))
 
 
 def _other_trials(graph: Graph) -> Iterator[str]:

@@ -80,6 +80,23 @@ def test_a_launch_runs_it_again_a_rerun_keeps_it_and_undoing_the_edit_finds_the_
     assert "0 to run" in trained.run("+sweep=s")
 
 
+@pytest.mark.slow
+def test_trials_that_are_added_or_rerun_after_an_edit_are_not_ranked_beside_old_ones_in_silence(project):
+    project.write("a.py", "import sys; sys.exit(sys.argv[1] == '2' and sys.argv[2] == 'no')")
+    project.sweep("""
+x: 1
+mended: "no"
+sweep: {params: {x: [1, 2]}}
+stages: {a: {cmd: [python, a.py, "${x}", "${mended}"], retries: 0}}
+""")
+    project.run("+sweep=s", code=1)
+    assert "out of date" not in project.run("rerun", "s", "mended=yes")
+    project.write("a.py", "")
+    warning = "is out of date already: "
+    for words in (("add", "s", "x=3"), ("results", "s"), ("diff", "s", "x-1", "x-3"), ("rerun", "s"), ("status", "s")):
+        assert warning in project.run(*words), words
+
+
 def test_a_version_stands_in_for_code_but_not_for_data(project, graph_of):
     for name in ("package/tool.py", "reward.py"):
         project.write(name, "")
