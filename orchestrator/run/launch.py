@@ -135,7 +135,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
 
     def job_request(self, graph: Graph) -> JobRequest:
         assert isinstance(self.cluster, RequestedCluster)
-        return JobRequest(self.cluster, graph, _foreseen(graph))
+        return JobRequest(self.cluster, graph, foreseen(graph))
 
     def submit(self, graph: Graph, command_line: list[str], observer: Observer) -> tuple[Submission, Manifest]:
         """The lock is then the job's to take."""
@@ -165,7 +165,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             for text in self.tenancy.notices() if self.tenancy else ():
                 observer.notice(text)
             self.cluster.connect()
-            self.cluster.refuse_impossible(_foreseen(graph))
+            self.cluster.refuse_impossible(foreseen(graph))
         self._open_segment(graph, command_line)
         if not (self.tenancy and self.tenancy.has_record):
             self.sweep.submission.unlink(missing_ok=True)
@@ -238,7 +238,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         graph.history.segments.append(Segment(paths, segment_header(graph, command_line, halving)))
 
 
-def _foreseen(graph: Graph) -> list[StageSpec]:
+def foreseen(graph: Graph) -> list[StageSpec]:
     """The stages to run, and those that a search may add."""
     return [*(node.spec for node in graph.to_run()), *(s for trial in graph.plan.probes for s in trial.stages.values())]
 

@@ -8,7 +8,7 @@ from orchestrator.run.explanations import growth_words, knock_on_notices
 from orchestrator.run.forecast.sweep import Forecast
 from orchestrator.run.keys.graph import Graph, Node
 from orchestrator.run.keys.growing import Chains
-from orchestrator.run.launch import Launch, finding_lines, findings_of, notices_of_checks
+from orchestrator.run.launch import Launch, finding_lines, findings_of, foreseen, notices_of_checks
 from orchestrator.run.preview_records import Preview, ServicePreview, Span, StagePreview, TrialPreview
 
 
@@ -19,7 +19,7 @@ def preview(launch: Launch, graph: Graph) -> Preview:
     try:
         if request:
             request.refuse_impossible()
-        launch.cluster.refuse_impossible(node.spec for node in graph.to_run() if node.spec.services)
+        launch.cluster.refuse_impossible(foreseen(graph) if launch.has_work(graph) else ())
     except UsageError as error:
         refusals.append(str(error))
     chains = Chains(graph)

@@ -6,6 +6,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.plan import Invocation
 from orchestrator.run.guard.diagnosis import diagnose_exit, has_lost_a_peer
 from orchestrator.run.launch import Launch
+from orchestrator.run.preview import preview
 
 SERVED = """
 services: {judge: {cmd: [serve, "${port:}"], local: true, optional: true}}
@@ -33,10 +34,14 @@ def test_what_cannot_run_on_several_nodes_is_refused(graph_of, overrides, words)
         graph_of(SERVED, *overrides.split())
 
 
-def test_the_embedded_ray_refuses_several_nodes(graph_of):
-    graph = graph_of("stages: {a: {cmd: [train], resources: {nodes: 2}}}")
-    with Launch(Invocation("s", [])) as launch, pytest.raises(UsageError, match="this Ray has only one node"):
-        launch.cluster.refuse_impossible(node.spec for node in graph.to_run())
+@pytest.mark.parametrize(
+    ("asked", "words"), [("{nodes: 2}", "this Ray has only one node"), ("{cpus: 3}", "the most on any node is 2 CPUs")]
+)
+def test_a_plan_shows_what_the_embedded_ray_would_refuse(graph_of, asked, words):
+    graph = graph_of("stages: {a: {cmd: [train], resources: " + asked + "}}")
+    with Launch(Invocation("s", ["cluster.cpus=2"])) as launch:
+        (refusal,) = preview(launch, graph).refusals
+    assert words in refusal
 
 
 def test_a_ranks_own_error_counts_before_the_broken_connections_that_follow():
