@@ -34,6 +34,7 @@ _TAKEN = {
 }
 # These are options of their own, although longer ones begin with them.
 _WHOLE = ("gres", "cpus-per-gpu", "exclusive", "exclude")
+_ONE_OF = (("memory", "options.mem-per-cpu", "options.mem-per-gpu"), ("cpus_per_node", "options.cpus-per-gpu"))
 
 
 def _minutes(value: Any) -> int:
@@ -133,6 +134,11 @@ def refuse_conflicts(slurm: SlurmSettings, gpus: int | None, spellings: Iterable
     """`gpus` is `cluster.gpus`."""
     if slurm.gpus_per_node and slurm.gpus_by_gres:
         raise UsageError("cluster.slurm: gpus_per_node and options.gres both ask for GPUs. Keep one of them.")
+    given = {f"options.{name}" for name, value in slurm.options.items() if value is not False}
+    given |= {name for name in ("memory", "cpus_per_node") if getattr(slurm, name) is not None}
+    for rivals in _ONE_OF:
+        if len(named := [name for name in rivals if name in given]) > 1:
+            raise UsageError(f"cluster.slurm: sbatch takes only one of {' and '.join(named)}. Keep one of them.")
     if gpus and gpus > slurm.gpus and not slurm.has_whole_nodes:
         raise UsageError(
             f"cluster.gpus is {gpus}, but the job asks Slurm for {slurm.gpus}. Set cluster.slurm.gpus_per_node={gpus}."

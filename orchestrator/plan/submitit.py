@@ -4,6 +4,7 @@ It makes a job of each trial. Here one job runs them all, so the same figures wo
 """
 
 import json
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,5 +72,13 @@ def _counterparts(given: dict[str, Any]) -> Iterator[str]:
 
 def _counterpart(name: str, value: str) -> str | None:
     if (option := name.removeprefix("additional_parameters.")) != name or name in _OPTIONS:
-        return f"cluster.slurm.options.{option.replace('_', '-')}={value}"
-    return f"cluster.slurm.{_SETTINGS[name].format(value)}" if name in _SETTINGS else _OTHERS.get(name)
+        return _as_typed(f"options.{option.replace('_', '-')}={{}}", value)
+    return _as_typed(_SETTINGS[name], value) if name in _SETTINGS else _OTHERS.get(name)
+
+
+def _as_typed(template: str, value: str) -> str:
+    """For a shell. To Hydra, a bare comma would make an axis."""
+    key, _, form = template.partition("=")
+    text = form.format(value)
+    is_split = "," in text and not text.startswith(("[", "{"))
+    return shlex.quote(f"cluster.slurm.{key}={json.dumps(text, ensure_ascii=False) if is_split else text}")
