@@ -39,6 +39,8 @@ def chat(n):
         (lambda n: tickets(n + 1)[n], Kind.LABELS, {"prompt": "text", "answer": "category", "reward": "exact"}),
         (lambda n: {"stars": n % 5, "words": f"It was fine on day {n}"}, Kind.LABELS, {"answer": "stars"}),
         (lambda n: {"question": f"{n} + 1?", "answer": f"Add one. #### {n + 1}"}, Kind.NUMBERS, {"reward": "numeric"}),
+        (lambda n: {"question": f"{n} km?", "answer": f"{n + 1},000"}, Kind.NUMBERS, {"reward": "numeric"}),
+        (lambda n: {"question": f"{n} + 1/8?", "answer": f"{n},125"}, Kind.SHORT_ANSWERS, {"reward": "exact"}),
         (
             lambda n: {"messages": [chat(n)[0], {"role": "assistant", "content": "ab"[n % 2]}]},
             Kind.LABELS,

@@ -18,6 +18,7 @@ from workers.data.problem import Message, Problem
 from workers.envs.env import Reward
 from workers.envs.judge.settings import JUDGE
 from workers.envs.load import load_env
+from workers.envs.reading.numbers import use_decimal_commas
 from workers.envs.settings import RULES, EnvSettings
 from workers.envs.user_env import GuardedEnv
 from workers.stage.errors import StageError
@@ -44,6 +45,9 @@ def reward_alerts(settings: EnvSettings, problems: Sequence[Problem], name: str 
     task = EnvSettings.model_validate({"reward": parts, "check": "reward"})
     built_in = all(part["use"] in RULES for part in parts.values())
     faults = _faults(task, chosen, built_in, is_whole) if built_in else _faults_in_a_process(task, chosen, name)
+    is_numeric = any(part["use"] == "numeric" for part in parts.values())
+    if is_numeric and use_decimal_commas([problem.answer or "" for problem in usable]):
+        faults.append("misreads decimal commas, which the answers seem to have. Write points, or set task.reward=exact")
     alerts = [f"{name} {fault}" for fault in faults]
     for alert in alerts:
         print(f"ALERT: {alert}", flush=True)

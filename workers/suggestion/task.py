@@ -14,6 +14,7 @@ from workers.data.problem import Problem
 from workers.data.records import Row, plain_name
 from workers.data.settings import Columns, Source
 from workers.data.sources import NOT_SELECTED, SourceReader
+from workers.envs.reading.numbers import use_decimal_commas
 from workers.stage.errors import StageError
 from workers.suggestion.columns import ANSWER_NAMES, PROMPT_NAMES, guess_columns, holds_options
 from workers.suggestion.splits import SplitColumn, held_out_candidates, split_column
@@ -141,7 +142,8 @@ def _kind_of(problems: Sequence[Problem]) -> Kind:
     is_bare = _most(problem.answer == reply_of(problem) for problem in problems)
     repeats = len(set(answers)) <= len(answers) / 2
     # Small whole numbers, bare and repeated, are classes; the exact reward suits them either way.
-    if _most(bool(_NUMBER.fullmatch(answer)) for answer in answers) and not (is_bare and repeats):
+    are_numbers = _most(bool(_NUMBER.fullmatch(answer)) for answer in answers) and not use_decimal_commas(answers)
+    if are_numbers and not (is_bare and repeats):
         return Kind.NUMBERS
     if not is_bare:
         return Kind.REPLIES

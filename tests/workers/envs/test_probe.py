@@ -67,3 +67,9 @@ def test_the_probe_calls_no_server_and_writes_no_file(provider, tmp_path, capsys
     said = capsys.readouterr().out
     assert "it calls a server" in said
     assert "it writes to" in said
+
+
+def test_answers_with_decimal_commas_are_pointed_out():
+    [alert] = alerts(("1,125", "0,125"), reward="numeric")
+    assert "misreads decimal commas" in alert
+    assert alerts(("1,125", "2,000,000"), reward="numeric") == alerts(("0,125", "1,5"), reward="exact") == []

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from fractions import Fraction
 
 from workers.envs.reading.markers import BOXED, TAGGED, marked, unwrapped, without_heading_numbers
@@ -64,6 +65,7 @@ _NO_UNIT = re.compile(
 )
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 _TEXT = re.compile(r"\\text\w* ?\{[^{}]*\}")
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:0,\d+|[\d.]*\d,(?:\d{1,2}|\d{4,}))")
 _CONTEXT = 60
 
 
@@ -89,6 +91,11 @@ def final_number(text: str, *, gold: bool = False) -> Fraction | None:
     last = matches[-1]
     ends_a_range = not gold and _RANGE.search(_before(last))  # "pages 3-5"
     return _value(last) if not _JOINED_AFTER.match(_after(last)) and (ends_a_range or _stands_alone(last)) else None
+
+
+def use_decimal_commas(answers: Sequence[str]) -> bool:
+    """One such as 1,250 does not tell, and a stray 1,2 among hundreds is a list."""
+    return sum(bool(_DECIMAL_COMMA.fullmatch(answer.strip())) for answer in answers) > len(answers) / 100
 
 
 def _first_number(claim: str) -> Fraction | None:
