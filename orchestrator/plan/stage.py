@@ -315,7 +315,8 @@ def _check_app(stage: StageSpec) -> None:
 def _check_command(place: str, cmd: Any) -> None:
     words = list(flattened(cmd))
     if not words or words[0] == "" or None in words:
-        raise unexpected(place, cmd, "a command such as [python, train.py], with no null in it")
+        hint = " If you meant a stage that the sweep already has, check its name." * (cmd is None)
+        raise unexpected(place, cmd, "a command such as [python, train.py], with no null in it", hint)
     program = word(words[0])
     if re.match(r"\w+=", program):
         raise unexpected(place, cmd, "a program first", " No shell runs it, so put variables in `env`.")

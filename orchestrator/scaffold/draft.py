@@ -13,7 +13,11 @@ _COMMENT_COLUMN = 32
 _YAML_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 _RATE = re.compile(r"(.*[._-])?(lr|learning[_-]?rate)", re.IGNORECASE)
 _LOWER = re.compile(r"loss|error|perplexity|regret|cost|(?<![a-z])(err|ppl|r?mse|mae|nll|[wc]er|fid)(?![a-z])")
-_HIGHER = re.compile(r"accuracy|score|reward|precision|recall|bleu|rouge|(?<![a-z])(acc|f1|auc|r2|m?iou)(?![a-z])")
+_HIGHER = re.compile(
+    r"accuracy|score|reward|precision|recall|bleu|rouge|(?<![a-z])(acc|f1|auc|r2|m?iou|mrr|ndcg)(?![a-z])"
+)
+# These turn a figure round, or may: accuracy_drop, error_free_rate.
+_TURNED = re.compile(r"^(-|1(\.0)? ?-|neg)|drop(?!out)|free|less|gap|diff|delta|reduc|decrease|degrad|improv|gain")
 _HELD_OUT = re.compile(r"val|dev")
 
 Commented = tuple[Any, str]
@@ -34,6 +38,7 @@ class Draft:
     """Those that follow the script in `cmd`."""
     fields: dict[str, Commented] = field(default_factory=dict)
     args: dict[str, Commented] = field(default_factory=dict)
+    args_comment: str = ""
     notes: list[str] = field(default_factory=list)
 
     def unset(self) -> list[str]:
@@ -55,6 +60,7 @@ class Draft:
         lines += [*_lines(self.sweep, 1), "", "stages:", f"  {_yaml(source.stage)}:"]
         lines += _lines({"cmd": ([*source.command(), *self.words], ""), **self.fields}, 2)
         lines += ["    args:", *_lines(self.args, 3)] if self.args else []
+        lines += [f"      # {' '.join(self.args_comment.split())}"] if self.args_comment else []
         return "\n".join([*lines, ""])
 
 
@@ -69,7 +75,7 @@ def knob_among(values: Mapping[str, Any], *, rates_only: bool = False) -> str | 
 def goal_of(name: str) -> str | None:
     """None if the name does not say."""
     is_lower, is_higher = (bool(pattern.search(name.lower())) for pattern in (_LOWER, _HIGHER))
-    return None if is_lower == is_higher or re.match(r"-|1(\.0)? ?-|neg", name) else "min" if is_lower else "max"
+    return None if is_lower == is_higher or _TURNED.search(name.lower()) else "min" if is_lower else "max"
 
 
 def metric_among(keys: Iterable[str]) -> str | None:

@@ -60,6 +60,10 @@ def draft_for_parser(source: Source) -> Draft:
         else:
             is_usual = is_hf or flag.spelling == f"--{name.replace('_', '-')}"
             draft.args[name if is_usual else flag.spelling] = value, comment
+    if not is_hf and (spelled := [f.spelling for f in flags.values() if re.match(r"--\w*_", f.spelling)]):
+        example = next((spelling for spelling in spelled if spelling not in draft.args), spelled[0])
+        draft.args_comment = f"write {example} with its dashes, or its underscores become hyphens"
+        draft.notes.append(f"To pass more flags in args, {draft.args_comment}.")
     if not knob:
         draft.notes.append("No flag is an obvious one to try, so it has one trial. Add axes under sweep.params.")
     if not output:

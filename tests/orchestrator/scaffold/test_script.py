@@ -87,6 +87,12 @@ def test_an_argparse_script_gets_its_flags_as_it_spells_them(written):
     assert (plan.settings.metric, plan.settings.goal) == ("train.f1", "max")
     assert stage.result.endswith("/metrics.json")
     assert "requires data, model" in notes
+    assert "write --learning_rate with its dashes" in notes
+
+
+@pytest.mark.parametrize("name", ["accuracy_drop", "error_free_rate", "lossless_rate", "loss_reduction"])
+def test_a_name_that_may_turn_its_figure_round_gives_only_a_guess(written, name):
+    assert "That is a guess" in written(PARSED.replace("seconds=1, f1=", f"{name}="), "data=a", "model=b")[1]
 
 
 def test_a_trl_script_is_ranked_by_its_trainers_state(written):
