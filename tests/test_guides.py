@@ -90,6 +90,7 @@ def plan_here(plans):
         if elsewhere:
             sweep = sweep_of(build_parser("plan").parse_args(words))
             Planner(Invocation(sweep.name, list(sweep.overrides)))
+            elsewhere += [word for word in words if ".resources." in word]
         own = dict(word.split("=", 1) for word in words if word not in elsewhere)
         agreeing = (other for other in shared if all(other.get(key, own[key]) == own[key] for key in own))
         if other := next(agreeing, None):
@@ -97,7 +98,8 @@ def plan_here(plans):
         else:
             shared.append(own)
     for overrides in shared:
-        words = [f"{key}={value}" for key, value in ({"cluster.gpus": 0} | overrides).items()]
+        gpus = int(overrides["+sweep"] == "long")  # Its stage asks for one outright.
+        words = [f"{key}={value}" for key, value in ({"cluster.gpus": gpus} | overrides).items()]
         assert operations.plan(sweep_of(build_parser("plan").parse_args(words))).refusals == (), words
 
 
