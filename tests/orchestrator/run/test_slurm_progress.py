@@ -109,4 +109,4 @@ def test_a_job_warns_at_its_end_of_results_that_an_edit_has_outdated_while_it_wa
 
     [warning] = warnings_of(RerunRequest.continuing(root, "s", Submission("1", "s")))
     assert warning.startswith("Warning: a is out of date already: a.py")
-    assert warnings_of(RerunRequest(root, "s", [], [], [])) == []
+    assert warnings_of(RerunRequest(root, "s", [], [], [])) == [warning]
