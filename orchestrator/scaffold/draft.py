@@ -17,7 +17,7 @@ _HIGHER = re.compile(
     r"accuracy|score|reward|precision|recall|bleu|rouge|(?<![a-z])(acc|f1|auc|r2|m?iou|mrr|ndcg)(?![a-z])"
 )
 # These turn a figure round, or may: accuracy_drop, error_free_rate.
-_TURNED = re.compile(r"^(-|1(\.0)? ?-|neg)|drop(?!out)|free|less|gap|diff|delta|reduc|decrease|degrad|improv|gain")
+_TURNED = re.compile(r"^(-|1(\.0)? ?-|neg)|drop(?!out)|free|less|gap|diff(?![ui])|delta|reduc|decrease|degrad")
 _HELD_OUT = re.compile(r"val|dev")
 
 Commented = tuple[Any, str]

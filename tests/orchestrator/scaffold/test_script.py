@@ -95,6 +95,11 @@ def test_a_name_that_may_turn_its_figure_round_gives_only_a_guess(written, name)
     assert "That is a guess" in written(PARSED.replace("seconds=1, f1=", f"{name}="), "data=a", "model=b")[1]
 
 
+@pytest.mark.parametrize("name", ["accuracy_gain", "reward_improvement", "diffusion_reward"])
+def test_other_words_in_a_name_leave_its_goal(written, name):
+    assert written(PARSED.replace("seconds=1, f1=", f"{name}="), "data=a", "model=b")[0].settings.goal == "max"
+
+
 def test_a_trl_script_is_ranked_by_its_trainers_state(written):
     plan, _ = written(TRAINER, "file=rows", "model_name_or_path=tiny")
     flags = "--file rows --model_name_or_path tiny --learning_rate 2e-05 --output_dir ${out:} --logging_steps 1"
