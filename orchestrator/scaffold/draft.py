@@ -18,6 +18,8 @@ _HIGHER = re.compile(
 )
 # These turn a figure round, or may: accuracy_drop, error_free_rate.
 _TURNED = re.compile(r"^(-|1(\.0)? ?-|neg)|drop(?!out)|free|less|gap|diff(?![ui])|delta|reduc|decrease|degrad")
+# These turn round only a figure that should fall: loss_improvement, but not accuracy_gain.
+_BETTERED = re.compile(r"improv|(?<![a-z])gain")
 _HELD_OUT = re.compile(r"val|dev")
 
 Commented = tuple[Any, str]
@@ -75,7 +77,8 @@ def knob_among(values: Mapping[str, Any], *, rates_only: bool = False) -> str | 
 def goal_of(name: str) -> str | None:
     """None if the name does not say."""
     is_lower, is_higher = (bool(pattern.search(name.lower())) for pattern in (_LOWER, _HIGHER))
-    return None if is_lower == is_higher or _TURNED.search(name.lower()) else "min" if is_lower else "max"
+    is_turned = _TURNED.search(name.lower()) or (is_lower and _BETTERED.search(name.lower()))
+    return None if is_lower == is_higher or is_turned else "min" if is_lower else "max"
 
 
 def metric_among(keys: Iterable[str]) -> str | None:

@@ -90,7 +90,9 @@ def test_an_argparse_script_gets_its_flags_as_it_spells_them(written):
     assert "write --learning_rate with its dashes" in notes
 
 
-@pytest.mark.parametrize("name", ["accuracy_drop", "error_free_rate", "lossless_rate", "loss_reduction"])
+@pytest.mark.parametrize(
+    "name", ["accuracy_drop", "error_free_rate", "lossless_rate", "loss_reduction", "loss_improvement", "ppl_gain"]
+)
 def test_a_name_that_may_turn_its_figure_round_gives_only_a_guess(written, name):
     assert "That is a guess" in written(PARSED.replace("seconds=1, f1=", f"{name}="), "data=a", "model=b")[1]
 
